@@ -1,0 +1,44 @@
+CONFIG ?= serve.yaml
+PYTHON ?= python3
+# Which build of vLLM to install: gpu or cpu.
+DEVICE ?= $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo gpu || echo cpu)
+
+BIN := .venv/bin
+UV := UV_SYSTEM_CERTS=1 $(BIN)/uv
+UV_VERSION := 0.13.15
+INSTALLED := .venv/installed-$(DEVICE)
+RAYGATE := exec $(BIN)/python -m deployments.cli
+
+.PHONY: serve check apply install models lint test bench lock
+
+serve check apply: install
+	@$(RAYGATE) $@ "$(CONFIG)"
+
+models: install
+	@$(RAYGATE) models serve.yaml "$(CONFIG)"
+
+install: $(INSTALLED)
+
+# The two builds of vLLM own the same files, so a change of build starts from an empty environment.
+$(INSTALLED): requirements/$(DEVICE).txt
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("raygate needs Python 3.11 or newer: make PYTHON=python3.12")'
+	test -e $@ || $(PYTHON) -m venv --clear .venv
+	$(BIN)/python -m pip install --quiet uv==$(UV_VERSION)
+	$(UV) pip install --python $(BIN)/python --compile-bytecode --no-deps -r $< -e .
+	touch $@
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test: lint
+	$(BIN)/pytest $(ARGS)
+
+bench: install
+	@exec $(BIN)/python -m benchmarks $(ARGS)
+
+LOCK := $(UV) pip compile pyproject.toml --quiet --group dev --python-version 3.11 --universal --no-header --no-annotate
+lock:
+	$(LOCK) --extra cpu --override requirements/cpu-overrides.txt -o requirements/cpu.txt
+	$(LOCK) --extra gpu -o requirements/gpu.txt

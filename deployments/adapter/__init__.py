@@ -1,0 +1,1 @@
+"""The stream adapter actor: step frames in, wire bytes out."""

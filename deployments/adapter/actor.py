@@ -1,0 +1,79 @@
+"""The stream adapter's sockets: one to the ingress that owns it, and a port for replicas."""
+
+import asyncio
+import gc
+import os
+import secrets
+from dataclasses import dataclass
+
+import tokenizers
+
+from deployments.adapter.outbox import Outbox
+from deployments.adapter.streams import Streams
+from deployments.link.channel import GREETING_TIMEOUT_S, MAX_GREETING_BYTES, Channel
+from deployments.link.messages import FRAME_VERSION, AdapterAddress, Hello, Order, Step, Welcome
+from deployments.log import logger
+from deployments.tasks import spawn
+from gateway.postprocess.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True)
+class AdapterModel:
+    tokenizer_json: str  # with this the adapter needs only `tokenizers`, and starts in a second
+    fingerprint: str
+
+
+class StreamAdapter:
+    def __init__(self, models: dict[str, AdapterModel]) -> None:
+        self._fingerprints = {name: model.fingerprint for name, model in models.items()}
+        self._vocabularies = {
+            name: Vocabulary(tokenizers.Tokenizer.from_str(model.tokenizer_json)) for name, model in models.items()
+        }
+        self._secret = secrets.token_hex(32)
+        gc.freeze()  # a full collection of all that is loaded would stall every stream
+
+    async def start(self, ingress_socket: str, host: str) -> AdapterAddress:
+        ingress = Channel(*await asyncio.open_unix_connection(ingress_socket))
+        self._streams = Streams(self._vocabularies, Outbox(ingress))
+        self._server = await asyncio.start_server(self._serve_replica, host, 0)
+        spawn(self._serve_ingress(ingress))
+        return AdapterAddress(host, self._server.sockets[0].getsockname()[1], self._secret)
+
+    async def inspect(self) -> dict[str, int]:
+        return {"pid": os.getpid(), "streams": len(self._streams)}
+
+    async def _serve_ingress(self, ingress: Channel) -> None:
+        try:
+            async for order in ingress.frames(Order):
+                self._streams.take_order(order)
+        finally:
+            ingress.close()  # the ingress then starts another adapter
+            self._server.close()
+
+    async def _serve_replica(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        link = Channel(reader, writer)
+        try:
+            if await self._greet(link):
+                async for step in link.frames(Step):
+                    self._streams.take_step(step, link)
+        finally:
+            link.close()
+            self._streams.link_lost(link)
+
+    async def _greet(self, link: Channel) -> bool:
+        try:
+            async with asyncio.timeout(GREETING_TIMEOUT_S):
+                hello: Hello = await link.receive(Hello, MAX_GREETING_BYTES)
+        except OSError:
+            return False
+        if not secrets.compare_digest(hello.secret.encode(), self._secret.encode()):
+            return False
+        refusal = None
+        if hello.version != FRAME_VERSION:
+            refusal = f"the replica writes frames of version {hello.version}, and the adapter reads {FRAME_VERSION}"
+        elif hello.fingerprint != self._fingerprints.get(hello.model):
+            refusal = "the replica and the ingress have different tokenizers"
+        if refusal:
+            logger.warning("Refused a replica of model '%s': %s.", hello.model, refusal)
+        link.send(Welcome(refusal))
+        return refusal is None

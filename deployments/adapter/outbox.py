@@ -1,0 +1,43 @@
+"""What the adapter has ready for the ingress, sent as one frame for each turn of the event loop."""
+
+from deployments.link.channel import MAX_FRAME_BYTES, Channel, Flusher
+from deployments.link.messages import Ended, Fault, Ready
+from gateway.errors import GatewayError
+
+_FRAME_TARGET_BYTES = MAX_FRAME_BYTES // 4
+
+
+class Outbox:
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._ready = Ready()
+        self._size = 0
+        self._flusher = Flusher(self._flush)
+
+    def opened(self, stream: int) -> None:
+        self._ready.opened.append(stream)
+        self._flusher.request()
+
+    def output(self, stream: int, data: bytes) -> None:
+        data = self._make_room(stream, data)
+        self._ready.output.append((stream, data))
+        self._flusher.request()
+
+    def ended(self, stream: int, data: bytes, error: GatewayError | None) -> None:
+        data = self._make_room(stream, data)
+        self._ready.ended.append(Ended(stream, data, Fault.of(error) if error else None))
+        self._flusher.request()
+
+    def _make_room(self, stream: int, data: bytes) -> bytes:
+        """Sends frames ahead until what is left of `data`, which it returns, fits in this one."""
+        if self._size + len(data) > _FRAME_TARGET_BYTES:
+            self._flush()
+            while len(data) > _FRAME_TARGET_BYTES:
+                self._channel.send(Ready(output=[(stream, data[:_FRAME_TARGET_BYTES])]))
+                data = data[_FRAME_TARGET_BYTES:]
+        self._size += len(data)
+        return data
+
+    def _flush(self) -> None:
+        self._channel.send(self._ready)
+        self._ready, self._size = Ready(), 0

@@ -1,0 +1,1 @@
+"""The commands behind `make serve`, `make check`, `make apply` and `make models`."""

@@ -1,0 +1,134 @@
+"""Validates a whole Serve file without starting anything."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import yaml
+from pydantic import BaseModel, ValidationError
+from ray.serve.schema import DeploymentSchema, HTTPOptionsSchema, ServeApplicationSchema, ServeDeploySchema
+
+from gateway.config import INGRESS, ModelSpec, read_chat_template, read_live_config, read_models
+from gateway.errors import ConfigError
+from gateway.preprocess.template import check_template_syntax
+from gateway.validation import dotted, first_problem
+
+_IMPORT_PATHS = ("deployments.app:build", "deployments.app.build")
+
+
+@dataclass(frozen=True)
+class ServeFile:
+    path: Path
+    schema: ServeDeploySchema
+    app: ServeApplicationSchema  # raygate's own, among any others
+    models: list[ModelSpec]
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        """PyYAML would keep the last of two equal keys in silence."""
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise ConfigError(f"line {key.start_mark.line + 1}: '{key.value}' is set twice")
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def read_file(path: Path) -> ServeFile:
+    try:
+        raw = yaml.load(path.read_bytes(), _Loader)
+    except OSError as error:
+        raise ConfigError(error.strerror) from None
+    except yaml.YAMLError as error:
+        raise ConfigError("it is not valid YAML: " + " ".join(str(error).split())) from None
+    schema = _read_schema(raw)
+    apps = [app for app in schema.applications if app.import_path in _IMPORT_PATHS or app.name == "raygate"]
+    if len(apps) != 1:
+        raise ConfigError(f"applications: exactly one must have `import_path: {_IMPORT_PATHS[0]}`")
+    file = ServeFile(path, schema, apps[0], read_models(apps[0].args))
+    _check_deployments(file)
+    return file
+
+
+def check_models(file: ServeFile) -> None:
+    """The part that reads other files, and imports vLLM."""
+    for model in file.models:
+        template = read_chat_template(model)
+        try:
+            _check_source(model)
+            _check_engine(model)
+            if template is not None:
+                check_template_syntax(template)
+        except ConfigError as error:
+            raise ConfigError(f"model '{model.name}': {error}") from None
+
+
+def _read_schema(raw: Any) -> ServeDeploySchema:
+    try:
+        schema = ServeDeploySchema.model_validate(raw)
+    except ValidationError as error:
+        path, problem = first_problem(error)
+        match path:
+            case ("applications", int(app), "deployments", int(index), *rest) if rest and rest != ["name"]:
+                name = raw["applications"][app]["deployments"][index].get("name")
+                raise ConfigError(f"deployment '{name}': {dotted(tuple(rest))}: {problem}") from None
+        raise ConfigError(f"{dotted(path) or 'the file'}: {problem}") from None
+    except (TypeError, AttributeError, KeyError) as error:  # Serve's validators assume the shape
+        raise ConfigError(f"it does not have the shape of a Serve file ({error})") from None
+    # Serve skips keys that it does not know, and so would skip a misspelt one.
+    _refuse_unknown(raw, ServeDeploySchema, "")
+    _refuse_unknown(raw.get("http_options") or (), HTTPOptionsSchema, "http_options.")
+    for app in raw["applications"]:
+        _refuse_unknown(app, ServeApplicationSchema, f"application '{app.get('name')}': ")
+        for deployment in app.get("deployments", ()):
+            _refuse_unknown(deployment, DeploymentSchema, f"deployment '{deployment['name']}': ")
+    return schema
+
+
+def _refuse_unknown(keys: Iterable[Any], schema: type[BaseModel], where: str) -> None:
+    for key in keys:
+        if key not in schema.model_fields:
+            raise ConfigError(f"{where}{key}: there is no such setting")
+
+
+def _check_deployments(file: ServeFile) -> None:
+    models = {model.name: model for model in file.models}
+    for deployment in file.app.deployments:
+        given = deployment.model_dump(exclude_unset=True)
+        where = f"deployment '{deployment.name}'"
+        if deployment.name == INGRESS:
+            read_live_config(given.get("user_config"), models)
+        elif deployment.name not in models:
+            raise ConfigError(f"{where}: name: it should be one of {', '.join([INGRESS, *models])}")
+        elif given.get("user_config") is not None:
+            raise ConfigError(f"{where}: user_config: only the deployment '{INGRESS}' has one")
+        elif models[deployment.name].device == "gpu" and _drops_gpus(given.get("ray_actor_options")):
+            raise ConfigError(f"{where}: ray_actor_options: it replaces the built ones whole, so it needs num_gpus")
+
+
+def _drops_gpus(actor_options: dict[str, Any] | None) -> bool:
+    return actor_options is not None and not actor_options.get("num_gpus")
+
+
+def _check_source(model: ModelSpec) -> None:
+    # On a cluster, a folder need only exist on the nodes.
+    is_path = model.source.startswith(("/", ".")) or Path(model.source).exists()
+    if is_path and "RAY_ADDRESS" not in os.environ and not Path(model.source, "config.json").is_file():
+        raise ConfigError(f"source: there is no config.json in {model.source}")
+
+
+def _check_engine(model: ModelSpec) -> None:
+    if find_spec("vllm") is None:
+        raise ConfigError("vLLM is not installed: run `make install`, or install the extra `gpu` or `cpu`")
+    if model.engine:
+        # The checking machine may have no GPU, and vLLM's parser needs some platform.
+        with patch.dict(os.environ, VLLM_TARGET_DEVICE="cpu", VLLM_LOGGING_LEVEL="ERROR"):
+            from deployments.engine.arguments import engine_args
+
+            engine_args(model.source, model.engine)

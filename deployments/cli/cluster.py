@@ -1,0 +1,79 @@
+"""The Ray cluster that `make serve` starts, and its removal."""
+
+import ctypes
+import logging
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import psutil
+import ray
+from ray import serve
+from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
+
+from deployments.cli.environment import private_home
+from gateway.errors import ConfigError
+
+_PR_SET_CHILD_SUBREAPER = 36
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+def _init(address: str) -> Any:
+    context = ray.init(address, namespace="serve", log_to_driver=False, logging_level=logging.ERROR)
+    logging.getLogger("ray.serve").setLevel(logging.ERROR)
+    return context
+
+
+def _on_stop_signals(handler: Any) -> None:
+    for each in _STOP_SIGNALS:
+        signal.signal(each, handler)
+
+
+@contextmanager
+def own_cluster() -> Iterator[Any]:
+    # Engines and HAProxy can outlive the actors that started them. As orphans they then come to this process.
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    ensure_token_if_auth_enabled()  # in the real home, where `make apply` and Python callers look for it
+    with private_home():
+        try:
+            _on_stop_signals(signal.default_int_handler)
+            context = _init("local")
+            _on_stop_signals(signal.default_int_handler)  # Ray has set its own
+            yield context
+        finally:
+            _on_stop_signals(signal.SIG_IGN)
+            ray.shutdown()
+            _kill_descendants()
+
+
+@contextmanager
+def running_cluster() -> Iterator[Any]:
+    """The one at RAY_ADDRESS, or else the last one started on this machine."""
+    try:
+        context = _init("auto")
+    except ConnectionError:
+        raise ConfigError("no Ray cluster is running: run `make serve`, or set RAY_ADDRESS") from None
+    try:
+        _on_stop_signals(signal.default_int_handler)
+        yield context
+    finally:
+        ray.shutdown()
+
+
+@contextmanager
+def borrowed_cluster() -> Iterator[Any]:
+    """Like `serve run`, it leaves Ray running and shuts Serve down."""
+    with running_cluster() as context:
+        try:
+            yield context
+        finally:
+            serve.shutdown()
+
+
+def _kill_descendants() -> None:
+    while descendants := psutil.Process().children(recursive=True):
+        for process in descendants:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        psutil.wait_procs(descendants, timeout=5)

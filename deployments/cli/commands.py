@@ -1,0 +1,108 @@
+"""One function for each command."""
+
+import os
+import socket
+import time
+import urllib.error
+import urllib.request
+from contextlib import suppress
+from pathlib import Path
+
+import orjson
+import psutil
+
+from deployments.cli.check import ServeFile, check_models, read_file
+from deployments.cli.cluster import borrowed_cluster, own_cluster, running_cluster
+from deployments.cli.deploy import deploy
+from deployments.cli.download import fetch
+from gateway.errors import ConfigError
+
+_FIRST_ANSWER_S = 60
+
+
+def check(path: Path) -> None:
+    file = _checked(path)
+    print(f"{path} is valid. Models: {', '.join(model.name for model in file.models) or 'none'}.")
+
+
+def models(path: Path) -> None:
+    for model in read_file(path).models:
+        fetch(model)
+
+
+def apply(path: Path) -> None:
+    file = _checked(path)
+    with running_cluster():
+        deploy(file)
+    print(f"Applied {path}.")
+
+
+def serve(path: Path) -> None:
+    file = _checked(path)
+    is_local = "RAY_ADDRESS" not in os.environ
+    if is_local:
+        _claim_port(file)
+        for model in file.models:
+            fetch(model)
+    print("Starting Ray" if is_local else "Connecting to Ray")
+    with suppress(KeyboardInterrupt), own_cluster() if is_local else borrowed_cluster() as ray_context:
+        info = ray_context.address_info
+        print(f"Ray is at {info['gcs_address']}. Logs are in {info['session_dir']}/logs")
+        deploy(file)
+        _announce(file, is_local)
+        _wait_while_cluster_lives()
+    print("Stopped.")
+
+
+def _checked(path: Path) -> ServeFile:
+    print(f"Checking {path}")
+    file = read_file(path)
+    check_models(file)
+    return file
+
+
+def _claim_port(file: ServeFile) -> None:
+    """HAProxy would share a port with another HAProxy, and each would get half of the requests."""
+    http = file.schema.http_options
+    try:
+        socket.create_server((http.host, http.port), family=socket.getaddrinfo(http.host, None)[0][0]).close()
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+        raise ConfigError(f"http_options: cannot listen on {http.host}:{http.port}: {reason}") from None
+
+
+def _announce(file: ServeFile, is_local: bool) -> None:
+    http = file.schema.http_options
+    host = "127.0.0.1" if http.host in ("0.0.0.0", "::") else f"[{http.host}]" if ":" in http.host else http.host
+    url = f"http://{host}:{http.port}{(file.app.route_prefix or '').rstrip('/')}"
+    if is_local and not _first_health_report(url)["fast_path"]:
+        print("This is the slow path. For the fast one, copy `controller_options` from serve.yaml.")
+    print(f"\nraygate is ready at {url} (Ctrl-C stops it)")
+    if file.models:
+        body = {
+            "model": file.models[0].name,
+            "messages": [{"role": "user", "content": "Hello"}],
+            "max_tokens": 40,
+        }
+        print(f"\n  curl {url}/v1/chat/completions -d '{orjson.dumps(body).decode()}'\n")
+
+
+def _first_health_report(url: str) -> dict[str, object]:
+    """The proxy learns of the ingress a moment after Serve calls it running."""
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    deadline = time.monotonic() + _FIRST_ANSWER_S
+    while True:
+        try:
+            with opener.open(f"{url}/health", timeout=10) as response:
+                return dict(orjson.loads(response.read()))
+        except OSError as error:
+            if time.monotonic() > deadline:
+                raise ConfigError(f"{url}/health does not answer: {error}") from None
+        time.sleep(0.2)
+
+
+def _wait_while_cluster_lives() -> None:
+    vital = [child for child in psutil.Process().children() if child.name() in ("gcs_server", "raylet")]
+    while all(process.is_running() and process.status() != psutil.STATUS_ZOMBIE for process in vital):
+        time.sleep(1)
+    raise ConfigError("Ray stopped; its logs say why")

@@ -1,0 +1,74 @@
+"""`serve run` of a file, and the wait for its outcome, which `serve run` itself never reports."""
+
+import contextlib
+import io
+import re
+import time
+
+from ray import serve
+from ray.serve.schema import ApplicationStatusOverview
+from ray.serve.scripts import run as serve_run
+
+from deployments.cli.check import ServeFile
+from gateway.errors import ConfigError
+
+_POLL_S = 0.5
+_REMINDER_S = 30
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_RAISED = re.compile(r"^(?:\w+\.)*(\w*(?:Error|Exception)): ", re.MULTILINE)
+
+
+def deploy(file: ServeFile) -> None:
+    with contextlib.redirect_stdout(io.StringIO()):
+        serve_run.main([str(file.path), "--non-blocking"], standalone_mode=False)
+    started = reminded = time.monotonic()
+    waiting_for: set[str] = set()
+    while True:
+        apps = serve.status().applications
+        for app in apps.values():
+            _raise_failure(app)
+        pending = {
+            name: deployment.message
+            for app in apps.values()
+            for name, deployment in app.deployments.items()
+            if deployment.status != "HEALTHY"
+        }
+        now = time.monotonic()
+        for name in sorted(pending.keys() - waiting_for):
+            print(f"Starting {_describe(file, name)}")
+        for name in sorted(waiting_for - pending.keys()):
+            print(f"  {name} is up after {now - started:.0f} s")
+        if all(app.status == "RUNNING" for app in apps.values()):
+            return
+        if now - reminded > _REMINDER_S:
+            reminded = now
+            for name, message in pending.items():
+                # Of Serve's notes on a slow start, only the one about resources calls for action.
+                note = f": {message}" if "to be scheduled" in message else ""
+                print(f"  {name} is still starting after {now - started:.0f} s{note}")
+        waiting_for = set(pending)
+        time.sleep(_POLL_S)
+
+
+def _describe(file: ServeFile, deployment: str) -> str:
+    sources = {model.name: model.source for model in file.models}
+    return f"{deployment} ({sources[deployment]})" if deployment in sources else deployment
+
+
+def _raise_failure(app: ApplicationStatusOverview) -> None:
+    # Serve would try a replica twice more, for a minute each, and the cause rarely changes.
+    for deployment in app.deployments.values():
+        if "failed to start" in deployment.message:
+            raise ConfigError(cause_in(deployment.message))
+    if app.status == "DEPLOY_FAILED":
+        messages = [each.message for each in app.deployments.values() if each.status == "DEPLOY_FAILED"]
+        raise ConfigError(cause_in(messages[0] if messages else app.message))
+
+
+def cause_in(report: str) -> str:
+    """The last exception's message, out of Serve's nested tracebacks."""
+    report = _COLOUR.sub("", report)
+    if not (raised := list(_RAISED.finditer(report))):
+        return report.strip()
+    last = raised[-1]
+    return report[last.end() if last[1] == "ConfigError" else last.start() :].strip()

@@ -1,0 +1,42 @@
+"""Keeps Ray, vLLM and the hub's client from calling out."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+_QUIET = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "VLLM_NO_USAGE_STATS": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "DO_NOT_TRACK": "1",
+}
+# With these, Ray and vLLM take 127.0.0.1 as their address, and do not look for a route out.
+_ONE_MACHINE = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "VLLM_HOST_IP": "127.0.0.1"}
+
+
+def turn_off_reports() -> None:
+    for name, value in (_QUIET if "RAY_ADDRESS" in os.environ else _QUIET | _ONE_MACHINE).items():
+        os.environ.setdefault(name, value)
+
+
+@contextmanager
+def private_home() -> Iterator[None]:
+    """A Ray head asks cloud metadata addresses where it runs, unless ~/ray_bootstrap_config.yaml exists.
+
+    So Ray gets a home with that file. All else in it links to the user's: model cache, hub token, Ray's token.
+    """
+    real = Path.home()
+    (real / ".cache").mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="raygate-home-") as folder:
+        bootstrap = Path(folder, "ray_bootstrap_config.yaml")
+        bootstrap.write_text("{}\n")
+        for entry in real.iterdir():
+            if entry.name != bootstrap.name:
+                Path(folder, entry.name).symlink_to(entry)
+        os.environ["HOME"] = folder
+        try:
+            yield
+        finally:
+            os.environ["HOME"] = str(real)

@@ -1,0 +1,199 @@
+"""A typed client for the gateway's handle. Requests and results are those of the HTTP routes."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Generator, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, Generic, Self, TypeVar
+
+import ray
+from ray import serve
+from ray.exceptions import RayTaskError
+
+from gateway.errors import GatewayError
+from gateway.protocols.openai.results import ChatChunk, ChatCompletion, Completion, CompletionChunk
+
+__all__ = ["AsyncClient", "AsyncStream", "Client", "Stream"]
+
+Chunk = TypeVar("Chunk")
+Messages = Sequence[Mapping[str, Any]]
+Prompt = str | Sequence[str] | Sequence[int] | Sequence[Sequence[int]]
+Json = dict[str, Any]
+
+
+def _connect(app_name: str, address: str) -> Any:
+    if not ray.is_initialized():
+        ray.init(address=address, log_to_driver=False)
+    # Inside a deployment the default transport is gRPC, whose messages stop at 4 MiB.
+    return serve.get_app_handle(app_name).options(_by_reference=True)
+
+
+@contextmanager
+def _cancelled_on_exit(response: Any) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        if isinstance(error, RayTaskError) and isinstance(error.cause, GatewayError):
+            raise error.cause from None
+        response.cancel()
+        raise
+
+
+def _chunks(method: Any, request: Json) -> Generator[Any, None, None]:
+    response = method.remote(request)
+    with _cancelled_on_exit(response):
+        yield from response
+
+
+async def _next_item(response: Any, step: Any) -> Any:
+    """Serve loses a cancellation that comes between assigning a call and the first wait on it."""
+    waiting = asyncio.ensure_future(step)
+    try:
+        return await asyncio.shield(waiting)
+    except asyncio.CancelledError:
+        await asyncio.sleep(0)  # lets `waiting` pick up the assignment
+        response.cancel()
+        waiting.cancel()
+        with suppress(BaseException):
+            await waiting
+        raise
+
+
+async def _async_chunks(method: Any, request: Json) -> AsyncGenerator[Any, None]:
+    response = method.remote(request)
+    with _cancelled_on_exit(response):
+        chunk = await _next_item(response, anext(response))
+        yield chunk
+        async for chunk in response:
+            yield chunk
+
+
+class Stream(Generic[Chunk]):
+    """Starts at the first read. Leaving its `with` block, closing it or dropping it cancels the generation."""
+
+    def __init__(self, chunks: Generator[Chunk, None, None]) -> None:
+        self._chunks = chunks
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Chunk:
+        return next(self._chunks)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._chunks.close()
+
+
+class AsyncStream(Generic[Chunk]):
+    """Like Stream. Cancelling the task that reads it also cancels the generation."""
+
+    def __init__(self, chunks: AsyncGenerator[Chunk, None]) -> None:
+        self._chunks = chunks
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Chunk:
+        return await anext(self._chunks)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    async def aclose(self) -> None:
+        await self._chunks.aclose()
+
+
+class Client:
+    """Connects to Ray at `address` unless this process already has. Its methods raise GatewayError."""
+
+    def __init__(self, app_name: str = "raygate", address: str = "auto") -> None:
+        self._handle = _connect(app_name, address)
+        self._streams = self._handle.options(stream=True)
+
+    def chat(self, *, model: str, messages: Messages, **options: Any) -> ChatCompletion:
+        return self._call(self._handle.chat, dict(options, model=model, messages=messages))
+
+    def chat_stream(self, *, model: str, messages: Messages, **options: Any) -> Stream[ChatChunk]:
+        return Stream(_chunks(self._streams.chat_stream, dict(options, model=model, messages=messages)))
+
+    def completions(self, *, model: str, prompt: Prompt, **options: Any) -> Completion:
+        return self._call(self._handle.completions, dict(options, model=model, prompt=prompt))
+
+    def completions_stream(self, *, model: str, prompt: Prompt, **options: Any) -> Stream[CompletionChunk]:
+        return Stream(_chunks(self._streams.completions_stream, dict(options, model=model, prompt=prompt)))
+
+    def tokenize(self, **request: Any) -> Json:
+        return self._call(self._handle.tokenize, request)
+
+    def detokenize(self, *, tokens: Sequence[int], model: str | None = None) -> Json:
+        return self._call(self._handle.detokenize, {"tokens": tokens, "model": model})
+
+    def models(self) -> Json:
+        return self._call(self._handle.models)
+
+    def model(self, name: str) -> Json:
+        return self._call(self._handle.model, name)
+
+    def props(self, model: str | None = None) -> Json:
+        return self._call(self._handle.props, model)
+
+    def health(self) -> Json:
+        return self._call(self._handle.health)
+
+    @staticmethod
+    def _call(method: Any, *args: Any) -> Any:
+        response = method.remote(*args)
+        with _cancelled_on_exit(response):
+            return response.result()
+
+
+class AsyncClient:
+    """Client for asyncio, and the one to use inside a Serve deployment."""
+
+    def __init__(self, app_name: str = "raygate", address: str = "auto") -> None:
+        self._handle = _connect(app_name, address)
+        self._streams = self._handle.options(stream=True)
+
+    async def chat(self, *, model: str, messages: Messages, **options: Any) -> ChatCompletion:
+        return await self._call(self._handle.chat, dict(options, model=model, messages=messages))
+
+    def chat_stream(self, *, model: str, messages: Messages, **options: Any) -> AsyncStream[ChatChunk]:
+        return AsyncStream(_async_chunks(self._streams.chat_stream, dict(options, model=model, messages=messages)))
+
+    async def completions(self, *, model: str, prompt: Prompt, **options: Any) -> Completion:
+        return await self._call(self._handle.completions, dict(options, model=model, prompt=prompt))
+
+    def completions_stream(self, *, model: str, prompt: Prompt, **options: Any) -> AsyncStream[CompletionChunk]:
+        return AsyncStream(_async_chunks(self._streams.completions_stream, dict(options, model=model, prompt=prompt)))
+
+    async def tokenize(self, **request: Any) -> Json:
+        return await self._call(self._handle.tokenize, request)
+
+    async def detokenize(self, *, tokens: Sequence[int], model: str | None = None) -> Json:
+        return await self._call(self._handle.detokenize, {"tokens": tokens, "model": model})
+
+    async def models(self) -> Json:
+        return await self._call(self._handle.models)
+
+    async def model(self, name: str) -> Json:
+        return await self._call(self._handle.model, name)
+
+    async def props(self, model: str | None = None) -> Json:
+        return await self._call(self._handle.props, model)
+
+    async def health(self) -> Json:
+        return await self._call(self._handle.health)
+
+    @staticmethod
+    async def _call(method: Any, *args: Any) -> Any:
+        response = method.remote(*args)
+        with _cancelled_on_exit(response):
+            return await _next_item(response, response)

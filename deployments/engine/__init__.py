@@ -1,0 +1,1 @@
+"""The vLLM replica: token ids in, token ids out."""

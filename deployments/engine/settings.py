@@ -1,0 +1,61 @@
+"""The engine settings and environment that are chosen for the user."""
+
+import os
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import psutil
+
+from gateway.config import ModelSpec
+
+_DEFAULTS = {
+    "max_num_seqs": 256,
+    "disable_log_stats": True,
+    # With free whitespace a model can pad JSON until the output limit.
+    "structured_outputs_config": {"backend": "xgrammar", "disable_any_whitespace": True},
+}
+_CPU_DEFAULTS = {
+    "dtype": "float32",
+    "enforce_eager": True,
+    "kv_cache_memory_bytes": 1 << 30,
+    "max_model_len": "auto",  # the model's own, or as much of it as the cache holds
+}
+_GPU_MEMORY_SHARE = 0.9
+
+
+@dataclass(frozen=True)
+class EnginePlan:
+    model: ModelSpec
+    device: Literal["cpu", "gpu"]
+    cpu_workers: int = 1  # of all CPU models together, which share a node's cores
+
+    @property
+    def gpus(self) -> float:
+        return 0 if self.device == "cpu" else self.model.gpus or self.model.workers
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        settings: dict[str, Any] = dict(_DEFAULTS)
+        if self.device == "cpu":
+            settings |= _CPU_DEFAULTS
+        elif self.model.gpus:
+            settings["gpu_memory_utilization"] = round(_GPU_MEMORY_SHARE * self.model.gpus, 4)
+        if self.model.workers > 1:
+            # Inside a Ray actor vLLM would pick Ray's executor, which looks for GPUs beyond those the actor holds.
+            settings["distributed_executor_backend"] = "mp"
+        return settings | self.model.engine
+
+    def environment(self) -> dict[str, str]:
+        """Defaults for the replica's own node."""
+        environment = {
+            "VLLM_NO_USAGE_STATS": "1",
+            # A fork of a Ray worker inherits its threads' locks.
+            "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+            # vLLM hands out a step in slices of this many requests, and each slice would be a frame.
+            "VLLM_V1_OUTPUT_PROC_CHUNK_SIZE": str(self.settings["max_num_seqs"]),
+        }
+        if self.device == "cpu":
+            cores = min(len(os.sched_getaffinity(0)), psutil.cpu_count(logical=False) or 1)
+            environment["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"
+            environment["OMP_NUM_THREADS"] = str(max(1, cores // self.cpu_workers))
+        return environment

@@ -1,0 +1,1 @@
+"""The ingress deployment, which HTTP and Python callers reach."""

@@ -1,0 +1,100 @@
+"""The ingress replica. Its methods without an underscore are the handle's interface."""
+
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from contextlib import aclosing
+from typing import Any
+
+import orjson
+from ray import serve
+from ray.serve._private import constants
+from starlette.applications import Starlette
+
+from deployments.ingress.http import http_app
+from deployments.ingress.local_model import LocalModel, ModelSource
+from deployments.ingress.service import Service
+from deployments.log import logger
+from gateway.errors import invalid
+from gateway.protocols.wire import sse_values, to_json
+
+Request = Mapping[str, Any]
+Result = dict[str, Any]
+
+
+class Ingress:
+    async def __init__(self, sources: list[ModelSource], handles: list[Any]) -> None:  # type: ignore[misc]
+        fast_path = constants.RAY_SERVE_ENABLE_HA_PROXY and constants.RAY_SERVE_THROUGHPUT_OPTIMIZED
+        if fast_path:
+            logger.info("On the fast path: HAProxy and Serve's throughput mode.")
+        else:
+            logger.warning(
+                "On the slow path. Set RAY_SERVE_THROUGHPUT_OPTIMIZED and RAY_SERVE_ENABLE_HA_PROXY to '1' "
+                "under controller_options.runtime_env.env_vars, and start Serve again."
+            )
+        models = [LocalModel(source, handle) for source, handle in zip(sources, handles, strict=True)]
+        service = Service(models, serve.get_replica_context().app_name, fast_path)
+        await service.adapter.start()
+        self._service = service
+
+    def __serve_build_asgi_app__(self) -> Starlette:
+        return http_app(self._service)
+
+    async def reconfigure(self, user_config: Any) -> None:
+        self._service.configure(user_config)
+
+    async def __del__(self) -> None:
+        if hasattr(self, "_service"):
+            self._service.adapter.stop()
+
+    async def chat(self, request: Request) -> Result:
+        return await self._whole("chat", request)
+
+    async def chat_stream(self, request: Request) -> AsyncIterator[Result]:
+        async with aclosing(self._chunks("chat", request)) as chunks:
+            async for chunk in chunks:
+                yield chunk
+
+    async def completions(self, request: Request) -> Result:
+        return await self._whole("completions", request)
+
+    async def completions_stream(self, request: Request) -> AsyncIterator[Result]:
+        async with aclosing(self._chunks("completions", request)) as chunks:
+            async for chunk in chunks:
+                yield chunk
+
+    async def tokenize(self, request: Request) -> Result:
+        return await self._service.tokenize(to_json(request))
+
+    async def detokenize(self, request: Request) -> Result:
+        return await self._service.detokenize(to_json(request))
+
+    async def models(self) -> Result:
+        return self._service.models()
+
+    async def model(self, name: str) -> Result:
+        return self._service.model(name)
+
+    async def props(self, model: str | None = None) -> Result:
+        return await self._service.props(model)
+
+    async def health(self) -> Result:
+        return await self._service.health()
+
+    async def _whole(self, protocol: str, request: Request) -> Result:
+        generation = await self._service.generation(protocol, to_json(request))
+        if generation.plan.delivery.stream:
+            raise invalid("stream", f"call {protocol}_stream for a stream")
+        result: Result = orjson.loads(await generation.whole())
+        return result
+
+    async def _chunks(self, protocol: str, request: Request) -> AsyncGenerator[Result, None]:
+        generation = await self._service.generation(protocol, to_json({**request, "stream": True}))
+        async with generation.running() as inbox:
+            more, partial = True, b""
+            while more:
+                events, _, partial = (partial + await inbox.take()).rpartition(b"\n\n")
+                more = not inbox.has_ended
+                for chunk in sse_values(events):
+                    if "error" not in chunk:
+                        yield chunk
+        if inbox.error:
+            raise inbox.error

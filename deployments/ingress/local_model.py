@@ -1,0 +1,89 @@
+"""A model as the ingress knows it: its tokenizer, its deployment, and what its engine has said."""
+
+import asyncio
+from dataclasses import dataclass
+from typing import Any
+
+from ray.exceptions import RayActorError
+from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
+
+from deployments.adapter.actor import AdapterModel
+from deployments.link.messages import Fault
+from deployments.log import logger
+from deployments.tasks import spawn
+from gateway.config import ModelSpec
+from gateway.errors import ConfigError, GatewayError, unavailable
+from gateway.preprocess.limits import ModelFacts
+from gateway.preprocess.prompts import PromptBuilder
+from gateway.tokenizer import fingerprint, tokenizer_of
+
+# Serve's gRPC calls take 4 MiB. Larger jobs go as actor calls, through the object store.
+_MAX_GRPC_BYTES = 3 << 20
+_FACTS_WAIT_S = 10
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    spec: ModelSpec
+    chat_template: str | None  # the text, read where the config is, since other nodes may lack the file
+
+
+class LocalModel:
+    def __init__(self, source: ModelSource, handle: Any) -> None:
+        self.name = source.spec.name
+        self._spec = source.spec
+        self._handle = handle
+        try:
+            self.prompts = PromptBuilder(tokenizer_of(source.spec), source.chat_template)
+        except (OSError, ValueError) as error:
+            raise ConfigError(f"model '{self.name}': {error}") from None
+        self._facts: ModelFacts | None = None
+        self._asking: asyncio.Task[None] | None = None
+
+    def for_adapter(self) -> AdapterModel:
+        tokenizer = self.prompts.tokenizer
+        return AdapterModel(tokenizer.backend_tokenizer.to_str(), fingerprint(tokenizer))
+
+    def known_facts(self) -> ModelFacts | None:
+        """Asks in the background on first use, so that a model scaled to zero is not woken sooner."""
+        if self._facts is None and (self._asking is None or self._asking.done()):
+            self._asking = spawn(self._ask_facts(), detached=True)
+        return self._facts
+
+    async def facts(self) -> ModelFacts:
+        if self.known_facts() is None and self._asking:
+            await asyncio.wait([self._asking], timeout=_FACTS_WAIT_S)
+        if self._facts is None:
+            raise unavailable(f"The model '{self.name}' has no replica free to describe it.", "model_unavailable")
+        return self._facts
+
+    async def generate(self, job: bytes) -> Fault | None:
+        handle = self._handle.options(_by_reference=True) if len(job) > _MAX_GRPC_BYTES else self._handle
+        response = None
+        try:
+            response = handle.generate.remote(job)
+            fault: Fault | None = await response
+        except asyncio.CancelledError:
+            if response is not None:
+                response.cancel()
+            raise
+        except Exception as error:
+            return Fault.of(self._blame(error))
+        return fault
+
+    async def _ask_facts(self) -> None:
+        try:
+            spec, facts = await self._handle.describe.remote()
+        except Exception as error:
+            logger.warning("Model '%s' did not describe itself: %s", self.name, type(error).__name__)
+            return
+        if spec == self._spec:  # during an update, a replica of the last config may answer
+            self._facts = facts
+
+    def _blame(self, error: Exception) -> GatewayError:
+        if isinstance(error, BackPressureError):
+            return unavailable("The model is overloaded: its queue is full.", "overloaded")
+        if isinstance(error, DeploymentUnavailableError):
+            return unavailable("The model failed to start.", "model_unavailable")
+        logger.warning("A call to model '%s' failed.", self.name, exc_info=not isinstance(error, RayActorError))
+        return unavailable("The model's replica was lost.", "replica_lost")

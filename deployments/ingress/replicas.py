@@ -1,0 +1,44 @@
+"""How many replicas each model has, by Serve's controller."""
+
+import asyncio
+import time
+from dataclasses import dataclass
+
+from ray import serve
+
+from gateway.errors import unavailable
+
+_FRESH_S = 0.5
+_TIMEOUT_S = 5
+
+
+@dataclass(frozen=True)
+class Replicas:
+    ready: int
+    wanted: bool  # false for a model that is scaled to zero
+
+
+class ReplicaCounts:
+    def __init__(self, app_name: str) -> None:
+        self._app_name = app_name
+        self._reading: asyncio.Task[dict[str, Replicas]] | None = None
+        self._read_at = 0.0
+
+    async def read(self) -> dict[str, Replicas]:
+        """Callers share a recent reading, so that a flood of health checks does not load the controller."""
+        if self._reading is None or (self._reading.done() and time.monotonic() - self._read_at > _FRESH_S):
+            self._reading = asyncio.create_task(asyncio.to_thread(self._ask_controller))
+            self._read_at = time.monotonic()
+        try:
+            return await asyncio.wait_for(asyncio.shield(self._reading), _TIMEOUT_S)
+        except Exception as error:
+            raise unavailable("Serve's controller does not answer.", "controller_unavailable") from error
+
+    def _ask_controller(self) -> dict[str, Replicas]:
+        counts = {}
+        for name, deployment in serve.status().applications[self._app_name].deployments.items():
+            states = {str(getattr(state, "value", state)): count for state, count in deployment.replica_states.items()}
+            ready = sum(states.get(state, 0) for state in ("RUNNING", "UPDATING", "PENDING_MIGRATION"))
+            at_rest = deployment.status in ("HEALTHY", "DOWNSCALING") and states.keys() <= {"STOPPING"}
+            counts[name] = Replicas(ready, wanted=not at_rest)
+        return counts

@@ -1,0 +1,87 @@
+"""Length-prefixed msgpack frames on an asyncio stream."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+from msgspec import DecodeError, msgpack
+
+MAX_FRAME_BYTES = 256 << 20
+MAX_GREETING_BYTES = 4 << 10
+GREETING_TIMEOUT_S = 10
+_PREFIX_BYTES = 4
+
+_encoder = msgpack.Encoder()
+_decoder_of = cache(msgpack.Decoder)
+
+
+class LinkError(ConnectionError):
+    """The peer is gone, or sent something that is not a frame."""
+
+
+class FrameTooLarge(ValueError):
+    pass
+
+
+class Channel:
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader = reader
+        self._writer = writer
+
+    async def receive(self, kind: Any, limit: int = MAX_FRAME_BYTES) -> Any:
+        try:
+            size = int.from_bytes(await self._reader.readexactly(_PREFIX_BYTES))
+            if size > limit:
+                raise LinkError(f"a frame of {size} bytes is over the limit of {limit}")
+            return _decoder_of(kind).decode(await self._reader.readexactly(size))
+        except (
+            asyncio.IncompleteReadError,
+            OSError,
+            DecodeError,
+            UnicodeDecodeError,
+            RecursionError,
+        ) as error:
+            raise LinkError(str(error)) from error
+
+    async def frames(self, kind: Any) -> AsyncIterator[Any]:
+        """Ends, closing the channel, when the peer does or a frame is bad."""
+        try:
+            with suppress(LinkError):
+                while True:
+                    yield await self.receive(kind)
+        finally:
+            self.close()
+
+    def send(self, message: Any) -> None:
+        """Never waits. A peer that has left a frame's worth unread is cut off."""
+        frame = _encoder.encode(message)
+        if len(frame) > MAX_FRAME_BYTES:
+            raise FrameTooLarge
+        if self._writer.is_closing():
+            return
+        if self._writer.transport.get_write_buffer_size() > MAX_FRAME_BYTES:
+            self._writer.transport.abort()
+        else:
+            self._writer.write(len(frame).to_bytes(_PREFIX_BYTES) + frame)
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+class Flusher:
+    """Calls `flush` once, after everything else that is ready to run. This is what merges a step into one frame."""
+
+    def __init__(self, flush: Callable[[], None]) -> None:
+        self._flush = flush
+        self._due = False
+
+    def request(self) -> None:
+        if not self._due:
+            self._due = True
+            asyncio.get_running_loop().call_soon(self._run)
+
+    def _run(self) -> None:
+        self._due = False
+        self._flush()

@@ -1,0 +1,134 @@
+"""Every message between our processes.
+
+Fields travel by position. Add them only at the end, with a default; any other change raises FRAME_VERSION.
+"""
+
+from msgspec import Struct
+
+from gateway.conversation import Constraint, ReplyPlan, Sampling
+from gateway.errors import GatewayError
+from gateway.events import EngineChunk
+
+FRAME_VERSION = 1
+
+
+class _Plain(Struct, array_like=True, gc=False):
+    pass
+
+
+class _Tagged(_Plain, tag=True):
+    pass
+
+
+class Fault(_Plain):
+    """A GatewayError in transit."""
+
+    message: str
+    status: int
+    code: str | None
+    param: str | None
+    retry_after_s: int | None
+
+    @classmethod
+    def of(cls, error: GatewayError) -> "Fault":
+        return cls(error.message, error.status, error.code, error.param, error.retry_after_s)
+
+    def error(self) -> GatewayError:
+        return GatewayError(self.message, self.status, self.code, self.param, self.retry_after_s)
+
+
+# Ingress to replica, in the handle call
+
+
+class AdapterAddress(Struct, array_like=True, frozen=True):
+    host: str
+    port: int
+    secret: str
+
+
+class Job(_Plain):
+    adapter: AdapterAddress
+    stream: int
+    attempt: int
+    prompts: list[list[int]]
+    input_param: str
+    n: int
+    sampling: Sampling
+    constraint: Constraint | None
+    cache_salt: str | None
+
+
+# Replica to adapter
+
+
+class Hello(_Plain):
+    secret: str
+    version: int
+    model: str
+    fingerprint: str
+
+
+class Entry(_Plain):
+    stream: int
+    attempt: int
+    offset: int  # how many tokens of this choice came before
+    chunk: EngineChunk | None
+    fault: Fault | None = None
+
+
+Step = list[Entry]
+
+
+# Adapter to replica
+
+
+class Welcome(_Plain):
+    refusal: str | None = None
+
+
+class Stop(_Plain):
+    stream: int
+    attempt: int
+    choice: int | None  # None for all of them
+
+
+# Ingress to adapter
+
+
+class Open(_Tagged):
+    stream: int
+    model: str
+    plan: ReplyPlan
+    heartbeat_s: float | None
+
+
+class CallEnded(_Tagged):
+    stream: int
+    fault: Fault | None
+
+
+class Abort(_Tagged):
+    """Ends a stream now. Without a fault, its client has left and nothing more is wanted."""
+
+    stream: int
+    fault: Fault | None = None
+
+
+Order = Open | CallEnded | Abort
+
+
+# Adapter to ingress
+
+
+class Ended(_Plain):
+    stream: int
+    data: bytes
+    fault: Fault | None
+
+
+class Ready(_Plain):
+    """Read in the order of its fields."""
+
+    opened: list[int] = []
+    output: list[tuple[int, bytes]] = []
+    ended: list[Ended] = []

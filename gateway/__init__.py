@@ -1,0 +1,16 @@
+"""raygate's library, which needs no Ray. The names below are public; every module under it is private."""
+
+from gateway.conversation import Constraint
+from gateway.errors import GatewayError
+from gateway.events import EngineChunk, TokenScore
+from gateway.library import Postprocessor, Prepared, Preprocessor
+
+__all__ = [
+    "Constraint",
+    "EngineChunk",
+    "GatewayError",
+    "Postprocessor",
+    "Prepared",
+    "Preprocessor",
+    "TokenScore",
+]

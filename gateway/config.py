@@ -1,0 +1,134 @@
+"""The two parts of a Serve file that are ours: the application's `args` and the ingress's `user_config`."""
+
+import os
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any, Literal, Self, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from gateway.errors import ConfigError
+from gateway.validation import dotted, first_problem
+
+INGRESS = "ingress"
+
+# Engine arguments that would break the gateway, and what to do instead.
+_RESERVED_ENGINE_ARGS = {
+    "model": "use the model's `source`",
+    "served_model_name": "use the model's `name`, or an alias",
+    "chat_template": "put it beside `source`",
+    "skip_tokenizer_init": "the engine needs its tokenizer for end tokens and grammars",
+}
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+
+    @field_validator("models", "engine", "aliases", mode="before", check_fields=False)
+    @classmethod
+    def _read_bare_key_as_empty(cls, value: Any, info: Any) -> Any:
+        return cls.model_fields[info.field_name].default if value is None else value
+
+
+class ModelSpec(_Section):
+    name: str = Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.:/@+-]*$", max_length=128)
+    source: str = Field(min_length=1)
+    task: Literal["generate"] = "generate"
+    chat_template: str | None = None
+    device: Literal["auto", "cpu", "gpu"] = "auto"
+    gpus: float | None = Field(None, gt=0, le=1)
+    accelerator_type: str | None = None
+    engine: dict[str, Any] = {}
+
+    @field_validator("name")
+    @classmethod
+    def _spare_ingress_name(cls, name: str) -> str:
+        if name == INGRESS:
+            raise ValueError("that is the name of the gateway's own deployment")
+        return name
+
+    @field_validator("source")
+    @classmethod
+    def _expand_home(cls, source: str) -> str:
+        return os.path.expanduser(source)
+
+    @field_validator("engine")
+    @classmethod
+    def _check_engine(cls, given: dict[str, Any]) -> dict[str, Any]:
+        engine = {key.lstrip("-").replace("-", "_"): value for key, value in given.items() if value is not None}
+        for key, advice in _RESERVED_ENGINE_ARGS.items():
+            if key in engine:
+                raise ValueError(f"`{key}` cannot be set here: {advice}")
+        # These size the deployment, before vLLM is there to read them.
+        for key in engine.keys() & {"max_num_seqs", "tensor_parallel_size", "pipeline_parallel_size"}:
+            if not str(engine[key]).isdecimal() or int(engine[key]) < 1:
+                raise ValueError(f"`{key}` should be a whole number above 0")
+            engine[key] = int(engine[key])
+        return engine
+
+    @model_validator(mode="after")
+    def _check_placement(self) -> Self:
+        if self.device == "cpu" and (self.gpus or self.accelerator_type):
+            raise ValueError("`gpus` and `accelerator_type` do not go with `device: cpu`")
+        if self.gpus and self.workers > 1:
+            raise ValueError("`gpus` is a share of one GPU, so it does not go with a parallel size above 1")
+        return self
+
+    @property
+    def workers(self) -> int:
+        return int(self.engine.get("tensor_parallel_size", 1) * self.engine.get("pipeline_parallel_size", 1))
+
+
+class AppArgs(_Section):
+    models: list[ModelSpec] = []
+
+
+class LiveConfig(_Section):
+    aliases: dict[str, str] = {}
+    heartbeat_s: float | None = Field(10, ge=0.05, le=3600)
+    stream_buffer_bytes: int = Field(8 << 20, ge=1 << 10)
+
+
+Section = TypeVar("Section", bound=_Section)
+
+
+def _read(section: type[Section], raw: Any, where: str) -> Section:
+    try:
+        return section.model_validate({} if raw is None else raw)
+    except ValidationError as error:
+        path, problem = first_problem(error)
+    match path:
+        case ("models", int(index), *rest) if isinstance(entry := raw["models"][index], dict) and "name" in entry:
+            where, path = f"model '{entry['name']}'", tuple(rest)
+    raise ConfigError(": ".join(filter(None, [where, dotted(path), problem])))
+
+
+def read_models(args: Any) -> list[ModelSpec]:
+    models = _read(AppArgs, args, "args").models
+    names = [model.name for model in models]
+    for name in names:
+        if names.count(name) > 1:
+            raise ConfigError(f"model '{name}': name: two models have it")
+    return models
+
+
+def read_chat_template(model: ModelSpec) -> str | None:
+    if model.chat_template is None:
+        return None
+    try:
+        return Path(model.chat_template).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise ConfigError(f"model '{model.name}': chat_template: it should be a file in UTF-8 ({error})") from None
+
+
+def read_live_config(user_config: Any, models: Collection[str]) -> LiveConfig:
+    config = _read(LiveConfig, user_config, "user_config")
+    for alias, target in config.aliases.items():
+        if alias in models:
+            raise ConfigError(f"user_config: aliases: '{alias}' is already the name of a model")
+        if target not in models:
+            known = ", ".join(models) or "none"
+            raise ConfigError(
+                f"user_config: aliases: '{alias}' points to '{target}', which is not a model (models: {known})"
+            )
+    return config

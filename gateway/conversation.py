@@ -1,0 +1,133 @@
+"""A request in no protocol's terms. Readers make these; everything after them reads only these."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+Role = Literal["system", "developer", "user", "assistant", "tool"]
+
+
+class ToolCall(Struct, frozen=True):
+    id: str
+    name: str
+    arguments: str  # JSON as the model wrote it, so perhaps cut off
+
+
+class Message(Struct, frozen=True):
+    role: Role
+    text: str
+    name: str | None = None
+    reasoning: str | None = None
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: str | None = None
+
+
+class Tool(Struct, frozen=True):
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+
+
+class Dialogue(Struct, frozen=True):
+    """Input that goes through the chat template."""
+
+    messages: list[Message]
+    tools: list[Tool] = []
+    # What follows the last message: the start of an assistant turn, more of that message, or nothing.
+    ending: Literal["new_turn", "continue", "none"] = "new_turn"
+    template_kwargs: dict[str, Any] = {}
+
+
+class RawPrompts(Struct, frozen=True):
+    """Input that the caller has already put in the model's format."""
+
+    prompts: list[str] | list[list[int]]
+    add_special_tokens: bool = True
+
+
+class Constraint(Struct, frozen=True):
+    """What the output must match. `value` is JSON text for `json_schema` and `choice`."""
+
+    kind: Literal["json_schema", "regex", "choice", "grammar"]
+    value: str
+
+
+class Sampling(Struct, frozen=True, omit_defaults=True):
+    """How to draw tokens, under vLLM's names. None leaves a setting to the model's generation config."""
+
+    max_tokens: int | None = None
+    min_tokens: int = 0
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    seed: int | None = None
+    ignore_eos: bool = False
+    stop_token_ids: list[int] | None = None
+    logit_bias: dict[int, float] | None = None
+    logprobs: int | None = None  # how many alternatives to give for each token
+    prompt_logprobs: int | None = None
+
+
+class Delivery(Struct, frozen=True):
+    """How tokens become the reply."""
+
+    stream: bool = False
+    stream_usage: bool = False
+    stop: list[str] = []
+    include_stop: bool = False
+    skip_special_tokens: bool = True
+    echo: bool = False
+
+
+class Conversation(Struct, frozen=True):
+    model: str
+    input: Dialogue | RawPrompts
+    sampling: Sampling
+    delivery: Delivery
+    n: int = 1  # choices for each prompt
+    constraint: Constraint | None = None
+    may_call_tools: bool = False
+    cache_salt: str | None = None
+
+
+class Prompt(Struct, frozen=True):
+    text: str
+    token_ids: list[int]
+
+
+class ReplyPlan(Struct, frozen=True):
+    """All that postprocessing must know of a request. Choice `i` answers prompt `i // n`."""
+
+    protocol: str
+    id: str
+    created: int
+    model: str  # the name that the client asked for, whichever model answers
+    prompt_lengths: list[int]
+    n: int = 1
+    delivery: Delivery = Delivery()
+    min_tokens: int = 0
+    echo_only: bool = False  # the engine must make a token, but the client asked for none
+    echoes: list[Prompt] = []
+
+    @property
+    def choices(self) -> int:
+        return len(self.prompt_lengths) * self.n
+
+
+def plan_reply(protocol: str, conversation: Conversation, prompts: list[Prompt], id: str, now: float) -> ReplyPlan:
+    return ReplyPlan(
+        protocol=protocol,
+        id=id,
+        created=int(now),
+        model=conversation.model,
+        prompt_lengths=[len(prompt.token_ids) for prompt in prompts],
+        n=conversation.n,
+        delivery=conversation.delivery,
+        min_tokens=conversation.sampling.min_tokens,
+        echo_only=conversation.sampling.max_tokens == 0,
+        echoes=prompts if conversation.delivery.echo else [],
+    )

@@ -1,0 +1,67 @@
+"""A reply in no protocol's terms: the chunks an engine makes, and the events that writers encode."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from gateway.errors import GatewayError
+
+FinishReason = Literal["stop", "length"]
+
+
+class TokenScore(Struct, array_like=True, gc=False):
+    logprob: float
+    top: list[tuple[int, float]] = []  # token id and logprob, likeliest first
+
+
+class EngineChunk(Struct, array_like=True, omit_defaults=True, gc=False):
+    """The new tokens of one choice. It crosses the link by position: add fields only at the end."""
+
+    token_ids: list[int]
+    choice: int = 0
+    finish_reason: FinishReason | None = None  # "stop" says that the last of `token_ids` is an end token
+    cached_tokens: int = 0  # read from a choice's first chunk
+    logprobs: list[TokenScore] | None = None
+    prompt_logprobs: list[TokenScore | None] | None = None
+
+
+class Logprob(Struct, gc=False):
+    token: bytes  # not always whole characters
+    logprob: float | None  # None for a prompt's first token
+    top: list[tuple[bytes, float]]
+    offset: int  # where it starts in the choice's text
+
+
+class Usage(Struct, frozen=True):
+    prompt_tokens: int
+    cached_tokens: int
+    output_tokens: int
+
+
+class Start(Struct, gc=False):
+    choice: int
+
+
+class Text(Struct, gc=False):
+    choice: int
+    text: str
+    logprobs: list[Logprob] | None = None
+
+
+class Finish(Struct, gc=False):
+    choice: int
+    reason: FinishReason
+    stop_string: str | None = None
+
+
+class End(Struct):
+    """Every choice has finished."""
+
+    usage: Usage
+
+
+class Failure(Struct):
+    error: GatewayError
+
+
+Event = Start | Text | Finish | End | Failure

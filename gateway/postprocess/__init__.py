@@ -1,0 +1,1 @@
+"""From engine chunks to wire bytes: detokenize, hold back stop strings, write."""

@@ -1,0 +1,102 @@
+"""One choice's tokens as events."""
+
+import codecs
+
+from gateway.conversation import Prompt, ReplyPlan
+from gateway.events import EngineChunk, Event, Finish, Logprob, Start, Text, TokenScore
+from gateway.postprocess.stops import StopScanner
+from gateway.postprocess.vocabulary import Vocabulary
+
+_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+_LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+
+
+class ChoiceDecoder:
+    """Works a token at a time, so the result does not depend on how tokens were grouped into chunks."""
+
+    def __init__(self, index: int, plan: ReplyPlan, vocabulary: Vocabulary) -> None:
+        delivery = plan.delivery
+        self._index = index
+        self._plan = plan
+        self._vocabulary = vocabulary
+        self._hidden_ids = vocabulary.special_ids if delivery.skip_special_tokens else frozenset()
+        self._utf8 = _Utf8Decoder("replace")
+        self._stops = StopScanner(delivery.stop, delivery.include_stop) if delivery.stop else None
+        self._started = False
+        self._decoded_length = 0
+        self._released_length = 0
+        self._held_logprobs: list[Logprob] = []
+        self.finished = False
+        self.cached_tokens = 0
+        self.output_tokens = 0
+
+    def push(self, chunk: EngineChunk) -> list[Event]:
+        events = [] if self._started else self._start(chunk)
+        if self._plan.echo_only:
+            self.finished = True
+            return [*events, Finish(self._index, "length")]
+        text = self._decode(chunk)
+        stop_string = self._stops.matched if self._stops else None
+        reason = "stop" if stop_string else chunk.finish_reason
+        if reason and self._stops:
+            text += self._stops.flush()
+        self._released_length += len(text)
+        logprobs = self._release_logprobs(bool(reason) and not stop_string) if self._held_logprobs else None
+        if text or logprobs:
+            events.append(Text(self._index, text, logprobs))
+        if reason:
+            self.finished = True
+            events.append(Finish(self._index, reason, stop_string))
+        return events
+
+    def _start(self, chunk: EngineChunk) -> list[Event]:
+        self._started = True
+        self.cached_tokens = chunk.cached_tokens
+        if not self._plan.echoes:
+            return [Start(self._index)]
+        prompt = self._plan.echoes[self._index // self._plan.n]
+        self._decoded_length = self._released_length = len(prompt.text)
+        logprobs = self._prompt_logprobs(prompt, chunk.prompt_logprobs) if chunk.prompt_logprobs else None
+        return [Start(self._index), Text(self._index, prompt.text, logprobs)]
+
+    def _decode(self, chunk: EngineChunk) -> str:
+        token_ids, stops = chunk.token_ids, self._stops
+        drops_end_token = chunk.finish_reason == "stop" and not self._plan.delivery.include_stop
+        text = ""
+        for place, token_id in enumerate(token_ids):
+            self.output_tokens += 1
+            if drops_end_token and place == len(token_ids) - 1:
+                break
+            piece = "" if token_id in self._hidden_ids else self._utf8.decode(self._vocabulary[token_id])
+            if chunk.logprobs:
+                self._held_logprobs.append(self._logprob(token_id, chunk.logprobs[place], self._decoded_length))
+                self._decoded_length += len(piece)
+            if stops is None:
+                text += piece
+                continue
+            text += stops.push(piece, may_stop=self.output_tokens > self._plan.min_tokens)
+            if stops.matched:
+                break
+        return text
+
+    def _release_logprobs(self, all_of_them: bool) -> list[Logprob]:
+        """A token's logprob goes out with its text, so those of a stop string never do."""
+        ready = [each for each in self._held_logprobs if all_of_them or each.offset < self._released_length]
+        del self._held_logprobs[: len(ready)]
+        return ready
+
+    def _prompt_logprobs(self, prompt: Prompt, scores: list[TokenScore | None]) -> list[Logprob]:
+        utf8, length, logprobs = _Utf8Decoder("replace"), 0, []
+        for token_id, score in zip(prompt.token_ids, scores, strict=True):
+            logprobs.append(self._logprob(token_id, score, length))
+            length += len(utf8.decode(self._vocabulary[token_id]))
+        # The tokenizer may have put BOS or a space ahead of the caller's text.
+        for logprob in logprobs:
+            logprob.offset = max(0, logprob.offset - (length - len(prompt.text)))
+        return logprobs
+
+    def _logprob(self, token_id: int, score: TokenScore | None, offset: int) -> Logprob:
+        if score is None:
+            return Logprob(self._vocabulary[token_id], None, [], offset)
+        top = [(self._vocabulary[other], max(_LOWEST_LOGPROB, logprob)) for other, logprob in score.top]
+        return Logprob(self._vocabulary[token_id], max(_LOWEST_LOGPROB, score.logprob), top, offset)

@@ -1,0 +1,43 @@
+"""Finds stop strings in text that arrives in pieces."""
+
+
+class StopScanner:
+    """Releases text as soon as it cannot be the start of a stop string."""
+
+    def __init__(self, stops: list[str], include_stop: bool = False) -> None:
+        self._stops = stops
+        self._include_stop = include_stop
+        self._held = ""
+        self.matched: str | None = None
+
+    def push(self, piece: str, may_stop: bool = True) -> str:
+        """With `may_stop` false, a stop string that ends in this piece is passed over."""
+        text = self._held + piece
+        if may_stop and (match := self._first_to_end(text)):
+            end, start, self.matched = match
+            self._held = ""
+            return text[: end if self._include_stop else start]
+        cut = min(_open_match(text, stop) for stop in self._stops)
+        self._held = text[cut:]
+        return text[:cut]
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held
+
+    def _first_to_end(self, text: str) -> tuple[int, int, str] | None:
+        # Ranking by the end gives the same match however the text was cut.
+        matches = (
+            (start + len(stop), start, stop)
+            for stop in self._stops
+            if (start := text.find(stop, max(0, len(self._held) - len(stop) + 1))) >= 0
+        )
+        return min(matches, default=None)
+
+
+def _open_match(text: str, stop: str) -> int:
+    """Where the longest tail of `text` that could still grow into `stop` begins."""
+    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    while start >= 0 and not stop.startswith(text[start:]):
+        start = text.find(stop[0], start + 1)
+    return len(text) if start < 0 else start

@@ -1,0 +1,1 @@
+"""From a conversation to token ids: render, tokenize, then fit to the model."""

@@ -1,0 +1,52 @@
+"""Fitting a request to what a loaded model can take."""
+
+from collections.abc import Collection
+from typing import Any
+
+from msgspec import Struct, structs
+
+from gateway.conversation import Sampling
+from gateway.errors import GatewayError, invalid
+
+
+class ModelFacts(Struct, frozen=True):
+    """What only a running engine knows for certain."""
+
+    window: int
+    vocab_size: int
+    slots: int
+    sampling_defaults: dict[str, Any] = {}
+
+
+def check_token_ids(token_ids: Collection[int], vocab_size: int, param: str) -> None:
+    if token_ids and (min(token_ids) < 0 or max(token_ids) >= vocab_size):
+        raise invalid(param, f"token ids of this model run from 0 to {vocab_size - 1}")
+
+
+def check_fit(prompts: list[list[int]], sampling: Sampling, facts: ModelFacts, param: str) -> None:
+    """`param` is the request's name for its input."""
+    for token_ids in prompts:
+        if not token_ids:
+            raise invalid(param, "a prompt needs at least one token")
+        if len(token_ids) >= facts.window:
+            # Coding agents match the first sentence to know that they must compact.
+            message = (
+                f"This model's maximum context length is {facts.window} tokens. "
+                f"The prompt has {len(token_ids)} tokens, which leaves no room for a reply."
+            )
+            raise GatewayError(message, 400, "context_length_exceeded", param)
+    check_token_ids(sampling.logit_bias or (), facts.vocab_size, "logit_bias")
+    check_token_ids(sampling.stop_token_ids or (), facts.vocab_size, "stop_token_ids")
+
+
+def settle_sampling(sampling: Sampling, prompt_length: int, facts: ModelFacts, sample: int = 0) -> dict[str, Any]:
+    """The request's settings over the model's defaults, with the output limit cut to the room left."""
+    given = {name: value for name, value in structs.asdict(sampling).items() if value is not None}
+    settings = facts.sampling_defaults | given
+    room = facts.window - prompt_length
+    settings["max_tokens"] = min(max(settings.get("max_tokens", room), sampling.min_tokens, 1), room)
+    settings["min_tokens"] = min(sampling.min_tokens, room)
+    if sampling.seed is not None:
+        # The `n` samples of one prompt would otherwise be the same text.
+        settings["seed"] = (sampling.seed + sample + 2**63) % 2**64 - 2**63
+    return settings

@@ -1,0 +1,51 @@
+"""A conversation's input as token ids."""
+
+from gateway.conversation import Dialogue, Prompt, RawPrompts
+from gateway.errors import GatewayError
+from gateway.preprocess.limits import check_token_ids
+from gateway.preprocess.template import ChatTemplate
+from gateway.tokenizer import Tokenizer
+
+
+class PromptBuilder:
+    """One for each model. Safe to call from several threads."""
+
+    def __init__(self, tokenizer: Tokenizer, chat_template: str | None = None) -> None:
+        self.tokenizer = tokenizer
+        has_template = chat_template or tokenizer.chat_template
+        self.template = ChatTemplate(tokenizer, chat_template) if has_template else None
+        self._vocab_size = len(tokenizer)
+        self._adds_bos = self._encode("", add_special_tokens=True)[:1] == [tokenizer.bos_token_id]
+
+    def build(self, source: Dialogue | RawPrompts) -> list[Prompt]:
+        if isinstance(source, Dialogue):
+            return [self._from_dialogue(source)]
+        return [
+            self._from_text(prompt, source.add_special_tokens)
+            if isinstance(prompt, str)
+            else Prompt(self.decode(prompt, "prompt"), prompt)
+            for prompt in source.prompts
+        ]
+
+    def decode(self, token_ids: list[int], param: str) -> str:
+        check_token_ids(token_ids, self._vocab_size, param)
+        return str(self.tokenizer.backend_tokenizer.decode(token_ids, skip_special_tokens=False))
+
+    def _from_dialogue(self, dialogue: Dialogue) -> Prompt:
+        if self.template is None:
+            message = "This model has no chat template. Use /v1/completions, or set `chat_template` in its config."
+            raise GatewayError(message, 400, "no_chat_template", "messages")
+        rendered, guard = self.template.render(dialogue), self.template.guard
+        if guard.is_needed(rendered):
+            return Prompt(guard.unmask(rendered), guard.encode(rendered))
+        return Prompt(rendered, self._encode(rendered, add_special_tokens=False))
+
+    def _from_text(self, text: str, add_special_tokens: bool) -> Prompt:
+        token_ids = self._encode(text, add_special_tokens)
+        # The caller's own template may have written BOS already.
+        if add_special_tokens and self._adds_bos and token_ids[1:2] == token_ids[:1]:
+            del token_ids[0]
+        return Prompt(text, token_ids)
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        return list(self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))

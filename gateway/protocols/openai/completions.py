@@ -1,0 +1,101 @@
+"""`/v1/completions`."""
+
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, PlainValidator
+
+from gateway.conversation import Conversation, RawPrompts, ReplyPlan
+from gateway.errors import invalid
+from gateway.events import Finish, FinishReason, Logprob, Start, Text, Usage
+from gateway.protocols.base import WholeChoice
+from gateway.protocols.openai.options import (
+    MAX_CHOICES,
+    MAX_TOP_LOGPROBS,
+    UNSUPPORTED,
+    Count,
+    Options,
+    refuse_unsupported,
+)
+from gateway.protocols.openai.stream import ChunkStream, envelope, usage_body
+
+_UNSUPPORTED = UNSUPPORTED | {"suffix": ("",)}
+
+
+def _is_list_of(kind: type, value: Any) -> bool:
+    return isinstance(value, list) and set(map(type, value)) == {kind}
+
+
+def _as_batch(prompt: Any) -> Any:
+    if isinstance(prompt, str) or _is_list_of(int, prompt):
+        return [prompt]
+    if _is_list_of(str, prompt) or (_is_list_of(list, prompt) and all(_is_list_of(int, ids) for ids in prompt)):
+        return prompt
+    raise ValueError("it should be a string, a non-empty list of token ids, or a non-empty list of either")
+
+
+def _false_as_absent(logprobs: Any) -> Any:
+    return None if logprobs is False else logprobs
+
+
+class CompletionRequest(Options):
+    prompt: Annotated[list[str] | list[list[int]], PlainValidator(_as_batch)]
+    max_tokens: Count = 16
+    logprobs: Annotated[Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] | None, BeforeValidator(_false_as_absent)] = (
+        None
+    )
+    echo: bool = False
+    add_special_tokens: bool = True
+
+
+def read(body: dict[str, Any]) -> Conversation:
+    refuse_unsupported(body, _UNSUPPORTED)
+    request = CompletionRequest.read(body)
+    if len(request.prompt) * request.n > MAX_CHOICES:
+        raise invalid("prompt", f"the number of prompts times 'n' may be at most {MAX_CHOICES}")
+    if request.max_tokens == 0 and not request.echo:
+        raise invalid("max_tokens", "it may be 0 only with 'echo'")
+    prompts = RawPrompts(request.prompt, request.add_special_tokens)
+    return request.conversation(prompts, request.max_tokens, request.logprobs, request.echo)
+
+
+def _token_text(token: bytes) -> str:
+    try:
+        return token.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token)
+
+
+def _alternatives(each: Logprob) -> dict[str, float] | None:
+    if each.logprob is None:
+        return None
+    return {_token_text(token): logprob for token, logprob in [*each.top, (each.token, each.logprob)]}
+
+
+def _choice_body(index: int, text: str, logprobs: list[Logprob] | None, reason: FinishReason | None) -> dict[str, Any]:
+    scores = None
+    if logprobs:
+        scores = {
+            "tokens": [_token_text(each.token) for each in logprobs],
+            "token_logprobs": [each.logprob for each in logprobs],
+            "top_logprobs": [_alternatives(each) for each in logprobs],
+            "text_offset": [each.offset for each in logprobs],
+        }
+    return {"index": index, "text": text, "logprobs": scores, "finish_reason": reason}
+
+
+class CompletionStream(ChunkStream):
+    def __init__(self, plan: ReplyPlan) -> None:
+        super().__init__(plan, envelope(plan, "cmpl", "text_completion"))
+
+    def _choice(self, event: Start | Text | Finish) -> dict[str, Any] | None:
+        match event:
+            case Text():
+                return _choice_body(event.choice, event.text, event.logprobs, None)
+            case Finish():
+                return _choice_body(event.choice, "", None, event.reason)
+        return None
+
+
+def whole_body(plan: ReplyPlan, choices: list[WholeChoice], usage: Usage) -> dict[str, Any]:
+    bodies = [_choice_body(index, each.text, each.logprobs, each.reason) for index, each in enumerate(choices)]
+    return envelope(plan, "cmpl", "text_completion") | {"choices": bodies, "usage": usage_body(usage)}

@@ -1,0 +1,63 @@
+"""OpenAI's `response_format` and vLLM's `structured_outputs`, as one constraint."""
+
+from typing import Any, Literal
+
+import orjson
+from pydantic import Field, Json
+
+from gateway.conversation import Constraint
+from gateway.errors import invalid, unsupported
+from gateway.protocols.wire import WireModel, to_json
+
+_ANY_OBJECT = Constraint("json_schema", '{"type":"object"}')
+
+
+class JsonSchemaFormat(WireModel):
+    body: dict[str, Any] = Field(alias="schema")
+
+
+class ResponseFormat(WireModel):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchemaFormat | None = None
+
+
+class StructuredOutputs(WireModel, extra="allow"):
+    json_schema: dict[str, Any] | Json[dict[str, Any]] | None = Field(None, alias="json")
+    json_object: bool = False
+    regex: str | None = Field(None, min_length=1)
+    choice: list[str] | None = Field(None, min_length=1)
+    grammar: str | None = Field(None, min_length=1)
+
+
+def _schema(schema: dict[str, Any]) -> Constraint:
+    return Constraint("json_schema", to_json(schema).decode())
+
+
+def _from_response_format(given: ResponseFormat) -> list[Constraint]:
+    if given.type != "json_schema":
+        return [_ANY_OBJECT] if given.type == "json_object" else []
+    if given.json_schema is None:
+        raise invalid("response_format.json_schema", "it is required")
+    return [_schema(given.json_schema.body)]
+
+
+def _from_structured_outputs(given: StructuredOutputs) -> list[Constraint]:
+    for name, value in (given.model_extra or {}).items():
+        if value:
+            raise unsupported(f"structured_outputs.{name}")
+    constraints = [
+        given.json_schema is not None and _schema(given.json_schema),
+        given.json_object and _ANY_OBJECT,
+        given.regex and Constraint("regex", given.regex),
+        given.choice and Constraint("choice", orjson.dumps(given.choice).decode()),
+        given.grammar and Constraint("grammar", given.grammar),
+    ]
+    return [each for each in constraints if isinstance(each, Constraint)]
+
+
+def read_constraint(response_format: ResponseFormat | None, outputs: StructuredOutputs | None) -> Constraint | None:
+    constraints = _from_response_format(response_format) if response_format else []
+    constraints += _from_structured_outputs(outputs) if outputs else []
+    if len(constraints) > 1:
+        raise invalid("structured_outputs", "a request takes one constraint, counting 'response_format'")
+    return constraints[0] if constraints else None

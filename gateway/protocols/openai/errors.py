@@ -1,0 +1,15 @@
+"""OpenAI's error envelope."""
+
+from typing import Any
+
+from gateway.errors import GatewayError
+from gateway.protocols.wire import DONE, sse
+
+
+def error_body(error: GatewayError) -> dict[str, Any]:
+    kind = "server_error" if error.status >= 500 else "invalid_request_error"
+    return {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
+
+
+def failure_event(error: GatewayError) -> bytes:
+    return sse(error_body(error)) + DONE

@@ -1,0 +1,76 @@
+"""JSON in and server-sent events out, for every protocol."""
+
+import codecs
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
+
+import orjson
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from gateway.errors import GatewayError, invalid
+from gateway.validation import dotted, first_problem
+
+DONE = b"data: [DONE]\n\n"
+
+# Legal in JSON, but line breaks to readers that use `str.splitlines`.
+_LINE_BREAKS = [(chr(code).encode(), b"\\u%04x" % code) for code in (0x85, 0x2028, 0x2029)]
+
+
+class WireModel(BaseModel):
+    """Part of a request. Unknown fields are ignored, and null means absent."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, fields: Any) -> Any:
+        if isinstance(fields, dict):
+            return {name: value for name, value in fields.items() if value is not None}
+        return fields
+
+    @classmethod
+    def read(cls, body: dict[str, Any]) -> Self:
+        try:
+            return cls.model_validate(body)
+        except ValidationError as error:
+            path, problem = first_problem(error)
+            raise invalid(dotted(path), problem) from None
+
+
+def parse_body(data: bytes) -> dict[str, Any]:
+    try:
+        body = orjson.loads(data.removeprefix(codecs.BOM_UTF8))
+    except orjson.JSONDecodeError as error:
+        raise GatewayError(f"The body is not valid JSON in UTF-8: {error}.", code="invalid_json") from None
+    if not isinstance(body, dict):
+        raise GatewayError("The body must be a JSON object.", code="invalid_json")
+    return body
+
+
+def to_json(request: Mapping[str, Any]) -> bytes:
+    """What a Python caller would have sent over HTTP."""
+    try:
+        return orjson.dumps(request, option=orjson.OPT_NON_STR_KEYS | orjson.OPT_SERIALIZE_NUMPY)
+    except orjson.JSONEncodeError as error:
+        raise GatewayError(f"The request cannot be written as JSON: {error}.", code="invalid_json") from None
+
+
+def as_body(request: Mapping[str, Any]) -> dict[str, Any]:
+    return parse_body(to_json(request))
+
+
+def json_line(value: Any) -> bytes:
+    data = orjson.dumps(value)
+    if not data.isascii():
+        for line_break, escape in _LINE_BREAKS:
+            data = data.replace(line_break, escape)
+    return data
+
+
+def sse(value: Any) -> bytes:
+    return b"data: %b\n\n" % json_line(value)
+
+
+def sse_values(events: bytes) -> Iterator[Any]:
+    """The inverse of `sse`, for whole events of our own making."""
+    return (orjson.loads(line[6:]) for line in events.split(b"\n") if line.startswith(b"data: {"))

@@ -1,0 +1,48 @@
+"""The legal order of events, which every writer keeps."""
+
+from abc import ABC, abstractmethod
+from typing import Literal
+
+from gateway.conversation import ReplyPlan
+from gateway.errors import GatewayError
+from gateway.events import End, Event, Failure, Finish, Start, Text
+
+Phase = Literal["new", "open", "finished", "closed"]
+
+# For each choice. End and Failure move all choices at once.
+NEXT: dict[tuple[Phase, type[Event]], Phase] = {
+    ("new", Start): "open",
+    ("open", Text): "open",
+    ("open", Finish): "finished",
+    ("finished", End): "closed",
+    ("new", Failure): "closed",
+    ("open", Failure): "closed",
+    ("finished", Failure): "closed",
+}
+
+
+def _after(phase: Phase, event: Event) -> Phase:
+    if (after := NEXT.get((phase, type(event)))) is None:
+        raise GatewayError(f"{type(event).__name__} came while a choice was {phase}.", 500, "internal_error")
+    return after
+
+
+class Writer(ABC):
+    def __init__(self, plan: ReplyPlan) -> None:
+        self._plan = plan
+        self._phases: list[Phase] = ["new"] * plan.choices
+
+    def write(self, event: Event) -> list[bytes]:
+        if isinstance(event, (End, Failure)):
+            after = [_after(phase, event) for phase in self._phases]
+            wire = self._encode(event)  # first, so that a failure can still follow if this raises
+            self._phases = after
+            return wire
+        self._phases[event.choice] = _after(self._phases[event.choice], event)
+        return self._encode(event)
+
+    def heartbeat(self) -> bytes:
+        return b""
+
+    @abstractmethod
+    def _encode(self, event: Event) -> list[bytes]: ...

@@ -1,0 +1,43 @@
+"""Loading a model's tokenizer."""
+
+import hashlib
+import os
+from functools import cache
+from typing import Any, TypeAlias
+
+import orjson
+
+from gateway.config import ModelSpec
+from gateway.errors import ConfigError
+
+# One of transformers' tokenizers. Naming the class would cost every process the import.
+Tokenizer: TypeAlias = Any
+
+
+@cache
+def _load(source: str, revision: str | None = None, trust_remote_code: bool = False) -> Tokenizer:
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(source, revision=revision, trust_remote_code=trust_remote_code)
+
+
+def as_tokenizer(tokenizer: str | os.PathLike[str] | Tokenizer) -> Tokenizer:
+    """Takes a hub id, a folder or a loaded tokenizer. Each source is read once in a process."""
+    if isinstance(tokenizer, str | os.PathLike):
+        tokenizer = _load(os.fspath(tokenizer))
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise ConfigError(f"{type(tokenizer).__name__} is not a fast tokenizer: the model needs a tokenizer.json")
+    return tokenizer
+
+
+def tokenizer_of(model: ModelSpec) -> Tokenizer:
+    """The tokenizer that the model's engine uses."""
+    engine = model.engine
+    revision = engine.get("tokenizer_revision", engine.get("revision"))
+    trusted = engine.get("trust_remote_code") is True
+    return as_tokenizer(_load(engine.get("tokenizer", model.source), revision, trusted))
+
+
+def fingerprint(tokenizer: Tokenizer) -> str:
+    """Equal for two tokenizers only if every id means the same in both."""
+    return hashlib.sha256(orjson.dumps(tokenizer.get_vocab(), option=orjson.OPT_SORT_KEYS)).hexdigest()

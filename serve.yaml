@@ -1,0 +1,28 @@
+# A Ray Serve config file. docs/configuration.md describes every setting.
+controller_options:
+  runtime_env:
+    env_vars:
+      # The fast path. Without these two the gateway works, slower.
+      RAY_SERVE_THROUGHPUT_OPTIMIZED: "1"
+      RAY_SERVE_ENABLE_HA_PROXY: "1"
+      # HAProxy's old process must outlast the longest request after a reload.
+      RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "3600"
+
+http_options:
+  host: 127.0.0.1
+  port: 8000
+
+applications:
+  - name: raygate
+    import_path: deployments.app:build
+    # Changing these restarts every deployment.
+    args:
+      models:
+        - name: chat
+          source: HuggingFaceTB/SmolLM2-135M-Instruct
+    deployments:
+      - name: ingress
+        # `make apply` changes these with no restart.
+        user_config:
+          aliases:
+            gpt-4o-mini: chat
