@@ -5,6 +5,8 @@ controller_options:
       # The fast path. Without these two the gateway works, slower.
       RAY_SERVE_THROUGHPUT_OPTIMIZED: "1"
       RAY_SERVE_ENABLE_HA_PROXY: "1"
+      # One thread carries more tokens than an ingress replica makes, at less CPU than Serve's four.
+      RAY_SERVE_HAPROXY_NBTHREAD: "1"
       # HAProxy's old process must outlast the longest request after a reload.
       RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "3600"
 

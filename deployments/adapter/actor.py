@@ -1,7 +1,6 @@
 """The stream adapter's sockets: one to the ingress that owns it, and a port for replicas."""
 
 import asyncio
-import gc
 import os
 import secrets
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ import tokenizers
 
 from deployments.adapter.outbox import Outbox
 from deployments.adapter.streams import Streams
+from deployments.garbage import calm_collector
 from deployments.link.channel import GREETING_TIMEOUT_S, MAX_GREETING_BYTES, Channel
 from deployments.link.messages import FRAME_VERSION, AdapterAddress, Hello, Order, Step, Welcome
 from deployments.log import logger
@@ -30,7 +30,7 @@ class StreamAdapter:
             name: Vocabulary(tokenizers.Tokenizer.from_str(model.tokenizer_json)) for name, model in models.items()
         }
         self._secret = secrets.token_hex(32)
-        gc.freeze()  # a full collection of all that is loaded would stall every stream
+        calm_collector()
 
     async def start(self, ingress_socket: str, host: str) -> AdapterAddress:
         ingress = Channel(*await asyncio.open_unix_connection(ingress_socket))

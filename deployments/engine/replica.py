@@ -12,6 +12,7 @@ from msgspec import msgpack
 from deployments.engine.settings import EnginePlan
 from deployments.engine.startup import root_cause
 from deployments.engine.uplink import Uplink, Uplinks
+from deployments.garbage import calm_collector
 from deployments.link.messages import Entry, Fault, Job
 from deployments.log import logger
 from deployments.tasks import spawn
@@ -37,6 +38,7 @@ class EngineReplica:
             logger.exception("Model '%s' did not start.", model.name)
             # vLLM's own exceptions would make the controller import vLLM to unpickle them.
             raise ConfigError(f"model '{model.name}': {root_cause(error)}") from None
+        calm_collector()
         self._watchdog = spawn(self._exit_when_engine_dies())
 
     def _start_llm(self) -> Any:

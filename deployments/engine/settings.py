@@ -57,5 +57,10 @@ class EnginePlan:
         if self.device == "cpu":
             cores = min(len(os.sched_getaffinity(0)), psutil.cpu_count(logical=False) or 1)
             environment["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"
+            # Keeps a lone worker inside the engine's process. Apart, the two spin on each other and take two cores.
+            environment["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+            # glibc would hand each step's large tensors back to the kernel, and fault them in again.
+            environment["MALLOC_MMAP_MAX_"] = "0"
+            environment["MALLOC_TRIM_THRESHOLD_"] = str(1 << 30)
             environment["OMP_NUM_THREADS"] = str(max(1, cores // self.cpu_workers))
         return environment

@@ -7,8 +7,9 @@ from typing import Any
 import orjson
 from ray import serve
 from ray.serve._private import constants
-from starlette.applications import Starlette
+from starlette.types import ASGIApp
 
+from deployments.garbage import calm_collector
 from deployments.ingress.http import http_app
 from deployments.ingress.local_model import LocalModel, ModelSource
 from deployments.ingress.service import Service
@@ -34,8 +35,9 @@ class Ingress:
         service = Service(models, serve.get_replica_context().app_name, fast_path)
         await service.adapter.start()
         self._service = service
+        calm_collector()
 
-    def __serve_build_asgi_app__(self) -> Starlette:
+    def __serve_build_asgi_app__(self) -> ASGIApp:
         return http_app(self._service)
 
     async def reconfigure(self, user_config: Any) -> None:

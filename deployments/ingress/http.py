@@ -4,11 +4,9 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 import orjson
-from starlette.applications import Starlette
-from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-from starlette.routing import Route
+from starlette.routing import Match, Route, Router
 from starlette.types import Receive, Scope, Send
 
 from deployments.ingress.generation import Generation
@@ -96,12 +94,19 @@ def _route(method: str, path: str, work: Callable[[Request], Awaitable[Any]]) ->
     return Route(path, endpoint, methods=[method])
 
 
-async def _no_route(request: Request, error: Any) -> Response:
-    message = f"There is no route {request.method} {request.url.path}."
-    return _json(error_body(GatewayError(message, error.status_code, "unknown_url")), error.status_code, error.headers)
+class _NoRoute:
+    def __init__(self, routes: list[Route]) -> None:
+        self._routes = routes
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        near = [route for route in self._routes if route.matches(scope)[0] is Match.PARTIAL]
+        allowed = ", ".join(sorted({method for route in near for method in route.methods or ()}))
+        problem = f"takes {allowed}, not {scope['method']}" if near else "is not a route of this gateway"
+        error = GatewayError(f"{scope['path']} {problem}.", 405 if near else 404, "unknown_url")
+        await _json(error_body(error), error.status, {"allow": allowed} if near else None)(scope, receive, send)
 
 
-def http_app(service: Service) -> Starlette:
+def http_app(service: Service) -> Router:
     async def tokenize(request: Request) -> Any:
         return await service.tokenize(await _read_body(request))
 
@@ -128,4 +133,5 @@ def http_app(service: Service) -> Starlette:
         _route("GET", "/props", props),
         _route("GET", "/health", health),
     ]
-    return Starlette(routes=routes, exception_handlers={HTTPException: _no_route})
+    # A bare router: each of a Starlette application's middlewares would run for every token.
+    return Router([*routes, Route("/{path:path}", _NoRoute(routes))])

@@ -1,0 +1,103 @@
+"""`make serve` as a child process."""
+
+import contextlib
+import copy
+import os
+import re
+import signal
+import socket
+import subprocess
+import time
+from pathlib import Path
+
+import psutil
+import yaml
+
+ROOT = Path(__file__).parents[2]
+SERVE_YAML = yaml.safe_load((ROOT / "serve.yaml").read_text())
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def eventually(check, timeout=30, period=0.05):
+    """Returns the first true result of `check`."""
+    deadline = time.monotonic() + timeout
+    while not (result := check()):
+        assert time.monotonic() < deadline, f"still false after {timeout} s"
+        time.sleep(period)
+    return result
+
+
+def serve_config(**app):
+    """serve.yaml on a free port, with the given parts of its application replaced."""
+    config = copy.deepcopy(SERVE_YAML)
+    config["http_options"]["port"] = free_port()
+    config["applications"][0].update(app)
+    return config
+
+
+def make(target, config_path, **env):
+    command = ["make", "--silent", target, f"CONFIG={config_path}"]
+    return subprocess.run(
+        command, cwd=ROOT, env=os.environ | env, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+    )
+
+
+class Process:
+    """A command in a process group of its own, as a terminal would run it."""
+
+    def __init__(self, command, log, env=None):
+        self._log = Path(log)
+        environment = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"} | (env or {})
+        with self._log.open("w") as output:
+            self.process = subprocess.Popen(
+                command, cwd=ROOT, env=environment, stdout=output, stderr=subprocess.STDOUT, start_new_session=True
+            )
+
+    @property
+    def output(self):
+        return self._log.read_text()
+
+    def tree(self):
+        root = psutil.Process(self.process.pid)
+        return [root, *root.children(recursive=True)]
+
+    def wait_for(self, check, timeout=600):
+        def done():
+            assert self.process.poll() is None, self.output
+            return check()
+
+        return eventually(done, timeout, period=0.5)
+
+    def interrupt(self):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGINT)
+        return self.process.wait(120)
+
+
+class Server(Process):
+    def __init__(self, config, folder):
+        self.config = config
+        self.path = Path(folder, "serve.yaml")
+        self.path.write_text(yaml.safe_dump(config))
+        self.url = f"http://127.0.0.1:{config['http_options']['port']}"
+        super().__init__(["make", "--silent", "serve", f"CONFIG={self.path}"], Path(folder, "serve.log"))
+
+    def wait_until_ready(self):
+        self.wait_for(lambda: "raygate is ready" in self.output)
+        return self
+
+    @property
+    def ray_address(self):
+        return re.search(r"Ray is at (\S+)\. ", self.output)[1]
+
+    @property
+    def logs(self):
+        return Path(re.search(r"Logs are in (\S+)", self.output)[1])
+
+    def apply(self, config):
+        self.path.write_text(yaml.safe_dump(config))
+        return make("apply", self.path, RAY_ADDRESS=self.ray_address)

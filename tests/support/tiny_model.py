@@ -1,0 +1,32 @@
+"""A one-layer random Llama with SmolLM2's tokenizer: real vLLM makes thousands of tokens a second from it."""
+
+from pathlib import Path
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def write_tiny_model(folder, **generation_config):
+    import torch
+    from transformers import AutoTokenizer, GenerationConfig, LlamaConfig, LlamaForCausalLM
+    from transformers.utils import logging
+
+    logging.disable_progress_bar()
+    tokenizer = AutoTokenizer.from_pretrained(SMOL)
+    config = LlamaConfig(
+        vocab_size=len(tokenizer),
+        hidden_size=64,
+        intermediate_size=128,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        num_key_value_heads=2,
+        max_position_embeddings=8192,
+        bos_token_id=tokenizer.bos_token_id,
+        eos_token_id=tokenizer.eos_token_id,
+        initializer_range=0.2,
+    )
+    torch.manual_seed(0)
+    model = LlamaForCausalLM(config)
+    model.generation_config = GenerationConfig(**{"eos_token_id": tokenizer.eos_token_id, **generation_config})
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(Path(folder))
