@@ -8,7 +8,7 @@ from typing import Any, Literal, Self, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from gateway.errors import ConfigError
-from gateway.validation import dotted, first_problem
+from gateway.validation import by_name, dotted, first_problem
 
 INGRESS = "ingress"
 
@@ -98,9 +98,11 @@ def _read(section: type[Section], raw: Any, where: str) -> Section:
     except ValidationError as error:
         path, problem = first_problem(error)
     match path:
-        case ("models", int(index), *rest) if isinstance(entry := raw["models"][index], dict) and "name" in entry:
-            where, path = f"model '{entry['name']}'", tuple(rest)
-    raise ConfigError(": ".join(filter(None, [where, dotted(path), problem])))
+        case ("models", int(index), *rest):
+            place = by_name("model", raw["models"][index], (where, *path), tuple(rest))
+        case _:
+            place = dotted((where, *path))
+    raise ConfigError(f"{place}: {problem}")
 
 
 def read_models(args: Any) -> list[ModelSpec]:
@@ -125,10 +127,10 @@ def read_live_config(user_config: Any, models: Collection[str]) -> LiveConfig:
     config = _read(LiveConfig, user_config, "user_config")
     for alias, target in config.aliases.items():
         if alias in models:
-            raise ConfigError(f"user_config: aliases: '{alias}' is already the name of a model")
+            raise ConfigError(f"user_config.aliases: '{alias}' is already the name of a model")
         if target not in models:
             known = ", ".join(models) or "none"
             raise ConfigError(
-                f"user_config: aliases: '{alias}' points to '{target}', which is not a model (models: {known})"
+                f"user_config.aliases: '{alias}' points to '{target}', which is not a model (models: {known})"
             )
     return config

@@ -1,6 +1,10 @@
 """Pydantic's complaints, as one path and one problem."""
 
+from typing import Any
+
 from pydantic import ValidationError
+
+Path = tuple[int | str, ...]
 
 _PLAIN = {
     "missing": "it is required",
@@ -11,7 +15,7 @@ _PLAIN = {
 }
 
 
-def first_problem(error: ValidationError) -> tuple[tuple[int | str, ...], str]:
+def first_problem(error: ValidationError) -> tuple[Path, str]:
     problems = error.errors(include_url=False, include_input=False)
     # A misspelt key is also a missing one, and the misspelling is the better clue.
     problem = next((each for each in problems if each["type"] == "extra_forbidden"), problems[0])
@@ -19,5 +23,12 @@ def first_problem(error: ValidationError) -> tuple[tuple[int | str, ...], str]:
     return problem["loc"], _PLAIN.get(problem["type"], text[:1].lower() + text[1:])
 
 
-def dotted(path: tuple[int | str, ...]) -> str:
+def dotted(path: Path) -> str:
     return "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path).lstrip(".")
+
+
+def by_name(kind: str, entry: Any, path: Path, within: Path) -> str:
+    """A place in a list's entry, by the entry's name where it has one."""
+    if not isinstance(entry, dict) or "name" not in entry:
+        return dotted(path)
+    return f"{kind} '{entry['name']}': {dotted(within)}".removesuffix(": ")

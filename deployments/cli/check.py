@@ -1,6 +1,7 @@
 """Validates a whole Serve file without starting anything."""
 
 import os
+import pkgutil
 from collections.abc import Iterable
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -15,7 +16,7 @@ from ray.serve.schema import DeploymentSchema, HTTPOptionsSchema, ServeApplicati
 from gateway.config import INGRESS, ModelSpec, read_chat_template, read_live_config, read_models
 from gateway.errors import ConfigError
 from gateway.preprocess.template import check_template_syntax
-from gateway.validation import dotted, first_problem
+from gateway.validation import by_name, dotted, first_problem
 
 _IMPORT_PATHS = ("deployments.app:build", "deployments.app.build")
 
@@ -51,6 +52,8 @@ def read_file(path: Path) -> ServeFile:
     apps = [app for app in schema.applications if app.import_path in _IMPORT_PATHS or app.name == "raygate"]
     if len(apps) != 1:
         raise ConfigError(f"applications: exactly one must have `import_path: {_IMPORT_PATHS[0]}`")
+    if not _is_importable(apps[0].import_path):
+        raise ConfigError(f"import_path: '{apps[0].import_path}' cannot be imported. Ours is {_IMPORT_PATHS[0]}")
     file = ServeFile(path, schema, apps[0], read_models(apps[0].args))
     _check_deployments(file)
     return file
@@ -69,16 +72,24 @@ def check_models(file: ServeFile) -> None:
             raise ConfigError(f"model '{model.name}': {error}") from None
 
 
+def _is_importable(import_path: str) -> bool:
+    try:
+        return import_path in _IMPORT_PATHS or callable(pkgutil.resolve_name(import_path))
+    except (ImportError, AttributeError, ValueError):
+        return False
+
+
 def _read_schema(raw: Any) -> ServeDeploySchema:
     try:
         schema = ServeDeploySchema.model_validate(raw)
     except ValidationError as error:
         path, problem = first_problem(error)
         match path:
-            case ("applications", int(app), "deployments", int(index), *rest) if rest and rest != ["name"]:
-                name = raw["applications"][app]["deployments"][index].get("name")
-                raise ConfigError(f"deployment '{name}': {dotted(tuple(rest))}: {problem}") from None
-        raise ConfigError(f"{dotted(path) or 'the file'}: {problem}") from None
+            case ("applications", int(app), "deployments", int(index), *rest):
+                where = by_name("deployment", raw["applications"][app]["deployments"][index], path, tuple(rest))
+            case _:
+                where = dotted(path) or "the file"
+        raise ConfigError(f"{where}: {problem}") from None
     except (TypeError, AttributeError, KeyError) as error:  # Serve's validators assume the shape
         raise ConfigError(f"it does not have the shape of a Serve file ({error})") from None
     # Serve skips keys that it does not know, and so would skip a misspelt one.

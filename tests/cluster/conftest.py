@@ -1,0 +1,75 @@
+"""One `make serve` for all of these tests: a real model, a tiny one on real vLLM, and a scripted engine."""
+
+import copy
+
+import httpx
+import openai
+import pytest
+import ray
+from ray import serve
+
+from tests.support.server import Server, eventually, serve_config
+from tests.support.tiny_model import SMOL, write_tiny_model
+
+SECOND_END_TOKEN = 5091
+
+
+@pytest.fixture(scope="package")
+def server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cluster")
+    tiny = write_tiny_model(folder / "tiny", eos_token_id=[2, SECOND_END_TOKEN], do_sample=True, top_k=1)
+    template = folder / "plain.jinja"
+    template.write_text("{% for message in messages %}{{ message.content }}{% endfor %}")
+    models = [
+        {"name": "chat", "source": SMOL},
+        {"name": "org/tiny", "source": tiny, "engine": {"max_model_len": 4096, "max_num_seqs": 32}},
+        {"name": "scripted", "source": SMOL, "chat_template": str(template), "engine": {"max_model_len": 10**7}},
+    ]
+    user_config = {"aliases": {"tiny": "org/tiny", "gpt-4o-mini": "chat", "claude-*": "scripted"}}
+    deployments = [
+        {"name": "ingress", "user_config": user_config},
+        {"name": "scripted", "max_ongoing_requests": 40, "max_queued_requests": 40},
+    ]
+    config = serve_config(import_path="tests.support.scripted:build", args={"models": models}, deployments=deployments)
+    server = Server(config, folder)
+    try:
+        ray.init(server.wait_until_ready().ray_address, log_to_driver=False)
+        yield server
+    finally:
+        ray.shutdown()
+        server.interrupt()
+
+
+@pytest.fixture
+def http(server):
+    with httpx.Client(base_url=server.url, timeout=120, trust_env=False) as client:
+        eventually(lambda: client.get("/health").status_code == 200, timeout=300)
+        yield client
+
+
+@pytest.fixture
+def sdk(server, http):
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0, timeout=120) as client:
+        yield client
+
+
+@pytest.fixture
+def probe(server):
+    return lambda model: serve.get_deployment_handle(model, "raygate").probe.remote().result(timeout_s=120)
+
+
+@pytest.fixture
+def set_user_config(server):
+    """Changes the running ingress's `user_config`, past `make apply`'s check, and restores it afterwards."""
+
+    def deploy(config):
+        serve.context._get_global_client().deploy_apps(serve.schema.ServeDeploySchema.model_validate(config))
+        eventually(lambda: serve.status().applications["raygate"].status == "RUNNING")
+
+    def change(**fields):
+        config = copy.deepcopy(server.config)
+        config["applications"][0]["deployments"][0]["user_config"].update(fields)
+        deploy(config)
+
+    yield change
+    deploy(server.config)

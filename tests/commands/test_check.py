@@ -1,0 +1,63 @@
+import pytest
+
+from deployments.cli.check import check_models, read_file
+from deployments.cli.deploy import cause_in
+from gateway.errors import ConfigError
+from tests.support.server import ROOT, make
+
+GOOD = (ROOT / "serve.yaml").read_text()
+SOURCE = "source: HuggingFaceTB/SmolLM2-135M-Instruct"
+BESIDE_SOURCE = f"{SOURCE}\n          "
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("gpt-4o-mini: chat", "gpt-4o-mini: chta", "'gpt-4o-mini' points to 'chta'"),
+        ("gpt-4o-mini: chat", "a: chat\n            a: chat", "'a' is set twice"),
+        ("gpt-4o-mini: chat", "*: chat", "not valid YAML"),
+        (SOURCE, "source: ./nowhere", "model 'chat': source: there is no config.json"),
+        (SOURCE, BESIDE_SOURCE + "engine: {max_len: 5}", "model 'chat': engine.max_len: vLLM has no such"),
+        (SOURCE, BESIDE_SOURCE + "chat_template: none.jinja", "model 'chat': chat_template: it should be a file"),
+        ("- name: ingress", "- name: chta\n      - name: ingress", "deployment 'chta': name: it should be one of"),
+        ("- name: ingress", "- {name: chat, replicas: 2}\n      - name: ingress", "deployment 'chat': replicas: "),
+        (
+            "- name: ingress",
+            "- {name: chat, num_replicas: x}\n      - name: ingress",
+            "deployment 'chat': num_replicas",
+        ),
+        ("- name: ingress", "- name: chat", "deployment 'chat': user_config: only"),
+        ("port: 8000", "prot: 8000", "http_options.prot: there is no such setting"),
+        ('HA_PROXY: "1"', "HA_PROXY: 1", "RAY_SERVE_ENABLE_HA_PROXY"),
+        ("deployments.app:build", "deployments.ap:build", "import_path"),
+        (GOOD, "", "the file: "),
+        (GOOD, "applications: [5]", "applications"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_one_message_names_the_mistake(tmp_path, old, new, message):
+    assert old in GOOD
+    (tmp_path / "serve.yaml").write_text(GOOD.replace(old, new))
+    with pytest.raises(ConfigError) as raised:
+        check_models(read_file(tmp_path / "serve.yaml"))
+    assert message in str(raised.value)
+
+
+def test_make_check_passes_the_shipped_file():
+    result = make("check", "serve.yaml")
+    assert (result.returncode, result.stdout.splitlines()[-1]) == (0, "serve.yaml is valid. Models: chat.")
+
+
+@pytest.mark.parametrize("target", ["check", "serve", "apply"])
+def test_a_bad_file_stops_every_command_before_ray(tmp_path, target):
+    (tmp_path / "my config.yaml").write_text(GOOD.replace("source:", "sorce:"))
+    result = make(target, tmp_path / "my config.yaml")
+    assert result.returncode != 0
+    assert result.stdout.count("model 'chat': sorce: there is no such setting") == 1
+    assert "Traceback" not in result.stdout
+    assert "Ray" not in result.stdout
+
+
+def test_cause_is_the_last_exception():
+    report = "Error:\n\x1b[36mray::x()\x1b[39m\nRuntimeError: Traceback:\n  File a\ngateway.errors.ConfigError: no\nGPU"
+    assert cause_in(report) == "no\nGPU"

@@ -1,0 +1,36 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from deployments.cli.environment import turn_off_reports
+
+os.environ.pop("RAY_ADDRESS", None)  # the tests start their own cluster, and must never reach the user's
+turn_off_reports()
+pytest.register_assert_rewrite("tests.support")
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=150, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+# Quick tests first, and one cluster at a time.
+_ORDER = ["library", "wiring", "cluster", "commands"]
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: _ORDER.index(item.path.parent.name))
+
+
+@pytest.fixture(scope="session")
+def smol():
+    from tests.support.tokenizers import tokenizer_of_kind
+
+    return tokenizer_of_kind("byte-level")
+
+
+@pytest.fixture(scope="session")
+def preprocessor(smol):
+    from gateway import Preprocessor
+
+    return Preprocessor(smol)

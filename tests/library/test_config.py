@@ -1,0 +1,70 @@
+import pytest
+
+from gateway import GatewayError
+from gateway.config import read_live_config, read_models
+from gateway.errors import ConfigError
+from gateway.names import ModelNames
+
+
+def model(**fields):
+    return {"models": [{"name": "chat", "source": "org/model", **fields}]}
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ({"models": [{"name": "chat", "sorce": "x"}]}, "model 'chat': sorce: there is no such setting"),
+        ({"models": [{"name": "chat"}]}, "model 'chat': source: it is required"),
+        ({"models": [{"source": "x"}]}, "args.models[0].name: it is required"),
+        ({"models": {"name": "chat"}}, "args.models: it should be a list"),
+        ({"models": model()["models"] * 2}, "model 'chat': name: two models have it"),
+        (model(name="ingress"), "model 'ingress': name: that is the name of the gateway's own"),
+        (model(name="my model"), "model 'my model': name: "),
+        (model(device="tpu"), "model 'chat': device: it should be 'auto', 'cpu' or 'gpu'"),
+        (model(device="cpu", gpus=0.5), "model 'chat': `gpus` and `accelerator_type` do not go"),
+        (model(engine={"model": "x"}), "model 'chat': engine: `model` cannot be set here"),
+        (model(engine={"max_num_seqs": 0}), "model 'chat': engine: `max_num_seqs` should be a whole number"),
+    ],
+)
+def test_bad_args_name_the_model_and_the_setting(args, message):
+    with pytest.raises(ConfigError) as raised:
+        read_models(args)
+    assert str(raised.value).startswith(message)
+
+
+def test_ordinary_variations():
+    clean = read_models(model(engine={"max_num_seqs": 4}))
+    assert read_models(model(engine={"--max-num-seqs": "4", "dtype": None})) == clean
+    assert read_models(model(engine=None)) == read_models(model())
+    assert read_models(None) == read_models({"models": None}) == []
+    assert read_live_config({"aliases": {4.1: "chat"}}, ["chat"]).aliases == {"4.1": "chat"}
+    assert read_live_config({"aliases": None}, []) == read_live_config(None, [])
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"aliases": {"a": "nope"}}, "'a' points to 'nope'"),
+        ({"aliases": {"chat": "chat"}}, "already the name of a model"),
+        ({"keys": []}, "keys: there is no such setting"),
+        ({"heartbeat_s": 0}, "heartbeat_s"),
+    ],
+)
+def test_bad_live_config(config, message):
+    with pytest.raises(ConfigError, match=message):
+        read_live_config(config, ["chat"])
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_exact_name_then_the_most_specific_glob(order):
+    aliases = [("*", "a"), ("claude-*", "b"), ("claude-*-haiku", "c"), ("claude-3-haiku", "a"), ("x*[1m]", "c")]
+    names = ModelNames("abc", dict(aliases[::order]))
+    asked = ["b", "other", "claude-4", "claude-4-haiku", "claude-3-haiku", "x-4[1m]", "x1"]
+    assert [names.resolve(name) for name in asked] == ["b", "a", "b", "c", "a", "c", "a"]
+    assert list(names.listed) == ["a", "b", "c", "claude-3-haiku"]
+
+
+def test_unknown_name():
+    with pytest.raises(GatewayError) as raised:
+        ModelNames(["a"], {"gpt-*": "a"}).resolve("GPT-4")
+    assert (raised.value.status, raised.value.code) == (404, "model_not_found")

@@ -1,0 +1,94 @@
+"""A stand-in for vLLM's engine object that replays a script, inside the real replica.
+
+The script is JSON in the prompt, made by `script(...)`.
+"""
+
+import asyncio
+import json
+import os
+from types import SimpleNamespace
+
+from deployments.app import _assemble
+from deployments.engine.replica import EngineReplica
+from gateway.config import read_models
+from gateway.tokenizer import tokenizer_of
+
+_START = "SCRIPT:"
+
+
+def script(say="", *, group=1, wait_s=0, pace_s=0, repeat=1, then="stop"):
+    """`then` is stop, hang, raise, error (vLLM's finish reason) or die."""
+    return _START + json.dumps([say, group, wait_s, pace_s, repeat, then])
+
+
+class ScriptedLLM:
+    errored = False
+
+    def __init__(self, plan):
+        self._tokenizer = tokenizer_of(plan.model)
+        self._running = 0
+        self.scheduler_config = SimpleNamespace(max_num_seqs=plan.settings["max_num_seqs"])
+        self.model_config = SimpleNamespace(
+            max_model_len=plan.settings["max_model_len"],
+            get_vocab_size=lambda: len(self._tokenizer),
+            get_diff_sampling_param=dict,
+        )
+
+    def get_num_unfinished_requests(self):
+        return self._running
+
+    def shutdown(self):
+        self.errored = True
+
+    async def generate(self, prompt, params, request_id):
+        text = self._tokenizer.decode(prompt["prompt_token_ids"][-4096:])
+        (say, group, wait_s, pace_s, repeat, then), _ = json.JSONDecoder().raw_decode(text.rpartition(_START)[2])
+        tokens = self._tokenizer.encode(say, add_special_tokens=False) * repeat
+        tokens += [self._tokenizer.eos_token_id] if then == "stop" else []
+        reason = "length" if len(tokens) > params.max_tokens else "stop" if then == "stop" else None
+        del tokens[params.max_tokens :]
+        self._running += 1
+        try:
+            await asyncio.sleep(wait_s)
+            for start in range(0, len(tokens), group):
+                yield _output(tokens[start : start + group], reason if start + group >= len(tokens) else None)
+                await asyncio.sleep(pace_s)
+            if reason is None:
+                yield await self._misbehave(then)
+        finally:
+            self._running -= 1
+
+    async def _misbehave(self, how):
+        if how == "hang":
+            await asyncio.Event().wait()
+        if how == "raise":
+            raise RuntimeError("scripted failure")
+        if how == "die":
+            await asyncio.sleep(0.2)
+            os._exit(1)
+        return _output([], "error")
+
+
+def _output(token_ids, finish_reason):
+    from vllm.outputs import CompletionOutput, RequestOutput
+
+    delta = CompletionOutput(0, "", token_ids, None, None, finish_reason=finish_reason)
+    return RequestOutput("", None, None, None, [delta], finish_reason is not None)
+
+
+class ProbedReplica(EngineReplica):
+    async def probe(self):
+        running = self._engine._llm.get_num_unfinished_requests()
+        return {"pid": os.getpid(), "running": running, "links": len(self._uplinks._links)}
+
+
+class ScriptedReplica(ProbedReplica):
+    def _start_llm(self):
+        return ScriptedLLM(self._plan)
+
+
+def build(args):
+    """`deployments.app:build`, with a scripted engine in each model whose name starts with "scripted"."""
+    return _assemble(
+        read_models(args), lambda model: ScriptedReplica if model.name.startswith("scripted") else ProbedReplica
+    )

@@ -1,0 +1,218 @@
+"""The adapter, an uplink and the ingress's side, on real sockets in one event loop."""
+
+import asyncio
+import contextlib
+import functools
+import tempfile
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from msgspec import msgpack, structs
+
+from deployments.adapter import outbox, streams
+from deployments.adapter.actor import AdapterModel, StreamAdapter
+from deployments.engine.uplink import Uplinks
+from deployments.ingress.adapter_link import AdapterLink
+from deployments.ingress.inbox import Inbox
+from deployments.link.channel import Channel, LinkError
+from deployments.link.messages import FRAME_VERSION, Entry, Hello, Step, Stop, Welcome
+from gateway import EngineChunk, GatewayError
+from gateway.config import LiveConfig
+from gateway.conversation import Delivery, ReplyPlan
+from tests.support.replies import events_of, reasons_of, text_of
+from tests.support.tokenizers import tokenizer_of_kind
+
+TOKENIZER = tokenizer_of_kind("sentencepiece")
+TEA = TOKENIZER.convert_tokens_to_ids("▁tea")
+
+
+def in_event_loop(test):
+    @functools.wraps(test)
+    def run(*args, **kwargs):
+        asyncio.run(asyncio.wait_for(test(*args, **kwargs), 30))
+
+    return run
+
+
+class Rig:
+    async def open(self, stop=(), stream=True, **config):
+        inbox = Inbox()
+        plan = ReplyPlan("chat", "1", 0, "m", [3], delivery=Delivery(stream=stream, stop=list(stop)))
+        stream_id = self.ingress.open("m", plan, LiveConfig(**config), inbox)
+        await inbox.until_open()
+        return stream_id, inbox
+
+    async def connect(self, **changes):
+        address = self.ingress.address
+        channel = Channel(*await asyncio.open_connection(address.host, address.port))
+        channel.send(structs.replace(Hello(address.secret, FRAME_VERSION, "m", "print"), **changes))
+        return channel, await channel.receive(Welcome)
+
+
+@contextlib.asynccontextmanager
+async def rig():
+    made, connected = Rig(), asyncio.Future()
+    made.adapter = StreamAdapter({"m": AdapterModel(TOKENIZER.backend_tokenizer.to_str(), "print")})
+    with tempfile.TemporaryDirectory() as folder:
+        server = await asyncio.start_unix_server(lambda *ends: connected.set_result(Channel(*ends)), f"{folder}/s")
+        address = await made.adapter.start(f"{folder}/s", "127.0.0.1")
+        made.ingress = AdapterLink(await connected, address)
+        server.close()
+    running = asyncio.create_task(made.ingress.run())
+    made.replica, _ = await made.connect()
+    yield made
+    assert ((await made.adapter.inspect())["streams"], len(made.ingress)) == (0, 0)
+    made.replica.close()
+    running.cancel()
+
+
+async def read_all(inbox):
+    data = await inbox.take()
+    while not inbox.has_ended:
+        data += await inbox.take()
+    return data.decode()
+
+
+def tea(stream, offset, reason=None, attempt=0, choice=0):
+    return Entry(stream, attempt, offset, EngineChunk([TEA], choice, reason))
+
+
+@in_event_loop
+async def test_one_frame_carries_a_whole_step():
+    async with rig() as r:
+        opened = [await r.open() for _ in range(50)]
+        uplink = await Uplinks("m", "print").to(r.ingress.address)
+        frames, send = [], uplink._channel.send
+        uplink._channel.send = lambda step: (frames.append(len(step)), send(step))
+
+        async def sequence(stream):
+            uplink.send(tea(stream, 0, "length"))
+
+        await asyncio.gather(*(sequence(stream) for stream, _ in opened))
+        assert [text_of(events_of(await read_all(inbox))) for _, inbox in opened] == [" tea"] * 50
+        assert frames == [50]
+
+
+@pytest.mark.parametrize("bad", [{"offset": 2}, {"offset": 0}, {"offset": 0, "choice": 9}])
+@in_event_loop
+async def test_a_gap_a_repeat_or_an_exception_ends_only_its_stream(bad):
+    async with rig() as r:
+        (hurt, hurt_inbox), (other, other_inbox) = await r.open(), await r.open()
+        r.replica.send([tea(hurt, 0), tea(other, 0), tea(hurt, **bad), tea(other, 1, "length")])
+        *text, failure, _ = events_of(await read_all(hurt_inbox))
+        assert (text_of(text), reasons_of(text), failure["error"]["type"]) == (" tea", [], "server_error")
+        assert text_of(events_of(await read_all(other_inbox))) == " tea tea"
+
+
+@in_event_loop
+async def test_tokens_of_another_attempt_or_a_closed_stream_are_stopped():
+    async with rig() as r:
+        stream, inbox = await r.open()
+        r.replica.send([tea(stream, 0, attempt=3), tea(99, 0), tea(stream, 0, "length")])
+        assert [await r.replica.receive(Stop) for _ in range(2)] == [Stop(stream, 3, None), Stop(99, 0, None)]
+        assert text_of(events_of(await read_all(inbox))) == " tea"
+
+
+@in_event_loop
+async def test_a_stop_string_goes_back_to_the_replica():
+    async with rig() as r:
+        stream, inbox = await r.open(stop=["ea"])
+        r.replica.send([tea(stream, 0)])
+        assert await r.replica.receive(Stop) == Stop(stream, 0, 0)
+        assert text_of(events_of(await read_all(inbox))) == " t"
+
+
+@in_event_loop
+async def test_a_call_that_returns_without_its_frames_fails(monkeypatch):
+    monkeypatch.setattr(streams, "DRAIN_S", 0.01)
+    async with rig() as r:
+        stream, inbox = await r.open()
+        r.ingress.call_ended(stream, None)
+        await read_all(inbox)
+        assert (inbox.error.status, inbox.has_output) == (503, False)
+
+
+@in_event_loop
+async def test_a_lost_link_fails_behind_the_text():
+    async with rig() as r:
+        stream, inbox = await r.open()
+        r.replica.send([tea(stream, 0)])
+        r.replica.close()
+        assert text_of(events_of(await read_all(inbox))) == " tea"
+        assert inbox.error.code == "replica_lost"
+
+
+@pytest.mark.parametrize(("heartbeat_s", "first"), [(3600, b": ping\n\n"), (None, b"")])
+@in_event_loop
+async def test_headers_wait_only_so_long(monkeypatch, heartbeat_s, first):
+    monkeypatch.setattr(streams, "HEADER_WAIT_S", 0.01)
+    async with rig() as r:
+        stream, inbox = await r.open(heartbeat_s=heartbeat_s)
+        assert await inbox.take() == first
+        r.replica.send([tea(stream, 0, "length")])
+        await read_all(inbox)
+
+
+@in_event_loop
+async def test_a_reply_larger_than_a_frame_arrives_whole(monkeypatch):
+    monkeypatch.setattr(outbox, "_FRAME_TARGET_BYTES", 50)
+    async with rig() as r:
+        stream, inbox = await r.open(stream=False)
+        r.replica.send([Entry(stream, 0, 0, EngineChunk([TEA] * 100, 0, "length"))])
+        assert f'"content":"{" tea" * 100}"' in await read_all(inbox)
+
+
+@in_event_loop
+async def test_greeting():
+    async with rig() as r:
+        with pytest.raises(LinkError):
+            await r.connect(secret="wrong")
+        assert "version" in (await r.connect(version=FRAME_VERSION + 1))[1].refusal
+        with pytest.raises(GatewayError, match="different tokenizers"):
+            await Uplinks("m", "other print").to(r.ingress.address)
+
+
+def framed(message):
+    body = msgpack.encode(message)
+    return len(body).to_bytes(4) + body
+
+
+async def received(pieces):
+    reader = asyncio.StreamReader()
+    channel = Channel(reader, writer=None)
+
+    async def feed():
+        for piece in pieces:
+            reader.feed_data(piece)
+            await asyncio.sleep(0)
+        reader.feed_eof()
+
+    feeding, steps = asyncio.create_task(feed()), []
+    with pytest.raises(LinkError):
+        while True:
+            steps.append(await channel.receive(Step))
+    await feeding
+    return steps
+
+
+steps = st.lists(st.lists(st.builds(tea, st.integers(0, 2**40), st.integers(0, 999)), max_size=4), max_size=4)
+
+
+@given(sent=steps, size=st.integers(1, 40), tail=st.binary(max_size=12).map(lambda junk: b"\0\0\0\5\xc1" + junk))
+def test_frames_survive_any_cut_and_garbage_ends_the_link(sent, size, tail):
+    data = b"".join(map(framed, sent)) + tail
+    assert asyncio.run(received([data[start : start + size] for start in range(0, len(data), size)])) == sent
+
+
+@given(body=st.binary(max_size=40))
+def test_random_frame_is_a_step_or_a_link_error(body):
+    assert all(isinstance(step, list) for step in asyncio.run(received([len(body).to_bytes(4), body])))
+
+
+@in_event_loop
+async def test_oversized_frame_is_refused_unread():
+    reader = asyncio.StreamReader()
+    reader.feed_data(b"\xff\xff\xff\xff")
+    with pytest.raises(LinkError, match="over the limit"):
+        await Channel(reader, writer=None).receive(Step)
