@@ -1,6 +1,7 @@
-"""Keeps Ray, vLLM and the hub's client from calling out."""
+"""The environment in which Ray is started: one that does not call out, or disturb another cluster."""
 
 import os
+import socket
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +15,21 @@ _QUIET = {
 }
 # With these, Ray and vLLM take 127.0.0.1 as their address, and do not look for a route out.
 _ONE_MACHINE = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "VLLM_HOST_IP": "127.0.0.1"}
+# Serve would share these ports with another cluster on the machine, and get some of its requests.
+_SIDE_PORTS = {
+    "RAY_SERVE_FALLBACK_PROXY_HTTP_PORT": 8500,
+    "RAY_SERVE_HAPROXY_METRICS_PORT": 9101,
+    "RAY_SERVE_HAPROXY_STATS_PORT": 8404,
+}
+
+
+def avoid_busy_ports() -> None:
+    for name, usual in _SIDE_PORTS.items():
+        try:
+            socket.create_server(("127.0.0.1", usual)).close()
+        except OSError:
+            with socket.create_server(("127.0.0.1", 0)) as spare:
+                os.environ.setdefault(name, str(spare.getsockname()[1]))
 
 
 def turn_off_reports() -> None:

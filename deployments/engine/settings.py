@@ -63,4 +63,7 @@ class EnginePlan:
             environment["MALLOC_MMAP_MAX_"] = "0"
             environment["MALLOC_TRIM_THRESHOLD_"] = str(1 << 30)
             environment["OMP_NUM_THREADS"] = str(max(1, cores // self.cpu_workers))
+            if self.settings["enforce_eager"] is True:
+                # The sampler would still compile on first use: a stall of 20 s, or a crash with no C++ compiler.
+                environment["TORCH_COMPILE_DISABLE"] = "1"
         return environment

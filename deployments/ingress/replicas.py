@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import defaultdict
 from dataclasses import dataclass
 
 from ray import serve
@@ -23,6 +24,7 @@ class ReplicaCounts:
         self._app_name = app_name
         self._reading: asyncio.Task[dict[str, Replicas]] | None = None
         self._read_at = 0.0
+        self._last: dict[str, Replicas] = {}
 
     async def read(self) -> dict[str, Replicas]:
         """Callers share a recent reading, so that a flood of health checks does not load the controller."""
@@ -35,10 +37,12 @@ class ReplicaCounts:
             raise unavailable("Serve's controller does not answer.", "controller_unavailable") from error
 
     def _ask_controller(self) -> dict[str, Replicas]:
-        counts = {}
+        # While Serve builds a changed application it lists no deployments, though their replicas run on.
+        counts = defaultdict(lambda: Replicas(0, wanted=True), self._last)
         for name, deployment in serve.status().applications[self._app_name].deployments.items():
             states = {str(getattr(state, "value", state)): count for state, count in deployment.replica_states.items()}
             ready = sum(states.get(state, 0) for state in ("RUNNING", "UPDATING", "PENDING_MIGRATION"))
             at_rest = deployment.status in ("HEALTHY", "DOWNSCALING") and states.keys() <= {"STOPPING"}
             counts[name] = Replicas(ready, wanted=not at_rest)
+        self._last = counts
         return counts

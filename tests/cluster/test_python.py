@@ -8,6 +8,7 @@ from ray import serve
 
 from deployments.client import AsyncClient, Client
 from gateway import GatewayError
+from tests.support.callers import Canceller
 from tests.support.replies import events_of, text_of, user
 from tests.support.scripted import script
 from tests.support.server import ROOT, eventually
@@ -104,32 +105,15 @@ def test_leaving_an_async_stream_cancels(idle):
     asyncio.run(leave())
 
 
-async def cancel_at_every_moment(client):
-    """Before the call is routed, while it is, and before its first chunk."""
-    request = {"model": "scripted", "prompt": script("a", wait_s=600)}
-    for delay in [0, 0.0002, 0.0005, 0.001, 0.002, 0.004, 0.01, 0.2] * 2:
-        for call in (client.completions(**request), anext(client.completions_stream(**request))):
-            task = asyncio.ensure_future(call)
-            await asyncio.sleep(delay)
-            task.cancel()
-            await asyncio.wait([task])
-            assert task.cancelled()
-    await asyncio.sleep(1)  # a leaked call has reached the engine by now
-
-
 def test_cancelling_before_the_first_chunk_leaks_nothing(idle):
-    asyncio.run(cancel_at_every_moment(AsyncClient()))
+    asyncio.run(Canceller().run())
     idle()
 
 
 def test_cancelling_inside_a_deployment_leaks_nothing(idle):
-    @serve.deployment(ray_actor_options={"num_cpus": 0})
-    class Caller:
-        async def run(self):
-            await cancel_at_every_moment(AsyncClient())
-
+    caller = serve.deployment(Canceller, ray_actor_options={"num_cpus": 0})
     try:
-        serve.run(Caller.bind(), name="caller", route_prefix=None).run.remote().result()
+        serve.run(caller.bind(), name="caller", route_prefix=None).run.remote().result()
         idle()
     finally:
         serve.delete("caller")

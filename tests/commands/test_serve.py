@@ -1,9 +1,11 @@
 """`make serve` as a user runs it. Each test has a cluster of its own."""
 
 import json
+import os
 import re
 import socket
 import subprocess
+import sys
 from pathlib import Path
 
 import httpx
@@ -15,7 +17,7 @@ from ray.serve.scripts import run as serve_run
 
 from tests.support.replies import events_of, text_of
 from tests.support.scripted import script
-from tests.support.server import Server, eventually, serve_config
+from tests.support.server import ROOT, Server, eventually, free_port, serve_config
 from tests.support.tiny_model import SMOL
 
 
@@ -64,6 +66,14 @@ def test_an_engine_that_cannot_start_is_explained_once(start):
     assert survivors(processes) == []
 
 
+def test_with_the_hub_out_of_reach_the_cache_serves():
+    program = "import os, runpy; runpy.run_module('deployments.cli'); print(os.environ['HF_HUB_OFFLINE'])"
+    environment = os.environ | {"HF_ENDPOINT": f"http://127.0.0.1:{free_port()}", "HF_HUB_OFFLINE": "0"}
+    command = [sys.executable, "-c", program, "models", "serve.yaml"]
+    output = subprocess.check_output(command, cwd=ROOT, env=environment, text=True)
+    assert output.splitlines() == [f"The hub is out of reach: using the cached {SMOL}", "1"]
+
+
 def test_a_busy_port_is_explained(start):
     config = serve_config()
     with socket.create_server(("127.0.0.1", config["http_options"]["port"])):
@@ -92,7 +102,7 @@ def test_the_slow_path_works_and_a_new_ingress_refuses_a_bad_config(start):
         serve_run.main([str(server.path), "--non-blocking"], standalone_mode=False)
 
         def message():
-            return serve.status().applications["raygate"].deployments["ingress"].message
+            return "".join(each.message for each in serve.status().applications["raygate"].deployments.values())
 
         eventually(lambda: "failed to start" in message(), timeout=120)
         assert "'a' points to 'b'" in message()
