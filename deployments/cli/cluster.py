@@ -16,11 +16,13 @@ from deployments.cli.environment import avoid_busy_ports, private_home
 from gateway.errors import ConfigError
 
 _PR_SET_CHILD_SUBREAPER = 36
+# Loopback, but not 127.0.0.1: a Python caller's Ray would swap that for the machine's own address, and miss us.
+_NODE_ADDRESS = "127.0.0.2"
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
-def _init(address: str) -> Any:
-    context = ray.init(address, namespace="serve", log_to_driver=False, logging_level=logging.ERROR)
+def _init(address: str, **options: Any) -> Any:
+    context = ray.init(address, namespace="serve", log_to_driver=False, logging_level=logging.ERROR, **options)
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
     return context
 
@@ -39,7 +41,7 @@ def own_cluster() -> Iterator[Any]:
     with private_home():
         try:
             _on_stop_signals(signal.default_int_handler)
-            context = _init("local")
+            context = _init("local", _node_ip_address=_NODE_ADDRESS)
             _on_stop_signals(signal.default_int_handler)  # Ray has set its own
             yield context
         finally:

@@ -13,7 +13,7 @@ _QUIET = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "DO_NOT_TRACK": "1",
 }
-# With these, Ray and vLLM take 127.0.0.1 as their address, and do not look for a route out.
+# With these, Ray and vLLM do not look for a route out to learn their own address.
 _ONE_MACHINE = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "VLLM_HOST_IP": "127.0.0.1"}
 # Serve would share these ports with another cluster on the machine, and get some of its requests.
 _SIDE_PORTS = {
