@@ -9,7 +9,7 @@ UV_VERSION := 0.13.15
 INSTALLED := .venv/installed-$(DEVICE)
 RAYGATE := exec $(BIN)/python -m deployments.cli
 
-.PHONY: serve check apply install models lint test bench lock
+.PHONY: serve check apply install models lint test agents install-agents bench lock
 
 serve check apply: install
 	@$(RAYGATE) $@ "$(CONFIG)"
@@ -34,6 +34,20 @@ lint: install
 
 test: lint
 	$(BIN)/pytest $(ARGS)
+
+AGENTS := .venv/agents
+install-agents: $(AGENTS)/installed
+
+# Claude Code's install script only links its binary into place.
+$(AGENTS)/installed: tests/agents/package.json | install
+	mkdir -p $(AGENTS)
+	cp $< $(AGENTS)
+	npm install --prefix $(AGENTS) --no-audit --no-fund --no-package-lock --ignore-scripts
+	node $(AGENTS)/node_modules/@anthropic-ai/claude-code/install.cjs
+	touch $@
+
+agents: install-agents
+	PATH="$(CURDIR)/$(AGENTS)/node_modules/.bin:$$PATH" $(BIN)/pytest tests/agents/test_agents.py $(ARGS)
 
 bench: install
 	@exec $(BIN)/python -m benchmarks $(ARGS)

@@ -22,6 +22,8 @@ applications:
       models:
         - name: chat
           source: HuggingFaceTB/SmolLM2-135M-Instruct
+          # SmolLM2's own template ignores tools. Remove this line for another model.
+          chat_template: raygate:smollm2-tools
     deployments:
       - name: ingress
         # `make apply` changes these with no restart.

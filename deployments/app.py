@@ -28,9 +28,10 @@ def build(args: dict[str, Any]) -> serve.Application:
 def _assemble(models: list[ModelSpec], replica_class: Callable[[ModelSpec], type]) -> serve.Application:
     devices = [_device_for(model) for model in models]
     cpu_workers = sum(model.workers for model, device in zip(models, devices, strict=True) if device == "cpu")
+    sources = [ModelSource(model, read_chat_template(model)) for model in models]
     engines = [
-        _engine(EnginePlan(model, device, cpu_workers), replica_class(model))
-        for model, device in zip(models, devices, strict=True)
+        _engine(EnginePlan(source.spec, device, cpu_workers, source.chat_template), replica_class(source.spec))
+        for source, device in zip(sources, devices, strict=True)
     ]
     ingress = serve.deployment(
         serve.ingress()(Ingress),
@@ -40,7 +41,7 @@ def _assemble(models: list[ModelSpec], replica_class: Callable[[ModelSpec], type
         ray_actor_options={"num_cpus": _CPU_SHARE},
         graceful_shutdown_timeout_s=_LONGEST_REQUEST_S,
     )
-    app: serve.Application = ingress.bind([ModelSource(model, read_chat_template(model)) for model in models], engines)
+    app: serve.Application = ingress.bind(sources, engines)
     return app
 
 

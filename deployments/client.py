@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, Literal, Self, TypeVar
 
 import ray
 from ray import serve
@@ -18,6 +18,7 @@ Chunk = TypeVar("Chunk")
 Messages = Sequence[Mapping[str, Any]]
 Prompt = str | Sequence[str] | Sequence[int] | Sequence[Sequence[int]]
 Json = dict[str, Any]
+CountedProtocol = Literal["responses", "anthropic", "gemini"]
 
 
 def _connect(app_name: str, address: str) -> Any:
@@ -130,6 +131,36 @@ class Client:
     def completions_stream(self, *, model: str, prompt: Prompt, **options: Any) -> Stream[CompletionChunk]:
         return Stream(_chunks(self._streams.completions_stream, dict(options, model=model, prompt=prompt)))
 
+    def responses(self, *, model: str, input: str | Messages, **options: Any) -> Json:
+        return self._call(self._handle.responses, dict(options, model=model, input=input))
+
+    def responses_stream(self, *, model: str, input: str | Messages, **options: Any) -> Stream[Json]:
+        return Stream(_chunks(self._streams.responses_stream, dict(options, model=model, input=input)))
+
+    def messages(self, *, model: str, messages: Messages, **options: Any) -> Json:
+        return self._call(self._handle.messages, dict(options, model=model, messages=messages))
+
+    def messages_stream(self, *, model: str, messages: Messages, **options: Any) -> Stream[Json]:
+        return Stream(_chunks(self._streams.messages_stream, dict(options, model=model, messages=messages)))
+
+    def generate_content(self, *, model: str, contents: str | Messages, **options: Any) -> Json:
+        return self._call(self._handle.generate_content, dict(options, model=model, contents=contents))
+
+    def generate_content_stream(self, *, model: str, contents: str | Messages, **options: Any) -> Stream[Json]:
+        return Stream(_chunks(self._streams.generate_content_stream, dict(options, model=model, contents=contents)))
+
+    def count_tokens(self, protocol: CountedProtocol, **request: Any) -> Json:
+        return self._call(self._handle.count_tokens, protocol, request)
+
+    def get_response(self, id: str) -> Json:
+        return self._call(self._handle.get_response, id)
+
+    def delete_response(self, id: str) -> Json:
+        return self._call(self._handle.delete_response, id)
+
+    def response_input_items(self, id: str, **page: Any) -> Json:
+        return self._call(self._handle.response_input_items, id, page)
+
     def tokenize(self, **request: Any) -> Json:
         return self._call(self._handle.tokenize, request)
 
@@ -173,6 +204,38 @@ class AsyncClient:
 
     def completions_stream(self, *, model: str, prompt: Prompt, **options: Any) -> AsyncStream[CompletionChunk]:
         return AsyncStream(_async_chunks(self._streams.completions_stream, dict(options, model=model, prompt=prompt)))
+
+    async def responses(self, *, model: str, input: str | Messages, **options: Any) -> Json:
+        return await self._call(self._handle.responses, dict(options, model=model, input=input))
+
+    def responses_stream(self, *, model: str, input: str | Messages, **options: Any) -> AsyncStream[Json]:
+        return AsyncStream(_async_chunks(self._streams.responses_stream, dict(options, model=model, input=input)))
+
+    async def messages(self, *, model: str, messages: Messages, **options: Any) -> Json:
+        return await self._call(self._handle.messages, dict(options, model=model, messages=messages))
+
+    def messages_stream(self, *, model: str, messages: Messages, **options: Any) -> AsyncStream[Json]:
+        return AsyncStream(_async_chunks(self._streams.messages_stream, dict(options, model=model, messages=messages)))
+
+    async def generate_content(self, *, model: str, contents: str | Messages, **options: Any) -> Json:
+        return await self._call(self._handle.generate_content, dict(options, model=model, contents=contents))
+
+    def generate_content_stream(self, *, model: str, contents: str | Messages, **options: Any) -> AsyncStream[Json]:
+        return AsyncStream(
+            _async_chunks(self._streams.generate_content_stream, dict(options, model=model, contents=contents))
+        )
+
+    async def count_tokens(self, protocol: CountedProtocol, **request: Any) -> Json:
+        return await self._call(self._handle.count_tokens, protocol, request)
+
+    async def get_response(self, id: str) -> Json:
+        return await self._call(self._handle.get_response, id)
+
+    async def delete_response(self, id: str) -> Json:
+        return await self._call(self._handle.delete_response, id)
+
+    async def response_input_items(self, id: str, **page: Any) -> Json:
+        return await self._call(self._handle.response_input_items, id, page)
 
     async def tokenize(self, **request: Any) -> Json:
         return await self._call(self._handle.tokenize, request)

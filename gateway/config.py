@@ -11,12 +11,18 @@ from gateway.errors import ConfigError
 from gateway.validation import by_name, dotted, first_problem
 
 INGRESS = "ingress"
+_SHIPPED_TEMPLATE = "raygate:"
+_STORE_DRIVERS = {"sqlite": "sqlite"} | dict.fromkeys(
+    ["postgres", "postgresql", "postgresql+psycopg"], "postgresql+psycopg"
+)
 
 # Engine arguments that would break the gateway, and what to do instead.
 _RESERVED_ENGINE_ARGS = {
     "model": "use the model's `source`",
     "served_model_name": "use the model's `name`, or an alias",
     "chat_template": "put it beside `source`",
+    "tool_call_parser": "put `tool_parser` beside `source`",
+    "enable_auto_tool_choice": "a model with a `tool_parser` needs no switch",
     "skip_tokenizer_init": "the engine needs its tokenizer for end tokens and grammars",
 }
 
@@ -35,6 +41,8 @@ class ModelSpec(_Section):
     source: str = Field(min_length=1)
     task: Literal["generate"] = "generate"
     chat_template: str | None = None
+    tool_parser: str | None = Field(None, min_length=1)
+    reasoning_parser: str | None = Field(None, min_length=1)
     device: Literal["auto", "cpu", "gpu"] = "auto"
     gpus: float | None = Field(None, gt=0, le=1)
     accelerator_type: str | None = None
@@ -64,6 +72,8 @@ class ModelSpec(_Section):
             if not str(engine[key]).isdecimal() or int(engine[key]) < 1:
                 raise ValueError(f"`{key}` should be a whole number above 0")
             engine[key] = int(engine[key])
+        if isinstance(share := engine.get("gpu_memory_utilization"), int | float) and not 0 < share <= 1:
+            raise ValueError("`gpu_memory_utilization` should be a share, above 0 and at most 1")
         return engine
 
     @model_validator(mode="after")
@@ -74,6 +84,28 @@ class ModelSpec(_Section):
             raise ValueError("`gpus` is a share of one GPU, so it does not go with a parallel size above 1")
         return self
 
+    @model_validator(mode="after")
+    def _check_reasoning_parser(self) -> Self:
+        if (
+            self.reasoning_parser
+            and self.engine.get("reasoning_parser", self.reasoning_parser) != self.reasoning_parser
+        ):
+            raise ValueError("`reasoning_parser` and `engine.reasoning_parser` differ: keep only the first")
+        return self
+
+    @property
+    def tokenizer_source(self) -> str:
+        return str(self.engine.get("tokenizer", self.source))
+
+    @property
+    def tokenizer_revision(self) -> str | None:
+        revision: str | None = self.engine.get("tokenizer_revision", self.engine.get("revision"))
+        return revision
+
+    @property
+    def trusts_remote_code(self) -> bool:
+        return self.engine.get("trust_remote_code") is True
+
     @property
     def workers(self) -> int:
         return int(self.engine.get("tensor_parallel_size", 1) * self.engine.get("pipeline_parallel_size", 1))
@@ -83,8 +115,33 @@ class AppArgs(_Section):
     models: list[ModelSpec] = []
 
 
+class StoreConfig(_Section):
+    url: str | None = Field(None, repr=False)  # by default, a SQLite file in the user's data folder
+    ttl_s: float = Field(30 * 86400, gt=0, le=100 * 365 * 86400)
+
+    @field_validator("url")
+    @classmethod
+    def _name_driver(cls, url: str | None) -> str | None:
+        if url is None:
+            return None
+        from sqlalchemy import make_url
+        from sqlalchemy.exc import ArgumentError
+
+        scheme, _, rest = url.strip().partition("://")
+        if scheme.lower() not in _STORE_DRIVERS or not rest:
+            raise ValueError("it should start with sqlite:/// or postgresql://")
+        try:
+            parsed = make_url(f"{_STORE_DRIVERS[scheme.lower()]}://{rest}")
+        except (ArgumentError, ValueError):
+            raise ValueError("it is not a database URL") from None
+        if parsed.drivername == "sqlite" and (parsed.host or parsed.database in (None, "", ":memory:")):
+            raise ValueError("SQLite needs a file, as in sqlite:///relative.db or sqlite:////absolute.db")
+        return parsed.render_as_string(hide_password=False)
+
+
 class LiveConfig(_Section):
     aliases: dict[str, str] = {}
+    store: StoreConfig | None = StoreConfig()
     heartbeat_s: float | None = Field(10, ge=0.05, le=3600)
     stream_buffer_bytes: int = Field(8 << 20, ge=1 << 10)
 
@@ -117,6 +174,11 @@ def read_models(args: Any) -> list[ModelSpec]:
 def read_chat_template(model: ModelSpec) -> str | None:
     if model.chat_template is None:
         return None
+    if model.chat_template.startswith(_SHIPPED_TEMPLATE):
+        shipped = {_SHIPPED_TEMPLATE + file.stem: file for file in Path(__file__).with_name("templates").iterdir()}
+        if model.chat_template not in shipped:
+            raise ConfigError(f"model '{model.name}': chat_template: the shipped ones are {', '.join(shipped)}")
+        return shipped[model.chat_template].read_text(encoding="utf-8")
     try:
         return Path(model.chat_template).expanduser().read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:

@@ -2,9 +2,27 @@
 
 from typing import Any, Literal
 
+import orjson
 from msgspec import Struct
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
+# A model sees every tool as a function. The kind says how a call goes back to the client.
+ToolKind = Literal["function", "free_text", "tool_search"]
+FREE_TEXT_KEY = "input"
+
+
+def qualified(name: str, namespace: str | None) -> str:
+    """The name by which a model knows a tool."""
+    return f"{namespace.rstrip('_')}__{name}" if namespace else name
+
+
+def arguments_object(arguments: str) -> dict[str, Any] | None:
+    """None for JSON that is cut off, malformed or no object."""
+    try:
+        value = orjson.loads(arguments)
+    except orjson.JSONDecodeError:
+        return None
+    return value if isinstance(value, dict) else None
 
 
 class ToolCall(Struct, frozen=True):
@@ -26,6 +44,19 @@ class Tool(Struct, frozen=True):
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None
+    strict: bool = False
+    kind: ToolKind = "function"
+    namespace: str | None = None
+
+    @property
+    def full_name(self) -> str:
+        return qualified(self.name, self.namespace)
+
+
+class ToolChoice(Struct, frozen=True):
+    mode: Literal["none", "auto", "required"] = "auto"
+    among: list[str] | None = None  # full names; None for all of the tools
+    parallel: bool = True
 
 
 class Dialogue(Struct, frozen=True):
@@ -36,6 +67,14 @@ class Dialogue(Struct, frozen=True):
     # What follows the last message: the start of an assistant turn, more of that message, or nothing.
     ending: Literal["new_turn", "continue", "none"] = "new_turn"
     template_kwargs: dict[str, Any] = {}
+    tool_choice: ToolChoice = ToolChoice()
+
+    @property
+    def callable_tools(self) -> list[Tool]:
+        choice = self.tool_choice
+        if choice.mode == "none":
+            return []
+        return [tool for tool in self.tools if choice.among is None or tool.full_name in choice.among]
 
 
 class RawPrompts(Struct, frozen=True):
@@ -46,9 +85,9 @@ class RawPrompts(Struct, frozen=True):
 
 
 class Constraint(Struct, frozen=True):
-    """What the output must match. `value` is JSON text for `json_schema` and `choice`."""
+    """What the output must match. `value` is JSON text for `json_schema`, `choice` and `structural_tag`."""
 
-    kind: Literal["json_schema", "regex", "choice", "grammar"]
+    kind: Literal["json_schema", "regex", "choice", "grammar", "structural_tag"]
     value: str
 
 
@@ -81,6 +120,9 @@ class Delivery(Struct, frozen=True):
     include_stop: bool = False
     skip_special_tokens: bool = True
     echo: bool = False
+    show_reasoning: bool = True
+    as_json_array: bool = False  # a stream that is not SSE
+    repeated_fields: bytes = b"{}"  # a JSON object of what the reply repeats from the request
 
 
 class Conversation(Struct, frozen=True):
@@ -90,13 +132,23 @@ class Conversation(Struct, frozen=True):
     delivery: Delivery
     n: int = 1  # choices for each prompt
     constraint: Constraint | None = None
-    may_call_tools: bool = False
     cache_salt: str | None = None
+    constraint_param: str = "response_format"  # the field that an error about the constraint names
 
 
 class Prompt(Struct, frozen=True):
     text: str
     token_ids: list[int]
+
+
+class Parsing(Struct, frozen=True):
+    """What a reply may hold besides text."""
+
+    reasons: bool  # whether the prompt leaves the model to reason first
+    opening: list[int]  # the prompt's last ids, which open the assistant's turn
+    switches: dict[str, Any]  # the template's plain variables, which parsers also read
+    tools: list[Tool] = []  # of their schemas, only the arguments' types
+    tool_choice: ToolChoice = ToolChoice()
 
 
 class ReplyPlan(Struct, frozen=True):
@@ -112,13 +164,16 @@ class ReplyPlan(Struct, frozen=True):
     min_tokens: int = 0
     echo_only: bool = False  # the engine must make a token, but the client asked for none
     echoes: list[Prompt] = []
+    parsing: Parsing | None = None
 
     @property
     def choices(self) -> int:
         return len(self.prompt_lengths) * self.n
 
 
-def plan_reply(protocol: str, conversation: Conversation, prompts: list[Prompt], id: str, now: float) -> ReplyPlan:
+def plan_reply(
+    protocol: str, conversation: Conversation, prompts: list[Prompt], parsing: Parsing | None, id: str, now: float
+) -> ReplyPlan:
     return ReplyPlan(
         protocol=protocol,
         id=id,
@@ -130,4 +185,5 @@ def plan_reply(protocol: str, conversation: Conversation, prompts: list[Prompt],
         min_tokens=conversation.sampling.min_tokens,
         echo_only=conversation.sampling.max_tokens == 0,
         echoes=prompts if conversation.delivery.echo else [],
+        parsing=parsing,
     )

@@ -4,9 +4,10 @@ from typing import Literal
 
 from msgspec import Struct
 
+from gateway.conversation import ToolKind
 from gateway.errors import GatewayError
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 class TokenScore(Struct, array_like=True, gc=False):
@@ -19,7 +20,7 @@ class EngineChunk(Struct, array_like=True, omit_defaults=True, gc=False):
 
     token_ids: list[int]
     choice: int = 0
-    finish_reason: FinishReason | None = None  # "stop" says that the last of `token_ids` is an end token
+    finish_reason: Literal["stop", "length"] | None = None  # with "stop", the last of `token_ids` is an end token
     cached_tokens: int = 0  # read from a choice's first chunk
     logprobs: list[TokenScore] | None = None
     prompt_logprobs: list[TokenScore | None] | None = None
@@ -36,16 +37,42 @@ class Usage(Struct, frozen=True):
     prompt_tokens: int
     cached_tokens: int
     output_tokens: int
+    reasoning_tokens: int = 0  # among the output tokens
 
 
 class Start(Struct, gc=False):
     choice: int
+    cached_tokens: int = 0
 
 
 class Text(Struct, gc=False):
     choice: int
     text: str
     logprobs: list[Logprob] | None = None
+
+
+class Reasoning(Struct, gc=False):
+    choice: int
+    text: str
+
+
+class CallStart(Struct, gc=False):
+    """The call lasts until an event other than Arguments."""
+
+    choice: int
+    index: int
+    id: str
+    name: str
+    kind: ToolKind = "function"
+    namespace: str | None = None
+
+
+class Arguments(Struct, gc=False):
+    """More of the open call's JSON, or of its free text."""
+
+    choice: int
+    index: int
+    text: str
 
 
 class Finish(Struct, gc=False):
@@ -64,4 +91,6 @@ class Failure(Struct):
     error: GatewayError
 
 
-Event = Start | Text | Finish | End | Failure
+Content = Text | Reasoning | CallStart | Arguments
+ChoiceEvent = Start | Content | Finish
+Event = ChoiceEvent | End | Failure

@@ -7,17 +7,24 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import islice
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from gateway.conversation import Constraint, Conversation, Prompt, plan_reply
-from gateway.errors import GatewayError
+from gateway.conversation import Constraint, Conversation, Parsing, Prompt, plan_reply
+from gateway.errors import GatewayError, unsupported
 from gateway.events import EngineChunk
 from gateway.postprocess.reply import Reply
 from gateway.postprocess.vocabulary import Vocabulary
+from gateway.preprocess.output import OutputPlanner
 from gateway.preprocess.prompts import PromptBuilder
 from gateway.protocols import PROTOCOLS
+from gateway.protocols.responses.stored import StoreFields
 from gateway.protocols.wire import as_body
 from gateway.tokenizer import Tokenizer, as_tokenizer
+
+if TYPE_CHECKING:
+    from gateway.formats.vllm_parsers import Parsers
+
+ProtocolName = Literal["chat", "completions", "responses", "anthropic", "gemini"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,8 +32,11 @@ class Prepared:
     """A request as token ids. `text` and `token_ids` are those of its only prompt."""
 
     prompts: list[Prompt]
+    constraint: Constraint | None
     _conversation: Conversation
     _protocol: str
+    _parsing: Parsing | None
+    _parsers: "Parsers | None"
 
     @property
     def text(self) -> str:
@@ -41,8 +51,9 @@ class Prepared:
         return sum(len(prompt.token_ids) for prompt in self.prompts)
 
     @property
-    def constraint(self) -> Constraint | None:
-        return self._conversation.constraint
+    def reasons_first(self) -> bool:
+        """Whether the constraint must wait for the end of the model's reasoning."""
+        return bool(self._parsing and self._parsing.reasons)
 
     def _only_prompt(self) -> Prompt:
         if len(self.prompts) > 1:
@@ -53,14 +64,41 @@ class Prepared:
 class Preprocessor:
     """Make one for a model and keep it. `chat_template` is Jinja text that replaces the tokenizer's own."""
 
-    def __init__(self, tokenizer: str | os.PathLike[str] | Tokenizer, chat_template: str | None = None) -> None:
+    def __init__(
+        self,
+        tokenizer: str | os.PathLike[str] | Tokenizer,
+        chat_template: str | None = None,
+        *,
+        tool_parser: str | None = None,
+        reasoning_parser: str | None = None,
+    ) -> None:
         self.tokenizer = as_tokenizer(tokenizer)
         self._builder = PromptBuilder(self.tokenizer, chat_template)
+        self._parsers = None
+        if tool_parser or reasoning_parser:
+            from gateway.formats.vllm_grammars import compile_problem
+            from gateway.formats.vllm_parsers import Parsers
 
-    def prepare(self, request: Mapping[str, Any], protocol: Literal["chat", "completions"] = "chat") -> Prepared:
+            self._parsers = Parsers(self.tokenizer, tool_parser, reasoning_parser)
+            self._output = OutputPlanner(self._builder, self._parsers, compile_problem)
+        else:
+            self._output = OutputPlanner(self._builder, None)
+
+    def prepare(self, request: Mapping[str, Any], protocol: ProtocolName = "chat") -> Prepared:
         """Raises GatewayError for a request that the gateway could not read or render."""
-        conversation = PROTOCOLS[protocol].read(as_body(request))
-        return Prepared(self._builder.build(conversation.input), conversation, protocol)
+        if protocol not in PROTOCOLS:
+            raise ValueError(f"`protocol` should be one of {', '.join(PROTOCOLS)}.")
+        body = as_body(request)
+        if protocol == "responses":
+            if StoreFields.read(body).previous_response_id:
+                raise unsupported("previous_response_id", "The library stores no responses.")
+            body["store"] = False
+        conversation = PROTOCOLS[protocol].read(body)
+        if self._parsers:
+            self._output.check_tools(conversation)
+        prompts = self._builder.build(conversation.input)
+        parsing = self._output.parsing(conversation, prompts[0].token_ids)
+        return Prepared(prompts, self._output.constraint(conversation), conversation, protocol, parsing, self._parsers)
 
 
 @lru_cache(maxsize=8)
@@ -80,8 +118,9 @@ class Postprocessor:
         created: int | None = None,
     ) -> None:
         now = time.time() if created is None else created
-        plan = plan_reply(prepared._protocol, prepared._conversation, prepared.prompts, id or uuid.uuid4().hex, now)
-        self._reply = Reply(plan, _vocabulary_of(as_tokenizer(tokenizer)))
+        id = id or uuid.uuid4().hex
+        plan = plan_reply(prepared._protocol, prepared._conversation, prepared.prompts, prepared._parsing, id, now)
+        self._reply = Reply(plan, _vocabulary_of(as_tokenizer(tokenizer)), prepared._parsers)
 
     @property
     def done(self) -> bool:

@@ -18,7 +18,10 @@ Tokenizer: TypeAlias = Any
 def _load(source: str, revision: str | None = None, trust_remote_code: bool = False) -> Tokenizer:
     from transformers import AutoTokenizer
 
-    return AutoTokenizer.from_pretrained(source, revision=revision, trust_remote_code=trust_remote_code)
+    # Mistral's own format then comes converted to a fast tokenizer, with the same ids.
+    return AutoTokenizer.from_pretrained(
+        source, revision=revision, trust_remote_code=trust_remote_code, mistral_format=False
+    )
 
 
 def as_tokenizer(tokenizer: str | os.PathLike[str] | Tokenizer) -> Tokenizer:
@@ -32,10 +35,7 @@ def as_tokenizer(tokenizer: str | os.PathLike[str] | Tokenizer) -> Tokenizer:
 
 def tokenizer_of(model: ModelSpec) -> Tokenizer:
     """The tokenizer that the model's engine uses."""
-    engine = model.engine
-    revision = engine.get("tokenizer_revision", engine.get("revision"))
-    trusted = engine.get("trust_remote_code") is True
-    return as_tokenizer(_load(engine.get("tokenizer", model.source), revision, trusted))
+    return as_tokenizer(_load(model.tokenizer_source, model.tokenizer_revision, model.trusts_remote_code))
 
 
 def fingerprint(tokenizer: Tokenizer) -> str:

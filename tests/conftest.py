@@ -15,11 +15,21 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 # Quick tests first, and one cluster at a time.
-_ORDER = ["library", "wiring", "cluster", "commands"]
+_ORDER = ["library", "wiring", "store", "engine", "cluster", "commands", "agents"]
 
 
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: _ORDER.index(item.path.parent.name))
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    from tests.support.postgres import Postgres, programs
+
+    if programs() is None:
+        pytest.skip("PostgreSQL is not installed, so the store was not tested on it")
+    with Postgres() as server:
+        yield server
 
 
 @pytest.fixture(scope="session")

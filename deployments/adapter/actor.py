@@ -3,7 +3,9 @@
 import asyncio
 import os
 import secrets
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import tokenizers
 
@@ -14,27 +16,37 @@ from deployments.link.channel import GREETING_TIMEOUT_S, MAX_GREETING_BYTES, Cha
 from deployments.link.messages import FRAME_VERSION, AdapterAddress, Hello, Order, Step, Welcome
 from deployments.log import logger
 from deployments.tasks import spawn
+from gateway.config import ModelSpec
+from gateway.conversation import ReplyPlan
+from gateway.formats.families import ModelFormat
+from gateway.postprocess.reply import Reply
 from gateway.postprocess.vocabulary import Vocabulary
+from gateway.tokenizer import tokenizer_of
 
 
 @dataclass(frozen=True)
 class AdapterModel:
-    tokenizer_json: str  # with this the adapter needs only `tokenizers`, and starts in a second
+    tokenizer_json: str  # with this a model that has no parser needs only `tokenizers`, which loads in a second
     fingerprint: str
+    spec: ModelSpec
+    format: ModelFormat
+
+    def replies(self) -> Callable[[ReplyPlan], Reply]:
+        vocabulary = Vocabulary(tokenizers.Tokenizer.from_str(self.tokenizer_json))
+        parsers = self.format.load_parsers(tokenizer_of(self.spec)) if self.format.has_parser else None
+        return partial(Reply, vocabulary=vocabulary, parsers=parsers)
 
 
 class StreamAdapter:
     def __init__(self, models: dict[str, AdapterModel]) -> None:
         self._fingerprints = {name: model.fingerprint for name, model in models.items()}
-        self._vocabularies = {
-            name: Vocabulary(tokenizers.Tokenizer.from_str(model.tokenizer_json)) for name, model in models.items()
-        }
+        self._replies = {name: model.replies() for name, model in models.items()}
         self._secret = secrets.token_hex(32)
         calm_collector()
 
     async def start(self, ingress_socket: str, host: str) -> AdapterAddress:
         ingress = Channel(*await asyncio.open_unix_connection(ingress_socket))
-        self._streams = Streams(self._vocabularies, Outbox(ingress))
+        self._streams = Streams(self._replies, Outbox(ingress))
         self._server = await asyncio.start_server(self._serve_replica, host, 0)
         spawn(self._serve_ingress(ingress))
         return AdapterAddress(host, self._server.sockets[0].getsockname()[1], self._secret)

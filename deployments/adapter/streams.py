@@ -1,7 +1,7 @@
 """The adapter's open streams, between step frames and the ingress."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from deployments.adapter.outbox import Outbox
@@ -9,10 +9,10 @@ from deployments.adapter.race import Race, Signal, State
 from deployments.link.channel import Channel
 from deployments.link.messages import Abort, CallEnded, Entry, Open, Order, Stop
 from deployments.log import logger
+from gateway.conversation import ReplyPlan
 from gateway.errors import GatewayError, internal, unavailable
 from gateway.events import EngineChunk
 from gateway.postprocess.reply import Reply
-from gateway.postprocess.vocabulary import Vocabulary
 
 HEADER_WAIT_S = 10.0
 DRAIN_S = 5.0
@@ -33,8 +33,8 @@ class _Stream:
 
 
 class Streams:
-    def __init__(self, vocabularies: Mapping[str, Vocabulary], outbox: Outbox) -> None:
-        self._vocabularies = vocabularies
+    def __init__(self, replies: Mapping[str, Callable[[ReplyPlan], Reply]], outbox: Outbox) -> None:
+        self._replies = replies
         self._outbox = outbox
         self._loop = asyncio.get_running_loop()
         self._open: dict[int, _Stream] = {}
@@ -80,7 +80,12 @@ class Streams:
             self._signal(stream, Signal.BROKEN, unavailable("The model's replica was lost.", "replica_lost"))
 
     def _start(self, order: Open) -> None:
-        reply = Reply(order.plan, self._vocabularies[order.model])
+        try:
+            reply = self._replies[order.model](order.plan)
+        except Exception:
+            logger.exception("A stream did not start in the adapter.")
+            self._outbox.ended(order.stream, b"", internal())
+            return
         stream = self._open[order.stream] = _Stream(order.stream, reply, [0] * order.plan.choices, order.heartbeat_s)
         if order.plan.delivery.stream:
             wait = min(HEADER_WAIT_S, order.heartbeat_s or HEADER_WAIT_S)
@@ -95,7 +100,7 @@ class Streams:
         stream.offsets[chunk.choice] += len(chunk.token_ids)
         data = self._decode(stream, chunk)
         if stream.reply.done:
-            self._signal(stream, Signal.LAST_TOKENS, last_data=data)
+            self._signal(stream, Signal.BROKEN if stream.reply.error else Signal.LAST_TOKENS, stream.reply.error, data)
             return
         if stream.race.state is State.WAITING:
             stream.race.signal(Signal.TOKENS)
@@ -118,7 +123,7 @@ class Streams:
                 self._forget(stream)
             case State.FAILED:
                 error = stream.race.error
-                self._outbox.ended(stream.id, b"".join(stream.reply.fail(error)), error)
+                self._outbox.ended(stream.id, last_data or b"".join(stream.reply.fail(error)), error)
                 self._forget(stream)
             case State.DRAINING if stream.drain is None:
                 stream.drain = self._loop.call_later(DRAIN_S, self._signal, stream, Signal.DRAIN_OVER)

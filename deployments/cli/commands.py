@@ -10,11 +10,13 @@ from pathlib import Path
 
 import orjson
 import psutil
+import ray
 
 from deployments.cli.check import ServeFile, check_models, read_file
 from deployments.cli.cluster import borrowed_cluster, own_cluster, running_cluster
-from deployments.cli.deploy import deploy
+from deployments.cli.deploy import check_same_address, deploy
 from deployments.cli.download import fetch
+from deployments.engine.settings import EnginePlan
 from gateway.errors import ConfigError
 
 _FIRST_ANSWER_S = 60
@@ -32,8 +34,15 @@ def models(path: Path) -> None:
 
 def apply(path: Path) -> None:
     file = _checked(path)
+    if "RAY_ADDRESS" not in os.environ:
+        for model in file.models:
+            fetch(model)  # a wrong id must not take the running models down
     with running_cluster():
-        deploy(file)
+        check_same_address(file)
+        try:
+            deploy(file)
+        except ConfigError as error:
+            raise ConfigError(f"{error}\nThe gateway may be down until a good file is applied.") from None
     print(f"Applied {path}.")
 
 
@@ -48,6 +57,8 @@ def serve(path: Path) -> None:
     with suppress(KeyboardInterrupt), own_cluster() if is_local else borrowed_cluster() as ray_context:
         info = ray_context.address_info
         print(f"Ray is at {info['gcs_address']}. Logs are in {info['session_dir']}/logs")
+        if is_local:
+            _check_gpus(file)
         deploy(file)
         _announce(file, is_local)
         _wait_while_cluster_lives()
@@ -69,6 +80,14 @@ def _claim_port(file: ServeFile) -> None:
     except OSError as error:
         reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
         raise ConfigError(f"http_options: cannot listen on {http.host}:{http.port}: {reason}") from None
+
+
+def _check_gpus(file: ServeFile) -> None:
+    """Serve would wait for a cluster to grow, which ours cannot."""
+    total = ray.cluster_resources().get("GPU", 0)
+    for model in file.models:
+        if model.device == "gpu" and (wanted := EnginePlan(model, "gpu").gpus) > total:
+            raise ConfigError(f"model '{model.name}': device: it needs {wanted:g} GPU, and this machine has {total:g}")
 
 
 def _announce(file: ServeFile, is_local: bool) -> None:

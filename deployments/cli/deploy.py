@@ -6,6 +6,7 @@ import re
 import time
 
 from ray import serve
+from ray.serve.context import _get_global_client
 from ray.serve.schema import ApplicationStatusOverview
 from ray.serve.scripts import run as serve_run
 
@@ -16,6 +17,18 @@ _POLL_S = 0.5
 _REMINDER_S = 30
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _RAISED = re.compile(r"^(?:\w+\.)*(\w*(?:Error|Exception)): ", re.MULTILINE)
+
+
+def check_same_address(file: ServeFile) -> None:
+    """A running Serve ignores a change of address."""
+    if (client := _get_global_client(raise_if_no_controller_running=False)) is None:
+        return
+    running, wanted = client.get_serve_details()["http_options"], file.schema.http_options
+    for setting in {"host", "port"} & wanted.model_fields_set:
+        if (now := running.get(setting, getattr(wanted, setting))) != getattr(wanted, setting):
+            raise ConfigError(
+                f"http_options.{setting}: Serve is running with {now}, and a change takes a new `make serve`"
+            )
 
 
 def deploy(file: ServeFile) -> None:

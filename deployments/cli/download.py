@@ -9,7 +9,7 @@ from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 from gateway.config import ModelSpec
 from gateway.errors import ConfigError
 
-_NEEDED = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "*.py"]
+_NEEDED = ["*.json", "*.safetensors", "*.txt", "*.model", "*.model.v*", "*.jinja", "*.py"]
 _COPIES = ["*/*", "consolidated*"]  # the same weights in other formats
 
 

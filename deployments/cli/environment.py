@@ -44,7 +44,8 @@ def private_home() -> Iterator[None]:
     So Ray gets a home with that file. All else in it links to the user's: model cache, hub token, Ray's token.
     """
     real = Path.home()
-    (real / ".cache").mkdir(exist_ok=True)
+    for kept in (".cache", ".local"):  # the model cache and stored responses must outlast the private home
+        (real / kept).mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="raygate-home-") as folder:
         bootstrap = Path(folder, "ray_bootstrap_config.yaml")
         bootstrap.write_text("{}\n")

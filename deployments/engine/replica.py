@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import uuid
 from contextlib import aclosing
 from typing import Any
 
@@ -18,6 +17,7 @@ from deployments.log import logger
 from deployments.tasks import spawn
 from gateway.config import ModelSpec
 from gateway.errors import ConfigError, GatewayError, internal, unavailable
+from gateway.formats.families import format_of
 from gateway.preprocess.limits import ModelFacts, check_fit, settle_sampling
 from gateway.tokenizer import fingerprint, tokenizer_of
 
@@ -45,7 +45,11 @@ class EngineReplica:
         from deployments.engine.arguments import engine_args
         from deployments.engine.vllm_engine import start_llm
 
-        return start_llm(engine_args(self._plan.model.source, self._plan.settings), self._plan.device)
+        model, settings = self._plan.model, self._plan.settings
+        # With it the engine holds a grammar back until the reasoning has ended.
+        if parser := format_of(model, tokenizer_of(model), self._plan.chat_template).reasoning_parser:
+            settings |= {"reasoning_parser": parser}
+        return start_llm(engine_args(model.source, settings), self._plan.device)
 
     async def describe(self) -> tuple[ModelSpec, ModelFacts]:
         return self._plan.model, self._engine.facts
@@ -81,7 +85,7 @@ class EngineReplica:
     async def _run_choice(self, job: Job, choice: int, link: Uplink) -> None:
         prompt = job.prompts[choice // job.n]
         settings = settle_sampling(job.sampling, len(prompt), self._engine.facts, choice % job.n)
-        chunks = self._engine.generate(uuid.uuid4().hex, choice, prompt, settings, job.constraint, job.cache_salt)
+        chunks = self._engine.generate(job, choice, settings)
         offset = 0
         async with aclosing(chunks):
             async for chunk in chunks:

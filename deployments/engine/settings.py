@@ -20,6 +20,7 @@ _CPU_DEFAULTS = {
     "kv_cache_memory_bytes": 1 << 30,
     "max_model_len": "auto",  # the model's own, or as much of it as the cache holds
 }
+_CPU_STEP_TOKENS = 256
 _GPU_MEMORY_SHARE = 0.9
 
 
@@ -28,6 +29,7 @@ class EnginePlan:
     model: ModelSpec
     device: Literal["cpu", "gpu"]
     cpu_workers: int = 1  # of all CPU models together, which share a node's cores
+    chat_template: str | None = None
 
     @property
     def gpus(self) -> float:
@@ -38,6 +40,9 @@ class EnginePlan:
         settings: dict[str, Any] = dict(_DEFAULTS)
         if self.device == "cpu":
             settings |= _CPU_DEFAULTS
+            # A step cannot be interrupted, so a long one would stall other streams and outlast an abort.
+            if self.model.engine.get("enable_chunked_prefill") is not False:
+                settings["max_num_batched_tokens"] = max(_CPU_STEP_TOKENS, self.model.engine.get("max_num_seqs", 0))
         elif self.model.gpus:
             settings["gpu_memory_utilization"] = round(_GPU_MEMORY_SHARE * self.model.gpus, 4)
         if self.model.workers > 1:

@@ -1,19 +1,21 @@
 """vLLM's engine in the gateway's terms. Import it only once the process's environment is set."""
 
+import uuid
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
 
-import orjson
 from vllm.exceptions import GracefulHTTPError, VLLMClientError
 from vllm.inputs import tokens_input
 from vllm.platforms import current_platform
-from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
+from vllm.sampling_params import RequestOutputKind, SamplingParams
 from vllm.v1.engine.async_llm import AsyncLLM
 
+from deployments.link.messages import Job
 from gateway.conversation import Constraint
 from gateway.errors import ConfigError, GatewayError, unavailable
 from gateway.events import EngineChunk, TokenScore
+from gateway.formats.vllm_grammars import structured_outputs
 from gateway.preprocess.limits import ModelFacts
 
 
@@ -45,25 +47,24 @@ class Engine:
     def shutdown(self) -> None:
         self._llm.shutdown()
 
-    async def generate(
-        self,
-        request_id: str,
-        choice: int,
-        prompt: list[int],
-        settings: dict[str, Any],
-        constraint: Constraint | None,
-        cache_salt: str | None,
-    ) -> AsyncGenerator[EngineChunk, None]:
+    async def generate(self, job: Job, choice: int, settings: dict[str, Any]) -> AsyncGenerator[EngineChunk, None]:
         """One sequence. Closing the generator aborts it."""
+        prompt, constraint, switches = job.prompts[choice // job.n], job.constraint, job.reasoning_switches
         try:
             params = SamplingParams(
                 **settings,
-                structured_outputs=_structured_outputs(constraint) if constraint else None,
+                structured_outputs=structured_outputs(constraint) if constraint else None,
                 detokenize=False,
                 output_kind=RequestOutputKind.DELTA,
                 skip_clone=True,
             )
-            outputs = self._llm.generate(tokens_input(prompt, cache_salt=cache_salt), params, request_id)
+            outputs = self._llm.generate(
+                tokens_input(prompt, cache_salt=job.cache_salt),
+                params,
+                uuid.uuid4().hex,
+                reasoning_ended=switches is None,
+                reasoning_parser_kwargs={"chat_template_kwargs": switches} if switches else None,
+            )
             async with aclosing(outputs):
                 async for output in outputs:
                     yield _chunk(output, choice, prompt, params)
@@ -79,16 +80,6 @@ def _refusal(error: Any, constraint: Constraint | None) -> GatewayError:
         kind = constraint.kind.replace("json_schema", "JSON schema")
         return GatewayError(f"The {kind} cannot be used: {error}", 400, "invalid_value", "response_format")
     return GatewayError(str(error), 400, "invalid_value", param)
-
-
-def _structured_outputs(constraint: Constraint) -> Any:
-    match constraint.kind:
-        case "json_schema":
-            return StructuredOutputsParams(json=constraint.value)
-        case "choice":
-            return StructuredOutputsParams(choice=orjson.loads(constraint.value))
-        case kind:
-            return StructuredOutputsParams(**{kind: constraint.value})
 
 
 def _chunk(output: Any, choice: int, prompt: list[int], params: Any) -> EngineChunk:

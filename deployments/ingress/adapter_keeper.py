@@ -14,8 +14,8 @@ from deployments.log import logger
 from deployments.tasks import spawn
 from gateway.errors import unavailable
 
-_START_TIMEOUT_S = 120
-_REQUEST_WAIT_S = 30
+_START_TIMEOUT_S = 300
+_REQUEST_WAIT_S = 60
 _RETRY_DELAY_S = 1
 
 

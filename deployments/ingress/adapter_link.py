@@ -17,8 +17,9 @@ _TOO_SLOW = GatewayError("The client read the stream too slowly, so it was cut o
 @dataclass(slots=True)
 class _Route:
     inbox: Inbox
-    protocol: str
+    plan: ReplyPlan
     backlog_limit: int | None
+    last_output: bytes = b""
 
 
 class AdapterLink:
@@ -35,7 +36,7 @@ class AdapterLink:
         stream = next(self._stream_ids)
         self._channel.send(Open(stream, model, plan, config.heartbeat_s))
         limit = config.stream_buffer_bytes if plan.delivery.stream else None
-        self._routes[stream] = _Route(inbox, plan.protocol, limit)
+        self._routes[stream] = _Route(inbox, plan, limit)
         return stream
 
     def call_ended(self, stream: int, fault: Fault | None) -> None:
@@ -54,7 +55,8 @@ class AdapterLink:
         finally:
             error = unavailable("The stream adapter was lost.", "adapter_lost")
             for route in self._routes.values():
-                route.inbox.end(PROTOCOLS[route.protocol].failure_event(error), error)
+                failure = PROTOCOLS[route.plan.protocol].failure_event(error, route.plan, route.last_output)
+                route.inbox.end(failure, error)
             self._routes.clear()
 
     def _deliver(self, ready: Ready) -> None:
@@ -67,6 +69,8 @@ class AdapterLink:
                     route.backlog_limit = None
                     self._channel.send(Abort(stream, Fault.of(_TOO_SLOW)))
                 route.inbox.put(data)
+                if len(data) > 1:  # else it is a heartbeat that changes no writer's state
+                    route.last_output = data
         for ended in ready.ended:
             if route := self._routes.pop(ended.stream, None):
                 route.inbox.end(ended.data, ended.fault.error() if ended.fault else None)

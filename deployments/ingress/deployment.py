@@ -10,11 +10,12 @@ from ray.serve._private import constants
 from starlette.types import ASGIApp
 
 from deployments.garbage import calm_collector
-from deployments.ingress.http import http_app
 from deployments.ingress.local_model import LocalModel, ModelSource
+from deployments.ingress.routes import http_app
 from deployments.ingress.service import Service
 from deployments.log import logger
 from gateway.errors import invalid
+from gateway.protocols import PROTOCOLS
 from gateway.protocols.wire import sse_values, to_json
 
 Request = Mapping[str, Any]
@@ -45,7 +46,7 @@ class Ingress:
 
     async def __del__(self) -> None:
         if hasattr(self, "_service"):
-            self._service.adapter.stop()
+            self._service.stop()
 
     async def chat(self, request: Request) -> Result:
         return await self._whole("chat", request)
@@ -62,6 +63,45 @@ class Ingress:
         async with aclosing(self._chunks("completions", request)) as chunks:
             async for chunk in chunks:
                 yield chunk
+
+    async def responses(self, request: Request) -> Result:
+        return await self._whole("responses", request)
+
+    async def responses_stream(self, request: Request) -> AsyncIterator[Result]:
+        async with aclosing(self._chunks("responses", request)) as chunks:
+            async for chunk in chunks:
+                yield chunk
+
+    async def messages(self, request: Request) -> Result:
+        return await self._whole("anthropic", request)
+
+    async def messages_stream(self, request: Request) -> AsyncIterator[Result]:
+        async with aclosing(self._chunks("anthropic", request)) as chunks:
+            async for chunk in chunks:
+                yield chunk
+
+    async def generate_content(self, request: Request) -> Result:
+        return await self._whole("gemini", request)
+
+    async def generate_content_stream(self, request: Request) -> AsyncIterator[Result]:
+        async with aclosing(self._chunks("gemini", request)) as chunks:
+            async for chunk in chunks:
+                yield chunk
+
+    async def count_tokens(self, protocol: str, request: Request) -> Result:
+        if protocol not in (counted := [name for name, each in PROTOCOLS.items() if each.count_paths]):
+            raise invalid("protocol", f"it should be one of {', '.join(counted)}")
+        count: Result = await self._service.count_tokens(protocol, to_json(request), {})
+        return count
+
+    async def get_response(self, id: str) -> Result:
+        return await self._service.stored.response(id)
+
+    async def delete_response(self, id: str) -> Result:
+        return await self._service.stored.delete(id)
+
+    async def response_input_items(self, id: str, page: Request | None = None) -> Result:
+        return await self._service.stored.input_items(id, dict(page or {}))
 
     async def tokenize(self, request: Request) -> Result:
         return await self._service.tokenize(to_json(request))
@@ -82,21 +122,20 @@ class Ingress:
         return await self._service.health()
 
     async def _whole(self, protocol: str, request: Request) -> Result:
-        generation = await self._service.generation(protocol, to_json(request))
+        generation = await self._service.generation(protocol, to_json(request), {})
         if generation.plan.delivery.stream:
-            raise invalid("stream", f"call {protocol}_stream for a stream")
+            raise invalid("stream", "for a stream, call the method that ends in _stream")
         result: Result = orjson.loads(await generation.whole())
         return result
 
     async def _chunks(self, protocol: str, request: Request) -> AsyncGenerator[Result, None]:
-        generation = await self._service.generation(protocol, to_json({**request, "stream": True}))
-        async with generation.running() as inbox:
+        generation = await self._service.generation(protocol, to_json(request), {"stream": True, "alt": "sse"})
+        async with generation.running(heartbeats=False) as inbox:
             more, partial = True, b""
             while more:
                 events, _, partial = (partial + await inbox.take()).rpartition(b"\n\n")
                 more = not inbox.has_ended
                 for chunk in sse_values(events):
-                    if "error" not in chunk:
-                        yield chunk
+                    yield chunk
         if inbox.error:
             raise inbox.error

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from msgspec import msgpack
 
 from deployments.ingress.adapter_link import AdapterLink
-from deployments.ingress.inbox import Inbox
+from deployments.ingress.inbox import BeforeEnd, Inbox
 from deployments.ingress.local_model import LocalModel
 from deployments.link.messages import Job
 from deployments.tasks import spawn
 from gateway.config import LiveConfig
-from gateway.conversation import Conversation, ReplyPlan
+from gateway.conversation import Constraint, Conversation, ReplyPlan
 from gateway.protocols import PROTOCOLS
 
 
@@ -22,15 +22,18 @@ class Generation:
     model: LocalModel
     conversation: Conversation
     prompts: list[list[int]]
+    constraint: Constraint | None
     plan: ReplyPlan
     link: AdapterLink
     config: LiveConfig
+    before_end: BeforeEnd | None
 
     @asynccontextmanager
-    async def running(self) -> AsyncIterator[Inbox]:
+    async def running(self, heartbeats: bool = True) -> AsyncIterator[Inbox]:
         """Leaving before the reply is whole aborts the generation."""
-        inbox = Inbox()
-        stream = self.link.open(self.model.name, self.plan, self.config, inbox)
+        inbox = Inbox(self.before_end)
+        config = self.config if heartbeats else self.config.model_copy(update={"heartbeat_s": None})
+        stream = self.link.open(self.model.name, self.plan, config, inbox)
         call: asyncio.Task[None] | None = None
         try:
             await inbox.until_open()
@@ -53,7 +56,7 @@ class Generation:
         return b"".join(pieces)
 
     async def _call(self, stream: int) -> None:
-        asked = self.conversation
+        asked, parsing = self.conversation, self.plan.parsing
         job = Job(
             adapter=self.link.address,
             stream=stream,
@@ -62,7 +65,8 @@ class Generation:
             input_param=PROTOCOLS[self.plan.protocol].input_param,
             n=asked.n,
             sampling=asked.sampling,
-            constraint=asked.constraint,
+            constraint=self.constraint,
             cache_salt=asked.cache_salt,
+            reasoning_switches=parsing.switches if parsing and parsing.reasons else None,
         )
         self.link.call_ended(stream, await self.model.generate(msgpack.encode(job)))

@@ -1,14 +1,27 @@
 """One request's bytes, between the adapter and the client."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple
 
 from gateway.errors import GatewayError
+
+
+class Ending(NamedTuple):
+    output: bytes
+    error: GatewayError | None = None
+    failure: bytes = b""  # the error in the client's protocol
+
+
+BeforeEnd = Callable[[bytes], Awaitable[Ending]]
 
 
 class Inbox:
     """The adapter's side never waits. A reader that lags gets all that has gathered, in one piece."""
 
-    def __init__(self) -> None:
+    def __init__(self, before_end: BeforeEnd | None = None) -> None:
+        """`before_end` gets the last bytes of a reply that succeeded, and decides what the reader sees of them."""
+        self._before_end = before_end
         self._pieces: list[bytes] = []
         self._wakeup: asyncio.Future[None] | None = None
         self.backlog_bytes = 0
@@ -16,6 +29,7 @@ class Inbox:
         self.has_output = False
         self.has_ended = False
         self.error: GatewayError | None = None
+        self.failure = b""
 
     def open(self) -> None:
         self.is_open = True
@@ -28,7 +42,10 @@ class Inbox:
         self._wake()
 
     def end(self, data: bytes, error: GatewayError | None) -> None:
-        self._pieces.append(data)
+        if error:
+            self.failure = data
+        else:
+            self._pieces.append(data)
         self.has_ended = True
         self.error = error
         self._wake()
@@ -38,12 +55,14 @@ class Inbox:
             await self._changed()
 
     async def take(self) -> bytes:
-        """If `has_ended` is true on return, these are the last bytes."""
+        """If `has_ended` is true on return, these are the last bytes but for `failure`."""
         while not (self._pieces or self.has_ended):
             await self._changed()
         data = b"".join(self._pieces)
         self._pieces.clear()
         self.backlog_bytes = 0
+        if self.has_ended and self._before_end and not self.error:
+            data, self.error, self.failure = await self._before_end(data)
         return data
 
     def _changed(self) -> asyncio.Future[None]:

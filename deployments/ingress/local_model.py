@@ -13,7 +13,9 @@ from deployments.log import logger
 from deployments.tasks import spawn
 from gateway.config import ModelSpec
 from gateway.errors import ConfigError, GatewayError, unavailable
+from gateway.formats.families import format_of
 from gateway.preprocess.limits import ModelFacts
+from gateway.preprocess.output import OutputPlanner
 from gateway.preprocess.prompts import PromptBuilder
 from gateway.tokenizer import fingerprint, tokenizer_of
 
@@ -34,28 +36,40 @@ class LocalModel:
         self._spec = source.spec
         self._handle = handle
         try:
-            self.prompts = PromptBuilder(tokenizer_of(source.spec), source.chat_template)
+            self._load(source)
         except (OSError, ValueError) as error:
             raise ConfigError(f"model '{self.name}': {error}") from None
-        self._facts: ModelFacts | None = None
+        self.last_facts: ModelFacts | None = None
         self._asking: asyncio.Task[None] | None = None
+
+    def _load(self, source: ModelSource) -> None:
+        from gateway.formats.vllm_grammars import compile_problem
+
+        tokenizer = tokenizer_of(source.spec)
+        self._format = format_of(source.spec, tokenizer, source.chat_template)
+        logger.info("Model '%s' has %s.", self.name, self._format)
+        self.prompts = PromptBuilder(tokenizer, source.chat_template, self._format.load_renderer(source.spec))
+        parsers = self._format.load_parsers(tokenizer)
+        # Another backend takes other grammars, and the replica's own check must do.
+        is_xgrammar = "xgrammar" in str(source.spec.engine.get("structured_outputs_config", "xgrammar"))
+        self.output = OutputPlanner(self.prompts, parsers, compile_problem if is_xgrammar else None)
 
     def for_adapter(self) -> AdapterModel:
         tokenizer = self.prompts.tokenizer
-        return AdapterModel(tokenizer.backend_tokenizer.to_str(), fingerprint(tokenizer))
+        return AdapterModel(tokenizer.backend_tokenizer.to_str(), fingerprint(tokenizer), self._spec, self._format)
 
     def known_facts(self) -> ModelFacts | None:
         """Asks in the background on first use, so that a model scaled to zero is not woken sooner."""
-        if self._facts is None and (self._asking is None or self._asking.done()):
+        if self.last_facts is None and (self._asking is None or self._asking.done()):
             self._asking = spawn(self._ask_facts(), detached=True)
-        return self._facts
+        return self.last_facts
 
     async def facts(self) -> ModelFacts:
         if self.known_facts() is None and self._asking:
             await asyncio.wait([self._asking], timeout=_FACTS_WAIT_S)
-        if self._facts is None:
+        if self.last_facts is None:
             raise unavailable(f"The model '{self.name}' has no replica free to describe it.", "model_unavailable")
-        return self._facts
+        return self.last_facts
 
     async def generate(self, job: bytes) -> Fault | None:
         handle = self._handle.options(_by_reference=True) if len(job) > _MAX_GRPC_BYTES else self._handle
@@ -78,7 +92,7 @@ class LocalModel:
             logger.warning("Model '%s' did not describe itself: %s", self.name, type(error).__name__)
             return
         if spec == self._spec:  # during an update, a replica of the last config may answer
-            self._facts = facts
+            self.last_facts = facts
 
     def _blame(self, error: Exception) -> GatewayError:
         if isinstance(error, BackPressureError):

@@ -1,11 +1,11 @@
-"""How many replicas each model has, by Serve's controller."""
+"""How many replicas each deployment has, by Serve's controller."""
 
 import asyncio
 import time
 from collections import defaultdict
 from dataclasses import dataclass
 
-from ray import serve
+from ray.serve.context import _get_global_client
 
 from gateway.errors import unavailable
 
@@ -17,6 +17,7 @@ _TIMEOUT_S = 5
 class Replicas:
     ready: int
     wanted: bool  # false for a model that is scaled to zero
+    nodes: int = 0
 
 
 class ReplicaCounts:
@@ -39,10 +40,12 @@ class ReplicaCounts:
     def _ask_controller(self) -> dict[str, Replicas]:
         # While Serve builds a changed application it lists no deployments, though their replicas run on.
         counts = defaultdict(lambda: Replicas(0, wanted=True), self._last)
-        for name, deployment in serve.status().applications[self._app_name].deployments.items():
-            states = {str(getattr(state, "value", state)): count for state, count in deployment.replica_states.items()}
-            ready = sum(states.get(state, 0) for state in ("RUNNING", "UPDATING", "PENDING_MIGRATION"))
-            at_rest = deployment.status in ("HEALTHY", "DOWNSCALING") and states.keys() <= {"STOPPING"}
-            counts[name] = Replicas(ready, wanted=not at_rest)
+        details = _get_global_client().get_serve_details()  # type: ignore[union-attr]
+        for name, deployment in details["applications"][self._app_name]["deployments"].items():
+            replicas = [replica for replica in deployment["replicas"] if replica["state"] != "STOPPING"]
+            ready = sum(replica["state"] in ("RUNNING", "UPDATING", "PENDING_MIGRATION") for replica in replicas)
+            at_rest = deployment["status"] in ("HEALTHY", "DOWNSCALING") and not replicas
+            nodes = {replica.get("node_id") for replica in replicas} - {None}
+            counts[name] = Replicas(ready, wanted=not at_rest, nodes=len(nodes))
         self._last = counts
         return counts

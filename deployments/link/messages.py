@@ -3,6 +3,8 @@
 Fields travel by position. Add them only at the end, with a default; any other change raises FRAME_VERSION.
 """
 
+from typing import Any
+
 from msgspec import Struct
 
 from gateway.conversation import Constraint, ReplyPlan, Sampling
@@ -56,6 +58,7 @@ class Job(_Plain):
     sampling: Sampling
     constraint: Constraint | None
     cache_salt: str | None
+    reasoning_switches: dict[str, Any] | None = None  # given if the constraint must wait for the reasoning's end
 
 
 # Replica to adapter

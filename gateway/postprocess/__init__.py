@@ -1,1 +1,1 @@
-"""From engine chunks to wire bytes: detokenize, hold back stop strings, write."""
+"""From engine chunks to wire bytes: detokenize, parse, hold back stop strings, write."""

@@ -29,6 +29,7 @@ class ChoiceDecoder:
         self.finished = False
         self.cached_tokens = 0
         self.output_tokens = 0
+        self.reasoning_tokens = 0
 
     def push(self, chunk: EngineChunk) -> list[Event]:
         events = [] if self._started else self._start(chunk)
@@ -52,12 +53,13 @@ class ChoiceDecoder:
     def _start(self, chunk: EngineChunk) -> list[Event]:
         self._started = True
         self.cached_tokens = chunk.cached_tokens
+        start = Start(self._index, chunk.cached_tokens)
         if not self._plan.echoes:
-            return [Start(self._index)]
+            return [start]
         prompt = self._plan.echoes[self._index // self._plan.n]
         self._decoded_length = self._released_length = len(prompt.text)
         logprobs = self._prompt_logprobs(prompt, chunk.prompt_logprobs) if chunk.prompt_logprobs else None
-        return [Start(self._index), Text(self._index, prompt.text, logprobs)]
+        return [start, Text(self._index, prompt.text, logprobs)]
 
     def _decode(self, chunk: EngineChunk) -> str:
         token_ids, stops = chunk.token_ids, self._stops

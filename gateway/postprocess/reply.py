@@ -1,27 +1,42 @@
 """A whole reply: every choice's events through the protocol's writer."""
 
+from typing import TYPE_CHECKING
+
 from gateway.conversation import ReplyPlan
 from gateway.errors import GatewayError
 from gateway.events import End, EngineChunk, Failure, Usage
 from gateway.postprocess.choice import ChoiceDecoder
+from gateway.postprocess.parsing_choice import ParsingChoiceDecoder
 from gateway.postprocess.vocabulary import Vocabulary
 from gateway.protocols import PROTOCOLS
 
+if TYPE_CHECKING:
+    from gateway.formats.vllm_parsers import Parsers
+
 
 class Reply:
-    def __init__(self, plan: ReplyPlan, vocabulary: Vocabulary) -> None:
+    def __init__(self, plan: ReplyPlan, vocabulary: Vocabulary, parsers: "Parsers | None" = None) -> None:
         self._plan = plan
         self._writer = PROTOCOLS[plan.protocol].writer(plan)
-        self.choices = [ChoiceDecoder(index, plan, vocabulary) for index in range(plan.choices)]
+        self.choices = [
+            ParsingChoiceDecoder(index, plan, vocabulary, plan.parsing, parsers.start(plan.parsing))
+            if plan.parsing and parsers
+            else ChoiceDecoder(index, plan, vocabulary)
+            for index in range(plan.choices)
+        ]
         self._unfinished = plan.choices
         self.done = False
+        self.error: GatewayError | None = None
 
     def push(self, chunk: EngineChunk) -> list[bytes]:
         """Tokens that the engine made before it heard of a stop string are dropped."""
         choice = self.choices[chunk.choice]
         if self.done or choice.finished:
             return []
-        events = choice.push(chunk)
+        try:
+            events = choice.push(chunk)
+        except GatewayError as error:
+            return self.fail(error)
         if choice.finished:
             self._unfinished -= 1
             if not self._unfinished:
@@ -35,7 +50,7 @@ class Reply:
     def fail(self, error: GatewayError) -> list[bytes]:
         if self.done:
             return []
-        self.done = True
+        self.done, self.error = True, error
         return self._writer.write(Failure(error))
 
     def heartbeat(self) -> bytes:
@@ -47,4 +62,5 @@ class Reply:
             # A prompt counts once, however many choices share it.
             cached_tokens=sum(choice.cached_tokens for choice in self.choices[:: self._plan.n]),
             output_tokens=sum(choice.output_tokens for choice in self.choices),
+            reasoning_tokens=sum(choice.reasoning_tokens for choice in self.choices),
         )

@@ -21,6 +21,7 @@ class Vocabulary(dict[int, bytes]):
     def __init__(self, backend: Any) -> None:
         self._backend = backend
         added = backend.get_added_tokens_decoder()
+        self.added_ids = frozenset(added)
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
         self.update({token_id: token.content.encode() for token_id, token in added.items()})
         self._is_byte_level = self._after_text("Ġ") == " "

@@ -23,18 +23,22 @@ def check_token_ids(token_ids: Collection[int], vocab_size: int, param: str) -> 
         raise invalid(param, f"token ids of this model run from 0 to {vocab_size - 1}")
 
 
+def too_long(window: int, length: str, param: str) -> GatewayError:
+    # Coding agents match the first sentence to know that they must compact.
+    message = (
+        f"This model's maximum context length is {window} tokens. "
+        f"The prompt has {length} tokens, which leaves no room for a reply."
+    )
+    return GatewayError(message, 400, "context_length_exceeded", param)
+
+
 def check_fit(prompts: list[list[int]], sampling: Sampling, facts: ModelFacts, param: str) -> None:
     """`param` is the request's name for its input."""
     for token_ids in prompts:
         if not token_ids:
             raise invalid(param, "a prompt needs at least one token")
         if len(token_ids) >= facts.window:
-            # Coding agents match the first sentence to know that they must compact.
-            message = (
-                f"This model's maximum context length is {facts.window} tokens. "
-                f"The prompt has {len(token_ids)} tokens, which leaves no room for a reply."
-            )
-            raise GatewayError(message, 400, "context_length_exceeded", param)
+            raise too_long(facts.window, str(len(token_ids)), param)
     check_token_ids(sampling.logit_bias or (), facts.vocab_size, "logit_bias")
     check_token_ids(sampling.stop_token_ids or (), facts.vocab_size, "stop_token_ids")
 

@@ -66,6 +66,10 @@ class MarkerGuard:
     def unmask(self, text: str) -> str:
         return self._any_mask.sub(lambda found: self._markers[int(found[1])].content, text)
 
+    @property
+    def marker_ids(self) -> Collection[int]:
+        return self._markers.keys()
+
     def is_needed(self, rendered: str) -> bool:
         return self._has_look_alikes or self._mask in rendered
 

@@ -2,7 +2,8 @@
 
 from gateway.conversation import Dialogue, Prompt, RawPrompts
 from gateway.errors import GatewayError
-from gateway.preprocess.limits import check_token_ids
+from gateway.preprocess.limits import check_token_ids, too_long
+from gateway.preprocess.renderer import JinjaRenderer, Renderer
 from gateway.preprocess.template import ChatTemplate
 from gateway.tokenizer import Tokenizer
 
@@ -10,11 +11,15 @@ from gateway.tokenizer import Tokenizer
 class PromptBuilder:
     """One for each model. Safe to call from several threads."""
 
-    def __init__(self, tokenizer: Tokenizer, chat_template: str | None = None) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, chat_template: str | None = None, renderer: Renderer | None = None
+    ) -> None:
         self.tokenizer = tokenizer
-        has_template = chat_template or tokenizer.chat_template
-        self.template = ChatTemplate(tokenizer, chat_template) if has_template else None
+        if renderer is None and (chat_template or tokenizer.chat_template):
+            renderer = JinjaRenderer(tokenizer, chat_template)
+        self.template = ChatTemplate(tokenizer, renderer) if renderer else None
         self._vocab_size = len(tokenizer)
+        self._longest_token = max(map(len, tokenizer.get_vocab()))
         self._adds_bos = self._encode("", add_special_tokens=True)[:1] == [tokenizer.bos_token_id]
 
     def build(self, source: Dialogue | RawPrompts) -> list[Prompt]:
@@ -27,6 +32,16 @@ class PromptBuilder:
             for prompt in source.prompts
         ]
 
+    def check_length(self, source: Dialogue | RawPrompts, window: int, param: str) -> None:
+        """Refuses, without the seconds and gigabytes of tokenizing it, text that no tokenizing could fit."""
+        if isinstance(source, Dialogue):
+            texts = [message.text for message in source.messages if message.role != "assistant"]
+            length = sum(len(text.strip()) for text in texts)  # a template may trim, and drop old reasoning
+        else:
+            length = max(map(len, source.prompts))
+        if (fewest := length // self._longest_token) > window:
+            raise too_long(window, f"at least {fewest}", param)
+
     def decode(self, token_ids: list[int], param: str) -> str:
         check_token_ids(token_ids, self._vocab_size, param)
         return str(self.tokenizer.backend_tokenizer.decode(token_ids, skip_special_tokens=False))
@@ -36,6 +51,8 @@ class PromptBuilder:
             message = "This model has no chat template. Use /v1/completions, or set `chat_template` in its config."
             raise GatewayError(message, 400, "no_chat_template", "messages")
         rendered, guard = self.template.render(dialogue), self.template.guard
+        if isinstance(rendered, list):
+            return Prompt(self.decode(rendered, "messages"), rendered)
         if guard.is_needed(rendered):
             return Prompt(guard.unmask(rendered), guard.encode(rendered))
         return Prompt(rendered, self._encode(rendered, add_special_tokens=False))

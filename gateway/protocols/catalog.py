@@ -1,17 +1,32 @@
-"""What the gateway says of its models: OpenAI's model list and llama.cpp's `/props`."""
+"""What the gateway says of its models: each protocol's list, and llama.cpp's `/props`."""
 
-from collections.abc import Iterable
-from typing import Any
+from datetime import UTC, datetime
+from typing import Any, Literal
 
 from gateway.preprocess.limits import ModelFacts
 
+Json = dict[str, Any]
+Style = Literal["openai", "anthropic", "gemini"]
 
-def model_body(name: str, created: int) -> dict[str, Any]:
+
+def model_body(style: Style, name: str, created: int, facts: ModelFacts | None) -> Json:
+    window = facts.window if facts else None
+    if style == "anthropic":
+        created_at = datetime.fromtimestamp(created, UTC).isoformat()
+        head = {"id": name, "type": "model", "display_name": name, "created_at": created_at, "lifecycle": "active"}
+        return head | {"max_input_tokens": window, "max_tokens": window}
+    if style == "gemini":
+        limits = {"inputTokenLimit": window, "outputTokenLimit": window} if window else {}
+        methods = ["generateContent", "streamGenerateContent", "countTokens"]
+        return {"name": f"models/{name}", "displayName": name, "supportedGenerationMethods": methods, **limits}
     return {"id": name, "object": "model", "created": created, "owned_by": "raygate"}
 
 
-def model_list_body(names: Iterable[str], created: int) -> dict[str, Any]:
-    return {"object": "list", "data": [model_body(name, created) for name in names]}
+def model_list_body(style: Style, models: list[Json]) -> Json:
+    if style == "anthropic":
+        first, last = (models[0]["id"], models[-1]["id"]) if models else (None, None)
+        return {"data": models, "has_more": False, "first_id": first, "last_id": last}
+    return {"models": models} if style == "gemini" else {"object": "list", "data": models}
 
 
 def props_body(name: str, facts: ModelFacts, replicas: int, chat_template: str) -> dict[str, Any]:

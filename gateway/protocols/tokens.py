@@ -6,8 +6,8 @@ from pydantic import AliasChoices, Field, StrictInt
 
 from gateway.conversation import Dialogue, RawPrompts
 from gateway.errors import invalid
+from gateway.protocols.fields import ModelName, refuse_unsupported
 from gateway.protocols.openai.messages import DialogueFields
-from gateway.protocols.openai.options import ModelName, refuse_unsupported
 from gateway.protocols.wire import WireModel
 
 _UNSUPPORTED = {

@@ -47,7 +47,7 @@ def parse_body(data: bytes) -> dict[str, Any]:
     return body
 
 
-def to_json(request: Mapping[str, Any]) -> bytes:
+def to_json(request: Any) -> bytes:
     """What a Python caller would have sent over HTTP."""
     try:
         return orjson.dumps(request, option=orjson.OPT_NON_STR_KEYS | orjson.OPT_SERIALIZE_NUMPY)
@@ -69,6 +69,11 @@ def json_line(value: Any) -> bytes:
 
 def sse(value: Any) -> bytes:
     return b"data: %b\n\n" % json_line(value)
+
+
+def typed_sse(value: dict[str, Any]) -> bytes:
+    """An event that is named after its `type`."""
+    return b"event: %b\ndata: %b\n\n" % (value["type"].encode(), json_line(value))
 
 
 def sse_values(events: bytes) -> Iterator[Any]:

@@ -5,18 +5,26 @@ from typing import Literal
 
 from gateway.conversation import ReplyPlan
 from gateway.errors import GatewayError
-from gateway.events import End, Event, Failure, Finish, Start, Text
+from gateway.events import Arguments, CallStart, End, Event, Failure, Finish, Reasoning, Start, Text
 
-Phase = Literal["new", "open", "finished", "closed"]
+Phase = Literal["new", "open", "calling", "finished", "closed"]
 
 # For each choice. End and Failure move all choices at once.
 NEXT: dict[tuple[Phase, type[Event]], Phase] = {
     ("new", Start): "open",
     ("open", Text): "open",
+    ("open", Reasoning): "open",
+    ("open", CallStart): "calling",
     ("open", Finish): "finished",
+    ("calling", Arguments): "calling",
+    ("calling", CallStart): "calling",
+    ("calling", Text): "open",
+    ("calling", Reasoning): "open",
+    ("calling", Finish): "finished",
     ("finished", End): "closed",
     ("new", Failure): "closed",
     ("open", Failure): "closed",
+    ("calling", Failure): "closed",
     ("finished", Failure): "closed",
 }
 

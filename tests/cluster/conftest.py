@@ -1,14 +1,18 @@
-"""One `make serve` for all of these tests: a real model, a tiny one on real vLLM, and a scripted engine."""
+"""One `make serve` for all of these tests: a real model, two tiny ones on real vLLM, and two scripted engines."""
 
 import copy
 
+import anthropic
 import httpx
 import openai
 import pytest
 import ray
+from google import genai
 from ray import serve
 
-from tests.support.server import Server, eventually, serve_config
+from tests.support.families import new_tokenizer
+from tests.support.families import template as family_template
+from tests.support.server import SERVE_YAML, Server, eventually, serve_config
 from tests.support.tiny_model import SMOL, write_tiny_model
 
 SECOND_END_TOKEN = 5091
@@ -20,8 +24,13 @@ def server(tmp_path_factory):
     tiny = write_tiny_model(folder / "tiny", eos_token_id=[2, SECOND_END_TOKEN], do_sample=True, top_k=1)
     template = folder / "plain.jinja"
     template.write_text("{% for message in messages %}{{ message.content }}{% endfor %}")
+    thinker = write_tiny_model(folder / "thinker", new_tokenizer(family_template("qwen3_coder", "qwen3")))
+    new_tokenizer(family_template("hermes", "qwen3")).save_pretrained(folder / "agent")
+    (folder / "agent/config.json").write_text("{}")
     models = [
-        {"name": "chat", "source": SMOL},
+        *SERVE_YAML["applications"][0]["args"]["models"],
+        {"name": "thinker", "source": thinker, "engine": {"max_model_len": 2048, "max_num_seqs": 8}},
+        {"name": "scripted-agent", "source": str(folder / "agent"), "engine": {"max_model_len": 4096}},
         {"name": "org/tiny", "source": tiny, "engine": {"max_model_len": 4096, "max_num_seqs": 32}},
         {"name": "scripted", "source": SMOL, "chat_template": str(template), "engine": {"max_model_len": 10**7}},
     ]
@@ -50,6 +59,18 @@ def http(server):
 @pytest.fixture
 def sdk(server, http):
     with openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0, timeout=120) as client:
+        yield client
+
+
+@pytest.fixture
+def claude(server, http):
+    with anthropic.Anthropic(base_url=server.url, api_key="unused", max_retries=0, timeout=120) as client:
+        yield client
+
+
+@pytest.fixture
+def gemini(server, http):
+    with genai.Client(api_key="unused", http_options={"base_url": server.url}) as client:
         yield client
 
 

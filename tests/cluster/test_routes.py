@@ -82,11 +82,13 @@ def test_errors_are_in_openais_envelope(http, method, path, body, status, code):
     assert (response.status_code, error["code"], set(error)) == (status, code, {"message", "type", "param", "code"})
 
 
-def test_tools_are_refused_unless_they_cannot_be_called(sdk):
+def test_tools_for_a_model_that_cannot_use_them_name_the_settings(sdk):
     request = {"model": "tiny", "messages": user("Hi"), "tools": [{"type": "function", "function": {"name": "f"}}]}
     with pytest.raises(openai.BadRequestError) as raised:
         sdk.chat.completions.create(**request)
     assert raised.value.param == "tools"
+    assert "`chat_template`" in raised.value.message
+    assert "`tool_parser`" in raised.value.message
     assert sdk.chat.completions.create(**request, tool_choice="none", max_tokens=1).usage.completion_tokens == 1
 
 

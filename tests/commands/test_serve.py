@@ -24,7 +24,7 @@ from tests.support.tiny_model import SMOL
 @pytest.fixture
 def start(tmp_path):
     servers = []
-    yield lambda config: servers.append(Server(config, tmp_path)) or servers[0]
+    yield lambda config: servers.append(Server(config, tmp_path)) or servers[-1]
     for server in servers:
         server.interrupt()
 
@@ -33,7 +33,7 @@ def survivors(processes):
     return [each.cmdline() for each in processes if each.is_running() and each.status() != "zombie"]
 
 
-def test_the_default_file_serves_its_own_curl_command_and_leaves_nothing(start):
+def test_the_default_file_serves_its_own_curl_command_and_leaves_only_its_stored_responses(start):
     server = start(serve_config()).wait_until_ready()
     assert f"Starting chat ({SMOL})" in server.output
     server.wait_for(lambda: "curl" in server.output)
@@ -41,6 +41,8 @@ def test_the_default_file_serves_its_own_curl_command_and_leaves_nothing(start):
         subprocess.check_output(re.search(r"curl .*", server.output)[0] + " -s --noproxy '*'", shell=True)
     )
     assert reply["choices"][0]["message"]["content"].strip()
+    request = {"model": "chat", "input": "Hi", "max_output_tokens": 2}
+    stored = httpx.post(f"{server.url}/v1/responses", json=request, trust_env=False, timeout=60).json()
     processes = server.tree()
     (raylet,) = [each for each in processes if each.name() == "raylet"]
     environment = raylet.environ()
@@ -51,6 +53,10 @@ def test_the_default_file_serves_its_own_curl_command_and_leaves_nothing(start):
     server.interrupt()
     assert survivors(processes) == []
     assert "Traceback" not in server.output
+
+    # With no models, the gateway starts at once and still has the store.
+    again = start(serve_config(args={}, deployments=[])).wait_until_ready()
+    assert httpx.get(f"{again.url}/v1/responses/{stored['id']}", trust_env=False).json() == stored
 
 
 def test_an_engine_that_cannot_start_is_explained_once(start):
@@ -64,6 +70,13 @@ def test_an_engine_that_cannot_start_is_explained_once(start):
     assert "KV cache" in error
     assert "Traceback" not in server.output
     assert survivors(processes) == []
+
+
+def test_a_model_that_wants_more_gpus_than_the_machine_has_is_explained(start):
+    model = {"name": "chat", "source": SMOL, "device": "gpu", "engine": {"tensor_parallel_size": 64}}
+    server = start(serve_config(args={"models": [model]}))
+    assert server.process.wait(300) != 0
+    assert "model 'chat': device: it needs 64 GPU" in server.output
 
 
 def test_with_the_hub_out_of_reach_the_cache_serves():

@@ -1,5 +1,4 @@
 import json
-import math
 
 import pytest
 from hypothesis import assume, given
@@ -10,22 +9,11 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from gateway import EngineChunk, GatewayError, Postprocessor, TokenScore
 from gateway.postprocess.stops import StopScanner
 from gateway.postprocess.vocabulary import Vocabulary
-from tests.support.replies import choices_of, events_of, reasons_of, text_of, user
+from tests.support.replies import choices_of, chunks_of, events_of, reasons_of, text_of, user
 from tests.support.tokenizers import preprocessor_of, tokenizer_of_kind
 
 END = 2
 cuts = st.lists(st.integers(1, 5), min_size=1, max_size=6)
-
-
-def chunks_of(token_ids, sizes=(1,), reason="length", choice=0, scored=False):
-    chunks, start = [], 0
-    while start < len(token_ids):
-        ids = token_ids[start : start + sizes[len(chunks) % len(sizes)]]
-        logprobs = [TokenScore(-1.0, [(each, -1.0), (100, -math.inf)]) for each in ids] if scored else None
-        chunks.append(EngineChunk(ids, choice, logprobs=logprobs))
-        start += len(ids)
-    chunks[-1].finish_reason = reason
-    return chunks
 
 
 def start(preprocessor, **fields):
@@ -86,6 +74,7 @@ def test_usage_comes_alone_in_the_last_chunk(preprocessor, smol):
         "completion_tokens": 3,
         "total_tokens": 34,
         "prompt_tokens_details": {"cached_tokens": 16},
+        "completion_tokens_details": {"reasoning_tokens": 0},
     }
 
 

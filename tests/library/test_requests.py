@@ -1,6 +1,7 @@
 import contextlib
 import itertools
 import pickle
+import re
 
 import pytest
 from hypothesis import given, settings
@@ -9,7 +10,7 @@ from msgspec import msgpack
 
 from gateway import GatewayError
 from gateway.conversation import ReplyPlan, Sampling
-from gateway.events import End, Failure, Finish, Start, Text, Usage
+from gateway.events import Arguments, CallStart, End, Failure, Finish, Reasoning, Start, Text, Usage
 from gateway.preprocess.limits import ModelFacts, check_fit, settle_sampling
 from gateway.protocols import PROTOCOLS
 from gateway.protocols.openai.chat import ChatRequest
@@ -162,14 +163,13 @@ def test_error_survives_pickling():
 @pytest.mark.parametrize("protocol", list(PROTOCOLS))
 def test_writer_accepts_only_legal_orders(protocol):
     events = {"s": Start(0), "t": Text(0, "a"), "f": Finish(0, "stop"), "e": End(Usage(1, 0, 1))}
+    events |= {"r": Reasoning(0, "a"), "c": CallStart(0, 0, "1", "f"), "a": Arguments(0, 0, "{}")}
     events["x"] = Failure(GatewayError("no"))
-    accepted = set()
+    legal = re.compile(r"x|s(t|r|ca*)*(x|f[ex]?)?")
     for letters in itertools.product(events, repeat=4):
-        writer = PROTOCOLS[protocol].stream_writer(ReplyPlan(protocol, "1", 0, "m", [1]))
+        writer, accepted = PROTOCOLS[protocol].stream_writer(ReplyPlan(protocol, "1", 0, "m", [1])), 0
         with contextlib.suppress(GatewayError):
-            for count, letter in enumerate(letters, 1):
+            for letter in letters:
                 writer.write(events[letter])
-                accepted.add("".join(letters[:count]))
-    endings = {order for order in accepted if order[-1] in "ex"}
-    assert endings == {"x", "sx", "stx", "sttx", "sfx", "stfx", "sfe", "stfe"}
-    assert accepted - endings == {"s", "st", "stt", "sttt", "sf", "stf", "sttf"}
+                accepted += 1
+        assert accepted == sum(bool(legal.fullmatch("".join(letters[:count]))) for count in range(1, 5))

@@ -18,7 +18,8 @@ _START = "SCRIPT:"
 
 def script(say="", *, group=1, wait_s=0, pace_s=0, repeat=1, then="stop"):
     """`then` is stop, hang, raise, error (vLLM's finish reason) or die."""
-    return _START + json.dumps([say, group, wait_s, pace_s, repeat, then])
+    # Escaped, so that markers in what it will say are not in the prompt.
+    return _START + json.dumps([say, group, wait_s, pace_s, repeat, then]).replace("<", "\\u003c")
 
 
 class ScriptedLLM:
@@ -40,9 +41,12 @@ class ScriptedLLM:
     def shutdown(self):
         self.errored = True
 
-    async def generate(self, prompt, params, request_id):
-        text = self._tokenizer.decode(prompt["prompt_token_ids"][-4096:])
-        (say, group, wait_s, pace_s, repeat, then), _ = json.JSONDecoder().raw_decode(text.rpartition(_START)[2])
+    def _script_in(self, token_ids):
+        text = self._tokenizer.decode(token_ids[-4096:])
+        return json.JSONDecoder().raw_decode(text.rpartition(_START)[2])[0]
+
+    async def generate(self, prompt, params, request_id, **_):
+        say, group, wait_s, pace_s, repeat, then = self._script_in(prompt["prompt_token_ids"])
         tokens = self._tokenizer.encode(say, add_special_tokens=False) * repeat
         tokens += [self._tokenizer.eos_token_id] if then == "stop" else []
         reason = "length" if len(tokens) > params.max_tokens else "stop" if then == "stop" else None

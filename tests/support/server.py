@@ -84,7 +84,9 @@ class Server(Process):
         self.path = Path(folder, "serve.yaml")
         self.path.write_text(yaml.safe_dump(config))
         self.url = f"http://127.0.0.1:{config['http_options']['port']}"
-        super().__init__(["make", "--silent", "serve", f"CONFIG={self.path}"], Path(folder, "serve.log"))
+        self.data_home = Path(folder, "data")  # keeps stored responses out of the user's folder
+        command = ["make", "--silent", "serve", f"CONFIG={self.path}"]
+        super().__init__(command, Path(folder, "serve.log"), {"XDG_DATA_HOME": str(self.data_home)})
 
     def wait_until_ready(self):
         self.wait_for(lambda: "raygate is ready" in self.output)

@@ -5,13 +5,13 @@ from pathlib import Path
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def write_tiny_model(folder, **generation_config):
+def write_tiny_model(folder, tokenizer=None, **generation_config):
     import torch
     from transformers import AutoTokenizer, GenerationConfig, LlamaConfig, LlamaForCausalLM
     from transformers.utils import logging
 
     logging.disable_progress_bar()
-    tokenizer = AutoTokenizer.from_pretrained(SMOL)
+    tokenizer = tokenizer or AutoTokenizer.from_pretrained(SMOL)
     config = LlamaConfig(
         vocab_size=len(tokenizer),
         hidden_size=64,

@@ -20,6 +20,7 @@ from deployments.link.messages import FRAME_VERSION, Entry, Hello, Step, Stop, W
 from gateway import EngineChunk, GatewayError
 from gateway.config import LiveConfig
 from gateway.conversation import Delivery, ReplyPlan
+from gateway.formats.families import ModelFormat
 from tests.support.replies import events_of, reasons_of, text_of
 from tests.support.tokenizers import tokenizer_of_kind
 
@@ -53,7 +54,9 @@ class Rig:
 @contextlib.asynccontextmanager
 async def rig():
     made, connected = Rig(), asyncio.Future()
-    made.adapter = StreamAdapter({"m": AdapterModel(TOKENIZER.backend_tokenizer.to_str(), "print")})
+    made.adapter = StreamAdapter(
+        {"m": AdapterModel(TOKENIZER.backend_tokenizer.to_str(), "print", None, ModelFormat())}
+    )
     with tempfile.TemporaryDirectory() as folder:
         server = await asyncio.start_unix_server(lambda *ends: connected.set_result(Channel(*ends)), f"{folder}/s")
         address = await made.adapter.start(f"{folder}/s", "127.0.0.1")
@@ -71,7 +74,7 @@ async def read_all(inbox):
     data = await inbox.take()
     while not inbox.has_ended:
         data += await inbox.take()
-    return data.decode()
+    return (data + inbox.failure).decode()
 
 
 def tea(stream, offset, reason=None, attempt=0, choice=0):

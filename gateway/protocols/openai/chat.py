@@ -2,15 +2,15 @@
 
 from typing import Any
 
-from pydantic import Field
-
 from gateway.conversation import Conversation, ReplyPlan
-from gateway.errors import invalid, unsupported
-from gateway.events import Finish, Logprob, Start, Text, Usage
-from gateway.protocols.base import WholeChoice
+from gateway.errors import invalid
+from gateway.events import Arguments, CallStart, ChoiceEvent, Finish, Logprob, Reasoning, Start, Text, Usage
+from gateway.protocols.fields import OutputLimit, TopLogprobs, refuse_unsupported
+from gateway.protocols.openai.logprobs import token_scores
 from gateway.protocols.openai.messages import DialogueFields
-from gateway.protocols.openai.options import MAX_TOP_LOGPROBS, UNSUPPORTED, Options, refuse_unsupported
+from gateway.protocols.openai.options import UNSUPPORTED, Options
 from gateway.protocols.openai.stream import ChunkStream, envelope, usage_body
+from gateway.protocols.parts import WholeChoice
 
 _UNSUPPORTED = UNSUPPORTED | {
     "add_special_tokens": (False,),
@@ -22,18 +22,16 @@ _UNSUPPORTED = UNSUPPORTED | {
     "functions": ([],),
     "modalities": (["text"], []),
     "moderation": (),
-    "reasoning_effort": ("none",),
     "verbosity": ("medium",),
     "web_search_options": (),
 }
 
 
 class ChatRequest(Options, DialogueFields):
-    max_tokens: int | None = Field(None, ge=1, lt=2**63)
-    max_completion_tokens: int | None = Field(None, ge=1, lt=2**63)
+    max_tokens: OutputLimit | None = None
+    max_completion_tokens: OutputLimit | None = None
     logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
-    tool_choice: Any = "auto"
+    top_logprobs: TopLogprobs = 0
 
 
 def read(body: dict[str, Any]) -> Conversation:
@@ -41,39 +39,50 @@ def read(body: dict[str, Any]) -> Conversation:
     request = ChatRequest.read(body)
     if request.top_logprobs and not request.logprobs:
         raise invalid("top_logprobs", "it needs 'logprobs' to be true")
-    if request.tool_choice not in ("auto", "none"):
-        raise unsupported("tool_choice", "A tool call cannot be forced.")
     return request.conversation(
         request.dialogue(),
         max_tokens=request.max_completion_tokens or request.max_tokens,
         logprobs=request.top_logprobs if request.logprobs else None,
-        may_call_tools=bool(request.tools) and request.tool_choice != "none",
     )
 
 
-def _scored(token: bytes, logprob: float | None) -> dict[str, Any]:
-    return {"token": token.decode(errors="backslashreplace"), "logprob": logprob, "bytes": list(token)}
-
-
 def _logprobs_body(logprobs: list[Logprob] | None) -> dict[str, Any] | None:
-    if not logprobs:
-        return None
-    content = [
-        _scored(each.token, each.logprob) | {"top_logprobs": [_scored(*other) for other in each.top]}
-        for each in logprobs
-    ]
-    return {"content": content, "refusal": None}
+    return {"content": token_scores(logprobs), "refusal": None} if logprobs else None
+
+
+def _reasoning_fields(text: str) -> dict[str, Any]:
+    """OpenAI has no field for it. Clients read one or the other of these."""
+    return {"reasoning": text, "reasoning_content": text}
+
+
+def _call_fields(call: CallStart) -> tuple[str, str]:
+    return ("custom", "input") if call.kind == "free_text" else ("function", "arguments")
+
+
+def _call_body(call: CallStart, text: str) -> dict[str, Any]:
+    kind, field = _call_fields(call)
+    return {"id": call.id, "type": kind, kind: {"name": call.name, field: text}}
 
 
 class ChatStream(ChunkStream):
     def __init__(self, plan: ReplyPlan) -> None:
         super().__init__(plan, envelope(plan, "chatcmpl", "chat.completion.chunk"))
+        self._open_calls: dict[int, CallStart] = {}
 
-    def _choice(self, event: Start | Text | Finish) -> dict[str, Any]:
-        delta, logprobs, reason = {}, None, None
+    def _choice(self, event: ChoiceEvent) -> dict[str, Any]:
+        delta: dict[str, Any] = {}
+        logprobs, reason = None, None
         match event:
             case Text():
                 delta, logprobs = {"content": event.text}, _logprobs_body(event.logprobs)
+            case Reasoning():
+                delta = _reasoning_fields(event.text)
+            case Arguments():
+                kind, field = _call_fields(self._open_calls[event.choice])
+                delta = {"tool_calls": [{"index": event.index, kind: {field: event.text}}]}
+            case CallStart():
+                self._open_calls[event.choice] = event
+                delta = {"tool_calls": [{"index": event.index} | _call_body(event, "")]}
             case Start():
                 delta = {"role": "assistant", "content": ""}
             case Finish():
@@ -81,11 +90,19 @@ class ChatStream(ChunkStream):
         return {"index": event.choice, "delta": delta, "logprobs": logprobs, "finish_reason": reason}
 
 
+def _message(choice: WholeChoice) -> dict[str, Any]:
+    text, reasoning = choice.joined("text"), choice.joined("reasoning")
+    message: dict[str, Any] = {"role": "assistant", "content": text, "refusal": None}
+    if calls := [_call_body(part.call, part.text) for part in choice.parts if part.call]:
+        message |= {"content": text or None, "tool_calls": calls}
+    return message | _reasoning_fields(reasoning) if reasoning else message
+
+
 def whole_body(plan: ReplyPlan, choices: list[WholeChoice], usage: Usage) -> dict[str, Any]:
     bodies = [
         {
             "index": index,
-            "message": {"role": "assistant", "content": choice.text, "refusal": None},
+            "message": _message(choice),
             "logprobs": _logprobs_body(choice.logprobs),
             "finish_reason": choice.reason,
         }

@@ -2,21 +2,15 @@
 
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, PlainValidator
+from pydantic import BeforeValidator, PlainValidator
 
 from gateway.conversation import Conversation, RawPrompts, ReplyPlan
 from gateway.errors import invalid
-from gateway.events import Finish, FinishReason, Logprob, Start, Text, Usage
-from gateway.protocols.base import WholeChoice
-from gateway.protocols.openai.options import (
-    MAX_CHOICES,
-    MAX_TOP_LOGPROBS,
-    UNSUPPORTED,
-    Count,
-    Options,
-    refuse_unsupported,
-)
+from gateway.events import ChoiceEvent, Finish, FinishReason, Logprob, Text, Usage
+from gateway.protocols.fields import Count, TopLogprobs, refuse_unsupported
+from gateway.protocols.openai.options import MAX_CHOICES, UNSUPPORTED, Options
 from gateway.protocols.openai.stream import ChunkStream, envelope, usage_body
+from gateway.protocols.parts import WholeChoice
 
 _UNSUPPORTED = UNSUPPORTED | {"suffix": ("",)}
 
@@ -40,9 +34,7 @@ def _false_as_absent(logprobs: Any) -> Any:
 class CompletionRequest(Options):
     prompt: Annotated[list[str] | list[list[int]], PlainValidator(_as_batch)]
     max_tokens: Count = 16
-    logprobs: Annotated[Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] | None, BeforeValidator(_false_as_absent)] = (
-        None
-    )
+    logprobs: Annotated[TopLogprobs | None, BeforeValidator(_false_as_absent)] = None
     echo: bool = False
     add_special_tokens: bool = True
 
@@ -87,7 +79,7 @@ class CompletionStream(ChunkStream):
     def __init__(self, plan: ReplyPlan) -> None:
         super().__init__(plan, envelope(plan, "cmpl", "text_completion"))
 
-    def _choice(self, event: Start | Text | Finish) -> dict[str, Any] | None:
+    def _choice(self, event: ChoiceEvent) -> dict[str, Any] | None:
         match event:
             case Text():
                 return _choice_body(event.choice, event.text, event.logprobs, None)
@@ -97,5 +89,7 @@ class CompletionStream(ChunkStream):
 
 
 def whole_body(plan: ReplyPlan, choices: list[WholeChoice], usage: Usage) -> dict[str, Any]:
-    bodies = [_choice_body(index, each.text, each.logprobs, each.reason) for index, each in enumerate(choices)]
+    bodies = [
+        _choice_body(index, each.joined("text"), each.logprobs, each.reason) for index, each in enumerate(choices)
+    ]
     return envelope(plan, "cmpl", "text_completion") | {"choices": bodies, "usage": usage_body(usage)}

@@ -7,9 +7,8 @@ from pydantic import Field, Json
 
 from gateway.conversation import Constraint
 from gateway.errors import invalid, unsupported
-from gateway.protocols.wire import WireModel, to_json
-
-_ANY_OBJECT = Constraint("json_schema", '{"type":"object"}')
+from gateway.protocols.fields import ANY_OBJECT, schema_constraint
+from gateway.protocols.wire import WireModel
 
 
 class JsonSchemaFormat(WireModel):
@@ -29,16 +28,12 @@ class StructuredOutputs(WireModel, extra="allow"):
     grammar: str | None = Field(None, min_length=1)
 
 
-def _schema(schema: dict[str, Any]) -> Constraint:
-    return Constraint("json_schema", to_json(schema).decode())
-
-
 def _from_response_format(given: ResponseFormat) -> list[Constraint]:
     if given.type != "json_schema":
-        return [_ANY_OBJECT] if given.type == "json_object" else []
+        return [ANY_OBJECT] if given.type == "json_object" else []
     if given.json_schema is None:
         raise invalid("response_format.json_schema", "it is required")
-    return [_schema(given.json_schema.body)]
+    return [schema_constraint(given.json_schema.body)]
 
 
 def _from_structured_outputs(given: StructuredOutputs) -> list[Constraint]:
@@ -46,8 +41,8 @@ def _from_structured_outputs(given: StructuredOutputs) -> list[Constraint]:
         if value:
             raise unsupported(f"structured_outputs.{name}")
     constraints = [
-        given.json_schema is not None and _schema(given.json_schema),
-        given.json_object and _ANY_OBJECT,
+        given.json_schema is not None and schema_constraint(given.json_schema),
+        given.json_object and ANY_OBJECT,
         given.regex and Constraint("regex", given.regex),
         given.choice and Constraint("choice", orjson.dumps(given.choice).decode()),
         given.grammar and Constraint("grammar", given.grammar),

@@ -11,5 +11,5 @@ def error_body(error: GatewayError) -> dict[str, Any]:
     return {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
 
 
-def failure_event(error: GatewayError) -> bytes:
+def failure_event(error: GatewayError, *_: object) -> bytes:
     return sse(error_body(error)) + DONE

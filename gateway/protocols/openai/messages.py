@@ -4,20 +4,17 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field
 
-from gateway.conversation import Dialogue, Message, Role, Tool, ToolCall
-from gateway.errors import invalid, unsupported
-from gateway.protocols.wire import WireModel, to_json
-
-
-def _as_parts(content: Any) -> Any:
-    parts = content if isinstance(content, list) else [content]
-    if not all(isinstance(part, str | dict) for part in parts):
-        raise ValueError("it should be a string or a list of parts")
-    return [{"text": part} if isinstance(part, str) else part for part in parts]
-
-
-def _as_json_text(arguments: Any) -> Any:
-    return to_json(arguments).decode() if isinstance(arguments, dict) else arguments
+from gateway.conversation import Dialogue, Message, Role, Tool, ToolCall, ToolChoice
+from gateway.errors import invalid
+from gateway.protocols.fields import Effort, as_parts, only_text, template_variables
+from gateway.protocols.tools import (
+    FreeTextFormat,
+    JsonText,
+    choose_tools,
+    free_text_arguments,
+    free_text_tool,
+)
+from gateway.protocols.wire import WireModel
 
 
 class Part(WireModel):
@@ -25,19 +22,37 @@ class Part(WireModel):
     text: str | None = Field(None, validation_alias=AliasChoices("text", "refusal"))
 
 
-class CalledFunction(WireModel):
+Parts = Annotated[list[Part], BeforeValidator(as_parts)]
+
+
+def text_of(parts: list[Part], param: str) -> str:
+    for index, part in enumerate(parts):
+        if part.type not in ("text", "input_text", "output_text", "refusal", "reasoning_text", "summary_text"):
+            raise only_text(f"{param}[{index}]", part.type)
+        if part.text is None:
+            raise invalid(f"{param}[{index}].text", "it is required")
+    return "\n".join(part.text or "" for part in parts)
+
+
+class Called(WireModel):
     name: str
-    arguments: Annotated[str, BeforeValidator(_as_json_text)] = "{}"
+    arguments: JsonText = "{}"
+    input: str | None = None
 
 
 class WireToolCall(WireModel):
     id: str = ""
-    function: CalledFunction
+    function: Called = Field(validation_alias=AliasChoices("function", "custom"))
+
+    def neutral(self) -> ToolCall:
+        called = self.function
+        arguments = called.arguments if called.input is None else free_text_arguments(called.input)
+        return ToolCall(self.id, called.name, arguments)
 
 
 class WireMessage(WireModel):
     role: Role
-    content: Annotated[list[Part], BeforeValidator(_as_parts)] | None = None
+    content: Parts | None = None
     refusal: str = ""
     name: str | None = None
     reasoning: str | None = Field(None, validation_alias=AliasChoices("reasoning", "reasoning_content"))
@@ -47,43 +62,77 @@ class WireMessage(WireModel):
     def neutral(self, param: str) -> Message:
         if self.content is None and self.role != "assistant":
             raise invalid(f"{param}.content", "it is required")
-        texts = []
-        for index, part in enumerate(self.content or ()):
-            if part.type not in ("text", "input_text", "output_text", "refusal"):
-                raise unsupported(f"{param}.content[{index}]", f"Only text is read, not '{part.type[:40]}'.")
-            if part.text is None:
-                raise invalid(f"{param}.content[{index}].text", "it is required")
-            texts.append(part.text)
-        calls = tuple(ToolCall(call.id, call.function.name, call.function.arguments) for call in self.tool_calls)
-        text = "\n".join(texts) or self.refusal
-        return Message(self.role, text, self.name, self.reasoning, calls, self.tool_call_id)
+        text = text_of(self.content or [], f"{param}.content") or self.refusal
+        calls = tuple(call.neutral() for call in self.tool_calls)
+        return Message(self.role, text, self.name, self.reasoning or None, calls, self.tool_call_id)
 
 
-class Function(WireModel):
+class Definition(WireModel):
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None
+    strict: bool = False
+    format: FreeTextFormat | None = None
 
 
 class WireTool(WireModel):
-    type: Literal["function"] = "function"
-    function: Function
+    type: str = "function"
+    function: Definition | None = Field(None, validation_alias=AliasChoices("function", "custom"))
+
+    def neutral(self, param: str) -> Tool:
+        if (tool := self.function) is None:
+            raise invalid(f"{param}.{self.type}", "it is required")
+        if self.type == "custom":
+            return free_text_tool(tool.name, tool.description, tool.format)
+        return Tool(tool.name, tool.description, tool.parameters, tool.strict)
+
+
+class AllowedTools(WireModel):
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[WireTool]
+
+
+def _as_choice_object(choice: Any) -> Any:
+    return {"type": choice} if isinstance(choice, str) else choice
+
+
+class WireToolChoice(WireTool):
+    type: Literal["none", "auto", "required", "function", "custom", "allowed_tools"] = "function"
+    allowed_tools: AllowedTools | None = None
 
 
 class DialogueFields(WireModel):
     messages: list[WireMessage] = Field(min_length=1)
     tools: list[WireTool] = []
+    tool_choice: Annotated[WireToolChoice, BeforeValidator(_as_choice_object)] = WireToolChoice(type="auto")
+    parallel_tool_calls: bool = True
+    reasoning_effort: Effort | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
 
     def dialogue(self) -> Dialogue:
+        tools = _runnable(self.tools, "tools")
         return Dialogue(
             messages=[message.neutral(f"messages[{index}]") for index, message in enumerate(self.messages)],
-            tools=[Tool(t.function.name, t.function.description, t.function.parameters) for t in self.tools],
+            tools=tools,
             ending=self._ending(),
-            template_kwargs=self.chat_template_kwargs,
+            template_kwargs=template_variables(self.chat_template_kwargs, None, self.reasoning_effort),
+            tool_choice=self._choice(tools),
         )
+
+    def _choice(self, tools: list[Tool]) -> ToolChoice:
+        choice = self.tool_choice
+        match choice.type:
+            case "function" | "custom":
+                return choose_tools(tools, "required", [choice.neutral("tool_choice").name], parallel=False)
+            case "allowed_tools":
+                if (allowed := choice.allowed_tools) is None:
+                    raise invalid("tool_choice.allowed_tools", "it is required")
+                names = [tool.name for tool in _runnable(allowed.tools, "tool_choice.allowed_tools.tools")]
+                return choose_tools(tools, allowed.mode, names, self.parallel_tool_calls)
+            case mode:
+                return choose_tools(tools, mode, parallel=self.parallel_tool_calls)
 
     def _ending(self) -> Literal["new_turn", "continue", "none"]:
         if not self.continue_final_message:
@@ -93,3 +142,10 @@ class DialogueFields(WireModel):
         if self.messages[-1].role != "assistant":
             raise invalid("continue_final_message", "the last message must be the assistant's")
         return "continue"
+
+
+def _runnable(tools: list[WireTool], param: str) -> list[Tool]:
+    """Any other type is a hosted tool."""
+    return [
+        tool.neutral(f"{param}[{index}]") for index, tool in enumerate(tools) if tool.type in ("function", "custom")
+    ]

@@ -1,10 +1,10 @@
 """The chunk stream that Chat and Completions share."""
 
 from abc import abstractmethod
-from typing import Any, assert_never
+from typing import Any
 
 from gateway.conversation import ReplyPlan
-from gateway.events import End, Event, Failure, Finish, Start, Text, Usage
+from gateway.events import ChoiceEvent, End, Event, Failure, Usage
 from gateway.protocols.openai.errors import failure_event
 from gateway.protocols.wire import DONE, json_line, sse
 from gateway.protocols.writer import Writer
@@ -20,6 +20,7 @@ def usage_body(usage: Usage) -> dict[str, Any]:
         "completion_tokens": usage.output_tokens,
         "total_tokens": usage.prompt_tokens + usage.output_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
     }
 
 
@@ -34,16 +35,13 @@ class ChunkStream(Writer):
         return b": ping\n\n"
 
     def _encode(self, event: Event) -> list[bytes]:
-        match event:
-            case Text() | Start() | Finish():
-                choice = self._choice(event)
-                return [b"%b%b]}\n\n" % (self._opening, json_line(choice))] if choice else []
-            case End():
-                totals = self._head | {"choices": [], "usage": usage_body(event.usage)}
-                return [sse(totals), DONE] if self._plan.delivery.stream_usage else [DONE]
-            case Failure():
-                return [failure_event(event.error)]
-        assert_never(event)
+        if isinstance(event, End):
+            totals = self._head | {"choices": [], "usage": usage_body(event.usage)}
+            return [sse(totals), DONE] if self._plan.delivery.stream_usage else [DONE]
+        if isinstance(event, Failure):
+            return [failure_event(event.error)]
+        choice = self._choice(event)
+        return [b"%b%b]}\n\n" % (self._opening, json_line(choice))] if choice else []
 
     @abstractmethod
-    def _choice(self, event: Start | Text | Finish) -> dict[str, Any] | None: ...
+    def _choice(self, event: ChoiceEvent) -> dict[str, Any] | None: ...

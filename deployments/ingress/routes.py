@@ -1,0 +1,115 @@
+"""The table of HTTP routes."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Match, Route, Router, WebSocketRoute
+from starlette.types import Receive, Scope, Send
+
+from deployments.ingress.http import GenerationRoute, json_response, read_body, refusal, route, style_of
+from deployments.ingress.service import Service
+from gateway.errors import GatewayError, unsupported
+from gateway.protocols import PROTOCOLS
+from gateway.protocols.responses.items import no_compaction
+
+# Codex tries a WebSocket first. This status alone sends it straight on to POST.
+_NO_WEBSOCKET = GatewayError("Responses are not served over WebSocket. POST to this path.", 426, "upgrade_required")
+
+
+def http_app(service: Service) -> Router:
+    routes = [*_generation_routes(service), *_stored_routes(service), *_other_routes(service)]
+    no_websocket = WebSocketRoute("/{path:path}", _NoWebSocket())
+    # A bare router: each of a Starlette application's middlewares would run for every token.
+    return Router([*routes, no_websocket, Route("/{path:path}", _NoRoute(routes))])
+
+
+def _generation_routes(service: Service) -> Iterator[Route]:
+    async def count(protocol: str, request: Request) -> Any:
+        return await service.count_tokens(protocol, await read_body(request), request.path_params)
+
+    for name, protocol in PROTOCOLS.items():
+        for path, implied in protocol.routes.items():
+            yield Route(path, GenerationRoute(service, name, implied), methods=["POST"])
+        for path in protocol.count_paths:
+            yield route("POST", path, partial(count, name), name)
+
+
+def _stored_routes(service: Service) -> list[Route]:
+    async def retrieve(request: Request) -> Any:
+        if request.query_params.get("stream", "").lower() == "true":
+            raise unsupported("stream", "A stored response comes whole.")
+        return await service.stored.response(request.path_params["id"])
+
+    async def delete(request: Request) -> Any:
+        return await service.stored.delete(request.path_params["id"])
+
+    async def input_items(request: Request) -> Any:
+        return await service.stored.input_items(request.path_params["id"], dict(request.query_params))
+
+    async def refuse(error: GatewayError, request: Request) -> Response:
+        return refusal(error, request, "responses")
+
+    no_cancel = unsupported("background", "So no response can be cancelled: close its connection.")
+    return [
+        route("GET", "/v1/responses", partial(refuse, _NO_WEBSOCKET)),
+        route("POST", "/v1/responses/compact", partial(refuse, no_compaction("compact"))),
+        route("POST", "/v1/responses/{id}/cancel", partial(refuse, no_cancel)),
+        route("GET", "/v1/responses/{id}", retrieve, "responses"),
+        route("DELETE", "/v1/responses/{id}", delete, "responses"),
+        route("GET", "/v1/responses/{id}/input_items", input_items, "responses"),
+    ]
+
+
+def _other_routes(service: Service) -> list[Route]:
+    async def tokenize(request: Request) -> Any:
+        return await service.tokenize(await read_body(request))
+
+    async def detokenize(request: Request) -> Any:
+        return await service.detokenize(await read_body(request))
+
+    async def models(request: Request) -> Any:
+        name, style = request.path_params.get("name"), style_of(request)
+        return service.model(name, style) if name else service.models(style)
+
+    async def props(request: Request) -> Any:
+        return await service.props(request.query_params.get("model"))
+
+    async def health(_: Request) -> Response:
+        report = await service.health()
+        return json_response(report, 200 if report["status"] == "ok" else 503)
+
+    return [
+        *(
+            route("GET", f"/{version}/models{rest}", models)
+            for version in ("v1", "v1beta")
+            for rest in ("", "/{name:path}")
+        ),
+        route("POST", "/tokenize", tokenize),
+        route("POST", "/detokenize", detokenize),
+        route("GET", "/props", props),
+        route("GET", "/health", health),
+    ]
+
+
+class _NoWebSocket:
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await json_response(PROTOCOLS["responses"].error_body(_NO_WEBSOCKET), 426)(scope, receive, send)
+
+
+class _NoRoute:
+    def __init__(self, routes: list[Route]) -> None:
+        self._routes = routes
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        near = [each for each in self._routes if each.matches(scope)[0] is Match.PARTIAL]
+        allowed = ", ".join(sorted({method for each in near for method in each.methods or ()}))
+        problem = f"takes {allowed}, not {scope['method']}" if near else "is not a route of this gateway"
+        response = refusal(
+            GatewayError(f"{scope['path']} {problem}.", 405 if near else 404, "unknown_url"), Request(scope)
+        )
+        if near:
+            response.headers["allow"] = allowed
+        await response(scope, receive, send)

@@ -1,0 +1,64 @@
+"""The database, for an event loop that must not wait on it."""
+
+import asyncio
+import time
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from sqlalchemy.exc import SQLAlchemyError
+
+from deployments.log import logger
+from deployments.store.database import Database, NewerFormat
+from gateway.config import StoreConfig
+from gateway.errors import unavailable
+from gateway.protocols.responses.stored import Record
+
+Result = TypeVar("Result")
+
+_TIMEOUT_S = 10
+_SHUN_S = 2
+
+
+class Store:
+    """Each call raises a 503 if the database fails."""
+
+    def __init__(self, config: StoreConfig) -> None:
+        self.config = config
+        self._database = Database(config.url)
+        self.is_local = self._database.is_local
+        # Its own threads, so that a database that hangs cannot take those that tokenize.
+        self._threads = ThreadPoolExecutor(4, "store")
+        self.problem: str | None = None
+        self._failed_at = 0.0
+
+    @property
+    def has_just_failed(self) -> bool:
+        return self.problem is not None and time.monotonic() - self._failed_at < _SHUN_S
+
+    async def put(self, record: Record) -> None:
+        await self._run(lambda: self._database.put(record, self.config.ttl_s))
+
+    async def get(self, ids: Collection[str]) -> dict[str, Record]:
+        return await self._run(lambda: self._database.get(ids))
+
+    async def delete(self, id: str) -> bool:
+        return await self._run(lambda: self._database.delete(id))
+
+    async def delete_expired(self) -> None:
+        await self._run(self._database.delete_expired)
+
+    async def _run(self, work: Callable[[], Result]) -> Result:
+        try:
+            result = await asyncio.wait_for(asyncio.get_running_loop().run_in_executor(self._threads, work), _TIMEOUT_S)
+        except (SQLAlchemyError, OSError, NewerFormat) as error:
+            # Later lines can quote a row.
+            problem = str(getattr(error, "orig", None) or error).partition("\n")[0] or "it does not answer"
+            if problem != self.problem:
+                logger.error("The store of responses is down: %s", problem)
+            self.problem, self._failed_at = problem, time.monotonic()
+            raise unavailable("The store of responses is down. The log has the cause.", "store_unavailable") from None
+        if self.problem:
+            logger.info("The store of responses is up again.")
+            self.problem = None
+        return result

@@ -1,0 +1,1 @@
+"""How each model family writes calls and reasoning. The knowledge is vLLM's; the `vllm_` modules import it."""

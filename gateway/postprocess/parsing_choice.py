@@ -1,0 +1,71 @@
+"""One choice's tokens as events, where they may hold reasoning or calls."""
+
+from gateway.conversation import Parsing, ReplyPlan
+from gateway.events import Content, EngineChunk, Event, Finish, FinishReason, Text
+from gateway.postprocess.choice import ChoiceDecoder
+from gateway.postprocess.parsed import Parser
+from gateway.postprocess.splitter import Splitter
+from gateway.postprocess.vocabulary import Vocabulary
+
+
+class ParsingChoiceDecoder(ChoiceDecoder):
+    """Stop strings and logprobs concern only the text, so a stop string never cuts a thought or a call."""
+
+    def __init__(self, index: int, plan: ReplyPlan, vocabulary: Vocabulary, parsing: Parsing, parser: Parser) -> None:
+        super().__init__(index, plan, vocabulary)
+        self._splitter = Splitter(index, parsing, parser, f"call_{plan.id[:20]}{index:02x}")
+
+    def push(self, chunk: EngineChunk) -> list[Event]:
+        events = [] if self._started else self._start(chunk)
+        is_stopped = self._take_tokens(chunk, events)
+        if chunk.finish_reason and not is_stopped:
+            is_stopped = self._pass_on(self._splitter.finish(is_cut_off=chunk.finish_reason == "length"), events)
+        self.reasoning_tokens = self._splitter.reasoning_tokens
+        if is_stopped or chunk.finish_reason:
+            self._flush_stops(events)
+            reason: FinishReason = "stop"
+            if not is_stopped and chunk.finish_reason == "length":
+                reason = "length"
+            elif not is_stopped and self._splitter.calls.count:
+                reason = "tool_calls"
+            self.finished = True
+            events.append(Finish(self._index, reason, self._stops.matched if self._stops else None))
+        return events
+
+    def _take_tokens(self, chunk: EngineChunk, events: list[Event]) -> bool:
+        """Returns whether a stop string ended the choice."""
+        for place, token_id in enumerate(chunk.token_ids):
+            self.output_tokens += 1
+            if chunk.finish_reason == "stop" and place == len(chunk.token_ids) - 1:
+                break
+            is_marker = token_id in self._vocabulary.added_ids
+            if chunk.logprobs and not is_marker:
+                self._held_logprobs.append(self._logprob(token_id, chunk.logprobs[place], 0))
+            piece = self._utf8.decode(self._vocabulary[token_id])
+            if self._pass_on(self._splitter.push(token_id, piece, is_marker, token_id in self._hidden_ids), events):
+                return True
+        return False
+
+    def _pass_on(self, contents: list[Content], events: list[Event]) -> bool:
+        for content in contents:
+            if not isinstance(content, Text):
+                self._flush_stops(events)
+                self._held_logprobs = []
+                events.append(content)
+                continue
+            text = content.text
+            if self._stops:
+                text = self._stops.push(text, may_stop=self.output_tokens > self._plan.min_tokens)
+            self._send_text(text, events)
+            if self._stops and self._stops.matched:
+                return True
+        return False
+
+    def _flush_stops(self, events: list[Event]) -> None:
+        if self._stops:
+            self._send_text(self._stops.flush(), events)
+
+    def _send_text(self, text: str, events: list[Event]) -> None:
+        if text:
+            logprobs, self._held_logprobs = self._held_logprobs, []
+            events.append(Text(self._index, text, logprobs or None))

@@ -1,0 +1,134 @@
+"""Splits one choice's output into reasoning, text and calls.
+
+When the parser is fed depends only on the tokens, never on how they were grouped into chunks.
+"""
+
+from gateway.conversation import Parsing
+from gateway.errors import GatewayError
+from gateway.events import CallStart, Content, Reasoning, Text
+from gateway.postprocess.calls import Calls
+from gateway.postprocess.parsed import Parsed, Parser
+
+# Parsers rescan all that they have seen. Feeding them in batches that grow with it keeps the cost of a token level.
+_BATCH_SHARE_IN_CALLS = 32
+_BATCH_SHARE_IN_PROSE = 2048
+
+
+class _Trimmer:
+    """Holds back trailing whitespace, which may only be padding ahead of a marker."""
+
+    def __init__(self) -> None:
+        self.skips_leading = False
+        self.held = ""
+
+    def push(self, text: str) -> str:
+        text = text.lstrip() if self.skips_leading else text
+        body = text.rstrip()
+        if not body:
+            self.held += text
+            return ""
+        released, self.held, self.skips_leading = self.held + body, text[len(body) :], False
+        return released
+
+    def restart(self) -> None:
+        self.held, self.skips_leading = "", True
+
+
+class Splitter:
+    def __init__(self, choice: int, parsing: Parsing, parser: Parser, call_id_prefix: str) -> None:
+        self._choice = choice
+        self._parser = parser
+        self._may_call = bool(parsing.tools)
+        self._must_call = parsing.tool_choice.mode == "required"
+        self.calls = Calls(choice, parsing, call_id_prefix)
+        self._pieces: list[str] = []
+        self._token_ids: list[int] = []
+        self._is_after_reasoning = False
+        self._fed = 0
+        self._fed_at_last_prose = 0
+        self._parsed_text: list[str] = []
+        self._text_behind_call = ""
+        self._hidden: set[str] = set()
+        self._reasoning, self._text = _Trimmer(), _Trimmer()
+        self._reasoning.skips_leading = True
+        self._text.skips_leading = parsing.reasons
+        self.reasoning_tokens = 0
+
+    def push(self, token_id: int, piece: str, is_marker: bool, is_hidden: bool) -> list[Content]:
+        """Parsers want a marker token alone. One that `is_hidden` is kept out of the text."""
+        events = self._feed() if is_marker and self._fed < len(self._pieces) else []
+        if self._is_after_reasoning:  # a format that knows a call by its first character would miss it
+            piece = piece.lstrip()
+        if piece:
+            self._is_after_reasoning = piece == self._parser.reasoning_end and not (
+                self._parsed_text or self.calls.count
+            )
+        self._token_ids.append(token_id)
+        self._pieces.append(piece)
+        if is_hidden:
+            self._hidden.add(piece)
+        batch = max((self._fed - self._fed_at_last_prose) // _BATCH_SHARE_IN_CALLS, self._fed // _BATCH_SHARE_IN_PROSE)
+        if piece and (is_marker or len(self._pieces) - self._fed > batch):
+            events += self._feed(hides=piece if is_hidden else "")
+        return events
+
+    def finish(self, is_cut_off: bool) -> list[Content]:
+        """At a cut-off, what the parser holds is half a marker or a call, and it would close the call's JSON."""
+        events = self._feed(is_last=not is_cut_off)
+        if self._may_call and not is_cut_off:
+            events += self._unsent()
+        if self.calls.count:
+            return events + self._release_text_behind_call()
+        return [*events, Text(self._choice, self._text.held)] if self._text.held else events
+
+    def _feed(self, hides: str = "", is_last: bool = False) -> list[Content]:
+        start, self._fed = self._fed, len(self._pieces)
+        parsed = self._parser.feed("".join(self._pieces[start:]), self._token_ids[start:], is_last)
+        events: list[Content] = []
+        if parsed.reasoning:
+            self._fed_at_last_prose = self.reasoning_tokens = self._fed
+            if text := self._reasoning.push(parsed.reasoning.replace(hides, "")):
+                events.append(Reasoning(self._choice, text))
+        # In a forced reply, text is only a marker that the grammar let the model spell out and the parser missed.
+        if parsed.text and not self._must_call:
+            self._fed_at_last_prose = self._fed
+            self._parsed_text.append(parsed.text)
+            events += self._take_text(parsed.text.replace(hides, ""))
+        for piece in parsed.calls:
+            events += self._around_calls(self.calls.take(piece))
+        return events
+
+    def _take_text(self, text: str) -> list[Content]:
+        text = self._text.push(text)
+        if self.calls.count:
+            self._text_behind_call += text  # the open call may yet go on
+            return []
+        return [Text(self._choice, text)] if text else []
+
+    def _around_calls(self, call_events: list[Content]) -> list[Content]:
+        events: list[Content] = []
+        for event in call_events:
+            if isinstance(event, CallStart):
+                events += self._release_text_behind_call()
+                self._text.restart()
+            events.append(event)
+        return events
+
+    def _release_text_behind_call(self) -> list[Content]:
+        text, self._text_behind_call = self._text_behind_call, ""
+        return [Text(self._choice, text)] if text else []
+
+    def _unsent(self) -> list[Content]:
+        """A streaming parser may swallow text that only looked like a call, or a call's end."""
+        whole: Parsed = self._parser.read_whole("".join(self._pieces), self._token_ids)
+        if self.calls.count or (whole.calls and self._fed > self._fed_at_last_prose):
+            return self._around_calls(self.calls.complete(whole.calls))
+        if self._must_call:
+            raise GatewayError("The model ended its reply without the call that was forced.", 500, "engine_error")
+        sent = "".join(self._parsed_text)
+        if whole.calls or not whole.text.startswith(sent):
+            return []
+        rest = whole.text[len(sent) :]
+        for marker in self._hidden:
+            rest = rest.replace(marker, "")
+        return self._take_text(rest)

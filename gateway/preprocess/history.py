@@ -1,0 +1,127 @@
+"""Reshapes a history that a template would refuse, drop or move.
+
+Each change looks only at a message and those before it, so a longer history keeps the prompt's start, and its cache.
+"""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from gateway.conversation import Message, ToolCall
+
+_INSTRUCTIONS = ("system", "developer")
+
+
+@dataclass(frozen=True)
+class Abilities:
+    """The shapes of history that a template renders whole and in order."""
+
+    system: bool
+    two_systems: bool
+    late_system: bool
+    repeated_role: bool
+    assistant_first: bool
+    any_call_id: bool
+    parallel_calls: bool
+    text_beside_calls: bool
+    user_after_tool: bool
+
+
+def find_abilities(render: Callable[[list[Message]], str]) -> Abilities:
+    """`render` gives "" for a history that is refused."""
+
+    def shows(*messages: Message) -> bool:
+        prompt = render(list(messages))
+        places = [prompt.find(message.text) for message in messages if message.text]
+        return -1 not in places and places == sorted(places)
+
+    system, other_system = Message("system", "probea"), Message("system", "probeb")
+    user, other_user, answer = Message("user", "probec"), Message("user", "probed"), Message("assistant", "probee")
+
+    def exchange(*ids: str, text: str = "") -> list[Message]:
+        calls = tuple(ToolCall(id, "probe", "{}") for id in ids)
+        results = [Message("tool", f"result{id}", tool_call_id=id) for id in ids]
+        return [user, Message("assistant", text, tool_calls=calls), *results]
+
+    # Where even the plain shape fails, no reshaping would help.
+    has_turns, has_calls = shows(user, answer, other_user), shows(*exchange("aaaaaaaaa"))
+    return Abilities(
+        system=not has_turns or system.text in render([system, user]),
+        two_systems=not has_turns or shows(system, other_system, user),
+        late_system=not has_turns
+        or (shows(user, answer, system, other_user) and shows(user, answer, other_user, system)),
+        repeated_role=not has_turns or shows(user, other_user),
+        assistant_first=not has_turns or shows(answer, user),
+        any_call_id=not has_calls or shows(*exchange("a_1")),
+        parallel_calls=not has_calls or shows(*exchange("aaaaaaaaa", "bbbbbbbbb")),
+        text_beside_calls=not has_calls or bool(render(exchange("aaaaaaaaa", text="probef"))),
+        user_after_tool=not has_calls or shows(*exchange("aaaaaaaaa"), other_user),
+    )
+
+
+def reshape(messages: list[Message], can: Abilities) -> list[Message]:
+    shaped: list[Message] = []
+    joined: dict[int, list[str]] = {}
+    for message in _one_call_a_turn(messages) if not can.parallel_calls else messages:
+        is_opening = not shaped or shaped[-1].role in _INSTRUCTIONS
+        if message.role in _INSTRUCTIONS and not (can.system and (is_opening or can.late_system)):
+            message = replace(message, role="user")
+        if not can.any_call_id:
+            message = _with_short_ids(message)
+        if message.role == "assistant" and is_opening and not can.assistant_first:
+            shaped.append(Message("user", ""))
+        if shaped and _must_join(shaped[-1], message, can):
+            last = shaped[-1]
+            joined.setdefault(len(shaped) - 1, [last.text]).append(message.text)
+            shaped[-1] = replace(last, reasoning=last.reasoning or message.reasoning, tool_calls=message.tool_calls)
+        else:
+            shaped.append(message)
+    for place, texts in joined.items():
+        shaped[place] = replace(shaped[place], text="\n\n".join(filter(None, texts)))
+    if not can.text_beside_calls:
+        return [replace(message, text="") if message.tool_calls else message for message in shaped]
+    return shaped
+
+
+def _must_join(last: Message, message: Message, can: Abilities) -> bool:
+    if last.role in _INSTRUCTIONS and message.role in _INSTRUCTIONS:
+        return not can.two_systems
+    if last.role == "tool":
+        return message.role == "user" and not can.user_after_tool
+    return last.role == message.role and not last.tool_calls and not can.repeated_role
+
+
+def _with_short_ids(message: Message) -> Message:
+    """Mistral's models want nine letters or digits."""
+
+    def short(id: str) -> str:
+        return id if len(id) == 9 and id.isascii() and id.isalnum() else hashlib.sha256(id.encode()).hexdigest()[:9]
+
+    return replace(
+        message,
+        tool_calls=tuple(replace(call, id=short(call.id)) for call in message.tool_calls),
+        tool_call_id=short(message.tool_call_id or "") if message.role == "tool" else None,
+    )
+
+
+def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
+    """Parallel calls and their results, as if each call had waited for the result before it."""
+    waiting: list[ToolCall] = []
+    turn = Message("assistant", "")
+    for message in [*messages, None]:
+        if message and message.role == "tool" and waiting:
+            call = next((each for each in waiting if each.id == message.tool_call_id), waiting[0])
+            waiting.remove(call)
+            yield from (replace(turn, tool_calls=(call,)), message)
+            turn = Message("assistant", "")
+            continue
+        for call in waiting:
+            yield replace(turn, tool_calls=(call,))
+            turn = Message("assistant", "")
+        waiting = []
+        if message and len(message.tool_calls) > 1:
+            turn, waiting = message, list(message.tool_calls)
+        elif message:
+            yield message

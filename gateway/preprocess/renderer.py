@@ -1,0 +1,60 @@
+"""What turns messages into a prompt: a Jinja template, or code of vLLM's in its place."""
+
+import inspect
+from abc import ABC, abstractmethod
+from typing import Any, Literal
+
+from jinja2 import TemplateError, TemplateSyntaxError
+
+from gateway.errors import ConfigError
+from gateway.tokenizer import Tokenizer
+
+Json = dict[str, Any]
+Ending = Literal["new_turn", "continue", "none"]
+
+
+class Refused(Exception):
+    """The messages cannot be rendered. The reason is safe to show and to log."""
+
+
+class Renderer(ABC):
+    source = ""
+    reserved: frozenset[str] = frozenset()  # variables that are not the caller's to set
+    makes_ids = False
+
+    @abstractmethod
+    def render(self, messages: list[Json], tools: list[Json], ending: Ending, variables: Json) -> str | list[int]: ...
+
+
+def check_template_syntax(source: str) -> None:
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    try:
+        render_jinja_template([], chat_template=source)
+    except TemplateSyntaxError as error:
+        raise ConfigError(f"chat_template: line {error.lineno}: {error.message}") from None
+
+
+class JinjaRenderer(Renderer):
+    def __init__(self, tokenizer: Tokenizer, source: str | None) -> None:
+        self._tokenizer = tokenizer
+        self._override = source
+        self.source = tokenizer.get_chat_template(source)
+        check_template_syntax(self.source)
+        arguments = inspect.signature(tokenizer.apply_chat_template).parameters
+        self.reserved = frozenset({"messages", "conversations", "self", *tokenizer.special_tokens_map, *arguments})
+
+    def render(self, messages: list[Json], tools: list[Json], ending: Ending, variables: Json) -> str:
+        try:
+            prompt: str = self._tokenizer.apply_chat_template(
+                messages,
+                tools=tools or None,
+                chat_template=self._override,
+                add_generation_prompt=ending == "new_turn",
+                continue_final_message=ending == "continue",
+                tokenize=False,
+                **variables,
+            )
+        except TemplateError as error:
+            raise Refused(str(error)) from None
+        return prompt

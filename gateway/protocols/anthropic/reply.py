@@ -1,0 +1,93 @@
+"""Anthropic's replies, streamed and not, and its errors."""
+
+from typing import Any
+
+from gateway.conversation import ReplyPlan
+from gateway.errors import GatewayError
+from gateway.events import Arguments, Reasoning, Start, Text, Usage
+from gateway.protocols.parts import Part, PartWriter, WholeChoice
+from gateway.protocols.wire import typed_sse
+
+Json = dict[str, Any]
+
+_ERROR_TYPES = {404: "not_found_error", 413: "request_too_large"}
+_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+_DELTAS = {
+    "text": ("text_delta", "text"),
+    "reasoning": ("thinking_delta", "thinking"),
+    "call": ("input_json_delta", "partial_json"),
+}
+
+
+def error_body(error: GatewayError) -> Json:
+    kind = _ERROR_TYPES.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
+    kind = "overloaded_error" if error.code == "overloaded" else kind
+    return {"type": "error", "error": {"type": kind, "message": error.message}}
+
+
+def failure_event(error: GatewayError, *_: object) -> bytes:
+    return typed_sse(error_body(error))
+
+
+def _block(part: Part, is_opening: bool = False) -> Json:
+    if part.call:
+        arguments = {} if is_opening else part.arguments or {}
+        return {"type": "tool_use", "id": part.call.id, "name": part.call.name, "input": arguments}
+    text = "" if is_opening else part.text
+    return (
+        {"type": "text", "text": text}
+        if part.kind == "text"
+        else {"type": "thinking", "thinking": text, "signature": ""}
+    )
+
+
+def _usage(usage: Usage) -> Json:
+    return {
+        "input_tokens": usage.prompt_tokens - usage.cached_tokens,
+        "cache_creation_input_tokens": 0,
+        "cache_read_input_tokens": usage.cached_tokens,
+        "output_tokens": usage.output_tokens,
+    }
+
+
+def _stop(choice: WholeChoice) -> Json:
+    reason = "stop_sequence" if choice.stop_string else _STOP_REASONS[choice.reason]
+    return {"stop_reason": reason, "stop_sequence": choice.stop_string}
+
+
+def _message(plan: ReplyPlan, usage: Usage) -> Json:
+    head = {"id": f"msg_{plan.id}", "type": "message", "role": "assistant", "model": plan.model}
+    return head | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": _usage(usage)}
+
+
+def whole_body(plan: ReplyPlan, choices: list[WholeChoice], usage: Usage) -> Json:
+    (choice,) = choices
+    return _message(plan, usage) | {"content": [_block(part) for part in choice.parts]} | _stop(choice)
+
+
+class MessageStream(PartWriter):
+    def heartbeat(self) -> bytes:
+        return typed_sse({"type": "ping"})
+
+    def _start(self, event: Start) -> list[bytes]:
+        usage = Usage(self._plan.prompt_lengths[0], event.cached_tokens, 0)
+        return [typed_sse({"type": "message_start", "message": _message(self._plan, usage)})]
+
+    def _open(self, part: Part) -> list[bytes]:
+        block = _block(part, is_opening=True)
+        return [typed_sse({"type": "content_block_start", "index": part.index, "content_block": block})]
+
+    def _delta(self, part: Part, event: Text | Reasoning | Arguments) -> list[bytes]:
+        kind, field = _DELTAS[part.kind]
+        delta = {"type": kind, field: event.text}
+        return [typed_sse({"type": "content_block_delta", "index": part.index, "delta": delta})]
+
+    def _close(self, part: Part) -> list[bytes]:
+        return [typed_sse({"type": "content_block_stop", "index": part.index})]
+
+    def _end(self, usage: Usage) -> list[bytes]:
+        delta = {"type": "message_delta", "delta": _stop(self._choice), "usage": _usage(usage)}
+        return [typed_sse(delta), typed_sse({"type": "message_stop"})]
+
+    def _fail(self, error: GatewayError) -> list[bytes]:
+        return [failure_event(error)]

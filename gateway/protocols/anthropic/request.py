@@ -1,0 +1,135 @@
+"""Reads `/v1/messages`."""
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from gateway.conversation import Conversation, Delivery, Dialogue, Tool, ToolChoice
+from gateway.errors import invalid, unsupported
+from gateway.protocols.anthropic.blocks import Blocks, WireMessage, system_messages
+from gateway.protocols.fields import (
+    ANY_OBJECT,
+    CacheSalt,
+    Effort,
+    ModelName,
+    OutputLimit,
+    SamplingFields,
+    Stops,
+    refuse_unsupported,
+    schema_constraint,
+    template_variables,
+)
+from gateway.protocols.tools import choose_tools
+from gateway.protocols.wire import WireModel
+
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {"container": (), "mcp_servers": ([],)}
+
+
+class WireTool(WireModel):
+    type: str = "custom"  # any other is one of Anthropic's own
+    name: str | None = None
+    description: str | None = None
+    input_schema: dict[str, Any] | None = None
+    strict: bool = False
+    defer_loading: bool = False
+
+
+class WireToolChoice(WireModel):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str = ""
+    disable_parallel_tool_use: bool = False
+
+    def neutral(self, tools: list[Tool]) -> ToolChoice:
+        if self.type == "tool":
+            return choose_tools(tools, "required", [self.name], parallel=False)
+        return choose_tools(
+            tools, "required" if self.type == "any" else self.type, None, not self.disable_parallel_tool_use
+        )
+
+
+class Thinking(WireModel):
+    type: Literal["enabled", "adaptive", "disabled"]
+
+
+class OutputFormat(WireModel):
+    type: Literal["json_schema", "json_object"]
+    body: dict[str, Any] | None = Field(None, alias="schema")
+
+
+class OutputConfig(WireModel):
+    effort: Effort | None = None
+    format: OutputFormat | None = None
+
+
+class ContextEdit(WireModel):
+    type: str = ""
+
+
+class ContextManagement(WireModel):
+    edits: list[ContextEdit] = []
+
+
+class MessagesRequest(SamplingFields):
+    model: ModelName
+    messages: list[WireMessage] = Field(min_length=1)
+    system: Blocks = []
+    max_tokens: OutputLimit | None = None
+    stream: bool = False
+    stop_sequences: Stops = []
+    tools: list[WireTool] = []
+    tool_choice: WireToolChoice = WireToolChoice()
+    thinking: Thinking | None = None
+    output_config: OutputConfig = OutputConfig()
+    output_format: OutputFormat | None = None
+    context_management: ContextManagement = ContextManagement()
+    chat_template_kwargs: dict[str, Any] = {}
+    cache_salt: CacheSalt | None = None
+
+    def dialogue(self) -> Dialogue:
+        messages = [each for index, turn in enumerate(self.messages) for each in turn.neutral(f"messages[{index}]")]
+        last, tools = messages[-1], self._tools()
+        is_prefill = last.role == "assistant" and not last.tool_calls
+        if is_prefill and not last.text and len(messages) > 1:
+            messages, is_prefill = messages[:-1], False
+        thinks = self.thinking.type != "disabled" if self.thinking else None
+        return Dialogue(
+            messages=system_messages(self.system) + messages,
+            tools=tools,
+            ending="continue" if is_prefill else "new_turn",
+            template_kwargs=template_variables(self.chat_template_kwargs, thinks, self.output_config.effort),
+            tool_choice=self.tool_choice.neutral(tools),
+        )
+
+    def _tools(self) -> list[Tool]:
+        """A deferred tool stays out of the prompt until a search has found it, unless no search can run."""
+        found = {self.tool_choice.name}.union(*(message.found_tools for message in self.messages))
+        can_search = not any(tool.type.startswith("tool_search") for tool in self.tools)
+        tools = []
+        for index, tool in enumerate(self.tools):
+            if tool.type != "custom" or (tool.defer_loading and can_search and tool.name not in found):
+                continue
+            if tool.name is None:
+                raise invalid(f"tools[{index}].name", "it is required")
+            tools.append(Tool(tool.name, tool.description, tool.input_schema, tool.strict))
+        return tools
+
+
+def read(body: dict[str, Any]) -> Conversation:
+    refuse_unsupported(body, _UNSUPPORTED)
+    request = MessagesRequest.read(body)
+    if any(edit.type.startswith("compact") for edit in request.context_management.edits):
+        raise unsupported("context_management", "This gateway does not compact on the server.")
+    constraint = None
+    if format := request.output_config.format or request.output_format:
+        if format.type == "json_schema" and format.body is None:
+            raise invalid("output_config.format.schema", "it is required")
+        constraint = ANY_OBJECT if format.body is None else schema_constraint(format.body)
+    return Conversation(
+        model=request.model,
+        input=request.dialogue(),
+        sampling=request.sampling(request.max_tokens),
+        delivery=Delivery(stream=request.stream, stop=request.stop_sequences),
+        constraint=constraint,
+        cache_salt=request.cache_salt,
+        constraint_param="output_config.format",
+    )

@@ -1,0 +1,115 @@
+"""Gemini's contents and their parts, as messages."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec.structs import replace
+from pydantic import BeforeValidator, ConfigDict
+from pydantic.alias_generators import to_camel
+
+from gateway.conversation import Message, ToolCall
+from gateway.protocols.fields import as_parts, listed, only_text
+from gateway.protocols.wire import WireModel, to_json
+
+
+class GeminiModel(WireModel):
+    """Google's SDK mixes both spellings in one body."""
+
+    model_config = ConfigDict(alias_generator=to_camel, validate_by_name=True)
+
+
+class FunctionCall(GeminiModel):
+    id: str | None = None
+    name: str
+    args: dict[str, Any] = {}
+
+
+class FunctionResponse(GeminiModel):
+    id: str | None = None
+    name: str = ""
+    response: Any = {}
+    parts: list[Any] = []
+
+    @property
+    def text(self) -> str:
+        """A result must be an object here, so clients wrap plain text in one."""
+        match self.response:
+            case str(text):
+                return text
+            case {"output": str(text)} | {"result": str(text)} | {"content": str(text)} if len(self.response) == 1:
+                return text
+        return to_json(self.response).decode()
+
+
+class Part(GeminiModel):
+    text: str | None = None
+    thought: bool = False
+    function_call: FunctionCall | None = None
+    function_response: FunctionResponse | None = None
+    inline_data: Any = None
+    file_data: Any = None
+
+
+def _as_content(given: Any) -> Any:
+    return {"parts": given} if isinstance(given, str | list) else given
+
+
+def _lower_role(role: Any) -> Any:
+    return (role.lower() or "user") if isinstance(role, str) else role
+
+
+class _Content(GeminiModel):
+    role: Annotated[Literal["user", "model", "function", "tool", "system"], BeforeValidator(_lower_role)] = "user"
+    parts: Annotated[list[Part], BeforeValidator(as_parts)] = []
+
+    def texts(self, param: str, thoughts: bool = False) -> list[str]:
+        for index, part in enumerate(self.parts):
+            if part.inline_data or part.file_data or (part.function_response and part.function_response.parts):
+                raise only_text(f"{param}.parts[{index}]", "fileData" if part.file_data else "inlineData")
+        return [part.text for part in self.parts if part.text is not None and part.thought == thoughts]
+
+
+Content = Annotated[_Content, BeforeValidator(_as_content)]
+Contents = Annotated[list[Content], BeforeValidator(listed)]
+
+
+def read_contents(contents: list[_Content]) -> list[Message]:
+    messages: list[Message] = []
+    unanswered: list[ToolCall] = []
+    for index, content in enumerate(contents):
+        param = f"contents[{index}]"
+        if content.role == "model":
+            # Clients keep each chunk of a stream as a content of its own, cut in mid-word.
+            turn = messages.pop() if messages and messages[-1].role == "assistant" else Message("assistant", "")
+            messages.append(_extended(turn, content, index))
+            unanswered = list(messages[-1].tool_calls)
+            continue
+        results = [part.function_response for part in content.parts if part.function_response]
+        messages += [Message("tool", result.text, tool_call_id=_call_id(result, unanswered)) for result in results]
+        if (texts := content.texts(param)) or not results:
+            messages.append(Message("system" if content.role == "system" else "user", "\n".join(texts)))
+    return messages
+
+
+def _extended(turn: Message, content: _Content, index: int) -> Message:
+    param = f"contents[{index}]"
+    calls = tuple(
+        ToolCall(call.id or f"call_{index}_{place}", call.name, to_json(call.args).decode())
+        for place, part in enumerate(content.parts)
+        if (call := part.function_call)
+    )
+    return replace(
+        turn,
+        text=turn.text + "".join(content.texts(param)),
+        reasoning=(turn.reasoning or "") + "".join(content.texts(param, thoughts=True)) or None,
+        tool_calls=turn.tool_calls + calls,
+    )
+
+
+def _call_id(result: FunctionResponse, unanswered: list[ToolCall]) -> str:
+    """A result without a known id answers the first open call of its name."""
+    by_id = (call for call in unanswered if call.id == result.id)
+    by_name = (call for call in unanswered if call.name == result.name)
+    if (call := next(by_id, None) or next(by_name, None)) is None:
+        return result.id or ""
+    unanswered.remove(call)
+    return call.id

@@ -1,0 +1,155 @@
+"""Reads `generateContent`. The route adds `model`, `stream` and `alt` to the body."""
+
+from typing import Annotated, Any, Literal
+
+import orjson
+from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field
+
+from gateway.conversation import Constraint, Conversation, Delivery, Dialogue, Message, Tool, ToolChoice
+from gateway.errors import invalid, unsupported
+from gateway.protocols.fields import (
+    ANY_OBJECT,
+    CacheSalt,
+    Effort,
+    ModelName,
+    OutputLimit,
+    SamplingFields,
+    Stops,
+    TopLogprobs,
+    listed,
+    refuse_unsupported,
+    schema_constraint,
+    template_variables,
+)
+from gateway.protocols.gemini.contents import Content, Contents, GeminiModel, read_contents
+from gateway.protocols.gemini.schemas import json_schema
+from gateway.protocols.tools import choose_tools
+
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {"cachedContent": ("",), "cached_content": ("",)}
+
+Schema = Annotated[dict[str, Any], AfterValidator(lambda schema: json_schema(schema))]
+Upper = BeforeValidator(lambda word: word.upper() if isinstance(word, str) else word)
+
+
+class Declaration(GeminiModel):
+    name: str
+    description: str | None = None
+    parameters: Schema | None = None
+    parameters_json_schema: Schema | None = None
+
+
+class WireTool(GeminiModel):
+    function_declarations: Annotated[list[Declaration], BeforeValidator(listed)] = []  # all else is hosted
+
+
+class CallingConfig(GeminiModel):
+    mode: Annotated[Literal["MODE_UNSPECIFIED", "AUTO", "ANY", "NONE", "VALIDATED"], Upper] = "AUTO"
+    allowed_function_names: list[str] = []
+
+    def neutral(self, tools: list[Tool]) -> ToolChoice:
+        mode: Literal["none", "auto", "required"] = (
+            "none" if self.mode == "NONE" else "required" if self.mode == "ANY" else "auto"
+        )
+        return choose_tools(tools, mode, self.allowed_function_names or None, param="toolConfig")
+
+
+class ToolConfig(GeminiModel):
+    function_calling_config: CallingConfig = CallingConfig()
+
+
+class ThinkingConfig(GeminiModel):
+    include_thoughts: bool = False
+    thinking_budget: int | None = None
+    thinking_level: Effort | None = None
+
+    def variables(self, given: dict[str, Any]) -> dict[str, Any]:
+        level = None if (self.thinking_level or "").upper() == "THINKING_LEVEL_UNSPECIFIED" else self.thinking_level
+        return template_variables(given, None if self.thinking_budget is None else self.thinking_budget != 0, level)
+
+
+class GenerationConfig(SamplingFields, GeminiModel):
+    max_output_tokens: OutputLimit | None = None
+    candidate_count: int = Field(1, ge=1, le=128)
+    stop_sequences: Stops = []
+    response_logprobs: bool = False
+    logprobs: TopLogprobs = 0
+    response_mime_type: Literal["", "text/plain", "application/json", "text/x.enum"] = ""
+    response_schema: Schema | None = None
+    response_json_schema: Schema | None = None
+    response_modalities: list[Annotated[str, Upper]] = []
+    thinking_config: ThinkingConfig = ThinkingConfig()
+
+    def constraint(self) -> Constraint | None:
+        schema = self.response_schema if self.response_json_schema is None else self.response_json_schema
+        if self.response_mime_type == "text/x.enum":
+            if not schema or not isinstance(values := schema.get("enum"), list) or not values:
+                raise invalid("generationConfig.responseSchema", "with text/x.enum it needs an 'enum'")
+            return Constraint("choice", orjson.dumps([str(value) for value in values]).decode())
+        if schema is not None:
+            return schema_constraint(schema)
+        return ANY_OBJECT if self.response_mime_type == "application/json" else None
+
+
+class GenerateRequest(GeminiModel):
+    model: ModelName
+    stream: bool = False
+    alt: Literal["sse", "json"] = "sse"
+    contents: Contents = Field(min_length=1)
+    system_instruction: Content | None = None
+    tools: Annotated[list[WireTool], BeforeValidator(listed)] = []
+    tool_config: ToolConfig = ToolConfig()
+    generation_config: GenerationConfig = GenerationConfig()
+    chat_template_kwargs: dict[str, Any] = {}
+    cache_salt: CacheSalt | None = None
+
+    def dialogue(self) -> Dialogue:
+        messages = read_contents(self.contents)
+        if self.system_instruction and (text := "\n".join(self.system_instruction.texts("systemInstruction"))):
+            messages.insert(0, Message("system", text))
+        calling, last = self.tool_config.function_calling_config, messages[-1]
+        tools = [
+            Tool(
+                each.name, each.description, each.parameters_json_schema or each.parameters, calling.mode == "VALIDATED"
+            )
+            for tool in self.tools
+            for each in tool.function_declarations
+        ]
+        return Dialogue(
+            messages=messages,
+            tools=tools,
+            ending="continue" if last.role == "assistant" and last.text and not last.tool_calls else "new_turn",
+            template_kwargs=self.generation_config.thinking_config.variables(self.chat_template_kwargs),
+            tool_choice=calling.neutral(tools),
+        )
+
+
+class _CountRequest(GeminiModel):
+    whole: dict[str, Any] = Field(
+        {}, validation_alias=AliasChoices("generateContentRequest", "generate_content_request")
+    )
+
+
+def read(body: dict[str, Any]) -> Conversation:
+    if whole := _CountRequest.read(body).whole:
+        body = whole | {"model": body.get("model")}
+    refuse_unsupported(body, _UNSUPPORTED)
+    request = GenerateRequest.read(body)
+    config = request.generation_config
+    if set(config.response_modalities) - {"TEXT"}:
+        raise unsupported("generationConfig.responseModalities", "Only TEXT is made.")
+    delivery = Delivery(
+        stream=request.stream,
+        stop=config.stop_sequences,
+        show_reasoning=config.thinking_config.include_thoughts,
+        as_json_array=request.stream and request.alt == "json",
+    )
+    return Conversation(
+        model=request.model,
+        input=request.dialogue(),
+        sampling=config.sampling(config.max_output_tokens, config.logprobs if config.response_logprobs else None),
+        delivery=delivery,
+        n=config.candidate_count,
+        constraint=config.constraint(),
+        cache_salt=request.cache_salt,
+        constraint_param="generationConfig.responseSchema",
+    )

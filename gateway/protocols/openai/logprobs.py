@@ -1,0 +1,16 @@
+"""Logprobs as Chat and Responses write them."""
+
+from typing import Any
+
+from gateway.events import Logprob
+
+
+def _scored(token: bytes, logprob: float | None) -> dict[str, Any]:
+    return {"token": token.decode(errors="backslashreplace"), "logprob": logprob, "bytes": list(token)}
+
+
+def token_scores(logprobs: list[Logprob]) -> list[dict[str, Any]]:
+    return [
+        _scored(each.token, each.logprob) | {"top_logprobs": [_scored(*other) for other in each.top]}
+        for each in logprobs
+    ]

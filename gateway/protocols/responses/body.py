@@ -1,0 +1,80 @@
+"""A response and its output items."""
+
+from typing import Any
+
+import orjson
+
+from gateway.conversation import ReplyPlan
+from gateway.errors import GatewayError
+from gateway.events import Logprob, Usage
+from gateway.protocols.openai.logprobs import token_scores
+from gateway.protocols.parts import Part, WholeChoice
+
+Json = dict[str, Any]
+
+_ID_PREFIXES = {"text": "msg", "reasoning": "rs", "function": "fc", "free_text": "ctc", "tool_search": "tsc"}
+
+
+def response_id(plan: ReplyPlan) -> str:
+    return f"resp_{plan.id}"
+
+
+def item_id(plan: ReplyPlan, part: Part) -> str:
+    """It holds the response's id, which is how an `item_reference` finds it."""
+    return f"{_ID_PREFIXES[part.call.kind if part.call else part.kind]}_{plan.id}_{part.index}"
+
+
+def content_body(part: Part, text: str, logprobs: list[Logprob]) -> Json:
+    if part.kind == "reasoning":
+        return {"type": "reasoning_text", "text": text}
+    return {"type": "output_text", "text": text, "annotations": [], "logprobs": token_scores(logprobs)}
+
+
+def item_body(plan: ReplyPlan, part: Part, is_opening: bool = False) -> Json:
+    status = "in_progress" if is_opening else "incomplete" if part.is_cut_off else "completed"
+    item: Json = {"id": item_id(plan, part), "status": status}
+    text = "" if is_opening else part.text
+    if (call := part.call) is None:
+        item["content"] = [] if is_opening else [content_body(part, text, part.logprobs)]
+        return item | (
+            {"type": "message", "role": "assistant"} if part.kind == "text" else {"type": "reasoning", "summary": []}
+        )
+    item["call_id"] = call.id
+    if call.kind == "tool_search":
+        arguments = {} if is_opening else part.arguments or {}
+        return item | {"type": "tool_search_call", "execution": "client", "arguments": arguments}
+    item |= {"name": call.name, "namespace": call.namespace} if call.namespace else {"name": call.name}
+    if call.kind == "free_text":
+        return item | {"type": "custom_tool_call", "input": text}
+    return item | {"type": "function_call", "arguments": text}
+
+
+def open_body(plan: ReplyPlan) -> Json:
+    head = {"id": response_id(plan), "object": "response", "created_at": plan.created, "model": plan.model}
+    state: Json = {"status": "in_progress", "error": None, "incomplete_details": None, "output": [], "usage": None}
+    repeated: Json = orjson.loads(plan.delivery.repeated_fields)
+    return head | state | repeated
+
+
+def whole_body(plan: ReplyPlan, choices: list[WholeChoice], usage: Usage) -> Json:
+    (choice,) = choices
+    is_cut_off = choice.reason == "length"
+    return open_body(plan) | {
+        "status": "incomplete" if is_cut_off else "completed",
+        "incomplete_details": {"reason": "max_output_tokens"} if is_cut_off else None,
+        "output": [item_body(plan, part) for part in choice.parts],
+        "usage": {
+            "input_tokens": usage.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": usage.output_tokens,
+            "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+            "total_tokens": usage.prompt_tokens + usage.output_tokens,
+        },
+    }
+
+
+def as_failed(response: Json, error: GatewayError) -> Json:
+    # Codex acts on these codes: it compacts, retries, or gives up.
+    code = "server_error" if error.status >= 500 or error.status == 408 else "invalid_prompt"
+    failure = {"code": error.code if error.code == "context_length_exceeded" else code, "message": error.message}
+    return response | {"status": "failed", "error": failure, "incomplete_details": None, "store": False}

@@ -1,0 +1,103 @@
+"""A streamed response."""
+
+import re
+from typing import Any
+
+from gateway.conversation import ReplyPlan
+from gateway.errors import GatewayError
+from gateway.events import Arguments, Reasoning, Start, Text, Usage
+from gateway.protocols.openai.errors import error_body
+from gateway.protocols.openai.logprobs import token_scores
+from gateway.protocols.parts import Part, PartWriter
+from gateway.protocols.responses.body import Json, as_failed, content_body, item_body, item_id, open_body, whole_body
+from gateway.protocols.wire import typed_sse
+
+# Each kind of part's name in events, and the field that holds all of its text.
+_STREAMED_AS = {
+    "text": ("response.output_text", "text"),
+    "reasoning": ("response.reasoning_text", "text"),
+    "function": ("response.function_call_arguments", "arguments"),
+    "free_text": ("response.custom_tool_call_input", "input"),
+}
+_SEQUENCE_NUMBER = re.compile(rb'^data: \{"type":"[\w.]+","sequence_number":(\d+)', re.MULTILINE)
+
+
+def event(kind: str, number: int, fields: Json) -> bytes:
+    return typed_sse({"type": kind, "sequence_number": number, **fields})
+
+
+def failure_events(error: GatewayError, response: Json, number: int) -> bytes:
+    """openai's SDK raises the nested form's message, its types describe the flat one, and Codex reads neither."""
+    flat = {"code": error.code, "message": error.message, "param": error.param}
+    failed = {"response": as_failed(response, error)}
+    return event("error", number, flat | error_body(error)) + event("response.failed", number + 1, failed)
+
+
+def failure_event(error: GatewayError, plan: ReplyPlan, last_output: bytes) -> bytes:
+    response = open_body(plan)
+    if numbers := _SEQUENCE_NUMBER.findall(last_output):
+        return failure_events(error, response, int(numbers[-1]) + 1)
+    return event("response.created", 0, {"response": response}) + failure_events(error, response, 1)
+
+
+class ResponseStream(PartWriter):
+    def __init__(self, plan: ReplyPlan) -> None:
+        super().__init__(plan)
+        self._sent = 0
+        self._streamed_as: tuple[str, str] | None = None
+        self._place: Json = {}
+
+    def heartbeat(self) -> bytes:
+        """Codex's idle timer counts only events."""
+        return b"".join(self._opening() or [self._event("response.in_progress", response=open_body(self._plan))])
+
+    def _opening(self) -> list[bytes]:
+        if self._sent:
+            return []
+        response = open_body(self._plan)
+        return [self._event(kind, response=response) for kind in ("response.created", "response.in_progress")]
+
+    def _start(self, event: Start) -> list[bytes]:
+        return self._opening()
+
+    def _open(self, part: Part) -> list[bytes]:
+        self._streamed_as = _STREAMED_AS.get(part.call.kind if part.call else part.kind)
+        self._place = {"item_id": item_id(self._plan, part), "output_index": part.index}
+        item = item_body(self._plan, part, is_opening=True)
+        wire = [self._event("response.output_item.added", output_index=part.index, item=item)]
+        if part.call is None:
+            self._place["content_index"] = 0
+            wire.append(self._event("response.content_part.added", **self._place, part=content_body(part, "", [])))
+        return wire
+
+    def _delta(self, part: Part, event: Text | Reasoning | Arguments) -> list[bytes]:
+        if self._streamed_as is None:
+            return []
+        scores = {"logprobs": token_scores(event.logprobs or [])} if isinstance(event, Text) else {}
+        return [self._event(f"{self._streamed_as[0]}.delta", **self._place, delta=event.text, **scores)]
+
+    def _close(self, part: Part) -> list[bytes]:
+        wire, item = [], item_body(self._plan, part)
+        if self._streamed_as:
+            name, field = self._streamed_as
+            whole: Json = {field: part.text}
+            if part.kind == "text":
+                whole["logprobs"] = token_scores(part.logprobs)
+            elif part.call:
+                whole["name"] = part.call.name
+            wire.append(self._event(f"{name}.done", **self._place, **whole))
+        if part.call is None:
+            wire.append(self._event("response.content_part.done", **self._place, part=item["content"][0]))
+        return [*wire, self._event("response.output_item.done", output_index=part.index, item=item)]
+
+    def _end(self, usage: Usage) -> list[bytes]:
+        response = whole_body(self._plan, [self._choice], usage)
+        return [self._event(f"response.{response['status']}", response=response)]
+
+    def _fail(self, error: GatewayError) -> list[bytes]:
+        response = open_body(self._plan) | {"output": [item_body(self._plan, part) for part in self._choice.parts]}
+        return [*self._opening(), failure_events(error, response, self._sent)]
+
+    def _event(self, kind: str, **fields: Any) -> bytes:
+        self._sent += 1
+        return event(kind, self._sent - 1, fields)
