@@ -8,6 +8,8 @@ import tempfile
 
 from benchmarks.cpu import front_end_seconds
 from benchmarks.load import run_load
+from benchmarks.parsing import report_parsing
+from benchmarks.protocols import PROTOCOLS
 from benchmarks.servers import VllmServe, start_raygate
 from tests.support.tiny_model import write_tiny_model
 
@@ -15,10 +17,10 @@ CPU = "front-end CPU, µs a token"
 FIRST = "first token at 1 stream, ms"
 
 
-def measure(server, streams, tokens):
-    lone, _ = run_load(server.url, streams=1, tokens=16, repeats=50)
+def measure(server, streams, tokens, protocol="Chat"):
+    lone, _ = run_load(server.url, streams=1, tokens=16, repeats=50, name=protocol)
     before = front_end_seconds(server.tree())
-    replies, elapsed = run_load(server.url, streams, tokens)
+    replies, elapsed = run_load(server.url, streams, tokens, name=protocol)
     spent = front_end_seconds(server.tree()) - before
     made = sum(reply.tokens for reply in replies)
     return {
@@ -45,6 +47,13 @@ def report(ours, theirs):
         print(f"{row:30}{spread(columns[0], 1):28}{spread(columns[1], 1):28}{spread(ratios, 2)}")
 
 
+def report_protocols(by_protocol, theirs):
+    print(f"\n{'against vllm serve, Chat':30}{'CPU, µs a token':28}{'CPU ratio':28}first token ratio")
+    for name, rounds in by_protocol.items():
+        cpu, first = ([a[row] / b[row] for a, b in zip(rounds, theirs, strict=True)] for row in (CPU, FIRST))
+        print(f"{name:30}{spread([each[CPU] for each in rounds], 1):28}{spread(cpu, 2):28}{spread(first, 2)}")
+
+
 def main():
     parser = argparse.ArgumentParser(prog="make bench ARGS=")
     parser.add_argument("--streams", type=int, default=256)
@@ -63,13 +72,16 @@ def main():
             running.callback(servers[-1].interrupt)
             servers[-1].wait_until_ready()
             run_load(servers[-1].url, options.streams, tokens=32)
-        results = ([], [])
+        ours, theirs = {name: [] for name in PROTOCOLS}, []
         for round_number in range(options.rounds):
             print(f"Round {round_number + 1} of {options.rounds}", flush=True)
-            for server, rounds in zip(servers, results, strict=True):
-                rounds.append(measure(server, options.streams, options.tokens))
+            theirs.append(measure(servers[1], options.streams, options.tokens))
+            for name, rounds in ours.items():
+                rounds.append(measure(servers[0], options.streams, options.tokens, name))
     print(f"\n{options.streams} streams of {options.tokens} tokens, on {len(os.sched_getaffinity(0))} cores")
-    report(*results)
+    report(ours["Chat"], theirs)
+    report_protocols(ours, theirs)
+    report_parsing()
 
 
 if __name__ == "__main__":

@@ -29,9 +29,9 @@ def server(tmp_path_factory):
     (folder / "agent/config.json").write_text("{}")
     models = [
         *SERVE_YAML["applications"][0]["args"]["models"],
+        {"name": "org/tiny", "source": tiny, "engine": {"max_model_len": 4096, "max_num_seqs": 32}},
         {"name": "thinker", "source": thinker, "engine": {"max_model_len": 2048, "max_num_seqs": 8}},
         {"name": "scripted-agent", "source": str(folder / "agent"), "engine": {"max_model_len": 4096}},
-        {"name": "org/tiny", "source": tiny, "engine": {"max_model_len": 4096, "max_num_seqs": 32}},
         {"name": "scripted", "source": SMOL, "chat_template": str(template), "engine": {"max_model_len": 10**7}},
     ]
     user_config = {"aliases": {"tiny": "org/tiny", "gpt-4o-mini": "chat", "claude-*": "scripted"}}

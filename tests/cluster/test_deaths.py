@@ -40,10 +40,14 @@ def test_a_dead_replica_fails_its_requests_and_is_replaced(sdk, http, probe):
 
 def test_a_dead_adapter_fails_its_streams_and_is_replaced(server, sdk, probe):
     stream = hanging_stream(sdk)
+    response = sdk.responses.create(model="scripted", input=script("a", then="hang"), stream=True)
+    assert any(event.type == "response.output_text.delta" for event in response)
     (adapter,) = process_named(server, "ray::StreamAdapter")
     adapter.kill()
     with pytest.raises(openai.APIError, match="adapter was lost"):
         next(stream)
+    with pytest.raises(openai.APIError, match="adapter was lost"):
+        next(response)
     assert sdk.completions.create(model="scripted", prompt=script("back")).choices[0].text == "back"
     eventually(lambda: (probe("scripted")["running"], probe("scripted")["links"]) == (0, 1))
 

@@ -6,10 +6,13 @@ import pytest
 
 from tests.support.replies import user
 from tests.support.scripted import script
+from tests.support.server import ROOT
+
+MODELS = ["chat", "org/tiny", "thinker", "scripted-agent", "scripted"]
 
 
 def test_models_lists_models_and_exact_aliases(sdk):
-    assert {model.id for model in sdk.models.list()} == {"chat", "org/tiny", "scripted", "tiny", "gpt-4o-mini"}
+    assert {model.id for model in sdk.models.list()} == {*MODELS, "tiny", "gpt-4o-mini"}
     for name in ("org/tiny", "gpt-4o-mini", "claude-9"):
         assert sdk.models.retrieve(name).id == name
 
@@ -39,11 +42,12 @@ def test_props(http, smol):
         "default_generation_settings": {"n_ctx": 8192, "model": "chat"},
         "total_slots": 256,
         "model_alias": "chat",
-        "chat_template": smol.chat_template,
+        "chat_template": (ROOT / "gateway/templates/smollm2-tools.jinja").read_text(),
         "modalities": {"vision": False, "audio": False},
     }
     tiny = http.get("/props?model=tiny").json()
     assert (tiny["default_generation_settings"], tiny["total_slots"]) == ({"n_ctx": 4096, "model": "tiny"}, 32)
+    assert tiny["chat_template"] == smol.chat_template
     assert http.get("/props?model=scripted").json()["chat_template"].startswith("{% for message in messages %}{{ m")
 
 
@@ -51,9 +55,10 @@ def test_health_and_the_fast_path(http, server):
     assert http.get("/health").json() == {
         "status": "ok",
         "problems": [],
-        "ready_replicas": {"chat": 1, "org/tiny": 1, "scripted": 1},
+        "ready_replicas": dict.fromkeys(MODELS, 1),
         "fast_path": True,
         "config_error": None,
+        "store": "ok",
     }
     (proxy,) = [process for process in server.tree() if process.name() == "haproxy"]
     assert server.config["http_options"]["port"] in {each.laddr.port for each in proxy.net_connections("tcp")}
@@ -129,3 +134,8 @@ def test_prompts_are_not_logged(server, http):
     logs = "".join(path.read_text(errors="replace") for path in server.logs.rglob("*") if path.is_file())
     assert "scripted failure" in logs
     assert "zebra-secret" not in logs
+
+
+def test_make_apply_refuses_a_new_port(server, http):
+    result = server.apply(server.config | {"http_options": {"host": "127.0.0.1", "port": 9}})
+    assert (result.returncode != 0, "a change takes a new `make serve`" in result.stdout) == (True, True), result.stdout

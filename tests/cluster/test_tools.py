@@ -71,21 +71,6 @@ def test_gemini_forced_call(gemini):
     assert_is_forecast(next(call for chunk in chunks for call in chunk.function_calls or ()).args)
 
 
-def test_a_strict_tool_is_held_to_its_schema_under_auto(sdk):
-    opening = marked_tokenizer().encode("<tool_call>")[0]
-    (choice,) = sdk.chat.completions.create(
-        model="thinker",
-        messages=user("Go"),
-        tools=[function("forecast", FORECAST, strict=True)],
-        parallel_tool_calls=False,
-        reasoning_effort="none",
-        logit_bias={opening: 100},
-        seed=1,
-        max_tokens=400,
-    ).choices
-    assert_is_forecast(json.loads(choice.message.tool_calls[0].function.arguments))
-
-
 def test_json_schema_in_every_protocol(sdk, claude, gemini):
     chat = sdk.chat.completions.parse(model="tiny", messages=user("Go"), response_format=Verdict)
     response = sdk.responses.parse(model="tiny", input="Go", text_format=Verdict)

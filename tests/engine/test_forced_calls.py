@@ -30,17 +30,17 @@ def run(tmp_path_factory):
     async def start():
         return Engine(start_llm(engine_args(source, plan.settings), plan.device))
 
-    async def generate(preprocessor, request, seed):
+    async def generate(preprocessor, request, seed, **settings):
         prepared = preprocessor.prepare({"model": "m", "messages": user("Go"), "stream": True, **request})
         reply = Postprocessor(prepared, preprocessor.tokenizer)
         job = Job(None, 0, 0, [prepared.token_ids], "messages", 1, Sampling(), prepared.constraint, None)
-        chunks = [chunk async for chunk in engine.generate(job, 0, {"max_tokens": 400, "seed": seed})]
+        chunks = [chunk async for chunk in engine.generate(job, 0, {"max_tokens": 400, "seed": seed, **settings})]
         return folded(events_of(reply.push_many(chunks)[0]))
 
     with asyncio.Runner() as runner:
         with patch.dict(os.environ, plan.environment()):
             engine = runner.run(start())
-        yield lambda *arguments: runner.run(generate(*arguments))
+        yield lambda *arguments, **settings: runner.run(generate(*arguments, **settings))
         engine.shutdown()
 
 
@@ -58,3 +58,11 @@ def test_a_required_call_to_a_tool_without_parameters(run, tools):
     request = {"tools": [function("now"), function("today")], "tool_choice": "required", "parallel_tool_calls": False}
     _, text, ((name, arguments),), reason = run(family(tools), request, 0)
     assert (text, name in ("now", "today"), json.loads(arguments), reason) == ("", True, {}, "tool_calls")
+
+
+def test_a_strict_tool_is_held_to_its_schema_under_auto(run):
+    request = {"tools": [function("forecast", FORECAST, strict=True)], "parallel_tool_calls": False}
+    assert run(family(), request, 0, max_tokens=5)[2] == []
+    eager = dict.fromkeys(marked_tokenizer().encode("<tool_call>"), 100)
+    ((_, arguments),) = run(family(), request, 0, logit_bias=eager)[2]
+    assert_is_forecast(json.loads(arguments))

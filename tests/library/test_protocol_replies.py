@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from google.genai.types import GenerateContentResponse
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -183,3 +184,14 @@ def test_gemini_gives_no_call_whose_arguments_are_malformed():
         wire("gemini", says('<tool_call>{"name": "read", "arguments": {"path": a}}</tool_call>'))
     )["candidates"]
     assert (candidate["finishReason"], candidate["content"]["parts"]) == ("MALFORMED_FUNCTION_CALL", [{"text": ""}])
+
+
+@pytest.mark.parametrize("shown", [True, False])
+def test_gemini_reasoning_returns_once_through_the_sdk_with_a_call(shown):
+    fields = {"generationConfig": {"thinkingConfig": {"includeThoughts": shown}}}
+    reply = GenerateContentResponse.model_validate_json(
+        wire("gemini", says(calls=[CALL] * 2, thought="Hm??>>> 🦙"), fields)
+    )
+    turn = reply.candidates[0].content.model_dump(mode="json", by_alias=True)
+    prompt = family("hermes", "qwen3").prepare({"model": "m", "contents": ["Go", turn]}, "gemini").text
+    assert prompt.count("Hm??>>> 🦙") == 1

@@ -8,6 +8,7 @@ from pydantic.alias_generators import to_camel
 
 from gateway.conversation import Message, ToolCall
 from gateway.protocols.fields import as_parts, listed, only_text
+from gateway.protocols.gemini.signatures import reasoning_in
 from gateway.protocols.wire import WireModel, to_json
 
 
@@ -43,6 +44,7 @@ class FunctionResponse(GeminiModel):
 class Part(GeminiModel):
     text: str | None = None
     thought: bool = False
+    thought_signature: str = ""
     function_call: FunctionCall | None = None
     function_response: FunctionResponse | None = None
     inline_data: Any = None
@@ -97,10 +99,12 @@ def _extended(turn: Message, content: _Content, index: int) -> Message:
         for place, part in enumerate(content.parts)
         if (call := part.function_call)
     )
+    thoughts = (turn.reasoning or "") + "".join(content.texts(param, thoughts=True))
+    signed = "".join(reasoning_in(part.thought_signature) for part in content.parts)
     return replace(
         turn,
         text=turn.text + "".join(content.texts(param)),
-        reasoning=(turn.reasoning or "") + "".join(content.texts(param, thoughts=True)) or None,
+        reasoning=signed or thoughts or None,
         tool_calls=turn.tool_calls + calls,
     )
 

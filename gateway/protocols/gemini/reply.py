@@ -5,6 +5,7 @@ from typing import Any, assert_never
 from gateway.conversation import ReplyPlan
 from gateway.errors import GatewayError
 from gateway.events import Arguments, CallStart, End, Event, Failure, Finish, Logprob, Reasoning, Start, Text, Usage
+from gateway.protocols.gemini.signatures import sign
 from gateway.protocols.parts import Part, WholeChoice
 from gateway.protocols.wire import json_line, sse
 from gateway.protocols.writer import Writer
@@ -35,11 +36,14 @@ def failure_event(error: GatewayError, plan: ReplyPlan, last_output: bytes) -> b
     return _failure(error, plan, bool(last_output.strip()))
 
 
-def _call_parts(part: Part) -> list[Json]:
+def _call_parts(part: Part, choice: WholeChoice) -> list[Json]:
     """Arguments are an object here, so a call that is cut off or malformed can show only in the finish reason."""
     if part.call is None or part.is_cut_off or (arguments := part.arguments) is None:
         return []
-    return [{"functionCall": {"id": part.call.id, "name": part.call.name, "args": arguments}}]
+    body: Json = {"functionCall": {"id": part.call.id, "name": part.call.name, "args": arguments}}
+    if part.call.index == 0 and (reasoning := choice.joined("reasoning")):
+        body["thoughtSignature"] = sign(reasoning)
+    return [body]
 
 
 def _prose_parts(text: str, is_thought: bool, plan: ReplyPlan) -> list[Json]:
@@ -84,13 +88,12 @@ def _body(plan: ReplyPlan, candidates: list[Json], usage: Usage | None = None) -
 
 
 def whole_body(plan: ReplyPlan, choices: list[WholeChoice], usage: Usage) -> Json:
-    def parts_of(part: Part) -> list[Json]:
-        return _call_parts(part) if part.call else _prose_parts(part.text, part.kind == "reasoning", plan)
-
-    candidates = [
-        _candidate(index, [each for part in choice.parts for each in parts_of(part)], choice.logprobs) | _finish(choice)
-        for index, choice in enumerate(choices)
-    ]
+    candidates = []
+    for index, choice in enumerate(choices):
+        parts = []
+        for part in choice.parts:
+            parts += _call_parts(part, choice) if part.call else _prose_parts(part.text, part.kind == "reasoning", plan)
+        candidates.append(_candidate(index, parts, choice.logprobs) | _finish(choice))
     return _body(plan, candidates, usage)
 
 
@@ -136,7 +139,7 @@ class ContentStream(Writer):
 
     def _open_call(self, choice: int) -> list[Json]:
         parts = self._choices[choice].parts
-        return _call_parts(parts[-1]) if parts else []
+        return _call_parts(parts[-1], self._choices[choice]) if parts else []
 
     def _chunk(self, body: Json) -> bytes:
         if not self._plan.delivery.as_json_array:
