@@ -9,7 +9,7 @@ UV_VERSION := 0.13.15
 INSTALLED := .venv/installed-$(DEVICE)
 RAYGATE := exec $(BIN)/python -m deployments.cli
 
-.PHONY: serve check apply install models lint test agents install-agents bench lock
+.PHONY: serve check apply install models lint test agents install-agents bench install-peers lock
 
 serve check apply: install
 	@$(RAYGATE) $@ "$(CONFIG)"
@@ -49,7 +49,15 @@ $(AGENTS)/installed: tests/agents/package.json | install
 agents: install-agents
 	PATH="$(CURDIR)/$(AGENTS)/node_modules/.bin:$$PATH" $(BIN)/pytest tests/agents/test_agents.py $(ARGS)
 
-bench: install
+PEERS := .venv/peers
+install-peers: $(PEERS)/installed
+
+$(PEERS)/installed: benchmarks/peers.txt | install
+	$(UV) venv --quiet --clear --python $(BIN)/python $(PEERS)
+	$(UV) pip install --quiet --python $(PEERS)/bin/python --compile-bytecode -r $<
+	touch $@
+
+bench: install-peers
 	@exec $(BIN)/python -m benchmarks $(ARGS)
 
 LOCK := $(UV) pip compile pyproject.toml --quiet --group dev --python-version 3.11 --universal --no-header --no-annotate

@@ -36,3 +36,17 @@ def front_end_seconds(processes):
                 role = next((role for mark, role in _ROLES.items() if mark in command), "other")
                 seconds[role] += sum(process.cpu_times()[:2])
     return seconds
+
+
+def costs(server, label, load):
+    """The rows of one round. `load` returns the replies and its seconds."""
+    before = front_end_seconds(server.tree())
+    replies, elapsed = load()
+    spent = front_end_seconds(server.tree()) - before
+    made = sum(reply.tokens for reply in replies)
+    return {
+        label: 1e6 * spent.total() / made,
+        **{f"  {role}": 1e6 * seconds / made for role, seconds in spent.items()},
+        "tokens a second": made / elapsed,
+        "tokens an event": made / sum(reply.events for reply in replies),
+    }

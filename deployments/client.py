@@ -149,6 +149,24 @@ class Client:
     def generate_content_stream(self, *, model: str, contents: str | Messages, **options: Any) -> Stream[Json]:
         return Stream(_chunks(self._streams.generate_content_stream, dict(options, model=model, contents=contents)))
 
+    def embeddings(self, *, model: str, input: Prompt, **options: Any) -> Json:
+        return self._call(self._handle.embeddings, dict(options, model=model, input=input))
+
+    def rerank(self, *, model: str, query: str, documents: Sequence[Any], **options: Any) -> Json:
+        return self._call(self._handle.rerank, dict(options, model=model, query=query, documents=documents))
+
+    def images(self, *, model: str, prompt: str, **options: Any) -> Json:
+        return self._call(self._handle.images, dict(options, model=model, prompt=prompt))
+
+    def images_stream(self, *, model: str, prompt: str, **options: Any) -> Stream[Json]:
+        return Stream(_chunks(self._streams.images_stream, dict(options, model=model, prompt=prompt)))
+
+    def image_edits(self, *, model: str, prompt: str, **options: Any) -> Json:
+        return self._call(self._handle.image_edits, dict(options, model=model, prompt=prompt))
+
+    def image_edits_stream(self, *, model: str, prompt: str, **options: Any) -> Stream[Json]:
+        return Stream(_chunks(self._streams.image_edits_stream, dict(options, model=model, prompt=prompt)))
+
     def count_tokens(self, protocol: CountedProtocol, **request: Any) -> Json:
         return self._call(self._handle.count_tokens, protocol, request)
 
@@ -224,6 +242,24 @@ class AsyncClient:
         return AsyncStream(
             _async_chunks(self._streams.generate_content_stream, dict(options, model=model, contents=contents))
         )
+
+    async def embeddings(self, *, model: str, input: Prompt, **options: Any) -> Json:
+        return await self._call(self._handle.embeddings, dict(options, model=model, input=input))
+
+    async def rerank(self, *, model: str, query: str, documents: Sequence[Any], **options: Any) -> Json:
+        return await self._call(self._handle.rerank, dict(options, model=model, query=query, documents=documents))
+
+    async def images(self, *, model: str, prompt: str, **options: Any) -> Json:
+        return await self._call(self._handle.images, dict(options, model=model, prompt=prompt))
+
+    def images_stream(self, *, model: str, prompt: str, **options: Any) -> AsyncStream[Json]:
+        return AsyncStream(_async_chunks(self._streams.images_stream, dict(options, model=model, prompt=prompt)))
+
+    async def image_edits(self, *, model: str, prompt: str, **options: Any) -> Json:
+        return await self._call(self._handle.image_edits, dict(options, model=model, prompt=prompt))
+
+    def image_edits_stream(self, *, model: str, prompt: str, **options: Any) -> AsyncStream[Json]:
+        return AsyncStream(_async_chunks(self._streams.image_edits_stream, dict(options, model=model, prompt=prompt)))
 
     async def count_tokens(self, protocol: CountedProtocol, **request: Any) -> Json:
         return await self._call(self._handle.count_tokens, protocol, request)

@@ -4,13 +4,16 @@ from gateway.conversation import Constraint
 from gateway.errors import GatewayError
 from gateway.events import EngineChunk, TokenScore
 from gateway.library import Postprocessor, Prepared, Preprocessor
+from gateway.relay.library import AliasRewriter, Relay
 
 __all__ = [
+    "AliasRewriter",
     "Constraint",
     "EngineChunk",
     "GatewayError",
     "Postprocessor",
     "Prepared",
     "Preprocessor",
+    "Relay",
     "TokenScore",
 ]

@@ -3,12 +3,14 @@
 import os
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
 
 from gateway.errors import ConfigError
-from gateway.validation import by_name, dotted, first_problem
+from gateway.protocols.fields import listed
+from gateway.relay.config import UpstreamConfig
+from gateway.validation import Section, by_name, dotted, first_problem
 
 INGRESS = "ingress"
 _SHIPPED_TEMPLATE = "raygate:"
@@ -27,17 +29,11 @@ _RESERVED_ENGINE_ARGS = {
 }
 
 
-class _Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
-
-    @field_validator("models", "engine", "aliases", mode="before", check_fields=False)
-    @classmethod
-    def _read_bare_key_as_empty(cls, value: Any, info: Any) -> Any:
-        return cls.model_fields[info.field_name].default if value is None else value
+Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.:/@+-]*$", max_length=128)]
 
 
-class ModelSpec(_Section):
-    name: str = Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.:/@+-]*$", max_length=128)
+class ModelSpec(Section):
+    name: Name
     source: str = Field(min_length=1)
     task: Literal["generate"] = "generate"
     chat_template: str | None = None
@@ -111,11 +107,11 @@ class ModelSpec(_Section):
         return int(self.engine.get("tensor_parallel_size", 1) * self.engine.get("pipeline_parallel_size", 1))
 
 
-class AppArgs(_Section):
+class AppArgs(Section):
     models: list[ModelSpec] = []
 
 
-class StoreConfig(_Section):
+class StoreConfig(Section):
     url: str | None = Field(None, repr=False)  # by default, a SQLite file in the user's data folder
     ttl_s: float = Field(30 * 86400, gt=0, le=100 * 365 * 86400)
 
@@ -139,17 +135,20 @@ class StoreConfig(_Section):
         return parsed.render_as_string(hide_password=False)
 
 
-class LiveConfig(_Section):
+class LiveConfig(Section):
     aliases: dict[str, str] = {}
+    upstreams: dict[Name, UpstreamConfig] = {}
+    fallbacks: dict[str, Annotated[list[str], BeforeValidator(lambda names: listed(names or []))]] = {}
+    first_token_s: float = Field(30, gt=0, le=86400)  # after this, a local model gives way to its fallback
     store: StoreConfig | None = StoreConfig()
     heartbeat_s: float | None = Field(10, ge=0.05, le=3600)
     stream_buffer_bytes: int = Field(8 << 20, ge=1 << 10)
 
 
-Section = TypeVar("Section", bound=_Section)
+Read = TypeVar("Read", bound=Section)
 
 
-def _read(section: type[Section], raw: Any, where: str) -> Section:
+def _read(section: type[Read], raw: Any, where: str) -> Read:
     try:
         return section.model_validate({} if raw is None else raw)
     except ValidationError as error:
@@ -187,12 +186,18 @@ def read_chat_template(model: ModelSpec) -> str | None:
 
 def read_live_config(user_config: Any, models: Collection[str]) -> LiveConfig:
     config = _read(LiveConfig, user_config, "user_config")
+    if taken := config.upstreams.keys() & models:
+        raise ConfigError(f"user_config.upstreams: '{min(taken)}' is already the name of a model")
+    names = [*models, *config.upstreams]
+    no_model = f"which is not a model (models: {', '.join(names) or 'none'})"
     for alias, target in config.aliases.items():
-        if alias in models:
+        if alias in names:
             raise ConfigError(f"user_config.aliases: '{alias}' is already the name of a model")
-        if target not in models:
-            known = ", ".join(models) or "none"
-            raise ConfigError(
-                f"user_config.aliases: '{alias}' points to '{target}', which is not a model (models: {known})"
-            )
+        if target not in names:
+            raise ConfigError(f"user_config.aliases: '{alias}' points to '{target}', {no_model}")
+    for name, others in config.fallbacks.items():
+        if unknown := [each for each in [name, *others] if each not in names]:
+            raise ConfigError(f"user_config.fallbacks: it names '{unknown[0]}', {no_model}")
+        if len({name, *others}) <= len(others):
+            raise ConfigError(f"user_config.fallbacks: '{name}' would try one model twice")
     return config

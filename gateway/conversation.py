@@ -38,6 +38,7 @@ class Message(Struct, frozen=True):
     reasoning: str | None = None
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str | None = None
+    seals: str = ""  # an upstream's signed reasoning
 
 
 class Tool(Struct, frozen=True):
@@ -68,6 +69,7 @@ class Dialogue(Struct, frozen=True):
     ending: Literal["new_turn", "continue", "none"] = "new_turn"
     template_kwargs: dict[str, Any] = {}
     tool_choice: ToolChoice = ToolChoice()
+    thinking_budget: int | None = None  # in tokens; only an upstream keeps to it
 
     @property
     def callable_tools(self) -> list[Tool]:
@@ -151,6 +153,13 @@ class Parsing(Struct, frozen=True):
     tool_choice: ToolChoice = ToolChoice()
 
 
+class Opened(Struct, frozen=True):
+    """What a Responses client was told while an earlier model was being tried."""
+
+    response_id: str
+    events: int
+
+
 class ReplyPlan(Struct, frozen=True):
     """All that postprocessing must know of a request. Choice `i` answers prompt `i // n`."""
 
@@ -165,6 +174,7 @@ class ReplyPlan(Struct, frozen=True):
     echo_only: bool = False  # the engine must make a token, but the client asked for none
     echoes: list[Prompt] = []
     parsing: Parsing | None = None
+    opened: Opened | None = None
 
     @property
     def choices(self) -> int:

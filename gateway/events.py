@@ -7,7 +7,7 @@ from msgspec import Struct
 from gateway.conversation import ToolKind
 from gateway.errors import GatewayError
 
-FinishReason = Literal["stop", "length", "tool_calls"]
+FinishReason = Literal["stop", "length", "tool_calls", "content_filter"]
 
 
 class TokenScore(Struct, array_like=True, gc=False):
@@ -54,6 +54,7 @@ class Text(Struct, gc=False):
 class Reasoning(Struct, gc=False):
     choice: int
     text: str
+    seal: str | None = None  # it signs the run of reasoning so far, and ends it
 
 
 class CallStart(Struct, gc=False):

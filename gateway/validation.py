@@ -1,11 +1,12 @@
-"""Pydantic's complaints, as one path and one problem."""
+"""Pydantic's complaints as one path and one problem, and the base of every part of the config."""
 
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
 
 Path = tuple[int | str, ...]
 
+_MAY_BE_BARE = ("models", "engine", "aliases", "upstreams", "fallbacks", "timeouts", "patch")
 _PLAIN = {
     "missing": "it is required",
     "extra_forbidden": "there is no such setting",
@@ -13,6 +14,15 @@ _PLAIN = {
     "dict_type": "it should be an object",
     "list_type": "it should be a list",
 }
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+
+    @field_validator(*_MAY_BE_BARE, mode="before", check_fields=False)
+    @classmethod
+    def _read_bare_key_as_empty(cls, value: Any, info: Any) -> Any:
+        return cls.model_fields[info.field_name].default if value is None else value
 
 
 def first_problem(error: ValidationError) -> tuple[Path, str]:

@@ -1,6 +1,9 @@
 import os
 
+import anthropic
+import openai
 import pytest
+from google import genai
 from hypothesis import HealthCheck, settings
 
 from deployments.cli.environment import turn_off_reports
@@ -15,7 +18,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 # Quick tests first, and one cluster at a time.
-_ORDER = ["library", "wiring", "store", "engine", "cluster", "commands", "agents"]
+_ORDER = ["library", "wiring", "store", "engine", "relay", "cluster", "commands", "agents"]
 
 
 def pytest_collection_modifyitems(items):
@@ -44,3 +47,21 @@ def preprocessor(smol):
     from gateway import Preprocessor
 
     return Preprocessor(smol)
+
+
+@pytest.fixture
+def sdk(server, http):
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0, timeout=120) as client:
+        yield client
+
+
+@pytest.fixture
+def claude(server, http):
+    with anthropic.Anthropic(base_url=server.url, api_key="unused", max_retries=0, timeout=120) as client:
+        yield client
+
+
+@pytest.fixture
+def gemini(server, http):
+    with genai.Client(api_key="unused", http_options={"base_url": server.url}) as client:
+        yield client

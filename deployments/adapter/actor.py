@@ -10,10 +10,11 @@ from functools import partial
 import tokenizers
 
 from deployments.adapter.outbox import Outbox
+from deployments.adapter.relays import Relays
 from deployments.adapter.streams import Streams
 from deployments.garbage import calm_collector
 from deployments.link.channel import GREETING_TIMEOUT_S, MAX_GREETING_BYTES, Channel
-from deployments.link.messages import FRAME_VERSION, AdapterAddress, Hello, Order, Step, Welcome
+from deployments.link.messages import FRAME_VERSION, AdapterAddress, Feed, Hello, Open, Order, Step, Welcome
 from deployments.log import logger
 from deployments.tasks import spawn
 from gateway.config import ModelSpec
@@ -46,18 +47,24 @@ class StreamAdapter:
 
     async def start(self, ingress_socket: str, host: str) -> AdapterAddress:
         ingress = Channel(*await asyncio.open_unix_connection(ingress_socket))
-        self._streams = Streams(self._replies, Outbox(ingress))
+        outbox = Outbox(ingress)
+        self._streams, self._relays = Streams(self._replies, outbox), Relays(outbox)
         self._server = await asyncio.start_server(self._serve_replica, host, 0)
         spawn(self._serve_ingress(ingress))
         return AdapterAddress(host, self._server.sockets[0].getsockname()[1], self._secret)
 
     async def inspect(self) -> dict[str, int]:
-        return {"pid": os.getpid(), "streams": len(self._streams)}
+        return {"pid": os.getpid(), "streams": len(self._streams) + len(self._relays)}
 
     async def _serve_ingress(self, ingress: Channel) -> None:
         try:
             async for order in ingress.frames(Order):
-                self._streams.take_order(order)
+                if isinstance(order, Feed):
+                    self._relays.feed(order.pieces)
+                elif (isinstance(order, Open) and order.relay) or order.stream in self._relays:
+                    self._relays.take_order(order)
+                else:
+                    self._streams.take_order(order)
         finally:
             ingress.close()  # the ingress then starts another adapter
             self._server.close()

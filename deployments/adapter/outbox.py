@@ -23,9 +23,9 @@ class Outbox:
         self._ready.output.append((stream, data))
         self._flusher.request()
 
-    def ended(self, stream: int, data: bytes, error: GatewayError | None) -> None:
+    def ended(self, stream: int, data: bytes, error: GatewayError | None, had_output: bool = True) -> None:
         data = self._make_room(stream, data)
-        self._ready.ended.append(Ended(stream, data, Fault.of(error) if error else None))
+        self._ready.ended.append(Ended(stream, data, Fault.of(error) if error else None, had_output))
         self._flusher.request()
 
     def _make_room(self, stream: int, data: bytes) -> bytes:

@@ -1,20 +1,20 @@
-"""The adapter's open streams, between step frames and the ingress."""
+"""The adapter's streams of local models, between step frames and the ingress."""
 
 import asyncio
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from deployments.adapter.outbox import Outbox
+from deployments.adapter.outlet import Outlet
 from deployments.adapter.race import Race, Signal, State
 from deployments.link.channel import Channel
-from deployments.link.messages import Abort, CallEnded, Entry, Open, Order, Stop
+from deployments.link.messages import Abort, CallEnded, Entry, Open, Stop
 from deployments.log import logger
 from gateway.conversation import ReplyPlan
 from gateway.errors import GatewayError, internal, unavailable
 from gateway.events import EngineChunk
 from gateway.postprocess.reply import Reply
 
-HEADER_WAIT_S = 10.0
 DRAIN_S = 5.0
 
 
@@ -22,14 +22,12 @@ DRAIN_S = 5.0
 class _Stream:
     id: int
     reply: Reply
+    outlet: Outlet
     offsets: list[int]  # the tokens received, by choice
-    heartbeat_s: float | None
     attempt: int = 0
     race: Race = field(default_factory=Race)
     link: Channel | None = None
-    heartbeat: asyncio.TimerHandle | None = None
     drain: asyncio.TimerHandle | None = None
-    last_output_at: float = 0.0
 
 
 class Streams:
@@ -42,7 +40,7 @@ class Streams:
     def __len__(self) -> int:
         return len(self._open)
 
-    def take_order(self, order: Order) -> None:
+    def take_order(self, order: Open | CallEnded | Abort) -> None:
         if isinstance(order, Open):
             self._start(order)
             return
@@ -52,6 +50,8 @@ class Streams:
         match order:
             case CallEnded():
                 self._signal(stream, Signal.CALL_FAILED if cause else Signal.CALL_RETURNED, cause)
+            case Abort() if order.only_if_waiting and stream.race.state is not State.WAITING:
+                pass
             case Abort() if cause:
                 self._signal(stream, Signal.BROKEN, cause)
             case Abort():
@@ -86,11 +86,8 @@ class Streams:
             logger.exception("A stream did not start in the adapter.")
             self._outbox.ended(order.stream, b"", internal())
             return
-        stream = self._open[order.stream] = _Stream(order.stream, reply, [0] * order.plan.choices, order.heartbeat_s)
-        if order.plan.delivery.stream:
-            wait = min(HEADER_WAIT_S, order.heartbeat_s or HEADER_WAIT_S)
-            stream.heartbeat = self._loop.call_later(wait, self._beat, stream, 0.0)
-        self._outbox.opened(stream.id)
+        outlet = Outlet(order, reply, self._outbox)
+        self._open[order.stream] = _Stream(order.stream, reply, outlet, [0] * order.plan.choices)
 
     def _take_entry(self, stream: _Stream, entry: Entry, now: float) -> None:
         if (chunk := entry.chunk) is None:
@@ -105,8 +102,7 @@ class Streams:
         if stream.race.state is State.WAITING:
             stream.race.signal(Signal.TOKENS)
         if data:
-            stream.last_output_at = now
-            self._outbox.output(stream.id, data)
+            stream.outlet.send(data, now)
 
     def _decode(self, stream: _Stream, chunk: EngineChunk) -> bytes:
         data = b"".join(stream.reply.push(chunk))
@@ -119,27 +115,17 @@ class Streams:
     ) -> None:
         match stream.race.signal(signal, cause):
             case State.SUCCEEDED:
-                self._outbox.ended(stream.id, last_data, None)
+                stream.outlet.end(last_data, None)
                 self._forget(stream)
             case State.FAILED:
                 error = stream.race.error
-                self._outbox.ended(stream.id, last_data or b"".join(stream.reply.fail(error)), error)
+                stream.outlet.end(last_data or b"".join(stream.reply.fail(error)), error)
                 self._forget(stream)
             case State.DRAINING if stream.drain is None:
                 stream.drain = self._loop.call_later(DRAIN_S, self._signal, stream, Signal.DRAIN_OVER)
 
     def _forget(self, stream: _Stream) -> None:
         del self._open[stream.id]
-        for timer in filter(None, [stream.heartbeat, stream.drain]):
-            timer.cancel()
-
-    def _beat(self, stream: _Stream, output_seen_at: float) -> None:
-        """With heartbeats off, this runs once, and its empty output releases the headers."""
-        quiet_since = stream.last_output_at
-        if quiet_since == output_seen_at:
-            self._outbox.output(stream.id, stream.reply.heartbeat() if stream.heartbeat_s else b"")
-            quiet_since = self._loop.time()
-        if stream.heartbeat_s:
-            stream.heartbeat = self._loop.call_at(
-                quiet_since + stream.heartbeat_s, self._beat, stream, stream.last_output_at
-            )
+        stream.outlet.close()
+        if stream.drain:
+            stream.drain.cancel()

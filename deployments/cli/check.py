@@ -36,6 +36,16 @@ class ServeFile:
     app: ServeApplicationSchema  # raygate's own, among any others
     models: list[ModelSpec]
 
+    @property
+    def user_config(self) -> Any:
+        ingress = [each for each in self.app.deployments if each.name == INGRESS]
+        return ingress[0].model_dump(exclude_unset=True).get("user_config") if ingress else None
+
+    @property
+    def served_names(self) -> list[str]:
+        local = [model.name for model in self.models]
+        return [*local, *read_live_config(self.user_config, local).upstreams]
+
 
 class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
@@ -131,7 +141,7 @@ def _check_deployments(file: ServeFile) -> None:
         given = deployment.model_dump(exclude_unset=True)
         where = f"deployment '{deployment.name}'"
         if deployment.name == INGRESS:
-            read_live_config(given.get("user_config"), models)
+            read_live_config(file.user_config, models)
         elif deployment.name not in models:
             raise ConfigError(f"{where}: name: it should be one of {', '.join([INGRESS, *models])}")
         elif given.get("user_config") is not None:

@@ -16,6 +16,7 @@ from deployments.cli.check import ServeFile, check_models, read_file
 from deployments.cli.cluster import borrowed_cluster, own_cluster, running_cluster
 from deployments.cli.deploy import check_same_address, deploy
 from deployments.cli.download import fetch
+from deployments.client import Client
 from deployments.engine.settings import EnginePlan
 from gateway.errors import ConfigError
 
@@ -24,7 +25,7 @@ _FIRST_ANSWER_S = 60
 
 def check(path: Path) -> None:
     file = _checked(path)
-    print(f"{path} is valid. Models: {', '.join(model.name for model in file.models) or 'none'}.")
+    print(f"{path} is valid. Models: {', '.join(file.served_names) or 'none'}.")
 
 
 def models(path: Path) -> None:
@@ -43,6 +44,9 @@ def apply(path: Path) -> None:
             deploy(file)
         except ConfigError as error:
             raise ConfigError(f"{error}\nThe gateway may be down until a good file is applied.") from None
+        # Some faults, such as a key's variable that is not set, show only where the ingress runs.
+        if problem := Client(file.app.name).health()["config_error"]:
+            raise ConfigError(f"{problem}\nThe gateway keeps its last good `user_config`.")
     print(f"Applied {path}.")
 
 
@@ -97,9 +101,9 @@ def _announce(file: ServeFile, is_local: bool) -> None:
     if is_local and not _first_health_report(url)["fast_path"]:
         print("This is the slow path. For the fast one, copy `controller_options` from serve.yaml.")
     print(f"\nraygate is ready at {url} (Ctrl-C stops it)")
-    if file.models:
+    if file.served_names:
         body = {
-            "model": file.models[0].name,
+            "model": file.served_names[0],
             "messages": [{"role": "user", "content": "Hello"}],
             "max_tokens": 40,
         }

@@ -2,15 +2,18 @@
 
 import itertools
 from dataclasses import dataclass
+from typing import Any
 
 from deployments.ingress.inbox import Inbox
-from deployments.link.channel import Channel
-from deployments.link.messages import Abort, AdapterAddress, CallEnded, Fault, Open, Ready
+from deployments.link.channel import Channel, Flusher
+from deployments.link.messages import Abort, AdapterAddress, CallEnded, Fault, Feed, Open, Ready
 from gateway.config import LiveConfig
 from gateway.conversation import ReplyPlan
 from gateway.errors import GatewayError, unavailable
 from gateway.protocols import PROTOCOLS
 
+_BULK_BYTES = 16 << 10  # an upstream that sends this much at once can outrun the adapter
+_FRAME_TARGET_BYTES = 1 << 20
 _TOO_SLOW = GatewayError("The client read the stream too slowly, so it was cut off.", 408, "slow_client")
 
 
@@ -19,7 +22,6 @@ class _Route:
     inbox: Inbox
     plan: ReplyPlan
     backlog_limit: int | None
-    last_output: bytes = b""
 
 
 class AdapterLink:
@@ -28,19 +30,39 @@ class AdapterLink:
         self.address = address
         self._stream_ids = itertools.count()
         self._routes: dict[int, _Route] = {}
+        self._fed: list[tuple[int, bytes]] = []
+        self._fed_bytes = 0
+        self._flusher = Flusher(self._flush)
 
     def __len__(self) -> int:
         return len(self._routes)
 
-    def open(self, model: str, plan: ReplyPlan, config: LiveConfig, inbox: Inbox) -> int:
+    def open(self, model: str, plan: ReplyPlan, config: LiveConfig, inbox: Inbox, **terms: Any) -> int:
+        """`terms` are the later fields of Open."""
         stream = next(self._stream_ids)
-        self._channel.send(Open(stream, model, plan, config.heartbeat_s))
+        self._channel.send(Open(stream, model, plan, config.heartbeat_s, **terms))
         limit = config.stream_buffer_bytes if plan.delivery.stream else None
         self._routes[stream] = _Route(inbox, plan, limit)
         return stream
 
+    async def feed(self, stream: int, data: bytes) -> None:
+        """All that upstreams sent in one turn of the event loop goes in one frame."""
+        if stream in self._routes:
+            self._fed.append((stream, data))
+            self._fed_bytes += len(data)
+            self._flusher.request()
+            if len(data) > _BULK_BYTES or self._fed_bytes > _FRAME_TARGET_BYTES:
+                self._flush()
+                await self._channel.drain()
+
+    def give_up(self, stream: int, error: GatewayError) -> None:
+        """Fails the stream, unless its first token has come."""
+        if stream in self._routes:
+            self._channel.send(Abort(stream, Fault.of(error), only_if_waiting=True))
+
     def call_ended(self, stream: int, fault: Fault | None) -> None:
         if stream in self._routes:
+            self._flush()
             self._channel.send(CallEnded(stream, fault))
 
     def close(self, stream: int) -> None:
@@ -55,9 +77,14 @@ class AdapterLink:
         finally:
             error = unavailable("The stream adapter was lost.", "adapter_lost")
             for route in self._routes.values():
-                failure = PROTOCOLS[route.plan.protocol].failure_event(error, route.plan, route.last_output)
+                failure = PROTOCOLS[route.plan.protocol].failure_event(error, route.plan, route.inbox.last_output)
                 route.inbox.end(failure, error)
             self._routes.clear()
+
+    def _flush(self) -> None:
+        if self._fed:
+            self._channel.send(Feed(self._fed))
+            self._fed, self._fed_bytes = [], 0
 
     def _deliver(self, ready: Ready) -> None:
         for stream in ready.opened:
@@ -69,8 +96,6 @@ class AdapterLink:
                     route.backlog_limit = None
                     self._channel.send(Abort(stream, Fault.of(_TOO_SLOW)))
                 route.inbox.put(data)
-                if len(data) > 1:  # else it is a heartbeat that changes no writer's state
-                    route.last_output = data
         for ended in ready.ended:
             if route := self._routes.pop(ended.stream, None):
-                route.inbox.end(ended.data, ended.fault.error() if ended.fault else None)
+                route.inbox.end(ended.data, ended.fault.error() if ended.fault else None, ended.had_output)

@@ -1,10 +1,10 @@
 """The ingress replica. Its methods without an underscore are the handle's interface."""
 
+import sys
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import aclosing
 from typing import Any
 
-import orjson
 from ray import serve
 from ray.serve._private import constants
 from starlette.types import ASGIApp
@@ -16,7 +16,9 @@ from deployments.ingress.service import Service
 from deployments.log import logger
 from gateway.errors import invalid
 from gateway.protocols import PROTOCOLS
-from gateway.protocols.wire import sse_values, to_json
+from gateway.protocols.wire import to_json
+from gateway.relay.framing import Framer
+from gateway.relay.payloads import load
 
 Request = Mapping[str, Any]
 Result = dict[str, Any]
@@ -46,7 +48,7 @@ class Ingress:
 
     async def __del__(self) -> None:
         if hasattr(self, "_service"):
-            self._service.stop()
+            await self._service.stop()
 
     async def chat(self, request: Request) -> Result:
         return await self._whole("chat", request)
@@ -88,6 +90,28 @@ class Ingress:
             async for chunk in chunks:
                 yield chunk
 
+    async def embeddings(self, request: Request) -> Result:
+        return await self._whole("embeddings", request)
+
+    async def rerank(self, request: Request) -> Result:
+        return await self._whole("rerank", request)
+
+    async def images(self, request: Request) -> Result:
+        return await self._whole("images", request)
+
+    async def image_edits(self, request: Request) -> Result:
+        return await self._whole("image_edits", request)
+
+    async def images_stream(self, request: Request) -> AsyncIterator[Result]:
+        async with aclosing(self._chunks("images", request)) as chunks:
+            async for chunk in chunks:
+                yield chunk
+
+    async def image_edits_stream(self, request: Request) -> AsyncIterator[Result]:
+        async with aclosing(self._chunks("image_edits", request)) as chunks:
+            async for chunk in chunks:
+                yield chunk
+
     async def count_tokens(self, protocol: str, request: Request) -> Result:
         if protocol not in (counted := [name for name, each in PROTOCOLS.items() if each.count_paths]):
             raise invalid("protocol", f"it should be one of {', '.join(counted)}")
@@ -121,21 +145,18 @@ class Ingress:
     async def health(self) -> Result:
         return await self._service.health()
 
-    async def _whole(self, protocol: str, request: Request) -> Result:
-        generation = await self._service.generation(protocol, to_json(request), {})
-        if generation.plan.delivery.stream:
+    async def _whole(self, kind: str, request: Request) -> Result:
+        answer = await self._service.answer(kind, to_json(request), {})
+        if answer.plan.delivery.stream:
             raise invalid("stream", "for a stream, call the method that ends in _stream")
-        result: Result = orjson.loads(await generation.whole())
+        result: Result = load(await answer.whole())
         return result
 
-    async def _chunks(self, protocol: str, request: Request) -> AsyncGenerator[Result, None]:
-        generation = await self._service.generation(protocol, to_json(request), {"stream": True, "alt": "sse"})
-        async with generation.running(heartbeats=False) as inbox:
-            more, partial = True, b""
-            while more:
-                events, _, partial = (partial + await inbox.take()).rpartition(b"\n\n")
-                more = not inbox.has_ended
-                for chunk in sse_values(events):
-                    yield chunk
-        if inbox.error:
-            raise inbox.error
+    async def _chunks(self, kind: str, request: Request) -> AsyncGenerator[Result, None]:
+        answer = await self._service.answer(kind, to_json(request), {"stream": True, "alt": "sse"})
+        framer = Framer(max_bytes=sys.maxsize)
+        async with aclosing(answer.pieces(heartbeats=False)) as pieces:
+            async for data in pieces:
+                for frame in framer.push(data):
+                    if frame.data and frame.data.strip() != b"[DONE]":
+                        yield load(frame.data)

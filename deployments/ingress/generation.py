@@ -1,61 +1,39 @@
-"""One generation, from the moment the adapter is told of it until its client has the reply or has left."""
+"""An attempt on a local model."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+import time
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 from msgspec import msgpack
 
-from deployments.ingress.adapter_link import AdapterLink
-from deployments.ingress.inbox import BeforeEnd, Inbox
+from deployments.ingress.attempt import Attempt
+from deployments.ingress.inbox import Inbox
 from deployments.ingress.local_model import LocalModel
+from deployments.ingress.replicas import ReplicaCounts
 from deployments.link.messages import Job
 from deployments.tasks import spawn
 from gateway.config import LiveConfig
-from gateway.conversation import Constraint, Conversation, ReplyPlan
+from gateway.conversation import Constraint, Conversation
+from gateway.errors import GatewayError, unavailable
 from gateway.protocols import PROTOCOLS
+
+_WATCH_PERIOD_S = 1.0
 
 
 @dataclass(slots=True)
-class Generation:
+class Generation(Attempt):
     model: LocalModel
     conversation: Conversation
     prompts: list[list[int]]
     constraint: Constraint | None
-    plan: ReplyPlan
-    link: AdapterLink
-    config: LiveConfig
-    before_end: BeforeEnd | None
+    replicas: ReplicaCounts
 
-    @asynccontextmanager
-    async def running(self, heartbeats: bool = True) -> AsyncIterator[Inbox]:
-        """Leaving before the reply is whole aborts the generation."""
-        inbox = Inbox(self.before_end)
-        config = self.config if heartbeats else self.config.model_copy(update={"heartbeat_s": None})
-        stream = self.link.open(self.model.name, self.plan, config, inbox)
-        call: asyncio.Task[None] | None = None
-        try:
-            await inbox.until_open()
-            if not inbox.has_ended:
-                call = spawn(self._call(stream))
-            yield inbox
-        finally:
-            self.link.close(stream)
-            # After a whole reply the call is about to return, and Serve should count it as a success.
-            if call and (inbox.error or not inbox.has_ended):
-                call.cancel()
+    def _open(self, config: LiveConfig, inbox: Inbox, **terms: Any) -> int:
+        return self.link.open(self.model.name, self.plan, config, inbox, **terms)
 
-    async def whole(self) -> bytes:
-        pieces: list[bytes] = []
-        async with self.running() as inbox:
-            while not pieces or not inbox.has_ended:
-                pieces.append(await inbox.take())
-        if inbox.error:
-            raise inbox.error
-        return b"".join(pieces)
-
-    async def _call(self, stream: int) -> None:
+    async def _call(self, stream: int, has_fallback: bool) -> None:
         asked, parsing = self.conversation, self.plan.parsing
         job = Job(
             adapter=self.link.address,
@@ -69,4 +47,21 @@ class Generation:
             cache_salt=asked.cache_salt,
             reasoning_switches=parsing.switches if parsing and parsing.reasons else None,
         )
-        self.link.call_ended(stream, await self.model.generate(msgpack.encode(job)))
+        watch = spawn(self._watch(stream)) if has_fallback else None
+        try:
+            self.link.call_ended(stream, await self.model.generate(msgpack.encode(job)))
+        finally:
+            if watch:
+                watch.cancel()
+
+    async def _watch(self, stream: int) -> None:
+        """Serve would keep the call waiting for as long as the model has no replica free."""
+        deadline = time.monotonic() + self.config.first_token_s
+        while (left := deadline - time.monotonic()) > 0:
+            with suppress(GatewayError):
+                if not (await self.replicas.read())[self.model.name].ready:
+                    self.model.wake()
+                    self.link.give_up(stream, unavailable("The model has no ready replica.", "model_unavailable"))
+                    return
+            await asyncio.sleep(min(left, _WATCH_PERIOD_S))
+        self.link.give_up(stream, GatewayError("The model made no token in time.", 504, "timeout"))

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import aclosing
 from typing import Any
 
 import orjson
@@ -10,7 +11,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from deployments.ingress.generation import Generation
+from deployments.ingress.answer import Answer
 from deployments.ingress.service import Service
 from deployments.log import logger
 from gateway.errors import GatewayError, internal
@@ -18,6 +19,7 @@ from gateway.protocols import PROTOCOLS
 from gateway.protocols.catalog import Style
 
 MAX_BODY_BYTES = 32 << 20
+_EVENT_STREAM = b"text/event-stream; charset=utf-8"
 _STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 
 
@@ -40,7 +42,7 @@ def refusal(error: Exception, request: Request, protocol: str | None = None) -> 
         logger.error("A request failed.", exc_info=error)
         error = internal()
     render = PROTOCOLS.get(protocol or style_of(request), PROTOCOLS["chat"]).error_body
-    headers = {"retry-after": str(error.retry_after_s)} if error.retry_after_s else None
+    headers = {"retry-after": str(error.retry_after_s)} if error.retry_after_s is not None else None
     return json_response(render(error), error.status, headers)
 
 
@@ -64,32 +66,34 @@ def route(method: str, path: str, work: Callable[[Request], Awaitable[Any]], pro
     return Route(path, endpoint, methods=[method])
 
 
-async def _send_stream(generation: Generation, send: Send) -> None:
+def _encoded(headers: list[tuple[str, str]]) -> list[tuple[bytes, bytes]]:
+    return [(name.encode(), value.encode()) for name, value in headers]
+
+
+async def _send_stream(answer: Answer, send: Send) -> None:
     """Raises only before the headers, so that an early failure gets its true status."""
-    kind = b"application/json" if generation.plan.delivery.as_json_array else b"text/event-stream; charset=utf-8"
-    async with generation.running() as inbox:
-        data = await inbox.take()
-        if inbox.error and not inbox.has_output:
-            raise inbox.error
-        more = not inbox.has_ended
-        await send(
-            {"type": "http.response.start", "status": 200, "headers": [(b"content-type", kind), *_STREAM_HEADERS]}
-        )
-        while more:
-            await send({"type": "http.response.body", "body": data, "more_body": True})
-            data = await inbox.take()
-            more = not inbox.has_ended
-    if inbox.error:
-        await send({"type": "http.response.body", "body": data, "more_body": True})
-        await asyncio.sleep(PROTOCOLS[generation.plan.protocol].failure_pause_s)
-        data = inbox.failure
-    await send({"type": "http.response.body", "body": data})
+    has_begun, failure = False, b""
+    try:
+        async with aclosing(answer.pieces()) as pieces:
+            async for data in pieces:
+                if not has_begun:
+                    has_begun = True
+                    kind = b"application/json" if answer.plan.delivery.as_json_array else _EVENT_STREAM
+                    headers = [(b"content-type", kind), *_STREAM_HEADERS, *_encoded(answer.headers)]
+                    await send({"type": "http.response.start", "status": 200, "headers": headers})
+                await send({"type": "http.response.body", "body": data, "more_body": True})
+    except GatewayError:
+        if not has_begun:
+            raise
+        await asyncio.sleep(PROTOCOLS[answer.plan.protocol].failure_pause_s)
+        failure = answer.failure
+    await send({"type": "http.response.body", "body": failure})
 
 
 class GenerationRoute:
-    def __init__(self, service: Service, protocol: str, implied: dict[str, Any]) -> None:
+    def __init__(self, service: Service, kind: str, implied: dict[str, Any]) -> None:
         self._service = service
-        self._protocol = protocol
+        self._kind = kind
         self._implied = implied
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -98,11 +102,12 @@ class GenerationRoute:
         if "alt" in implied:
             implied["alt"] = request.query_params.get("alt") or request.query_params.get("$alt") or implied["alt"]
         try:
-            generation = await self._service.generation(self._protocol, await read_body(request), implied)
-            if generation.plan.delivery.stream:
-                await _send_stream(generation, send)
+            answer = await self._service.answer(self._kind, await read_body(request), implied, request.headers)
+            if answer.plan.delivery.stream:
+                await _send_stream(answer, send)
                 return
-            response = json_response(await generation.whole())
+            response = json_response(await answer.whole())
+            response.raw_headers += _encoded(answer.headers)
         except Exception as error:
-            response = refusal(error, request, self._protocol)
+            response = refusal(error, request, self._kind)
         await response(scope, receive, send)

@@ -26,7 +26,8 @@ class Inbox:
         self._wakeup: asyncio.Future[None] | None = None
         self.backlog_bytes = 0
         self.is_open = False
-        self.has_output = False
+        self.last_output = b""  # the last bytes that told of the writer's state
+        self.is_committed = True  # false after a failure that came before any output
         self.has_ended = False
         self.error: GatewayError | None = None
         self.failure = b""
@@ -36,12 +37,14 @@ class Inbox:
         self._wake()
 
     def put(self, data: bytes) -> None:
-        self.has_output = True
+        if len(data) > 1 and not data.startswith(b":"):
+            self.last_output = data
         self._pieces.append(data)
         self.backlog_bytes += len(data)
         self._wake()
 
-    def end(self, data: bytes, error: GatewayError | None) -> None:
+    def end(self, data: bytes, error: GatewayError | None, had_output: bool = True) -> None:
+        self.is_committed = had_output
         if error:
             self.failure = data
         else:

@@ -60,9 +60,14 @@ class LocalModel:
 
     def known_facts(self) -> ModelFacts | None:
         """Asks in the background on first use, so that a model scaled to zero is not woken sooner."""
-        if self.last_facts is None and (self._asking is None or self._asking.done()):
-            self._asking = spawn(self._ask_facts(), detached=True)
+        if self.last_facts is None:
+            self.wake()
         return self.last_facts
+
+    def wake(self) -> None:
+        """A call that waits is what makes Serve scale a model up from zero."""
+        if self._asking is None or self._asking.done():
+            self._asking = spawn(self._ask_facts(), detached=True)
 
     async def facts(self) -> ModelFacts:
         if self.known_facts() is None and self._asking:

@@ -1,34 +1,31 @@
 """The work of every route, apart from how its caller reached it."""
 
-import asyncio
 import time
-import uuid
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Mapping
+from typing import Any
 
 from deployments.ingress.adapter_keeper import AdapterKeeper
-from deployments.ingress.generation import Generation
+from deployments.ingress.answer import Answer
 from deployments.ingress.local_model import LocalModel
+from deployments.ingress.preparation import INLINE_BODY_BYTES, Model, Preparation, compute
 from deployments.ingress.replicas import ReplicaCounts
 from deployments.ingress.stored_responses import StoredResponses
+from deployments.ingress.upstream import Upstreams
 from deployments.log import logger
 from gateway.config import LiveConfig, read_live_config
-from gateway.conversation import Conversation, plan_reply
-from gateway.errors import ConfigError
+from gateway.errors import ConfigError, GatewayError
 from gateway.names import ModelNames
-from gateway.preprocess.limits import check_fit
-from gateway.protocols import PROTOCOLS, catalog, tokens
-from gateway.protocols.wire import parse_body
+from gateway.protocols import catalog, tokens
+from gateway.protocols.fields import ModelName
+from gateway.protocols.wire import WireModel, parse_body
+from gateway.relay.form import Form, is_form
+from gateway.relay.outgoing import Incoming
 
 Json = dict[str, Any]
-Result = TypeVar("Result")
-
-# Below this, the work is shorter than a hand-off to a thread.
-_INLINE_BODY_BYTES = 2 << 10
 
 
-async def _compute(is_small: bool, work: Callable[[], Result]) -> Result:
-    return work() if is_small else await asyncio.to_thread(work)
+class _Named(WireModel):
+    model: ModelName
 
 
 class Service:
@@ -37,6 +34,7 @@ class Service:
         self.adapter = AdapterKeeper({model.name: model.for_adapter() for model in models})
         self._replicas = ReplicaCounts(app_name)
         self.stored = StoredResponses(self._replicas)
+        self._upstreams = Upstreams()
         self._fast_path = fast_path
         self._started_at = int(time.time())
         self._config = LiveConfig()
@@ -47,47 +45,34 @@ class Service:
     def configure(self, user_config: Any) -> None:
         """A running ingress outlives a bad config. A new one must not start with it."""
         try:
-            self._config = read_live_config(user_config, self._models)
+            config = read_live_config(user_config, self._models)
+            self._upstreams.configure(config.upstreams)
         except ConfigError as error:
             if not self._is_configured:
                 raise
             self._config_error = str(error)
             logger.error("Keeping the last good config, since the new one is bad: %s", error)
             return
-        self._names = ModelNames(self._models, self._config.aliases)
-        self.stored.configure(self._config.store)
+        self._config = config
+        self._names = ModelNames([*self._models, *config.upstreams], config.aliases)
+        self.stored.configure(config.store)
         self._is_configured, self._config_error = True, None
 
-    def stop(self) -> None:
+    async def stop(self) -> None:
         self.adapter.stop()
         self.stored.stop()
+        await self._upstreams.close()
 
-    async def generation(self, protocol: str, body: bytes, implied: Json) -> Generation:
+    async def answer(self, kind: str, body: bytes, implied: Json, headers: Mapping[str, str] | None = None) -> Answer:
         """`implied` holds the request's fields that its route stands for."""
-        request, is_small = await self._request(protocol, body, implied)
-        save = await self.stored.saving(request) if protocol == "responses" else None
-        model, conversation = await _compute(is_small, lambda: self._read(protocol, request))
-        # The replica checks again. Checking here too refuses a request before it queues.
-        facts, param = model.known_facts(), PROTOCOLS[protocol].input_param
-        if facts:
-            model.prompts.check_length(conversation.input, facts.window, param)
-        prompts = await _compute(is_small, lambda: model.prompts.build(conversation.input))
-        token_ids = [prompt.token_ids for prompt in prompts]
-        if facts:
-            check_fit(token_ids, conversation.sampling, facts, param)
-        parsing = await _compute(is_small, lambda: model.output.parsing(conversation, token_ids[0]))
-        constraint = None
-        if model.output.may_constrain(conversation):
-            constraint = await asyncio.to_thread(model.output.constraint, conversation)
-        plan = plan_reply(protocol, conversation, prompts, parsing, uuid.uuid4().hex, time.time())
-        link = await self.adapter.link()
-        return Generation(model, conversation, token_ids, constraint, plan, link, self._config, save)
+        preparation, models = self._preparation(kind, body, implied, headers or {})
+        return await Answer.begin(preparation, models)
 
-    async def count_tokens(self, protocol: str, body: bytes, implied: Json) -> Any:
-        request, is_small = await self._request(protocol, body, implied)
-        model, conversation = await _compute(is_small, lambda: self._read(protocol, request))
-        (prompt,) = await _compute(is_small, lambda: model.prompts.build(conversation.input))
-        return PROTOCOLS[protocol].count_body(len(prompt.token_ids))
+    async def count_tokens(
+        self, kind: str, body: bytes, implied: Json, headers: Mapping[str, str] | None = None
+    ) -> Any:
+        preparation, models = self._preparation(kind, body, implied, headers or {})
+        return await preparation.count_tokens(models[0])
 
     async def tokenize(self, body: bytes) -> Json:
         def work() -> Json:
@@ -95,7 +80,7 @@ class Service:
             (prompt,) = self._model_of(request).prompts.build(tokens.read_tokenize(request))
             return tokens.tokenize_body(prompt.token_ids)
 
-        return await _compute(len(body) <= _INLINE_BODY_BYTES, work)
+        return await compute(len(body) <= INLINE_BODY_BYTES, work)
 
     async def detokenize(self, body: bytes) -> Json:
         def work() -> Json:
@@ -103,17 +88,18 @@ class Service:
             text = self._model_of(request).prompts.decode(tokens.read_detokenize(request), "tokens")
             return tokens.detokenize_body(text)
 
-        return await _compute(len(body) <= _INLINE_BODY_BYTES, work)
+        return await compute(len(body) <= INLINE_BODY_BYTES, work)
 
     def models(self, style: catalog.Style = "openai") -> Json:
         return catalog.model_list_body(style, [self.model(name, style) for name in self._names.listed])
 
     def model(self, name: str, style: catalog.Style = "openai") -> Json:
-        return catalog.model_body(style, name, self._started_at, self._resolve(name).last_facts)
+        local = self._models.get(self._names.resolve(name))
+        return catalog.model_body(style, name, self._started_at, local.last_facts if local else None)
 
     async def props(self, name: str | None) -> Json:
         name = name or self._names.first()
-        model = self._resolve(name)
+        model = self._local(name)
         facts = await model.facts()
         replicas = (await self._replicas.read())[model.name]
         template = model.prompts.template
@@ -132,22 +118,39 @@ class Service:
             "fast_path": self._fast_path,
             "config_error": self._config_error,
             "store": self.stored.state,
+            "upstreams": {name: "resting" if each.is_resting else "ok" for name, each in self._upstreams.named.items()},
         }
 
-    async def _request(self, protocol: str, body: bytes, implied: Json) -> tuple[Json, bool]:
-        """The whole request, and whether it is small."""
-        sent = parse_body(body) | implied
-        request = await self.stored.filled_in(sent) if protocol == "responses" else sent
-        return request, request is sent and len(body) <= _INLINE_BODY_BYTES
+    def _preparation(
+        self, kind: str, body: bytes, implied: Json, headers: Mapping[str, str]
+    ) -> tuple[Preparation, list[Model]]:
+        """The models are the one asked for and its fallbacks."""
+        content_type = headers.get("content-type", "") if kind == "image_edits" else ""
+        form = Form(body, content_type) if is_form(content_type) else None
+        fields = (form.fields if form else parse_body(body)) | implied
+        alias = _Named.read(fields).model
+        name = self._names.resolve(alias)
+        models = [
+            self._models.get(each) or self._upstreams.named[each]
+            for each in [name, *self._config.fallbacks.get(name, ())]
+        ]
+        preparation = Preparation(
+            incoming=Incoming(kind, fields, headers, form),
+            alias=alias,
+            is_small=len(body) <= INLINE_BODY_BYTES,
+            is_mixed=len(models) > 1,
+            config=self._config,
+            adapter=self.adapter,
+            stored=self.stored,
+            replicas=self._replicas,
+        )
+        return preparation, models
 
-    def _read(self, protocol: str, request: Json) -> tuple[LocalModel, Conversation]:
-        conversation = PROTOCOLS[protocol].read(request)
-        model = self._resolve(conversation.model)
-        model.output.check_tools(conversation)
-        return model, conversation
-
-    def _resolve(self, name: str) -> LocalModel:
-        return self._models[self._names.resolve(name)]
+    def _local(self, name: str) -> LocalModel:
+        if (model := self._models.get(self._names.resolve(name))) is None:
+            message = f"The model '{name}' is relayed, and this route serves only local models."
+            raise GatewayError(message, 400, "unsupported_route", "model")
+        return model
 
     def _model_of(self, request: Json) -> LocalModel:
-        return self._resolve(tokens.OptionalModel.read(request).model or self._names.first())
+        return self._local(tokens.OptionalModel.read(request).model or self._names.first())

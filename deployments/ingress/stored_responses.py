@@ -21,6 +21,9 @@ _SPLIT_STORE = (
     "The store is SQLite and ingress replicas run on several nodes, so each node has only its own responses. "
     "Set user_config.store.url to a PostgreSQL database."
 )
+_UNFIT = GatewayError(
+    "The upstream's response cannot be stored: its id or its output is unfit.", 502, "upstream_malformed"
+)
 
 
 class StoredResponses:
@@ -50,20 +53,22 @@ class StoredResponses:
         fields = StoreFields.read(request)
         if not fields.reads_store():
             return request
-        needed = fields.needed_responses()
-        records = await self._needed("previous_response_id" if fields.previous_response_id else "input").get(needed)
+        store = self._needed("previous_response_id" if fields.previous_response_id else "input")
+        records = await store.get(fields.needed_responses(), fields.referenced_items())
         try:
             return request | {"input": fields.whole_input(records)}
         except GatewayError as error:
             raise await self._explained(error) from None
 
     async def saving(self, request: Json) -> BeforeEnd | None:
-        """Settles the request's `store`. If that is true, returns what will store the reply."""
+        """Settles the request's `store`. Returns what will store the reply, or make it say that it is not stored."""
         fields, store = StoreFields.read(request), self._store
         if fields.store:
             await self._needed("store").get(())  # a store that is down must show before the headers
         request["store"] = fields.store is not False and store is not None and not store.has_just_failed
-        return partial(_save, store, fields) if store and request["store"] else None
+        if store is None or fields.store is False:
+            return None
+        return partial(_save, store if request["store"] else None, fields)
 
     async def response(self, id: str) -> Json:
         return (await self._record(id)).response
@@ -115,12 +120,16 @@ def _not_found(id: str) -> GatewayError:
     return GatewayError(f"Response with id '{id[:256]}' not found.", 404, "response_not_found")
 
 
-async def _save(store: Store, fields: StoreFields, data: bytes) -> Ending:
-    closing = Closing(data)
+async def _save(store: Store | None, fields: StoreFields, data: bytes) -> Ending:
+    closing, error = None, _UNFIT
     try:
-        await store.put(record_of(closing.response, fields.items))
-    except GatewayError as error:
-        return (
-            Ending(closing.before, error, closing.failure(error)) if fields.store else Ending(closing.as_not_stored())
-        )
-    return Ending(data)
+        closing = Closing(data)
+        if store and await store.put(record_of(closing.response, fields.items)):
+            return Ending(data)
+    except GatewayError as outage:
+        error = outage
+    except ValueError:
+        pass
+    if closing is None:
+        return Ending(data)
+    return Ending(closing.before, error, closing.failure(error)) if fields.store else Ending(closing.as_not_stored())

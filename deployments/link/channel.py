@@ -66,6 +66,11 @@ class Channel:
         else:
             self._writer.write(len(frame).to_bytes(_PREFIX_BYTES) + frame)
 
+    async def drain(self) -> None:
+        """Waits while the peer is behind."""
+        with suppress(OSError):
+            await self._writer.drain()
+
     def close(self) -> None:
         self._writer.close()
 

@@ -10,6 +10,7 @@ from msgspec import Struct
 from gateway.conversation import Constraint, ReplyPlan, Sampling
 from gateway.errors import GatewayError
 from gateway.events import EngineChunk
+from gateway.relay.plan import RelayPlan
 
 FRAME_VERSION = 1
 
@@ -103,6 +104,15 @@ class Open(_Tagged):
     model: str
     plan: ReplyPlan
     heartbeat_s: float | None
+    quiet_s: float = 0  # how long the client has heard nothing already
+    holds_opening: bool = False  # until there is output, since a fallback may take over
+    relay: RelayPlan | None = None
+
+
+class Feed(_Tagged):
+    """Upstreams' bytes, by stream."""
+
+    pieces: list[tuple[int, bytes]]
 
 
 class CallEnded(_Tagged):
@@ -115,9 +125,10 @@ class Abort(_Tagged):
 
     stream: int
     fault: Fault | None = None
+    only_if_waiting: bool = False  # for its first token
 
 
-Order = Open | CallEnded | Abort
+Order = Open | Feed | CallEnded | Abort
 
 
 # Adapter to ingress
@@ -127,6 +138,7 @@ class Ended(_Plain):
     stream: int
     data: bytes
     fault: Fault | None
+    had_output: bool = True  # more than opening events and heartbeats
 
 
 class Ready(_Plain):

@@ -1,5 +1,6 @@
 """The tables and their statements. Every call blocks."""
 
+import hashlib
 import time
 import zlib
 from collections.abc import Collection
@@ -9,7 +10,7 @@ from typing import Any
 import platformdirs
 import sqlalchemy as sql
 from msgspec import json
-from sqlalchemy.exc import DBAPIError
+from sqlalchemy.exc import DBAPIError, IntegrityError
 
 from gateway.protocols.responses.stored import Record
 
@@ -28,6 +29,14 @@ _responses = sql.Table(
     sql.Column("expires_at", sql.Double, nullable=False, index=True),
     # JSON under zlib. As bytes, since PostgreSQL's text and JSON types refuse NUL.
     sql.Column("record", sql.LargeBinary, nullable=False),
+)
+# Which response holds an item, where the item's id does not say.
+_items = sql.Table(
+    "raygate_items",
+    _tables,
+    sql.Column("id", sql.String(64), nullable=False, index=True),
+    sql.Column("response_id", sql.String(64), nullable=False),
+    sql.Column("expires_at", sql.Double, nullable=False, index=True),
 )
 
 
@@ -49,25 +58,48 @@ class Database:
         self._engine = sql.create_engine(self._url, connect_args=options, pool_pre_ping=True, hide_parameters=True)
         self._is_open = False
 
-    def put(self, record: Record, ttl_s: float) -> None:
-        packed = zlib.compress(json.encode(record), 1)
-        self._run(_responses.insert().values(id=record.response["id"], expires_at=time.time() + ttl_s, record=packed))
+    def put(self, record: Record, ttl_s: float) -> bool:
+        """False if an upstream gave the id to another conversation too. Neither stays, or one could read the other."""
+        id, packed = record.response["id"], zlib.compress(json.encode(record), 1)
+        key, expires_at = _key(id), time.time() + ttl_s
+        rows = [{"id": _key(item), "response_id": key, "expires_at": expires_at} for item in record.foreign_items]
+        try:
+            self._run(
+                _responses.insert().values(id=key, expires_at=expires_at, record=packed),
+                *([_items.insert().values(rows)] if rows else []),
+            )
+        except IntegrityError:
+            if self.get([id]).get(id) == record:  # from the upstream's cache
+                return True
+            self._run(_responses.delete().where(_responses.c.id == key))
+            return False
+        return True
 
-    def get(self, ids: Collection[str]) -> dict[str, Record]:
-        rows = self._run(sql.select(_responses.c.id, _responses.c.record).where(_alive(ids)))
-        return {id: json.decode(zlib.decompress(packed), type=Record) for id, packed in rows}
+    def get(self, ids: Collection[str], items: Collection[str] = ()) -> dict[str, Record]:
+        """The responses with these ids, and each that is alone in holding one of `items`."""
+        holders = (
+            sql.select(sql.func.min(_items.c.response_id))
+            .where(_items.c.id.in_([_key(id) for id in items]))
+            .group_by(_items.c.id)
+            .having(sql.func.count() == 1)
+        )
+        wanted = sql.or_(_responses.c.id.in_([_key(id) for id in ids]), *[_responses.c.id.in_(holders)] * bool(items))
+        rows = self._run(sql.select(_responses.c.record).where(wanted & _is_alive()))
+        records = (json.decode(zlib.decompress(packed), type=Record) for (packed,) in rows)
+        return {record.response["id"]: record for record in records}
 
     def delete(self, id: str) -> bool:
-        return bool(self._run(_responses.delete().where(_alive([id])).returning(_responses.c.id)))
+        statement = _responses.delete().where((_responses.c.id == _key(id)) & _is_alive())
+        return bool(self._run(statement.returning(_responses.c.id)))
 
     def delete_expired(self) -> None:
-        self._run(_responses.delete().where(_responses.c.expires_at <= time.time()))
+        self._run(*(table.delete().where(table.c.expires_at <= time.time()) for table in (_responses, _items)))
 
-    def _run(self, statement: Any) -> list[Any]:
+    def _run(self, *statements: Any) -> list[Any]:
         if not self._is_open:
             self._open()
         with self._engine.begin() as connection:
-            result = connection.execute(statement)
+            *_, result = [connection.execute(statement) for statement in statements]
             return list(result) if result.returns_rows else []
 
     def _open(self) -> None:
@@ -95,6 +127,10 @@ class Database:
                 raise NewerFormat(f"its format is version {version}, and this raygate reads up to {FORMAT_VERSION}")
 
 
-def _alive(ids: Collection[str]) -> Any:
-    # PostgreSQL would raise on a NUL, which no id of ours has.
-    return _responses.c.id.in_([id for id in ids if "\0" not in id]) & (_responses.c.expires_at > time.time())
+def _key(id: str) -> str:
+    """An upstream's id may be long, and PostgreSQL would raise on a client's NUL."""
+    return id if len(id) <= 64 and id.isprintable() else hashlib.sha256(id.encode()).hexdigest()
+
+
+def _is_alive() -> Any:
+    return _responses.c.expires_at > time.time()

@@ -36,11 +36,11 @@ class Store:
     def has_just_failed(self) -> bool:
         return self.problem is not None and time.monotonic() - self._failed_at < _SHUN_S
 
-    async def put(self, record: Record) -> None:
-        await self._run(lambda: self._database.put(record, self.config.ttl_s))
+    async def put(self, record: Record) -> bool:
+        return await self._run(lambda: self._database.put(record, self.config.ttl_s))
 
-    async def get(self, ids: Collection[str]) -> dict[str, Record]:
-        return await self._run(lambda: self._database.get(ids))
+    async def get(self, ids: Collection[str], items: Collection[str] = ()) -> dict[str, Record]:
+        return await self._run(lambda: self._database.get(ids, items))
 
     async def delete(self, id: str) -> bool:
         return await self._run(lambda: self._database.delete(id))

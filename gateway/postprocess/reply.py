@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from gateway.conversation import ReplyPlan
 from gateway.errors import GatewayError
-from gateway.events import End, EngineChunk, Failure, Usage
+from gateway.events import End, EngineChunk, Failure, Start, Usage
 from gateway.postprocess.choice import ChoiceDecoder
 from gateway.postprocess.parsing_choice import ParsingChoiceDecoder
 from gateway.postprocess.vocabulary import Vocabulary
@@ -25,6 +25,7 @@ class Reply:
             for index in range(plan.choices)
         ]
         self._unfinished = plan.choices
+        self.has_output = False  # more than opening events
         self.done = False
         self.error: GatewayError | None = None
 
@@ -43,7 +44,9 @@ class Reply:
                 events.append(End(self._usage()))
         wire: list[bytes] = []
         for event in events:
-            wire += self._writer.write(event)
+            wire += (written := self._writer.write(event))
+            if written and not self.has_output:
+                self.has_output = not isinstance(event, Start)
         self.done = not self._unfinished
         return wire
 

@@ -39,6 +39,7 @@ PROTOCOLS = {
         whole_body=responses_body.whole_body,
         error_body=errors.error_body,
         failure_event=responses_stream.failure_event,
+        opened_by=responses_stream.opened_by,
         count_paths=("/v1/responses/input_tokens",),
         count_body=lambda count: {"object": "response.input_tokens", "input_tokens": count},
     ),

@@ -6,7 +6,7 @@ from typing import Any
 
 import orjson
 
-from gateway.conversation import Conversation, ReplyPlan
+from gateway.conversation import Conversation, Opened, ReplyPlan
 from gateway.errors import GatewayError
 from gateway.events import End, Event, Failure, Finish, Start, Usage
 from gateway.protocols.parts import WholeChoice
@@ -25,6 +25,8 @@ class Protocol:
     routes: dict[str, dict[str, Any]]  # each POST path, with the request fields that it stands for
     count_paths: tuple[str, ...] = ()
     count_body: Callable[[int], Any] = lambda count: {"input_tokens": count}
+    # Given if a heartbeat needs the opening events ahead of it, so that a fallback must go on from there.
+    opened_by: Callable[[ReplyPlan, bytes], Opened | None] | None = None
     failure_pause_s: float = 0  # for clients that see a failure only in a read of its own
 
     def writer(self, plan: ReplyPlan) -> Writer:

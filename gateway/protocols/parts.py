@@ -32,6 +32,7 @@ class Part:
     pieces: list[str] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)
     is_cut_off: bool = False
+    seal: str = ""
 
     @property
     def text(self) -> str:
@@ -55,18 +56,29 @@ class WholeChoice:
             return self.parts[-1]
         if not isinstance(event, Arguments):
             kind: Literal["text", "reasoning"] = "text" if isinstance(event, Text) else "reasoning"
-            if not self.parts or self.parts[-1].kind != kind:
+            if not self.parts or self.parts[-1].kind != kind or self.parts[-1].seal:
                 self.parts.append(Part(kind, len(self.parts)))
         part = self.parts[-1]
         part.pieces.append(event.text)
-        if isinstance(event, Text) and event.logprobs:
-            part.logprobs += event.logprobs
+        if isinstance(event, Text):
+            if event.logprobs:
+                part.logprobs += event.logprobs
+        elif isinstance(event, Reasoning):
+            part.seal = event.seal or ""
         return part
 
     def finish(self, event: Finish) -> None:
         self.reason, self.stop_string = event.reason, event.stop_string
         if self.parts:
-            self.parts[-1].is_cut_off = event.reason == "length"
+            self.parts[-1].is_cut_off = self.is_cut_off
+
+    @property
+    def is_cut_off(self) -> bool:
+        return self.reason in ("length", "content_filter")
+
+    @property
+    def seals(self) -> str:
+        return "".join(part.seal for part in self.parts)
 
     def joined(self, kind: str) -> str:
         return "".join(part.text for part in self.parts if part.kind == kind)
@@ -91,7 +103,9 @@ class PartWriter(Writer):
                 if part is not self._open_part:
                     wire = self._close_open_part() + self._open(part)
                     self._open_part = part
-                return wire if isinstance(event, CallStart) else wire + self._delta(part, event)
+                if isinstance(event, CallStart) or (part.seal and not event.text):
+                    return wire
+                return wire + self._delta(part, event)
             case Start():
                 return self._start(event)
             case Finish():

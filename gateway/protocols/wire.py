@@ -1,7 +1,7 @@
 """JSON in and server-sent events out, for every protocol."""
 
 import codecs
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, Self
 
 import orjson
@@ -74,8 +74,3 @@ def sse(value: Any) -> bytes:
 def typed_sse(value: dict[str, Any]) -> bytes:
     """An event that is named after its `type`."""
     return b"event: %b\ndata: %b\n\n" % (value["type"].encode(), json_line(value))
-
-
-def sse_values(events: bytes) -> Iterator[Any]:
-    """The inverse of `sse`, for whole events of our own making."""
-    return (orjson.loads(line[6:]) for line in events.split(b"\n") if line.startswith(b"data: {"))

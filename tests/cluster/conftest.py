@@ -2,12 +2,9 @@
 
 import copy
 
-import anthropic
 import httpx
-import openai
 import pytest
 import ray
-from google import genai
 from ray import serve
 
 from tests.support.families import new_tokenizer
@@ -53,24 +50,6 @@ def server(tmp_path_factory):
 def http(server):
     with httpx.Client(base_url=server.url, timeout=120, trust_env=False) as client:
         eventually(lambda: client.get("/health").status_code == 200, timeout=300)
-        yield client
-
-
-@pytest.fixture
-def sdk(server, http):
-    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0, timeout=120) as client:
-        yield client
-
-
-@pytest.fixture
-def claude(server, http):
-    with anthropic.Anthropic(base_url=server.url, api_key="unused", max_retries=0, timeout=120) as client:
-        yield client
-
-
-@pytest.fixture
-def gemini(server, http):
-    with genai.Client(api_key="unused", http_options={"base_url": server.url}) as client:
         yield client
 
 

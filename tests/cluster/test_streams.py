@@ -1,8 +1,6 @@
 """Heartbeats, clients that leave or lag, and overload."""
 
-import json
 import select
-import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -14,10 +12,7 @@ from tests.support.server import eventually
 
 
 def send_raw(server, **request):
-    body = json.dumps(request).encode()
-    connection = socket.create_connection(("127.0.0.1", server.config["http_options"]["port"]), timeout=60)
-    connection.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body))
-    return connection
+    return server.send_raw("/v1/completions", **request)
 
 
 def streamed(http, content, **fields):

@@ -5,6 +5,8 @@ from gateway.config import read_live_config, read_models
 from gateway.errors import ConfigError
 from gateway.names import ModelNames
 
+CLOUD = {"protocol": "openai-chat", "base_url": "http://h/v1"}
+
 
 def model(**fields):
     return {"models": [{"name": "chat", "source": "org/model", **fields}]}
@@ -48,6 +50,13 @@ def test_ordinary_variations():
         ({"aliases": {"chat": "chat"}}, "already the name of a model"),
         ({"keys": []}, "keys: there is no such setting"),
         ({"heartbeat_s": 0}, "heartbeat_s"),
+        ({"upstreams": {"chat": CLOUD}}, "already the name of a model"),
+        ({"upstreams": {"a": CLOUD | {"protocol": "openai"}}}, "upstreams.a.protocol: it should be 'openai-chat'"),
+        ({"upstreams": {"a": CLOUD | {"base_url": "h/v1"}}}, "should start with http"),
+        ({"upstreams": {"a": CLOUD | {"base_url": "http://h/v1/chat/completions"}}}, "should end before"),
+        ({"upstreams": {"a": CLOUD | {"api_key_env": "sk-123"}}}, "not the key itself$"),
+        ({"fallbacks": {"chat": ["nope"]}}, "it names 'nope'"),
+        ({"fallbacks": {"chat": "chat"}}, "one model twice"),
     ],
 )
 def test_bad_live_config(config, message):

@@ -52,6 +52,17 @@ def test_a_record_comes_back_whole_through_another_connection_until_deleted(url)
     assert other.get(["resp_1"]) == {}
 
 
+def test_an_upstreams_ids_find_their_response_unless_two_conversations_share_them(url):
+    def relayed(id, item, text):
+        return Record({"id": id, "output": [{"id": item}]}, [{"id": "a", "content": text}])
+
+    database, long_id = Database(url), "r" * 300
+    stored = [relayed(long_id, "only", "a"), relayed("r2", "shared", "b"), relayed("r3", "shared", "c")]
+    assert [database.put(each, 60) for each in [*stored, stored[0]]] == [True] * 4
+    assert database.get([], ["only", "shared"]) == {long_id: stored[0]}
+    assert (database.put(relayed("r2", "other", "d"), 60), database.get(["r2"])) == (False, {})
+
+
 def test_an_expired_record_is_gone_at_once_and_then_removed(url, monkeypatch):
     database, later = Database(url), time.time() + 100
     database.put(record("old"), 50)

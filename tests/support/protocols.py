@@ -10,6 +10,7 @@ from google.genai import types as gemini
 from pydantic import Field, TypeAdapter
 
 from tests.support.replies import events_of, folded, typed_events_of
+from tests.support.upstream_replies import message_by_sdk
 
 NAMES = ["chat", "responses", "anthropic", "gemini"]
 _RESPONSE_EVENT = TypeAdapter(Annotated[responses.ResponseStreamEvent, Field(discriminator="type")])
@@ -42,6 +43,18 @@ def asking(protocol, text, tools=None, max_tokens=None):
     else:
         offered = [{"type": "function", "function": {"name": name, "parameters": schema}} for name, schema in schemas]
     return {"messages": messages, "tools": offered, "max_tokens": max_tokens or 10**5}
+
+
+def ask(http, protocol, model, text="Hi", stream=False, max_tokens=None):
+    """A greedy request over HTTP."""
+    request = asking(protocol, text, max_tokens=max_tokens)
+    if protocol == "gemini":
+        request["generationConfig"]["temperature"] = 0
+        method = "streamGenerateContent?alt=sse" if stream else "generateContent"
+        return http.post(f"/v1beta/models/{model}:{method}", json=request)
+    path = {"chat": "chat/completions", "responses": "responses", "anthropic": "messages"}[protocol]
+    del request["tools"]
+    return http.post(f"/v1/{path}", json=request | {"model": model, "stream": stream, "temperature": 0})
 
 
 def _json(text):
@@ -86,6 +99,13 @@ def seen_streamed(protocol, wire):
         assert all(line.startswith("data: ") for line in lines)
         return _seen_in_gemini([json.loads(line[6:]) for line in lines])
     return seen_whole(protocol, (response_of if protocol == "responses" else _message_of)(typed_events_of(wire)))
+
+
+def seen_by_client(protocol, wire):
+    """For a relayed stream, whose counts may come only at its end."""
+    if protocol == "anthropic":
+        return seen_whole(protocol, message_by_sdk(wire).model_dump())
+    return seen_streamed(protocol, wire)
 
 
 def _seen_in_gemini(chunks):

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import json
 import os
 import re
 import signal
@@ -10,6 +11,7 @@ import subprocess
 import time
 from pathlib import Path
 
+import httpx
 import psutil
 import yaml
 
@@ -29,6 +31,13 @@ def eventually(check, timeout=30, period=0.05):
         assert time.monotonic() < deadline, f"still false after {timeout} s"
         time.sleep(period)
     return result
+
+
+def answers(url):
+    try:
+        return httpx.get(url, trust_env=False).status_code == 200
+    except httpx.TransportError:
+        return False
 
 
 def serve_config(**app):
@@ -57,6 +66,12 @@ class Process:
                 command, cwd=ROOT, env=environment, stdout=output, stderr=subprocess.STDOUT, start_new_session=True
             )
 
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.interrupt()
+
     @property
     def output(self):
         return self._log.read_text()
@@ -79,14 +94,14 @@ class Process:
 
 
 class Server(Process):
-    def __init__(self, config, folder):
+    def __init__(self, config, folder, **env):
         self.config = config
         self.path = Path(folder, "serve.yaml")
         self.path.write_text(yaml.safe_dump(config))
         self.url = f"http://127.0.0.1:{config['http_options']['port']}"
         self.data_home = Path(folder, "data")  # keeps stored responses out of the user's folder
         command = ["make", "--silent", "serve", f"CONFIG={self.path}"]
-        super().__init__(command, Path(folder, "serve.log"), {"XDG_DATA_HOME": str(self.data_home)})
+        super().__init__(command, Path(folder, "serve.log"), {"XDG_DATA_HOME": str(self.data_home)} | env)
 
     def wait_until_ready(self):
         self.wait_for(lambda: "raygate is ready" in self.output)
@@ -99,6 +114,18 @@ class Server(Process):
     @property
     def logs(self):
         return Path(re.search(r"Logs are in (\S+)", self.output)[1])
+
+    def all_logs(self):
+        files = [file for file in self.logs.rglob("*") if file.is_file()]
+        return self.output + "".join(file.read_text(errors="replace") for file in files)
+
+    def send_raw(self, path, **request):
+        """Returns the socket, unread."""
+        body = json.dumps(request).encode()
+        connection = socket.create_connection(("127.0.0.1", self.config["http_options"]["port"]), timeout=60)
+        head = f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n"
+        connection.sendall(head.encode() + body)
+        return connection
 
     def apply(self, config):
         self.path.write_text(yaml.safe_dump(config))

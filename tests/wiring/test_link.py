@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec import msgpack, structs
 
-from deployments.adapter import outbox, streams
+from deployments.adapter import outbox, outlet, streams
 from deployments.adapter.actor import AdapterModel, StreamAdapter
 from deployments.engine.uplink import Uplinks
 from deployments.ingress.adapter_link import AdapterLink
@@ -133,7 +133,7 @@ async def test_a_call_that_returns_without_its_frames_fails(monkeypatch):
         stream, inbox = await r.open()
         r.ingress.call_ended(stream, None)
         await read_all(inbox)
-        assert (inbox.error.status, inbox.has_output) == (503, False)
+        assert (inbox.error.status, inbox.is_committed) == (503, False)
 
 
 @in_event_loop
@@ -149,7 +149,7 @@ async def test_a_lost_link_fails_behind_the_text():
 @pytest.mark.parametrize(("heartbeat_s", "first"), [(3600, b": ping\n\n"), (None, b"")])
 @in_event_loop
 async def test_headers_wait_only_so_long(monkeypatch, heartbeat_s, first):
-    monkeypatch.setattr(streams, "HEADER_WAIT_S", 0.01)
+    monkeypatch.setattr(outlet, "HEADER_WAIT_S", 0.01)
     async with rig() as r:
         stream, inbox = await r.open(heartbeat_s=heartbeat_s)
         assert await inbox.take() == first

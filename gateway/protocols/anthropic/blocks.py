@@ -7,6 +7,7 @@ from pydantic import BeforeValidator
 from gateway.conversation import Message, ToolCall
 from gateway.errors import invalid, unsupported
 from gateway.protocols.fields import as_parts, only_text
+from gateway.protocols.seals import seals_in
 from gateway.protocols.wire import WireModel, to_json
 
 # Claude Code's differs in every conversation, which would keep them from sharing a cached prefix.
@@ -26,6 +27,7 @@ class Block(WireModel):
     type: str = "text"
     text: str | None = None
     thinking: str = ""
+    signature: Any = None
     id: str = ""
     name: str | None = None
     input: dict[str, Any] = {}
@@ -90,7 +92,8 @@ class WireMessage(WireModel):
         if results and not (texts or calls):
             return results
         reasoning = "\n".join(filter(None, thoughts)) or None
-        return [*results, Message(self.role, "\n".join(texts), reasoning=reasoning, tool_calls=tuple(calls))]
+        seals = "".join(seals_in(block.signature) for block in self.content)
+        return [*results, Message(self.role, "\n".join(texts), None, reasoning, tuple(calls), seals=seals)]
 
     @property
     def found_tools(self) -> set[str]:

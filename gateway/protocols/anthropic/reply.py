@@ -10,8 +10,17 @@ from gateway.protocols.wire import typed_sse
 
 Json = dict[str, Any]
 
-_ERROR_TYPES = {404: "not_found_error", 413: "request_too_large"}
-_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+_ERROR_TYPES = {
+    401: "authentication_error",
+    402: "billing_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    504: "timeout_error",
+    529: "overloaded_error",
+}
+_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use", "content_filter": "refusal"}
 _DELTAS = {
     "text": ("text_delta", "text"),
     "reasoning": ("thinking_delta", "thinking"),
@@ -37,7 +46,7 @@ def _block(part: Part, is_opening: bool = False) -> Json:
     return (
         {"type": "text", "text": text}
         if part.kind == "text"
-        else {"type": "thinking", "thinking": text, "signature": ""}
+        else {"type": "thinking", "thinking": text, "signature": "" if is_opening else part.seal}
     )
 
 
@@ -83,7 +92,11 @@ class MessageStream(PartWriter):
         return [typed_sse({"type": "content_block_delta", "index": part.index, "delta": delta})]
 
     def _close(self, part: Part) -> list[bytes]:
-        return [typed_sse({"type": "content_block_stop", "index": part.index})]
+        stop = typed_sse({"type": "content_block_stop", "index": part.index})
+        if not part.seal:
+            return [stop]
+        delta = {"type": "signature_delta", "signature": part.seal}
+        return [typed_sse({"type": "content_block_delta", "index": part.index, "delta": delta}), stop]
 
     def _end(self, usage: Usage) -> list[bytes]:
         delta = {"type": "message_delta", "delta": _stop(self._choice), "usage": _usage(usage)}

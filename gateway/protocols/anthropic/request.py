@@ -10,6 +10,7 @@ from gateway.protocols.anthropic.blocks import Blocks, WireMessage, system_messa
 from gateway.protocols.fields import (
     ANY_OBJECT,
     CacheSalt,
+    Count,
     Effort,
     ModelName,
     OutputLimit,
@@ -49,6 +50,7 @@ class WireToolChoice(WireModel):
 
 class Thinking(WireModel):
     type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: Count | None = None
 
 
 class OutputFormat(WireModel):
@@ -98,6 +100,7 @@ class MessagesRequest(SamplingFields):
             ending="continue" if is_prefill else "new_turn",
             template_kwargs=template_variables(self.chat_template_kwargs, thinks, self.output_config.effort),
             tool_choice=self.tool_choice.neutral(tools),
+            thinking_budget=self.thinking.budget_tokens if self.thinking else None,
         )
 
     def _tools(self) -> list[Tool]:

@@ -8,7 +8,7 @@ from pydantic.alias_generators import to_camel
 
 from gateway.conversation import Message, ToolCall
 from gateway.protocols.fields import as_parts, listed, only_text
-from gateway.protocols.gemini.signatures import reasoning_in
+from gateway.protocols.gemini.signatures import read_signature
 from gateway.protocols.wire import WireModel, to_json
 
 
@@ -100,11 +100,12 @@ def _extended(turn: Message, content: _Content, index: int) -> Message:
         if (call := part.function_call)
     )
     thoughts = (turn.reasoning or "") + "".join(content.texts(param, thoughts=True))
-    signed = "".join(reasoning_in(part.thought_signature) for part in content.parts)
+    signed = [read_signature(part.thought_signature) for part in content.parts]
     return replace(
         turn,
         text=turn.text + "".join(content.texts(param)),
-        reasoning=signed or thoughts or None,
+        reasoning="".join(reasoning for reasoning, _ in signed) or thoughts or None,
+        seals=turn.seals + "".join(seals for _, seals in signed),
         tool_calls=turn.tool_calls + calls,
     )
 

@@ -12,7 +12,17 @@ from gateway.protocols.writer import Writer
 
 Json = dict[str, Any]
 
-_STATUSES = {404: "NOT_FOUND", 408: "DEADLINE_EXCEEDED", 499: "CANCELLED", 503: "UNAVAILABLE"}
+_STATUSES = {
+    401: "UNAUTHENTICATED",
+    403: "PERMISSION_DENIED",
+    404: "NOT_FOUND",
+    408: "DEADLINE_EXCEEDED",
+    429: "RESOURCE_EXHAUSTED",
+    499: "CANCELLED",
+    503: "UNAVAILABLE",
+    504: "DEADLINE_EXCEEDED",
+    529: "UNAVAILABLE",
+}
 
 
 def error_body(error: GatewayError) -> Json:
@@ -41,15 +51,15 @@ def _call_parts(part: Part, choice: WholeChoice) -> list[Json]:
     if part.call is None or part.is_cut_off or (arguments := part.arguments) is None:
         return []
     body: Json = {"functionCall": {"id": part.call.id, "name": part.call.name, "args": arguments}}
-    if part.call.index == 0 and (reasoning := choice.joined("reasoning")):
-        body["thoughtSignature"] = sign(reasoning)
+    if part.call.index == 0 and ((reasoning := choice.joined("reasoning")) or choice.seals):
+        body["thoughtSignature"] = sign(reasoning, choice.seals)
     return [body]
 
 
 def _prose_parts(text: str, is_thought: bool, plan: ReplyPlan) -> list[Json]:
     if not is_thought:
         return [{"text": text}]
-    return [{"text": text, "thought": True}] if plan.delivery.show_reasoning else []
+    return [{"text": text, "thought": True}] if text and plan.delivery.show_reasoning else []
 
 
 def _scored(token: bytes, logprob: float | None) -> Json:
@@ -67,8 +77,8 @@ def _candidate(index: int, parts: list[Json], logprobs: list[Logprob] | None = N
 
 
 def _finish(choice: WholeChoice) -> Json:
-    if choice.reason == "length":
-        return {"finishReason": "MAX_TOKENS"}
+    if choice.is_cut_off:
+        return {"finishReason": "MAX_TOKENS" if choice.reason == "length" else "SAFETY"}
     is_malformed = any(part.call and part.arguments is None for part in choice.parts)
     return {"finishReason": "MALFORMED_FUNCTION_CALL" if is_malformed else "STOP"}
 

@@ -120,6 +120,7 @@ class GenerateRequest(GeminiModel):
             ending="continue" if last.role == "assistant" and last.text and not last.tool_calls else "new_turn",
             template_kwargs=self.generation_config.thinking_config.variables(self.chat_template_kwargs),
             tool_choice=calling.neutral(tools),
+            thinking_budget=max(self.generation_config.thinking_config.thinking_budget or 0, 0) or None,
         )
 
 

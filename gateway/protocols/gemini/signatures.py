@@ -3,16 +3,22 @@
 import base64
 
 _MARK = b"raygate:"
+_SEALS_FOLLOW = b"\xff"  # no text has it
 
 
-def sign(reasoning: str) -> str:
-    return base64.b64encode(_MARK + reasoning.encode()).decode()
+def sign(reasoning: str, seals: str = "") -> str:
+    return base64.b64encode(_MARK + reasoning.encode() + (_SEALS_FOLLOW + seals.encode()) * bool(seals)).decode()
 
 
-def reasoning_in(signature: str) -> str:
-    """Empty for a signature that is not ours."""
+def read_signature(signature: str) -> tuple[str, str]:
+    """Its reasoning and its seals. Both are empty for a signature that is not ours."""
     try:
         data = base64.urlsafe_b64decode(signature + "==")  # it takes both alphabets
-        return data[len(_MARK) :].decode() if data.startswith(_MARK) else ""
+        reasoning, _, seals = data[len(_MARK) :].partition(_SEALS_FOLLOW)
+        return (reasoning.decode(), seals.decode()) if data.startswith(_MARK) else ("", "")
     except ValueError:
-        return ""
+        return "", ""
+
+
+def is_ours(signature: str) -> bool:
+    return any(read_signature(signature))

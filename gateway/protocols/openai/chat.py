@@ -50,9 +50,10 @@ def _logprobs_body(logprobs: list[Logprob] | None) -> dict[str, Any] | None:
     return {"content": token_scores(logprobs), "refusal": None} if logprobs else None
 
 
-def _reasoning_fields(text: str) -> dict[str, Any]:
+def _reasoning_fields(text: str, seals: str | None) -> dict[str, Any]:
     """OpenAI has no field for it. Clients read one or the other of these."""
-    return {"reasoning": text, "reasoning_content": text}
+    fields = {"reasoning": text, "reasoning_content": text} if text else {}
+    return fields | {"reasoning_signature": seals} if seals else fields
 
 
 def _call_fields(call: CallStart) -> tuple[str, str]:
@@ -76,7 +77,7 @@ class ChatStream(ChunkStream):
             case Text():
                 delta, logprobs = {"content": event.text}, _logprobs_body(event.logprobs)
             case Reasoning():
-                delta = _reasoning_fields(event.text)
+                delta = _reasoning_fields(event.text, event.seal)
             case Arguments():
                 kind, field = _call_fields(self._open_calls[event.choice])
                 delta = {"tool_calls": [{"index": event.index, kind: {field: event.text}}]}
@@ -95,7 +96,7 @@ def _message(choice: WholeChoice) -> dict[str, Any]:
     message: dict[str, Any] = {"role": "assistant", "content": text, "refusal": None}
     if calls := [_call_body(part.call, part.text) for part in choice.parts if part.call]:
         message |= {"content": text or None, "tool_calls": calls}
-    return message | _reasoning_fields(reasoning) if reasoning else message
+    return message | _reasoning_fields(reasoning, choice.seals)
 
 
 def whole_body(plan: ReplyPlan, choices: list[WholeChoice], usage: Usage) -> dict[str, Any]:

@@ -5,9 +5,11 @@ from typing import Any
 from gateway.errors import GatewayError
 from gateway.protocols.wire import DONE, sse
 
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
 
 def error_body(error: GatewayError) -> dict[str, Any]:
-    kind = "server_error" if error.status >= 500 else "invalid_request_error"
+    kind = "server_error" if error.status >= 500 else _TYPES.get(error.status, "invalid_request_error")
     return {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
 
 

@@ -7,6 +7,7 @@ from pydantic import AliasChoices, BeforeValidator, Field
 from gateway.conversation import Dialogue, Message, Role, Tool, ToolCall, ToolChoice
 from gateway.errors import invalid
 from gateway.protocols.fields import Effort, as_parts, only_text, template_variables
+from gateway.protocols.seals import seals_in
 from gateway.protocols.tools import (
     FreeTextFormat,
     JsonText,
@@ -56,6 +57,7 @@ class WireMessage(WireModel):
     refusal: str = ""
     name: str | None = None
     reasoning: str | None = Field(None, validation_alias=AliasChoices("reasoning", "reasoning_content"))
+    reasoning_signature: Any = None
     tool_calls: list[WireToolCall] = []
     tool_call_id: str | None = None
 
@@ -64,7 +66,8 @@ class WireMessage(WireModel):
             raise invalid(f"{param}.content", "it is required")
         text = text_of(self.content or [], f"{param}.content") or self.refusal
         calls = tuple(call.neutral() for call in self.tool_calls)
-        return Message(self.role, text, self.name, self.reasoning or None, calls, self.tool_call_id)
+        seals = seals_in(self.reasoning_signature)
+        return Message(self.role, text, self.name, self.reasoning or None, calls, self.tool_call_id, seals)
 
 
 class Definition(WireModel):

@@ -29,7 +29,7 @@ class _Envelope(TypedDict):
 class _Choice(TypedDict):
     index: int
     logprobs: dict[str, Any] | None
-    finish_reason: Literal["stop", "length", "tool_calls"] | None
+    finish_reason: Literal["stop", "length", "tool_calls", "content_filter"] | None
 
 
 class ChatMessage(TypedDict):

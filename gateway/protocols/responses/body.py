@@ -12,11 +12,12 @@ from gateway.protocols.parts import Part, WholeChoice
 
 Json = dict[str, Any]
 
+_REQUIRED: Json = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True}
 _ID_PREFIXES = {"text": "msg", "reasoning": "rs", "function": "fc", "free_text": "ctc", "tool_search": "tsc"}
 
 
 def response_id(plan: ReplyPlan) -> str:
-    return f"resp_{plan.id}"
+    return plan.opened.response_id if plan.opened else f"resp_{plan.id}"
 
 
 def item_id(plan: ReplyPlan, part: Part) -> str:
@@ -35,6 +36,8 @@ def item_body(plan: ReplyPlan, part: Part, is_opening: bool = False) -> Json:
     item: Json = {"id": item_id(plan, part), "status": status}
     text = "" if is_opening else part.text
     if (call := part.call) is None:
+        if part.seal and not is_opening:
+            item["encrypted_content"] = part.seal
         item["content"] = [] if is_opening else [content_body(part, text, part.logprobs)]
         return item | (
             {"type": "message", "role": "assistant"} if part.kind == "text" else {"type": "reasoning", "summary": []}
@@ -53,15 +56,15 @@ def open_body(plan: ReplyPlan) -> Json:
     head = {"id": response_id(plan), "object": "response", "created_at": plan.created, "model": plan.model}
     state: Json = {"status": "in_progress", "error": None, "incomplete_details": None, "output": [], "usage": None}
     repeated: Json = orjson.loads(plan.delivery.repeated_fields)
-    return head | state | repeated
+    return head | state | _REQUIRED | repeated
 
 
 def whole_body(plan: ReplyPlan, choices: list[WholeChoice], usage: Usage) -> Json:
     (choice,) = choices
-    is_cut_off = choice.reason == "length"
+    reason = "max_output_tokens" if choice.reason == "length" else choice.reason
     return open_body(plan) | {
-        "status": "incomplete" if is_cut_off else "completed",
-        "incomplete_details": {"reason": "max_output_tokens"} if is_cut_off else None,
+        "status": "incomplete" if choice.is_cut_off else "completed",
+        "incomplete_details": {"reason": reason} if choice.is_cut_off else None,
         "output": [item_body(plan, part) for part in choice.parts],
         "usage": {
             "input_tokens": usage.prompt_tokens,
@@ -76,5 +79,6 @@ def whole_body(plan: ReplyPlan, choices: list[WholeChoice], usage: Usage) -> Jso
 def as_failed(response: Json, error: GatewayError) -> Json:
     # Codex acts on these codes: it compacts, retries, or gives up.
     code = "server_error" if error.status >= 500 or error.status == 408 else "invalid_prompt"
+    code = "rate_limit_exceeded" if error.status == 429 else code
     failure = {"code": error.code if error.code == "context_length_exceeded" else code, "message": error.message}
     return response | {"status": "failed", "error": failure, "incomplete_details": None, "store": False}

@@ -9,6 +9,7 @@ from gateway.conversation import Message, Tool, ToolCall, qualified
 from gateway.errors import GatewayError, invalid, unsupported
 from gateway.protocols.openai.messages import Parts, text_of
 from gateway.protocols.responses.tools import TOOL_SEARCH, WireTool, runnable
+from gateway.protocols.seals import seals_in
 from gateway.protocols.tools import JsonText, free_text_arguments
 from gateway.protocols.wire import WireModel
 
@@ -39,6 +40,7 @@ class _Item(WireModel):
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: Parts | None = None
     summary: Parts = []
+    encrypted_content: Any = None
     call_id: str = ""
     name: str | None = None
     namespace: str | None = None
@@ -67,7 +69,8 @@ def read_items(items: list[_Item]) -> tuple[list[Message], list[Tool]]:
         if messages and _is_same_turn(messages[-1], message):
             last = messages[-1]
             text = "\n".join(filter(None, [last.text, message.text]))
-            messages[-1] = replace(last, text=text, tool_calls=last.tool_calls + message.tool_calls)
+            calls, seals = last.tool_calls + message.tool_calls, last.seals + message.seals
+            messages[-1] = replace(last, text=text, tool_calls=calls, seals=seals)
         else:
             messages.append(message)
     return messages, tools
@@ -86,7 +89,8 @@ def _message(item: _Item, param: str, tools: list[Tool]) -> Message:
                 raise invalid(f"{param}.{'content' if item.role else 'role'}", "it is required")
             return Message(item.role, text_of(item.content, f"{param}.content"))
         case "reasoning":
-            return Message("assistant", "", reasoning=text_of(item.content or item.summary, f"{param}.content") or None)
+            reasoning = text_of(item.content or item.summary, f"{param}.content") or None
+            return Message("assistant", "", reasoning=reasoning, seals=seals_in(item.encrypted_content))
         case "function_call" | "custom_tool_call":
             if item.name is None:
                 raise invalid(f"{param}.name", "it is required")

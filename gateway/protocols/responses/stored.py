@@ -1,5 +1,6 @@
 """What requests take from stored responses, and what is kept of a reply."""
 
+import hashlib
 import re
 from collections.abc import Mapping
 from typing import Any, Literal
@@ -12,8 +13,10 @@ from gateway.errors import GatewayError, invalid
 from gateway.protocols.fields import as_parts
 from gateway.protocols.responses.body import Json
 from gateway.protocols.responses.items import as_items, type_of
-from gateway.protocols.responses.stream import event, failure_events
-from gateway.protocols.wire import WireModel
+from gateway.protocols.responses.stream import failure_events
+from gateway.protocols.wire import WireModel, json_line
+from gateway.relay.framing import Frame, frames_of
+from gateway.relay.payloads import object_at, objects_at, text_at
 
 _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{32})_i?\d+")
 
@@ -23,6 +26,12 @@ class Record(Struct):
 
     response: Json
     input: list[Json]
+
+    @property
+    def foreign_items(self) -> set[str]:
+        """The output items whose ids do not lead to the response, as an upstream's do not."""
+        ids = (text_at(item, "id") for item in self.response["output"])
+        return {id for id in ids if id and _holder_of(id) != self.response["id"]}
 
 
 class StoreFields(WireModel):
@@ -41,6 +50,9 @@ class StoreFields(WireModel):
         holders = (_holder_of(item.get("id")) for item in self.items if _is_reference(item))
         return set(filter(None, [self.previous_response_id, *holders]))
 
+    def referenced_items(self) -> set[str]:
+        return {str(item.get("id")) for item in self.items if _is_reference(item)}
+
     def reads_store(self) -> bool:
         return bool(self.previous_response_id) or any(map(_is_reference, self.items))
 
@@ -51,7 +63,7 @@ class StoreFields(WireModel):
                 message = f"Previous response with id '{self.previous_response_id}' not found."
                 raise GatewayError(message, 404, "previous_response_not_found", "previous_response_id")
             items = previous.input + previous.response["output"]
-        known = {item["id"]: item for each in records.values() for item in each.input + each.response["output"]}
+        known = {item.get("id"): item for each in records.values() for item in each.input + each.response["output"]}
         for index, item in enumerate(self.items):
             if _is_reference(item) and str(item.get("id")) not in known:
                 message = f"Item with id '{str(item.get('id'))[:256]}' not found."
@@ -64,24 +76,32 @@ def _is_reference(item: Any) -> bool:
     return isinstance(item, dict) and type_of(item) == "item_reference"
 
 
+def is_own_item(item_id: str) -> bool:
+    return bool(_ITEM_ID.fullmatch(item_id))
+
+
 def _holder_of(item_id: Any) -> str | None:
     found = _ITEM_ID.fullmatch(str(item_id))
     return found and f"resp_{found[1]}"
 
 
-def record_of(response: Json, items: list[Json]) -> Record:
-    """Each item gets the full form and the id that a listing needs."""
+def record_of(response: Json, items: list[Any]) -> Record:
+    """Each item gets the full form and the id that a listing needs. Raises ValueError for what is no response."""
+    if not text_at(response, "id") or objects_at(response, "output") != response.get("output"):
+        raise ValueError("it has no id or no output")
     key = response["id"].removeprefix("resp_")
-    return Record(response, [_in_full(item, f"item_{key}_i{index}") for index, item in enumerate(items)])
+    key = key if is_own_item(f"item_{key}_0") else hashlib.sha256(key.encode()).hexdigest()[:32]
+    objects = (item for item in items if isinstance(item, dict))
+    return Record(response, [_in_full(item, f"item_{key}_i{index}") for index, item in enumerate(objects)])
 
 
 def _in_full(item: Json, spare_id: str) -> Json:
-    given_id = item.get("id")
-    item = item | {"type": type_of(item), "id": given_id if given_id and isinstance(given_id, str) else spare_id}
+    item = item | {"type": type_of(item), "id": text_at(item, "id") or spare_id}
     item["status"] = item.get("status") or "completed"
     if item["type"] == "message":
-        blank = {"type": "output_text", "annotations": []} if item["role"] == "assistant" else {"type": "input_text"}
-        item["content"] = [blank | part for part in as_parts(item["content"])]
+        is_output = item.get("role") == "assistant"
+        blank = {"type": "output_text", "annotations": []} if is_output else {"type": "input_text"}
+        item["content"] = [blank | part for part in as_parts(item.get("content") or [])]
     return item
 
 
@@ -107,22 +127,30 @@ class Page(WireModel):
 
 
 class Closing:
-    """A reply's last bytes, which end with the whole response."""
+    """A reply's last bytes, which hold the whole response. Raises ValueError if they do not."""
 
     def __init__(self, data: bytes) -> None:
-        self._event: Json | None = None
-        self.before = b""
-        if not data.startswith(b"{"):
-            start = data.rfind(b"\nevent: ") + 1
-            self.before, self._event = data[:start], orjson.loads(data[start:].partition(b"\ndata: ")[2])
-        self.response: Json = self._event["response"] if self._event else orjson.loads(data)
+        self._frame: Frame | None = None
+        self.before = self._after = b""
+        if not (frames := frames_of(data)):
+            self._value = orjson.loads(data)
+            self.response: Json = self._value if isinstance(self._value, dict) else {}
+            return
+        for place in reversed(range(len(frames))):
+            if b'"response"' in (frames[place].data or b""):
+                self._frame, self._value = frames[place], orjson.loads(frames[place].data or b"")
+                self.response = object_at(self._value, "response")
+                self.before = b"".join(frame.raw for frame in frames[:place])
+                self._after = b"".join(frame.raw for frame in frames[place + 1 :])
+                return
+        raise ValueError("no event holds a response")
 
     def as_not_stored(self) -> bytes:
         response = self.response | {"store": False}
-        if self._event is None:
+        if self._frame is None:
             return orjson.dumps(response)
-        return self.before + event(self._event["type"], self._event["sequence_number"], {"response": response})
+        return self.before + self._frame.with_data(json_line(self._value | {"response": response})) + self._after
 
     def failure(self, error: GatewayError) -> bytes:
         """What goes out after `before`, in place of the last event."""
-        return failure_events(error, self.response, self._event["sequence_number"]) if self._event else b""
+        return failure_events(error, self.response, self._value["sequence_number"]) if self._frame else b""

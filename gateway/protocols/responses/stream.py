@@ -3,14 +3,26 @@
 import re
 from typing import Any
 
-from gateway.conversation import ReplyPlan
+from msgspec.structs import replace
+
+from gateway.conversation import Opened, ReplyPlan
 from gateway.errors import GatewayError
-from gateway.events import Arguments, Reasoning, Start, Text, Usage
+from gateway.events import Arguments, Failure, Reasoning, Start, Text, Usage
 from gateway.protocols.openai.errors import error_body
 from gateway.protocols.openai.logprobs import token_scores
 from gateway.protocols.parts import Part, PartWriter
-from gateway.protocols.responses.body import Json, as_failed, content_body, item_body, item_id, open_body, whole_body
+from gateway.protocols.responses.body import (
+    Json,
+    as_failed,
+    content_body,
+    item_body,
+    item_id,
+    open_body,
+    response_id,
+    whole_body,
+)
 from gateway.protocols.wire import typed_sse
+from gateway.relay.payloads import object_at, text_at, values_of
 
 # Each kind of part's name in events, and the field that holds all of its text.
 _STREAMED_AS = {
@@ -19,31 +31,38 @@ _STREAMED_AS = {
     "function": ("response.function_call_arguments", "arguments"),
     "free_text": ("response.custom_tool_call_input", "input"),
 }
-_SEQUENCE_NUMBER = re.compile(rb'^data: \{"type":"[\w.]+","sequence_number":(\d+)', re.MULTILINE)
+_SEQUENCE_NUMBER = re.compile(rb'"sequence_number"\s*:\s*(\d{1,16})')
 
 
-def event(kind: str, number: int, fields: Json) -> bytes:
-    return typed_sse({"type": kind, "sequence_number": number, **fields})
+def failure_values(error: GatewayError, response: Json, number: int) -> list[Json]:
+    """openai's SDK raises the nested form's message, its types describe the flat one, and Codex reads neither."""
+    flat = {"code": error.code, "message": error.message, "param": error.param}
+    return [
+        {"type": "error", "sequence_number": number, **flat, **error_body(error)},
+        {"type": "response.failed", "sequence_number": number + 1, "response": as_failed(response, error)},
+    ]
 
 
 def failure_events(error: GatewayError, response: Json, number: int) -> bytes:
-    """openai's SDK raises the nested form's message, its types describe the flat one, and Codex reads neither."""
-    flat = {"code": error.code, "message": error.message, "param": error.param}
-    failed = {"response": as_failed(response, error)}
-    return event("error", number, flat | error_body(error)) + event("response.failed", number + 1, failed)
+    return b"".join(map(typed_sse, failure_values(error, response, number)))
+
+
+def opened_by(plan: ReplyPlan, last_output: bytes) -> Opened | None:
+    """How far the client's stream has come."""
+    if not (numbers := _SEQUENCE_NUMBER.findall(last_output)):
+        return plan.opened
+    ids = (text_at(object_at(value, "response"), "id") for value in values_of(last_output))
+    return Opened(next(filter(None, ids), response_id(plan)), int(numbers[-1]) + 1)
 
 
 def failure_event(error: GatewayError, plan: ReplyPlan, last_output: bytes) -> bytes:
-    response = open_body(plan)
-    if numbers := _SEQUENCE_NUMBER.findall(last_output):
-        return failure_events(error, response, int(numbers[-1]) + 1)
-    return event("response.created", 0, {"response": response}) + failure_events(error, response, 1)
+    return b"".join(ResponseStream(replace(plan, opened=opened_by(plan, last_output))).write(Failure(error)))
 
 
 class ResponseStream(PartWriter):
     def __init__(self, plan: ReplyPlan) -> None:
         super().__init__(plan)
-        self._sent = 0
+        self._sent = plan.opened.events if plan.opened else 0
         self._streamed_as: tuple[str, str] | None = None
         self._place: Json = {}
 
@@ -100,4 +119,4 @@ class ResponseStream(PartWriter):
 
     def _event(self, kind: str, **fields: Any) -> bytes:
         self._sent += 1
-        return event(kind, self._sent - 1, fields)
+        return typed_sse({"type": kind, "sequence_number": self._sent - 1, **fields})

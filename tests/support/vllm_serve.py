@@ -1,19 +1,14 @@
-"""raygate and `vllm serve`, on one model with the same engine settings."""
+"""`vllm serve`, with the engine settings that raygate would use."""
 
 import importlib.metadata
 import sys
-import urllib.request
 from pathlib import Path
 
 import orjson
 
 from deployments.engine.settings import EnginePlan
 from gateway.config import ModelSpec
-from tests.support.server import Process, Server, free_port, serve_config
-
-
-def start_raygate(model, folder):
-    return Server(serve_config(args={"models": [model]}, deployments=[]), folder)
+from tests.support.server import Process, answers, free_port
 
 
 class VllmServe(Process):
@@ -34,14 +29,8 @@ class VllmServe(Process):
         super().__init__(command, Path(folder, "vllm.log"), environment)
 
     def wait_until_ready(self):
-        self.wait_for(self._is_healthy)
+        self.wait_for(lambda: answers(f"{self.url}/health"))
         return self
-
-    def _is_healthy(self):
-        try:
-            return urllib.request.urlopen(f"{self.url}/health", timeout=5).status == 200
-        except OSError:
-            return False
 
 
 def _named_vllm(folder, version):

@@ -1,0 +1,113 @@
+"""A request's reply, from the first of its models that gives one."""
+
+import time
+from collections import deque
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Self
+
+from msgspec.structs import replace
+
+from deployments.ingress.attempt import Attempt
+from deployments.ingress.preparation import Model, Preparation
+from deployments.ingress.upstream import Upstream
+from deployments.log import logger
+from gateway.conversation import Opened, ReplyPlan
+from gateway.errors import GatewayError, internal
+from gateway.protocols import PROTOCOLS
+
+# The key and the account at an upstream are the operator's, so these are no mistake of the client's.
+_UPSTREAM_FAULTS = (401, 402, 403, 408, 429)
+_OUR_FAULTS = ("store_unavailable", "adapter_lost", "slow_client")
+
+
+def is_models_fault(error: GatewayError) -> bool:
+    is_down = error.status >= 500 or error.status in _UPSTREAM_FAULTS or error.code == "model_not_found"
+    return is_down and error.code not in _OUR_FAULTS
+
+
+class Answer:
+    _model: Model
+    _attempt: Attempt
+
+    def __init__(self, preparation: Preparation, models: list[Model]) -> None:
+        self._preparation = preparation
+        self._asked = models[0]
+        # One that rests is still tried when all else has failed.
+        self._untried = deque(sorted(models, key=lambda model: isinstance(model, Upstream) and model.is_resting))
+        self._error: GatewayError | None = None
+        self.failure = b""  # after `pieces` has raised: the error as the stream's last bytes
+
+    @classmethod
+    async def begin(cls, preparation: Preparation, models: list[Model]) -> Self:
+        answer = cls(preparation, models)
+        await answer._prepare_next(None)
+        return answer
+
+    @property
+    def plan(self) -> ReplyPlan:
+        return self._attempt.plan
+
+    @property
+    def headers(self) -> list[tuple[str, str]]:
+        return self._attempt.headers
+
+    async def whole(self) -> bytes:
+        async with aclosing(self.pieces()) as pieces:
+            return b"".join([data async for data in pieces])
+
+    async def pieces(self, heartbeats: bool = True) -> AsyncGenerator[bytes, None]:
+        """An empty piece releases the headers. Closing it aborts the model's work."""
+        quiet_since = time.monotonic()
+        while True:
+            async with self._attempt.running(heartbeats, time.monotonic() - quiet_since, bool(self._untried)) as inbox:
+                has_ended = False
+                while not has_ended:
+                    data = await inbox.take()
+                    has_ended = inbox.has_ended
+                    if data or not (has_ended and inbox.error):
+                        yield data
+                        quiet_since = time.monotonic()
+            self._note(inbox.error)
+            if inbox.error is None:
+                return
+            if inbox.is_committed or not self._preparation.is_mixed:
+                self.failure = inbox.failure
+                raise inbox.error
+            await self._fall_back(inbox.error, inbox.last_output)
+
+    async def _fall_back(self, error: GatewayError, last_output: bytes) -> None:
+        protocol = PROTOCOLS[self.plan.protocol]
+        opened = protocol.opened_by(self.plan, last_output) if protocol.opened_by else None
+        try:
+            if not is_models_fault(error):
+                raise error
+            self._error = error if self._model is self._asked else self._error or error
+            await self._prepare_next(opened)
+        except Exception as cause:
+            if not isinstance(cause, GatewayError):
+                logger.error("A fallback failed.", exc_info=cause)
+            error = cause if isinstance(cause, GatewayError) else internal()
+            self.failure = protocol.failure_event(error, replace(self.plan, opened=opened), b"")
+            raise error from None
+
+    async def _prepare_next(self, opened: Opened | None) -> None:
+        """A fallback that cannot take the request is passed over. If none is left, the error is the asked model's."""
+        while self._untried:
+            model = self._untried.popleft()
+            try:
+                self._attempt = await self._preparation.attempt(model, opened)
+            except GatewayError:
+                if model is self._asked:
+                    raise
+            else:
+                self._model = model
+                return
+        raise self._error or internal()
+
+    def _note(self, error: GatewayError | None) -> None:
+        if isinstance(self._model, Upstream):
+            if error is None:
+                self._model.succeeded()
+            elif is_models_fault(error):
+                self._model.failed(error)

@@ -1,0 +1,54 @@
+"""One model's try at a request, from the moment the adapter is told of it until it has ended or its client has left."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from deployments.ingress.adapter_link import AdapterLink
+from deployments.ingress.inbox import BeforeEnd, Inbox
+from deployments.tasks import spawn
+from gateway.config import LiveConfig
+from gateway.conversation import ReplyPlan
+
+# After a whole reply its call is about to return, and should: Serve then counts a success, and a connection is kept.
+_GRACE_S = 2
+
+
+@dataclass(slots=True)
+class Attempt(ABC):
+    plan: ReplyPlan
+    link: AdapterLink
+    config: LiveConfig
+    before_end: BeforeEnd | None
+
+    @property
+    def headers(self) -> list[tuple[str, str]]:
+        return []
+
+    @asynccontextmanager
+    async def running(self, heartbeats: bool, quiet_s: float, has_fallback: bool) -> AsyncIterator[Inbox]:
+        """Leaving before the reply is whole aborts the model's work."""
+        inbox = Inbox(self.before_end)
+        config = self.config if heartbeats else self.config.model_copy(update={"heartbeat_s": None})
+        stream = self._open(config, inbox, quiet_s=quiet_s, holds_opening=has_fallback)
+        call: asyncio.Task[None] | None = None
+        try:
+            await inbox.until_open()
+            if not inbox.has_ended:
+                call = spawn(self._call(stream, has_fallback))
+            yield inbox
+        finally:
+            self.link.close(stream)
+            if call and (inbox.error or not inbox.has_ended):
+                call.cancel()
+            elif call and not call.done():
+                asyncio.get_running_loop().call_later(_GRACE_S, call.cancel)
+
+    @abstractmethod
+    def _open(self, config: LiveConfig, inbox: Inbox, **terms: Any) -> int: ...
+
+    @abstractmethod
+    async def _call(self, stream: int, has_fallback: bool) -> None: ...

@@ -1,0 +1,100 @@
+"""An upstream's errors, as the gateway's own."""
+
+import math
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+from typing import Any
+
+from gateway.errors import GatewayError
+from gateway.relay.payloads import Json, Payload, count_at, load, object_at, objects_at, text_at
+
+_MAX_DELAY_S = 7 * 86400
+# An error inside a stream has no status, but its type or code implies one.
+_STATUSES = {
+    "invalid_request_error": 400,
+    "invalid_prompt": 400,
+    "context_length_exceeded": 400,
+    "authentication_error": 401,
+    "permission_error": 403,
+    "not_found_error": 404,
+    "request_too_large": 413,
+    "rate_limit_error": 429,
+    "rate_limit_exceeded": 429,
+    "insufficient_quota": 429,
+    "overloaded_error": 529,
+}
+# The wordings on which Claude Code compacts, and those of other servers for the same thing.
+_KNOWN_OVERFLOW = re.compile(r"prompt is too long|This model's maximum context length is \d+ tokens")
+_OVERFLOW = re.compile(r"exceeds? the (available )?context|input token count.{0,40}exceeds|maximum context length")
+
+
+class ReportedFailure(Exception):
+    """The upstream said that it failed. `payloads` are its own words, where those are fit to pass on."""
+
+    def __init__(self, error: GatewayError, payloads: list[Payload]) -> None:
+        self.error = error
+        self.payloads = payloads
+
+
+def cut_off() -> GatewayError:
+    return GatewayError("The upstream's reply stopped before its end.", 502, "upstream_cut_off")
+
+
+def is_error(value: Any) -> bool:
+    return isinstance(value, dict) and bool(value.get("error") or "error" in (value.get("type"), value.get("object")))
+
+
+def error_in(value: Any, status: int | None = None) -> GatewayError:
+    """Reads every protocol's envelope, and the looser ones of their imitators."""
+    value = value[0] if isinstance(value, list) and value else value
+    body = object_at(value, "error") or (value if isinstance(value, dict) else {})
+    message = text_at(body, "message") or text_at(value, "error") or text_at(value, "detail")
+    code, kind = text_at(body, "code"), text_at(body, "type")
+    if status is None:
+        number = count_at(body, "code") or 0
+        status = number if 400 <= number < 600 else _STATUSES.get(code) or _STATUSES.get(kind, 502)
+    message = _as_text(message) or f"The upstream failed with status {status}."
+    if status == 401:  # the message may show part of our key
+        message = "The upstream refused this gateway's key."
+    if status < 500 and status != 429 and (code == "context_length_exceeded" or _is_overflow(message)):
+        code = "context_length_exceeded"
+        message = message if _KNOWN_OVERFLOW.search(message) else f"prompt is too long: {message}"
+    code = code or ("overloaded" if kind == "overloaded_error" else "upstream_error")
+    return GatewayError(message, status, _as_text(code), _as_text(text_at(body, "param")) or None, _delay_in(body))
+
+
+def http_error(status: int, headers: Mapping[str, str], body: bytes, now: float) -> GatewayError:
+    if not 400 <= status < 600:
+        return GatewayError(f"The upstream answered {status}. Check its base_url.", 502, "upstream_error")
+    value = None
+    with suppress(GatewayError):
+        value = load(body)
+    error = error_in(value, status)
+    with suppress(KeyError, ValueError):
+        error.retry_after_s = _whole_seconds(float(headers["retry-after-ms"]) / 1000)
+    with suppress(KeyError, ValueError):
+        given = headers["retry-after"]
+        delay = parsedate_to_datetime(given).timestamp() - now if given[:1].isalpha() else float(given)
+        error.retry_after_s = _whole_seconds(delay)
+    return error
+
+
+def _is_overflow(message: str) -> bool:
+    return bool(_KNOWN_OVERFLOW.search(message) or _OVERFLOW.search(message))
+
+
+def _as_text(text: str) -> str:
+    return text.encode(errors="replace").decode()
+
+
+def _whole_seconds(delay: float) -> int:
+    return math.ceil(min(max(delay, 0), _MAX_DELAY_S))
+
+
+def _delay_in(body: Json) -> int | None:
+    for detail in objects_at(body, "details"):
+        with suppress(ValueError):
+            return _whole_seconds(float(text_at(detail, "retryDelay").removesuffix("s")))
+    return None

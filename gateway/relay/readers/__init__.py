@@ -1,0 +1,1 @@
+"""For each protocol, a repaired stream as neutral events."""

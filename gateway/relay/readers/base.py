@@ -1,0 +1,19 @@
+"""What every reader is."""
+
+from abc import ABC, abstractmethod
+
+from gateway.errors import GatewayError
+from gateway.relay.ordering import OrderedReply
+from gateway.relay.payloads import Json
+
+
+class Reader(ABC):
+    def __init__(self, reply: OrderedReply) -> None:
+        self._reply = reply
+
+    @abstractmethod
+    def take(self, event: Json) -> None: ...
+
+
+def ended_badly(reason: str) -> GatewayError:
+    return GatewayError(f"The upstream ended its reply with the reason {reason[:64]!a}.", 502, "upstream_error")

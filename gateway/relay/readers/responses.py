@@ -1,0 +1,50 @@
+"""Responses' events."""
+
+from gateway.events import Usage
+from gateway.protocols.seals import seal
+from gateway.relay.ordering import OrderedReply
+from gateway.relay.payloads import Json, count_at, object_at, text_at
+from gateway.relay.readers.base import Reader, ended_badly
+
+
+class ResponsesReader(Reader):
+    def __init__(self, reply: OrderedReply) -> None:
+        super().__init__(reply)
+        self._choice = reply.choice()
+
+    def take(self, event: Json) -> None:
+        choice, item, index = self._choice, object_at(event, "item"), count_at(event, "output_index")
+        match text_at(event, "type").removeprefix("response."), item.get("type"):
+            case "output_text.delta" | "refusal.delta", _:
+                choice.text(event["delta"])
+            case "reasoning_text.delta" | "reasoning_summary_text.delta", _:
+                choice.reasoning(event["delta"])
+            case "reasoning_summary_part.added", _ if event.get("summary_index"):
+                choice.reasoning("\n\n")
+            case "function_call_arguments.delta", _:
+                choice.call(index, arguments=event["delta"])
+            case "output_item.added", "function_call":
+                choice.call(index, item["call_id"], item["name"])
+            case "output_item.done", "function_call":
+                choice.end_call(index)
+            case "output_item.done", "reasoning" if item.get("encrypted_content"):
+                kept = {name: item[name] for name in ("type", "summary", "encrypted_content")}
+                choice.reasoning("", seal("responses", kept))
+            case "completed" | "incomplete", _:
+                self._finish(object_at(event, "response"))
+
+    def _finish(self, response: Json) -> None:
+        match response["status"], text_at(object_at(response, "incomplete_details"), "reason"):
+            case "completed", _:
+                self._choice.reason = "stop"
+            case "incomplete", reason:
+                self._choice.reason = "content_filter" if reason == "content_filter" else "length"
+            case status, _:
+                raise ended_badly(str(status))
+        usage = object_at(response, "usage")
+        self._reply.usage = Usage(
+            count_at(usage, "input_tokens") or 0,
+            count_at(object_at(usage, "input_tokens_details"), "cached_tokens") or 0,
+            count_at(usage, "output_tokens") or 0,
+            count_at(object_at(usage, "output_tokens_details"), "reasoning_tokens") or 0,
+        )

@@ -1,0 +1,1 @@
+"""For each protocol, what makes an upstream's reply well-formed."""

@@ -1,0 +1,143 @@
+"""A relayed reply: an upstream's bytes in, a client's bytes out."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+from gateway.errors import GatewayError
+from gateway.protocols import PROTOCOLS
+from gateway.relay.dialects import DIALECTS
+from gateway.relay.failures import ReportedFailure, error_in, is_error
+from gateway.relay.framing import Frame, Framer, too_large
+from gateway.relay.passing import Passing
+from gateway.relay.payloads import Payload, load
+from gateway.relay.plan import RelayPlan
+from gateway.relay.translating import Translating
+
+# Repair and translation keep a stream's text, so a stream is bounded too, at this many times an event's limit.
+STREAM_FACTOR = 4
+
+
+class RelayedReply:
+    """Its methods return output. If the reply fails, `failure` is what goes out behind that."""
+
+    def __init__(self, plan: RelayPlan) -> None:
+        self._plan = plan
+        self._framer = Framer(plan.max_bytes)
+        self._repair = DIALECTS[plan.dialect].repair(plan)
+        self._passing = Passing(plan, self._repair)
+        self._streams = plan.reply.delivery.stream
+        self._sink = self._passing if self._streams and not plan.translates else Translating(plan)
+        self._room = STREAM_FACTOR * plan.max_bytes
+        self._output: list[bytes] = []
+        self._last_output = b""
+        self.done = False
+        self.error: GatewayError | None = None
+        self.failure = b""
+
+    @property
+    def has_output(self) -> bool:
+        """Whether more than opening events and heartbeats has been returned."""
+        return self._sink.has_output
+
+    @property
+    def is_over(self) -> bool:
+        """Whether the terminal event has come, so that at most `[DONE]` is still to."""
+        return self._repair.is_over
+
+    def push(self, data: bytes) -> bytes:
+        return self._run(lambda: self._push(data))
+
+    def finish(self, cause: GatewayError | None = None) -> bytes:
+        """`cause` is why the bytes ended early. It is the failure, unless the reply was whole all the same."""
+        return self._run(lambda: self._finish(cause))
+
+    def fail(self, error: GatewayError, reported: list[Payload] | None = None) -> None:
+        if not self.done:
+            self.done, self.error = True, self._plan.disguise.error(error)
+            self.failure = self._plan.disguise.output(self._sink.fail(self.error, reported or []))
+
+    def last_resort(self, error: GatewayError) -> bytes:
+        """The failure's bytes, after an exception has left the state in doubt."""
+        return PROTOCOLS[self._plan.reply.protocol].failure_event(error, self._plan.reply, self._last_output)
+
+    def heartbeat(self) -> bytes:
+        return b"" if self.done else self._sink.heartbeat()
+
+    def _run(self, work: Callable[[], None]) -> bytes:
+        if self.done:
+            return b""
+        try:
+            work()
+        except ReportedFailure as failure:
+            self.fail(failure.error, failure.payloads)
+        except GatewayError as error:
+            self.fail(error)
+        data = self._plan.disguise.output(b"".join(self._output))
+        self._output.clear()
+        self._last_output = data or self._last_output
+        return data
+
+    def _push(self, data: bytes) -> None:
+        is_too_long, data = len(data) > self._room, data[: self._room]
+        self._room -= len(data)
+        for frame in self._framer.push(data):
+            self._take(frame)
+            if self.done:
+                return
+        if self._framer.overflow or is_too_long:
+            raise self._framer.overflow or too_large("a stream", STREAM_FACTOR * self._plan.max_bytes)
+
+    def _finish(self, cause: GatewayError | None) -> None:
+        rest = self._framer.rest()
+        try:
+            if self._framer.is_body:
+                self._take_body(rest)
+            elif rest.strip() and _is_whole(frame := Frame(rest)):
+                self._take(frame.terminated())
+            if not self.done:
+                self._close(None)
+        except GatewayError as error:
+            raise cause or error from None
+
+    def _take(self, frame: Frame) -> None:
+        data = frame.data
+        if data is None:
+            # Gemini sends an error bare, and llama.cpp has sent it in a field of its own.
+            if (bare := frame.raw.lstrip()).startswith(b"error:"):
+                raise ReportedFailure(error_in(load(bare.removeprefix(b"error:"))), [])
+            if bare.startswith(b"{"):
+                self._write(Payload(load(bare)))
+            else:
+                self._output.append(self._sink.other(frame))
+        elif (word := data.strip()) == b"[DONE]":
+            self._close(frame)
+        elif word:
+            self._write(Payload(load(data), frame))
+
+    def _take_body(self, data: bytes) -> None:
+        body = Payload(load(data))
+        if is_error(body.value):
+            raise ReportedFailure(error_in(body.value), [])
+        if self._streams or self._plan.translates:
+            for value in self._repair.as_stream(body.value):
+                self._write(Payload(value))
+            return
+        self._repair.mend_body(body)
+        self._output.append(self._passing.json(body, data))
+        self.done = True
+
+    def _write(self, payload: Payload) -> None:
+        self._output.append(self._sink.write(self._repair.take(payload)))
+
+    def _close(self, done: Frame | None) -> None:
+        self._output.append(self._sink.write(self._repair.close(said_done=done is not None)))
+        self._output += [self._sink.other(done) if done else b"", self._sink.end(bool(self._framer.is_body))]
+        self.done = True
+
+
+def _is_whole(last: Frame) -> bool:
+    """A last event that lacks its blank line may lack more, and is then no fault of its own: the stream was cut."""
+    data = last.data or last.raw[max(last.raw.find(b"{"), 0) :]
+    with suppress(GatewayError):
+        return data.strip() == b"[DONE]" or isinstance(load(data), dict | list)
+    return False

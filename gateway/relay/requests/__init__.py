@@ -1,0 +1,1 @@
+"""For each protocol, a conversation as an upstream's request."""
