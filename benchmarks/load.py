@@ -1,6 +1,7 @@
 """The client side: streamed requests, checked as they arrive."""
 
 import asyncio
+import secrets
 import time
 from dataclasses import dataclass
 
@@ -8,6 +9,8 @@ import aiohttp
 import orjson
 
 from benchmarks.protocols import PROTOCOLS
+
+KEY = f"sk-{secrets.token_hex(32)}"  # for a peer that insists on one
 
 
 @dataclass
@@ -43,7 +46,9 @@ def _checked(protocol, first_text_s, body, tokens):
 
 async def _run(url, protocol, streams, tokens, repeats):
     async with aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout(total=900)
+        connector=aiohttp.TCPConnector(limit=0),
+        timeout=aiohttp.ClientTimeout(total=900),
+        headers={"authorization": f"Bearer {KEY}"},
     ) as session:
         results = []
         for repeat in range(repeats):

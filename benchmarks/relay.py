@@ -7,7 +7,7 @@ from pathlib import Path
 import yaml
 
 from benchmarks.cpu import costs
-from benchmarks.load import run_load
+from benchmarks.load import KEY, run_load
 from benchmarks.report import compare
 from tests.support.mock_upstream import MockUpstream
 from tests.support.server import Process, Server, answers, free_port, serve_config
@@ -25,7 +25,8 @@ class LiteLlm(Process):
         self.url = f"http://127.0.0.1:{port}"
         command = [Path(sys.prefix, "peers/bin/litellm"), "--config", config, "--host", "127.0.0.1"]
         quiet = {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "LITELLM_LOG": "ERROR", "LITELLM_MODE": "PRODUCTION"}
-        super().__init__([*command, "--port", str(port), "--telemetry", "False"], Path(folder, "litellm.log"), quiet)
+        command += ["--port", str(port), "--telemetry", "False"]
+        super().__init__(command, Path(folder, "litellm.log"), quiet | {"LITELLM_MASTER_KEY": KEY})
 
     def wait_until_ready(self):
         self.wait_for(lambda: answers(f"{self.url}/health/liveliness"))

@@ -162,10 +162,11 @@ def test_heartbeats_can_come_anywhere(data):
     assert (len(checked(output)), output.count(b"event: response.in_progress") >= len(cuts)) == (4, True)
 
 
-def test_an_incomplete_response_stays_so():
+@pytest.mark.parametrize("name", ["response.incomplete", "response.completed"])
+def test_an_incomplete_response_says_so(name):
     events = response_events(ALL_KINDS[1:2])
     ending = {
-        "type": "response.incomplete",
+        "type": name,
         "response": events[-1]["response"] | {"status": "incomplete", "output": []},
     }
     response = response_of(values_in(repaired("responses", sse(*events[:5], ending))))

@@ -107,6 +107,8 @@ class ResponsesRepair(Repair):
         response = self._identify(payload, response)
         if response.get("status") in (None, "in_progress"):
             payload.set(response, "status", name.removeprefix("response."))
+        if response["status"] == "incomplete" and name == "response.completed":  # as vLLM ends a cut-off reply
+            payload = Payload(payload.value | {"type": "response.incomplete"})
         self._lifecycle.finish(payload, response, "completed" if response["status"] == "completed" else "incomplete")
         return [*self._lifecycle.drain(is_last=True), payload]
 
