@@ -14,6 +14,7 @@ def main():
     parser.add_argument("--streams", type=int, default=256)
     parser.add_argument("--tokens", type=int, default=400)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--pace-ms", type=float, default=10, help="between two tokens of a synthetic stream")
     options = parser.parse_args()
     print(f"{options.streams} streams of {options.tokens} tokens, on {len(os.sched_getaffinity(0))} cores")
     for name in options.only:

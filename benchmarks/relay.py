@@ -14,7 +14,6 @@ from tests.support.server import Process, Server, answers, free_port, serve_conf
 from tests.support.upstream_replies import DONE, MODEL, chunk, sse
 
 CPU = "CPU, µs an event"
-PACE_S = 0.04
 
 
 class LiteLlm(Process):
@@ -33,10 +32,10 @@ class LiteLlm(Process):
         return self
 
 
-def _script(tokens):
+def _script(tokens, pace_s=0):
     usage = {"prompt_tokens": 9, "completion_tokens": tokens, "total_tokens": 9 + tokens}
     # LiteLLM fails a stream that repeats one chunk.
-    steps = [step for index in range(tokens) for step in (sse(chunk({"content": f" t{index}"})), PACE_S)]
+    steps = [step for index in range(tokens) for step in (sse(chunk({"content": f" t{index}"})), pace_s)]
     return [*steps, sse(chunk(reason="length"), chunk() | {"choices": [], "usage": usage}) + DONE]
 
 
@@ -52,7 +51,7 @@ def run(options, folder):
             mock.answer("up", *_script(8))
             for server in rounds:
                 run_load(server.wait_until_ready().url, options.streams, tokens=8)
-            mock.answer("up", *_script(options.tokens))
+            mock.answer("up", *_script(options.tokens, options.pace_ms / 1000))
             for server in [raygate, litellm] * options.rounds:
                 load = partial(run_load, server.url, options.streams, options.tokens)
                 rounds[server].append(costs(server, CPU, load))

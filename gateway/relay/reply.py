@@ -11,6 +11,7 @@ from gateway.relay.framing import Frame, Framer, too_large
 from gateway.relay.passing import Passing
 from gateway.relay.payloads import Payload, load
 from gateway.relay.plan import RelayPlan
+from gateway.relay.stencil import Stencil
 from gateway.relay.translating import Translating
 
 # Repair and translation keep a stream's text, so a stream is bounded too, at this many times an event's limit.
@@ -27,6 +28,7 @@ class RelayedReply:
         self._passing = Passing(plan, self._repair)
         self._streams = plan.reply.delivery.stream
         self._sink = self._passing if self._streams and not plan.translates else Translating(plan)
+        self._stencil = Stencil()
         self._room = STREAM_FACTOR * plan.max_bytes
         self._output: list[bytes] = []
         self._last_output = b""
@@ -81,6 +83,10 @@ class RelayedReply:
         is_too_long, data = len(data) > self._room, data[: self._room]
         self._room -= len(data)
         for frame in self._framer.push(data):
+            if written := self._stencil.write(frame.raw):
+                self._output.append(written)
+                continue
+            self._stencil = Stencil()
             self._take(frame)
             if self.done:
                 return
@@ -112,7 +118,9 @@ class RelayedReply:
         elif (word := data.strip()) == b"[DONE]":
             self._close(frame)
         elif word:
-            self._write(Payload(load(data), frame))
+            self._write(payload := Payload(load(data), frame))
+            if self._sink is self._passing and not payload.is_changed and self._repair.may_repeat(payload):
+                self._stencil.learn(frame.raw, self._output[-1])
 
     def _take_body(self, data: bytes) -> None:
         body = Payload(load(data))

@@ -1,12 +1,14 @@
 """Alias rewriting, and the framing under it."""
 
 import json
+from unittest.mock import patch
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway import AliasRewriter, GatewayError, Relay
+from gateway.relay.stencil import Stencil
 from tests.support.protocols import NAMES
 from tests.support.relaying import new_relay, pushed, repaired
 from tests.support.upstream_replies import reply, sse, stream
@@ -84,6 +86,19 @@ def test_only_the_models_own_places_change(value, alias, indent, is_ascii):
         if isinstance(holder, dict) and isinstance(holder.get("model"), str):
             holder["model"] = alias
     assert json.loads(rewritten("responses", body, alias=alias)) == value
+
+
+_PIECES = [b"a", b"\\n", b"\\", b'"', b'","model":"x', b'\\"text\\":\\"', b"\xff", b"\t", b"\\u12", "한".encode()]
+
+
+@pytest.mark.parametrize("protocol", ["chat", "anthropic"])
+@given(texts=st.lists(st.lists(st.sampled_from(_PIECES), max_size=3).map(b"".join), max_size=4))
+def test_events_that_are_not_parsed_come_out_as_if_they_were(protocol, texts):
+    event = b'data: {"type":"content_block_delta","model":"big-7","choices":[{"index":0,"delta":{"content":"%b"}}]}\n\n'
+    wire = b"".join(event % text for text in [b"a", *texts]) + stream(protocol)
+    quick = repaired(protocol, wire)
+    with patch.object(Stencil, "learn") as learn:
+        assert (repaired(protocol, wire), learn.called) == (quick, True)
 
 
 def test_an_escaped_key_and_geminis_array_are_renamed():

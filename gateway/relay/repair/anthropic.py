@@ -20,6 +20,9 @@ class AnthropicRepair(Repair):
             return self._mend(Payload({"type": "message_stop"}))
         return super().close(said_done)
 
+    def may_repeat(self, taken: Payload) -> bool:
+        return text_at(taken.value, "type") == "content_block_delta"
+
     def mend_body(self, body: Payload) -> None:
         if text_at(body.value, "type") == "message" and body.value.get("stop_reason", "") is None:
             raise cut_off()

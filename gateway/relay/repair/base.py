@@ -29,6 +29,10 @@ class Repair:
             raise cut_off()
         return []
 
+    def may_repeat(self, taken: Payload) -> bool:
+        """Whether the same event again, with any other text, would pass as this one did and change no state."""
+        return False
+
     def mend_body(self, body: Payload) -> None:
         """For an unstreamed reply that stays one."""
 

@@ -81,6 +81,10 @@ class ChatRepair(Repair):
         endings = [{"index": index, **blank, "finish_reason": "stop"} for index in unfinished]
         return self._mend(Payload(head | {"choices": endings})) if endings else []
 
+    def may_repeat(self, taken: Payload) -> bool:
+        deltas = (object_at(choice, "delta") for choice in objects_at(taken.value, "choices"))
+        return self.has_output and not any(delta.get("tool_calls") for delta in deltas)
+
     def mend_body(self, body: Payload) -> None:
         _mend_usage(body)
         for choice in objects_at(body.value, "choices"):
