@@ -1,11 +1,12 @@
 """The two parts of a Serve file that are ours: the application's `args` and the ingress's `user_config`."""
 
+import math
 import os
 from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, field_validator, model_validator
 
 from gateway.errors import ConfigError
 from gateway.protocols.fields import listed
@@ -14,6 +15,7 @@ from gateway.validation import Section, by_name, dotted, first_problem
 
 INGRESS = "ingress"
 _SHIPPED_TEMPLATE = "raygate:"
+_PARALLEL_SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
 _STORE_DRIVERS = {"sqlite": "sqlite"} | dict.fromkeys(
     ["postgres", "postgresql", "postgresql+psycopg"], "postgresql+psycopg"
 )
@@ -30,11 +32,12 @@ _RESERVED_ENGINE_ARGS = {
 
 
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.:/@+-]*$", max_length=128)]
+Source = Annotated[str, Field(min_length=1), AfterValidator(os.path.expanduser)]  # a hub id or a folder
 
 
 class ModelSpec(Section):
     name: Name
-    source: str = Field(min_length=1)
+    source: Source
     task: Literal["generate"] = "generate"
     chat_template: str | None = None
     tool_parser: str | None = Field(None, min_length=1)
@@ -42,6 +45,7 @@ class ModelSpec(Section):
     device: Literal["auto", "cpu", "gpu"] = "auto"
     gpus: float | None = Field(None, gt=0, le=1)
     accelerator_type: str | None = None
+    gpus_per_node: int | None = Field(None, ge=1)  # by default, those of the largest live node
     engine: dict[str, Any] = {}
 
     @field_validator("name")
@@ -51,11 +55,6 @@ class ModelSpec(Section):
             raise ValueError("that is the name of the gateway's own deployment")
         return name
 
-    @field_validator("source")
-    @classmethod
-    def _expand_home(cls, source: str) -> str:
-        return os.path.expanduser(source)
-
     @field_validator("engine")
     @classmethod
     def _check_engine(cls, given: dict[str, Any]) -> dict[str, Any]:
@@ -64,7 +63,7 @@ class ModelSpec(Section):
             if key in engine:
                 raise ValueError(f"`{key}` cannot be set here: {advice}")
         # These size the deployment, before vLLM is there to read them.
-        for key in engine.keys() & {"max_num_seqs", "tensor_parallel_size", "pipeline_parallel_size"}:
+        for key in engine.keys() & {"max_num_seqs", *_PARALLEL_SIZES}:
             if not str(engine[key]).isdecimal() or int(engine[key]) < 1:
                 raise ValueError(f"`{key}` should be a whole number above 0")
             engine[key] = int(engine[key])
@@ -104,7 +103,7 @@ class ModelSpec(Section):
 
     @property
     def workers(self) -> int:
-        return int(self.engine.get("tensor_parallel_size", 1) * self.engine.get("pipeline_parallel_size", 1))
+        return math.prod(int(self.engine.get(size, 1)) for size in _PARALLEL_SIZES)
 
 
 class AppArgs(Section):
@@ -135,11 +134,19 @@ class StoreConfig(Section):
         return parsed.render_as_string(hide_password=False)
 
 
+class AdapterConfig(Section):
+    model: str
+    source: Source
+
+
 class LiveConfig(Section):
+    adapters: dict[Name, AdapterConfig] = {}
     aliases: dict[str, str] = {}
     upstreams: dict[Name, UpstreamConfig] = {}
     fallbacks: dict[str, Annotated[list[str], BeforeValidator(lambda names: listed(names or []))]] = {}
     first_token_s: float = Field(30, gt=0, le=86400)  # after this, a local model gives way to its fallback
+    queue_timeout_s: float = Field(600, gt=0, le=86400)
+    max_failovers: int = Field(2, ge=0, le=16)
     store: StoreConfig | None = StoreConfig()
     heartbeat_s: float | None = Field(10, ge=0.05, le=3600)
     stream_buffer_bytes: int = Field(8 << 20, ge=1 << 10)
@@ -184,11 +191,18 @@ def read_chat_template(model: ModelSpec) -> str | None:
         raise ConfigError(f"model '{model.name}': chat_template: it should be a file in UTF-8 ({error})") from None
 
 
-def read_live_config(user_config: Any, models: Collection[str]) -> LiveConfig:
+def read_live_config(user_config: Any, models: Collection[ModelSpec]) -> LiveConfig:
     config = _read(LiveConfig, user_config, "user_config")
-    if taken := config.upstreams.keys() & models:
-        raise ConfigError(f"user_config.upstreams: '{min(taken)}' is already the name of a model")
-    names = [*models, *config.upstreams]
+    local = {model.name: model for model in models}
+    names = list(local)
+    for section, added in [("adapters", list(config.adapters)), ("upstreams", list(config.upstreams))]:
+        if taken := {*added} & {*names}:
+            raise ConfigError(f"user_config.{section}: '{min(taken)}' is already the name of a model")
+        names += added
+    for name, adapter in config.adapters.items():
+        if (base := local.get(adapter.model)) is None or not base.engine.get("enable_lora"):
+            problem = "needs `enable_lora: true` under its `engine`" if base else "is not a local model"
+            raise ConfigError(f"user_config.adapters.{name}.model: '{adapter.model}' {problem}")
     no_model = f"which is not a model (models: {', '.join(names) or 'none'})"
     for alias, target in config.aliases.items():
         if alias in names:

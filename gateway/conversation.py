@@ -136,6 +136,7 @@ class Conversation(Struct, frozen=True):
     constraint: Constraint | None = None
     cache_salt: str | None = None
     constraint_param: str = "response_format"  # the field that an error about the constraint names
+    is_strict: bool = False  # a local model always keeps to a schema, and OpenAI only when told to
 
 
 class Prompt(Struct, frozen=True):

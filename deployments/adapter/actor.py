@@ -71,6 +71,7 @@ class StreamAdapter:
 
     async def _serve_replica(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         link = Channel(reader, writer)
+        link.notice_silence()
         try:
             if await self._greet(link):
                 async for step in link.frames(Step):

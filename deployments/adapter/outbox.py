@@ -1,7 +1,7 @@
 """What the adapter has ready for the ingress, sent as one frame for each turn of the event loop."""
 
 from deployments.link.channel import MAX_FRAME_BYTES, Channel, Flusher
-from deployments.link.messages import Ended, Fault, Ready
+from deployments.link.messages import Ended, Fault, Ready, Resume
 from gateway.errors import GatewayError
 
 _FRAME_TARGET_BYTES = MAX_FRAME_BYTES // 4
@@ -17,6 +17,14 @@ class Outbox:
     def opened(self, stream: int) -> None:
         self._ready.opened.append(stream)
         self._flusher.request()
+
+    def flowing(self, stream: int) -> None:
+        self._ready.flowing.append(stream)
+        self._flusher.request()
+
+    def lost(self, resume: Resume) -> None:
+        self._ready.lost.append(resume)
+        self._flush()  # with many streams' tokens, one frame could be too large
 
     def output(self, stream: int, data: bytes) -> None:
         data = self._make_room(stream, data)

@@ -1,6 +1,7 @@
 """The adapter's streams of local models, between step frames and the ingress."""
 
 import asyncio
+from array import array
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
@@ -8,7 +9,7 @@ from deployments.adapter.outbox import Outbox
 from deployments.adapter.outlet import Outlet
 from deployments.adapter.race import Race, Signal, State
 from deployments.link.channel import Channel
-from deployments.link.messages import Abort, CallEnded, Entry, Open, Stop
+from deployments.link.messages import Abort, CallEnded, Entry, Open, Resume, Stop
 from deployments.log import logger
 from gateway.conversation import ReplyPlan
 from gateway.errors import GatewayError, internal, unavailable
@@ -16,6 +17,7 @@ from gateway.events import EngineChunk
 from gateway.postprocess.reply import Reply
 
 DRAIN_S = 5.0
+_RESUMABLE = ("replica_lost", "link_failed")
 
 
 @dataclass(slots=True)
@@ -23,7 +25,8 @@ class _Stream:
     id: int
     reply: Reply
     outlet: Outlet
-    offsets: list[int]  # the tokens received, by choice
+    made: list["array[int]"]  # the tokens received, by choice
+    failovers: int
     attempt: int = 0
     race: Race = field(default_factory=Race)
     link: Channel | None = None
@@ -48,10 +51,11 @@ class Streams:
             return
         cause = order.fault.error() if order.fault else None
         match order:
-            case CallEnded():
+            case CallEnded() if order.attempt == stream.attempt:
                 self._signal(stream, Signal.CALL_FAILED if cause else Signal.CALL_RETURNED, cause)
-            case Abort() if order.only_if_waiting and stream.race.state is not State.WAITING:
-                pass
+            case Abort() if order.only_if_waiting is not None:
+                if (stream.attempt, stream.race.state) == (order.only_if_waiting, State.WAITING):
+                    self._signal(stream, Signal.BROKEN, cause)
             case Abort() if cause:
                 self._signal(stream, Signal.BROKEN, cause)
             case Abort():
@@ -87,20 +91,24 @@ class Streams:
             self._outbox.ended(order.stream, b"", internal())
             return
         outlet = Outlet(order, reply, self._outbox)
-        self._open[order.stream] = _Stream(order.stream, reply, outlet, [0] * order.plan.choices)
+        made = [array("i") for _ in range(order.plan.choices)]
+        self._open[order.stream] = _Stream(order.stream, reply, outlet, made, order.failovers)
 
     def _take_entry(self, stream: _Stream, entry: Entry, now: float) -> None:
         if (chunk := entry.chunk) is None:
-            raise entry.fault.error() if entry.fault else internal()
-        if entry.offset != stream.offsets[chunk.choice]:
+            if entry.fault:
+                raise entry.fault.error()
+            return
+        if entry.offset != len(made := stream.made[chunk.choice]):
             raise unavailable("Tokens were lost or repeated on the way from the replica.", "link_failed")
-        stream.offsets[chunk.choice] += len(chunk.token_ids)
+        made.fromlist(chunk.token_ids)
         data = self._decode(stream, chunk)
         if stream.reply.done:
             self._signal(stream, Signal.BROKEN if stream.reply.error else Signal.LAST_TOKENS, stream.reply.error, data)
             return
         if stream.race.state is State.WAITING:
             stream.race.signal(Signal.TOKENS)
+            self._outbox.flowing(stream.id)
         if data:
             stream.outlet.send(data, now)
 
@@ -117,12 +125,23 @@ class Streams:
             case State.SUCCEEDED:
                 stream.outlet.end(last_data, None)
                 self._forget(stream)
+            case State.FAILED if stream.race.error.code in _RESUMABLE and stream.attempt < stream.failovers:
+                self._resume(stream)
             case State.FAILED:
                 error = stream.race.error
                 stream.outlet.end(last_data or b"".join(stream.reply.fail(error)), error)
                 self._forget(stream)
             case State.DRAINING if stream.drain is None:
                 stream.drain = self._loop.call_later(DRAIN_S, self._signal, stream, Signal.DRAIN_OVER)
+
+    def _resume(self, stream: _Stream) -> None:
+        """The reply keeps all of its state, so stop strings and parsers do not see the cut."""
+        if stream.drain:
+            stream.drain.cancel()
+        stream.attempt, stream.race, stream.link, stream.drain = stream.attempt + 1, Race(), None, None
+        choices = zip(stream.reply.choices, stream.made, strict=True)
+        made = [None if choice.finished else tokens.tolist() for choice, tokens in choices]
+        self._outbox.lost(Resume(stream.id, stream.attempt, made))
 
     def _forget(self, stream: _Stream) -> None:
         del self._open[stream.id]

@@ -20,7 +20,7 @@ from ray.serve.schema import (
     ServeDeploySchema,
 )
 
-from gateway.config import INGRESS, ModelSpec, read_chat_template, read_live_config, read_models
+from gateway.config import INGRESS, LiveConfig, ModelSpec, read_chat_template, read_live_config, read_models
 from gateway.errors import ConfigError
 from gateway.formats.families import named_parsers
 from gateway.preprocess.renderer import check_template_syntax
@@ -37,14 +37,14 @@ class ServeFile:
     models: list[ModelSpec]
 
     @property
-    def user_config(self) -> Any:
+    def live(self) -> LiveConfig:
         ingress = [each for each in self.app.deployments if each.name == INGRESS]
-        return ingress[0].model_dump(exclude_unset=True).get("user_config") if ingress else None
+        given = ingress[0].model_dump(exclude_unset=True).get("user_config") if ingress else None
+        return read_live_config(given, self.models)
 
     @property
     def served_names(self) -> list[str]:
-        local = [model.name for model in self.models]
-        return [*local, *read_live_config(self.user_config, local).upstreams]
+        return [*(model.name for model in self.models), *self.live.adapters, *self.live.upstreams]
 
 
 class _Loader(yaml.SafeLoader):
@@ -82,12 +82,17 @@ def check_models(file: ServeFile) -> None:
     for model in file.models:
         template = read_chat_template(model)
         try:
-            _check_source(model)
+            _check_source(model.source, "config.json", "params.json")
             _check_engine(model)
             if template is not None:
                 check_template_syntax(template)
         except ConfigError as error:
             raise ConfigError(f"model '{model.name}': {error}") from None
+    for name, adapter in file.live.adapters.items():
+        try:
+            _check_source(adapter.source, "adapter_config.json")
+        except ConfigError as error:
+            raise ConfigError(f"user_config.adapters.{name}.{error}") from None
 
 
 def _is_importable(import_path: str) -> bool:
@@ -141,26 +146,27 @@ def _check_deployments(file: ServeFile) -> None:
         given = deployment.model_dump(exclude_unset=True)
         where = f"deployment '{deployment.name}'"
         if deployment.name == INGRESS:
-            read_live_config(file.user_config, models)
+            read_live_config(given.get("user_config"), file.models)
         elif deployment.name not in models:
             raise ConfigError(f"{where}: name: it should be one of {', '.join([INGRESS, *models])}")
         elif given.get("user_config") is not None:
             raise ConfigError(f"{where}: user_config: only the deployment '{INGRESS}' has one")
-        elif models[deployment.name].device == "gpu" and _drops_gpus(given.get("ray_actor_options")):
+        elif _drops_gpus(models[deployment.name], given.get("ray_actor_options")):
             raise ConfigError(f"{where}: ray_actor_options: it replaces the built ones whole, so it needs num_gpus")
 
 
-def _drops_gpus(actor_options: dict[str, Any] | None) -> bool:
-    return actor_options is not None and not actor_options.get("num_gpus")
+def _drops_gpus(model: ModelSpec, actor_options: dict[str, Any] | None) -> bool:
+    """One with several workers may span nodes, and then has its GPUs in bundles."""
+    is_on_one_node = model.workers <= (model.gpus_per_node or 1)
+    return model.device == "gpu" and is_on_one_node and actor_options is not None and not actor_options.get("num_gpus")
 
 
-def _check_source(model: ModelSpec) -> None:
+def _check_source(source: str, *configs: str) -> None:
     # On a cluster, a folder need only exist on the nodes.
-    is_path = model.source.startswith(("/", ".")) or Path(model.source).exists()
-    is_path |= model.source.count("/") > 1 and "://" not in model.source  # no hub id has two
-    has_config = any(Path(model.source, name).is_file() for name in ("config.json", "params.json"))
-    if is_path and "RAY_ADDRESS" not in os.environ and not has_config:
-        raise ConfigError(f"source: there is no config.json in {model.source}")
+    is_path = source.startswith(("/", ".")) or Path(source).exists()
+    is_path |= source.count("/") > 1 and "://" not in source  # no hub id has two
+    if is_path and "RAY_ADDRESS" not in os.environ and not any(Path(source, name).is_file() for name in configs):
+        raise ConfigError(f"source: there is no {configs[0]} in {source}")
 
 
 def _check_engine(model: ModelSpec) -> None:

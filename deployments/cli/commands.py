@@ -10,14 +10,13 @@ from pathlib import Path
 
 import orjson
 import psutil
-import ray
 
 from deployments.cli.check import ServeFile, check_models, read_file
 from deployments.cli.cluster import borrowed_cluster, own_cluster, running_cluster
 from deployments.cli.deploy import check_same_address, deploy
 from deployments.cli.download import fetch
 from deployments.client import Client
-from deployments.engine.settings import EnginePlan
+from deployments.placement import Nodes, place
 from gateway.errors import ConfigError
 
 _FIRST_ANSWER_S = 60
@@ -25,6 +24,9 @@ _FIRST_ANSWER_S = 60
 
 def check(path: Path) -> None:
     file = _checked(path)
+    for name, upstream in file.live.upstreams.items():
+        if upstream.api_key_env and upstream.api_key_env not in os.environ:
+            print(f"Note: the `api_key_env` of upstream '{name}' is not set here. The ingress will need it.")
     print(f"{path} is valid. Models: {', '.join(file.served_names) or 'none'}.")
 
 
@@ -40,6 +42,7 @@ def apply(path: Path) -> None:
             fetch(model)  # a wrong id must not take the running models down
     with running_cluster():
         check_same_address(file)
+        _check_room(file, may_grow="RAY_ADDRESS" in os.environ)
         try:
             deploy(file)
         except ConfigError as error:
@@ -61,8 +64,7 @@ def serve(path: Path) -> None:
     with suppress(KeyboardInterrupt), own_cluster() if is_local else borrowed_cluster() as ray_context:
         info = ray_context.address_info
         print(f"Ray is at {info['gcs_address']}. Logs are in {info['session_dir']}/logs")
-        if is_local:
-            _check_gpus(file)
+        _check_room(file, may_grow=not is_local)
         deploy(file)
         _announce(file, is_local)
         _wait_while_cluster_lives()
@@ -86,12 +88,14 @@ def _claim_port(file: ServeFile) -> None:
         raise ConfigError(f"http_options: cannot listen on {http.host}:{http.port}: {reason}") from None
 
 
-def _check_gpus(file: ServeFile) -> None:
-    """Serve would wait for a cluster to grow, which ours cannot."""
-    total = ray.cluster_resources().get("GPU", 0)
-    for model in file.models:
-        if model.device == "gpu" and (wanted := EnginePlan(model, "gpu").gpus) > total:
-            raise ConfigError(f"model '{model.name}': device: it needs {wanted:g} GPU, and this machine has {total:g}")
+def _check_room(file: ServeFile, may_grow: bool) -> None:
+    """Serve would wait in silence for the cluster to grow."""
+    nodes = Nodes.live()
+    for plan in place(file.models, [None] * len(file.models), nodes):
+        if (shortfall := nodes.shortfall(plan)) and not may_grow:
+            raise ConfigError(f"model '{plan.model.name}': device: {shortfall}")
+        if shortfall:
+            print(f"Model '{plan.model.name}' waits for nodes: {shortfall}")
 
 
 def _announce(file: ServeFile, is_local: bool) -> None:

@@ -2,13 +2,18 @@
 
 import asyncio
 import os
+import time
 from contextlib import aclosing
-from typing import Any
+from pathlib import Path
+from typing import Any, NoReturn
 
 import ray
+from huggingface_hub import snapshot_download
 from msgspec import msgpack
+from ray import serve
 
-from deployments.engine.settings import EnginePlan
+from deployments.engine.processes import EngineProcesses
+from deployments.engine.settings import LOADED_LORAS, EnginePlan
 from deployments.engine.startup import root_cause
 from deployments.engine.uplink import Uplink, Uplinks
 from deployments.garbage import calm_collector
@@ -17,8 +22,11 @@ from deployments.log import logger
 from deployments.tasks import spawn
 from gateway.config import ModelSpec
 from gateway.errors import ConfigError, GatewayError, internal, unavailable
+from gateway.events import EngineChunk
 from gateway.formats.families import format_of
-from gateway.preprocess.limits import ModelFacts, check_fit, settle_sampling
+from gateway.preprocess.limits import ModelFacts, check_fit, resumed, settle_sampling
+from gateway.routing.affinity import Bulletin
+from gateway.routing.trail import Trail
 from gateway.tokenizer import fingerprint, tokenizer_of
 
 _WATCH_PERIOD_S = 0.25
@@ -38,6 +46,8 @@ class EngineReplica:
             logger.exception("Model '%s' did not start.", model.name)
             # vLLM's own exceptions would make the controller import vLLM to unpickle them.
             raise ConfigError(f"model '{model.name}': {root_cause(error)}") from None
+        self._processes = EngineProcesses()
+        self._bulletin = Bulletin()
         calm_collector()
         self._watchdog = spawn(self._exit_when_engine_dies())
 
@@ -54,62 +64,90 @@ class EngineReplica:
     async def describe(self) -> tuple[ModelSpec, ModelFacts]:
         return self._plan.model, self._engine.facts
 
-    async def generate(self, encoded_job: bytes) -> Fault | None:
+    async def record_routing_stats(self) -> dict[str, Any]:
+        return self._bulletin.report(time.monotonic())
+
+    async def generate(self, encoded_job: bytes, trail: Trail) -> Fault | None:
         """Stays open while tokens travel on the link. A failure is returned, since Serve logs what is raised."""
-        job = msgpack.decode(encoded_job, type=Job)
+        self._bulletin.note(trail, time.monotonic())
+        self._bulletin.running += 1
         try:
-            check_fit(job.prompts, job.sampling, self._engine.facts, job.input_param)
-            link = await self._uplinks.to(job.adapter)
+            await self._run(msgpack.decode(encoded_job, type=Job))
         except GatewayError as error:
             return Fault.of(error)
-        try:
-            await self._run_choices(job, link)
-        except ExceptionGroup as errors:
-            fault = Fault.of(self._blame(errors.exceptions[0]))
-            link.send(Entry(job.stream, job.attempt, 0, None, fault))
-            return fault
-        return (
-            None if link.is_open else Fault.of(unavailable("The link to the stream adapter was lost.", "link_failed"))
-        )
+        finally:
+            self._bulletin.running -= 1
+        return None
 
-    async def _run_choices(self, job: Job, link: Uplink) -> None:
+    async def _run(self, job: Job) -> None:
+        check_fit(job.prompts, job.sampling, self._engine.facts, job.input_param)
+        link = await self._uplinks.to(job.adapter)
+        link.send(Entry(job.stream, job.attempt, 0, None))
+        lora = await self._lora(job.lora) if job.lora else None
+        try:
+            await self._run_choices(job, link, lora)
+        except ExceptionGroup as errors:
+            error = self._blame(errors.exceptions[0])
+            link.send(Entry(job.stream, job.attempt, 0, None, Fault.of(error)))
+            raise error from None
+        if not link.is_open:
+            raise unavailable("The link to the stream adapter was lost.", "link_failed")
+
+    @serve.multiplexed(max_num_models_per_replica=LOADED_LORAS)  # type: ignore[untyped-decorator]
+    async def _lora(self, source: str) -> Any:
+        """The source is the job's. Serve's own model id could have come from a client's header."""
+        try:
+            is_folder = await asyncio.to_thread(Path(source).is_dir)
+            folder = (
+                source if is_folder else await asyncio.to_thread(snapshot_download, source, allow_patterns="adapter_*")
+            )
+            return await self._engine.load_lora(source, folder)
+        except Exception:
+            logger.exception("The LoRA adapter at %s did not load.", source)
+            raise GatewayError("The LoRA adapter did not load. The log has the cause.", 500, "lora_failed") from None
+
+    async def _run_choices(self, job: Job, link: Uplink, lora: Any) -> None:
         # Each choice is an engine request of its own, so that a stop string can end it alone.
         key = (job.stream, job.attempt)
         try:
             async with asyncio.TaskGroup() as group:
                 choices = range(len(job.prompts) * job.n)
-                link.sequences[key] = [group.create_task(self._run_choice(job, each, link)) for each in choices]
+                link.sequences[key] = [group.create_task(self._run_choice(job, each, link, lora)) for each in choices]
         finally:
             link.sequences.pop(key, None)
 
-    async def _run_choice(self, job: Job, choice: int, link: Uplink) -> None:
-        prompt = job.prompts[choice // job.n]
-        settings = settle_sampling(job.sampling, len(prompt), self._engine.facts, choice % job.n)
-        chunks = self._engine.generate(job, choice, settings)
-        offset = 0
-        async with aclosing(chunks):
+    async def _run_choice(self, job: Job, choice: int, link: Uplink, lora: Any) -> None:
+        if (made := job.made[choice] if job.made else []) is None:
+            return
+        prompt, offset = job.prompts[choice // job.n], len(made)
+        settings = resumed(settle_sampling(job.sampling, len(prompt), self._engine.facts, choice % job.n), offset)
+        if not settings["max_tokens"]:  # this replica's window is smaller than the last one's
+            link.send(Entry(job.stream, job.attempt, offset, EngineChunk([], choice, "length")))
+            return
+        async with aclosing(self._engine.generate(job, choice, settings, lora)) as chunks:
             async for chunk in chunks:
                 link.send(Entry(job.stream, job.attempt, offset, chunk))
                 offset += len(chunk.token_ids)
 
     def _blame(self, error: Exception) -> GatewayError:
+        if self._engine.is_dead:
+            self._exit()
         if isinstance(error, GatewayError):
             return error
-        if self._engine.is_dead:
-            return unavailable("The model's engine died.", "replica_lost")
         logger.error("A generation failed.", exc_info=error)
         return internal()
 
     async def _exit_when_engine_dies(self) -> None:
-        """Health checks would leave this replica in rotation for many seconds. A dead process leaves at once."""
         while not self._engine.is_dead:  # noqa: ASYNC110 - vLLM offers only the flag
             await asyncio.sleep(_WATCH_PERIOD_S)
+        self._exit()
+
+    def _exit(self) -> NoReturn:
+        """At once: while this process lives it is in rotation, and its own requests could be sent back to it."""
         logger.error("The engine of model '%s' died, so this replica exits.", self._plan.model.name)
-        await asyncio.sleep(_WATCH_PERIOD_S)  # lets the last frames out
-        try:
-            self._engine.shutdown()
-        finally:
-            os._exit(1)
+        for handler in logger.handlers:
+            handler.flush()
+        self._processes.kill_and_exit()
 
     async def __del__(self) -> None:
         if hasattr(self, "_watchdog"):
@@ -119,7 +157,7 @@ class EngineReplica:
 
 def _prepare_process(plan: EnginePlan) -> None:
     context = ray.get_runtime_context()
-    if plan.gpus and not context.get_accelerator_ids().get("GPU"):
+    if plan.gpus and not plan.spans_nodes and not context.get_accelerator_ids().get("GPU"):
         raise ConfigError(
             f"its replica has no GPU. `ray_actor_options` replaces the built options whole: add `num_gpus: {plan.gpus}`"
         )

@@ -6,11 +6,13 @@ from typing import Any, Literal
 
 import psutil
 
+from deployments.engine.scheduler import SCHEDULER
 from gateway.config import ModelSpec
 
 _DEFAULTS = {
     "max_num_seqs": 256,
     "disable_log_stats": True,
+    "scheduler_cls": SCHEDULER,
     # With free whitespace a model can pad JSON until the output limit.
     "structured_outputs_config": {"backend": "xgrammar", "disable_any_whitespace": True},
 }
@@ -20,6 +22,8 @@ _CPU_DEFAULTS = {
     "kv_cache_memory_bytes": 1 << 30,
     "max_model_len": "auto",  # the model's own, or as much of it as the cache holds
 }
+LOADED_LORAS = 16
+_LORAS_IN_A_STEP = 4
 _CPU_STEP_TOKENS = 256
 _GPU_MEMORY_SHARE = 0.9
 
@@ -29,7 +33,8 @@ class EnginePlan:
     model: ModelSpec
     device: Literal["cpu", "gpu"]
     cpu_workers: int = 1  # of all CPU models together, which share a node's cores
-    chat_template: str | None = None
+    chat_template: str | None = None  # the text, read where the config is, since other nodes may lack the file
+    spans_nodes: bool = False
 
     @property
     def gpus(self) -> float:
@@ -45,7 +50,12 @@ class EnginePlan:
                 settings["max_num_batched_tokens"] = max(_CPU_STEP_TOKENS, self.model.engine.get("max_num_seqs", 0))
         elif self.model.gpus:
             settings["gpu_memory_utilization"] = round(_GPU_MEMORY_SHARE * self.model.gpus, 4)
-        if self.model.workers > 1:
+        if self.model.engine.get("enable_lora"):
+            batched = int(self.model.engine.get("max_loras", _LORAS_IN_A_STEP))
+            settings |= {"max_loras": batched, "max_cpu_loras": max(batched, LOADED_LORAS)}
+        if self.spans_nodes:
+            settings["distributed_executor_backend"] = "ray"
+        elif self.model.workers > 1:
             # Inside a Ray actor vLLM would pick Ray's executor, which looks for GPUs beyond those the actor holds.
             settings["distributed_executor_backend"] = "mp"
         return settings | self.model.engine

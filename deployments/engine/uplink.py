@@ -68,6 +68,7 @@ class Uplinks:
         try:
             async with asyncio.timeout(GREETING_TIMEOUT_S):
                 channel = Channel(*await asyncio.open_connection(address.host, address.port))
+                channel.notice_silence()
                 channel.send(Hello(address.secret, FRAME_VERSION, self._model, self._fingerprint))
                 refusal = (await channel.receive(Welcome, MAX_GREETING_BYTES)).refusal
         except OSError as error:

@@ -1,5 +1,6 @@
 """vLLM's engine in the gateway's terms. Import it only once the process's environment is set."""
 
+import itertools
 import uuid
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -7,10 +8,12 @@ from typing import Any
 
 from vllm.exceptions import GracefulHTTPError, VLLMClientError
 from vllm.inputs import tokens_input
+from vllm.lora.request import LoRARequest
 from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 from vllm.v1.engine.async_llm import AsyncLLM
 
+from deployments.engine.scheduler import MADE_TOKENS, SCHEDULER
 from deployments.link.messages import Job
 from gateway.conversation import Constraint
 from gateway.errors import ConfigError, GatewayError, unavailable
@@ -32,6 +35,7 @@ def start_llm(args: Any, device: str) -> Any:
 class Engine:
     def __init__(self, llm: Any) -> None:
         self._llm = llm
+        self._lora_ids = itertools.count(1)
         model = llm.model_config
         self.facts = ModelFacts(
             window=model.max_model_len,
@@ -47,13 +51,25 @@ class Engine:
     def shutdown(self) -> None:
         self._llm.shutdown()
 
-    async def generate(self, job: Job, choice: int, settings: dict[str, Any]) -> AsyncGenerator[EngineChunk, None]:
+    async def load_lora(self, source: str, folder: str) -> Any:
+        """Ahead of any request for it, since an adapter that fails to load inside a step kills the engine."""
+        lora = LoRARequest(source, next(self._lora_ids), folder)
+        await self._llm.add_lora(lora)
+        return lora
+
+    async def generate(
+        self, job: Job, choice: int, settings: dict[str, Any], lora: Any = None
+    ) -> AsyncGenerator[EngineChunk, None]:
         """One sequence. Closing the generator aborts it."""
-        prompt, constraint, switches = job.prompts[choice // job.n], job.constraint, job.reasoning_switches
+        made = (job.made[choice] if job.made else None) or []
+        prompt, constraint, switches = job.prompts[choice // job.n] + made, job.constraint, job.reasoning_switches
+        if made and constraint and self._llm.scheduler_config.scheduler_cls != SCHEDULER:
+            raise unavailable("The model's replica was lost, and its scheduler cannot resume a grammar.", "not_resumed")
         try:
             params = SamplingParams(
                 **settings,
                 structured_outputs=structured_outputs(constraint) if constraint else None,
+                extra_args={MADE_TOKENS: len(made)} if made else None,
                 detokenize=False,
                 output_kind=RequestOutputKind.DELTA,
                 skip_clone=True,
@@ -62,6 +78,7 @@ class Engine:
                 tokens_input(prompt, cache_salt=job.cache_salt),
                 params,
                 uuid.uuid4().hex,
+                lora_request=lora,
                 reasoning_ended=switches is None,
                 reasoning_parser_kwargs={"chat_template_kwargs": switches} if switches else None,
             )

@@ -2,11 +2,11 @@
 
 import itertools
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from deployments.ingress.inbox import Inbox
 from deployments.link.channel import Channel, Flusher
-from deployments.link.messages import Abort, AdapterAddress, CallEnded, Fault, Feed, Open, Ready
+from deployments.link.messages import Abort, AdapterAddress, CallEnded, Fault, Feed, Open, Ready, Resume
 from gateway.config import LiveConfig
 from gateway.conversation import ReplyPlan
 from gateway.errors import GatewayError, unavailable
@@ -17,11 +17,18 @@ _FRAME_TARGET_BYTES = 1 << 20
 _TOO_SLOW = GatewayError("The client read the stream too slowly, so it was cut off.", 408, "slow_client")
 
 
+class Caller(Protocol):
+    def flowing(self) -> None: ...
+
+    def lost(self, resume: Resume) -> None: ...
+
+
 @dataclass(slots=True)
 class _Route:
     inbox: Inbox
     plan: ReplyPlan
     backlog_limit: int | None
+    caller: Caller | None
 
 
 class AdapterLink:
@@ -37,12 +44,14 @@ class AdapterLink:
     def __len__(self) -> int:
         return len(self._routes)
 
-    def open(self, model: str, plan: ReplyPlan, config: LiveConfig, inbox: Inbox, **terms: Any) -> int:
+    def open(
+        self, model: str, plan: ReplyPlan, config: LiveConfig, inbox: Inbox, caller: Caller | None = None, **terms: Any
+    ) -> int:
         """`terms` are the later fields of Open."""
         stream = next(self._stream_ids)
         self._channel.send(Open(stream, model, plan, config.heartbeat_s, **terms))
         limit = config.stream_buffer_bytes if plan.delivery.stream else None
-        self._routes[stream] = _Route(inbox, plan, limit)
+        self._routes[stream] = _Route(inbox, plan, limit, caller)
         return stream
 
     async def feed(self, stream: int, data: bytes) -> None:
@@ -55,15 +64,15 @@ class AdapterLink:
                 self._flush()
                 await self._channel.drain()
 
-    def give_up(self, stream: int, error: GatewayError) -> None:
-        """Fails the stream, unless its first token has come."""
+    def give_up(self, stream: int, error: GatewayError, attempt: int) -> None:
+        """Fails the stream, unless the attempt's first token has come."""
         if stream in self._routes:
-            self._channel.send(Abort(stream, Fault.of(error), only_if_waiting=True))
+            self._channel.send(Abort(stream, Fault.of(error), only_if_waiting=attempt))
 
-    def call_ended(self, stream: int, fault: Fault | None) -> None:
+    def call_ended(self, stream: int, fault: Fault | None, attempt: int = 0) -> None:
         if stream in self._routes:
             self._flush()
-            self._channel.send(CallEnded(stream, fault))
+            self._channel.send(CallEnded(stream, fault, attempt))
 
     def close(self, stream: int) -> None:
         if self._routes.pop(stream, None):
@@ -99,3 +108,9 @@ class AdapterLink:
         for ended in ready.ended:
             if route := self._routes.pop(ended.stream, None):
                 route.inbox.end(ended.data, ended.fault.error() if ended.fault else None, ended.had_output)
+        for stream in ready.flowing:
+            if (route := self._routes.get(stream)) and route.caller:
+                route.caller.flowing()
+        for resume in ready.lost:
+            if (route := self._routes.get(resume.stream)) and route.caller:
+                route.caller.lost(resume)

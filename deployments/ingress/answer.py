@@ -15,14 +15,16 @@ from deployments.log import logger
 from gateway.conversation import Opened, ReplyPlan
 from gateway.errors import GatewayError, internal
 from gateway.protocols import PROTOCOLS
+from gateway.relay.readers.base import BAD_FINISH
 
 # The key and the account at an upstream are the operator's, so these are no mistake of the client's.
 _UPSTREAM_FAULTS = (401, 402, 403, 408, 429)
+_UPSTREAM_CODES = ("model_not_found", "invalid_api_key")
 _OUR_FAULTS = ("store_unavailable", "adapter_lost", "slow_client")
 
 
 def is_models_fault(error: GatewayError) -> bool:
-    is_down = error.status >= 500 or error.status in _UPSTREAM_FAULTS or error.code == "model_not_found"
+    is_down = error.status >= 500 or error.status in _UPSTREAM_FAULTS or error.code in _UPSTREAM_CODES
     return is_down and error.code not in _OUR_FAULTS
 
 
@@ -80,7 +82,8 @@ class Answer:
         protocol = PROTOCOLS[self.plan.protocol]
         opened = protocol.opened_by(self.plan, last_output) if protocol.opened_by else None
         try:
-            if not is_models_fault(error):
+            # A fallback may refuse what the asked model would have taken, such as a long prompt.
+            if error.code in _OUR_FAULTS or (self._model is self._asked and not is_models_fault(error)):
                 raise error
             self._error = error if self._model is self._asked else self._error or error
             await self._prepare_next(opened)
@@ -109,5 +112,5 @@ class Answer:
         if isinstance(self._model, Upstream):
             if error is None:
                 self._model.succeeded()
-            elif is_models_fault(error):
+            elif is_models_fault(error) and error.code != BAD_FINISH:
                 self._model.failed(error)

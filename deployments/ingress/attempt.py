@@ -2,9 +2,9 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from deployments.ingress.adapter_link import AdapterLink
@@ -12,6 +12,7 @@ from deployments.ingress.inbox import BeforeEnd, Inbox
 from deployments.tasks import spawn
 from gateway.config import LiveConfig
 from gateway.conversation import ReplyPlan
+from gateway.errors import GatewayError
 
 # After a whole reply its call is about to return, and should: Serve then counts a success, and a connection is kept.
 _GRACE_S = 2
@@ -23,6 +24,8 @@ class Attempt(ABC):
     link: AdapterLink
     config: LiveConfig
     before_end: BeforeEnd | None
+    _has_fallback: bool = field(default=False, init=False)
+    _calling: asyncio.Task[None] | None = field(default=None, init=False)
 
     @property
     def headers(self) -> list[tuple[str, str]]:
@@ -34,21 +37,31 @@ class Attempt(ABC):
         inbox = Inbox(self.before_end)
         config = self.config if heartbeats else self.config.model_copy(update={"heartbeat_s": None})
         stream = self._open(config, inbox, quiet_s=quiet_s, holds_opening=has_fallback)
-        call: asyncio.Task[None] | None = None
+        self._has_fallback = has_fallback
         try:
             await inbox.until_open()
             if not inbox.has_ended:
-                call = spawn(self._call(stream, has_fallback))
+                self._calling = spawn(self._call(stream))
             yield inbox
         finally:
             self.link.close(stream)
+            self._ended(inbox.error)
+            call = self._calling
             if call and (inbox.error or not inbox.has_ended):
                 call.cancel()
             elif call and not call.done():
                 asyncio.get_running_loop().call_later(_GRACE_S, call.cancel)
 
+    def _call_again(self, work: Coroutine[Any, Any, None]) -> None:
+        if self._calling:
+            self._calling.cancel()
+        self._calling = spawn(work, detached=True)
+
+    def _ended(self, error: GatewayError | None) -> None:  # noqa: B027
+        pass
+
     @abstractmethod
     def _open(self, config: LiveConfig, inbox: Inbox, **terms: Any) -> int: ...
 
     @abstractmethod
-    async def _call(self, stream: int, has_fallback: bool) -> None: ...
+    async def _call(self, stream: int) -> None: ...

@@ -9,23 +9,24 @@ from ray import serve
 from ray.serve._private import constants
 from starlette.types import ASGIApp
 
+from deployments.engine.settings import EnginePlan
 from deployments.garbage import calm_collector
-from deployments.ingress.local_model import LocalModel, ModelSource
+from deployments.ingress.local_model import LocalModel
 from deployments.ingress.routes import http_app
 from deployments.ingress.service import Service
 from deployments.log import logger
 from gateway.errors import invalid
 from gateway.protocols import PROTOCOLS
 from gateway.protocols.wire import to_json
-from gateway.relay.framing import Framer
-from gateway.relay.payloads import load
+from gateway.sse.framing import Framer
+from gateway.sse.payloads import load
 
 Request = Mapping[str, Any]
 Result = dict[str, Any]
 
 
 class Ingress:
-    async def __init__(self, sources: list[ModelSource], handles: list[Any]) -> None:  # type: ignore[misc]
+    async def __init__(self, plans: list[EnginePlan], handles: list[Any]) -> None:  # type: ignore[misc]
         fast_path = constants.RAY_SERVE_ENABLE_HA_PROXY and constants.RAY_SERVE_THROUGHPUT_OPTIMIZED
         if fast_path:
             logger.info("On the fast path: HAProxy and Serve's throughput mode.")
@@ -34,7 +35,7 @@ class Ingress:
                 "On the slow path. Set RAY_SERVE_THROUGHPUT_OPTIMIZED and RAY_SERVE_ENABLE_HA_PROXY to '1' "
                 "under controller_options.runtime_env.env_vars, and start Serve again."
             )
-        models = [LocalModel(source, handle) for source, handle in zip(sources, handles, strict=True)]
+        models = [LocalModel(plan, handle) for plan, handle in zip(plans, handles, strict=True)]
         service = Service(models, serve.get_replica_context().app_name, fast_path)
         await service.adapter.start()
         self._service = service

@@ -8,15 +8,18 @@ from ray.exceptions import RayActorError
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 
 from deployments.adapter.actor import AdapterModel
+from deployments.engine.settings import EnginePlan
+from deployments.ingress.replicas import Replicas
+from deployments.ingress.suspects import Suspects
 from deployments.link.messages import Fault
 from deployments.log import logger
 from deployments.tasks import spawn
-from gateway.config import ModelSpec
 from gateway.errors import ConfigError, GatewayError, unavailable
 from gateway.formats.families import format_of
 from gateway.preprocess.limits import ModelFacts
 from gateway.preprocess.output import OutputPlanner
 from gateway.preprocess.prompts import PromptBuilder
+from gateway.routing.trail import Trail
 from gateway.tokenizer import fingerprint, tokenizer_of
 
 # Serve's gRPC calls take 4 MiB. Larger jobs go as actor calls, through the object store.
@@ -24,39 +27,35 @@ _MAX_GRPC_BYTES = 3 << 20
 _FACTS_WAIT_S = 10
 
 
-@dataclass(frozen=True)
-class ModelSource:
-    spec: ModelSpec
-    chat_template: str | None  # the text, read where the config is, since other nodes may lack the file
-
-
 class LocalModel:
-    def __init__(self, source: ModelSource, handle: Any) -> None:
-        self.name = source.spec.name
-        self._spec = source.spec
+    def __init__(self, plan: EnginePlan, handle: Any) -> None:
+        self.name = plan.model.name
+        self.spec = plan.model
+        self.suspects = Suspects()
+        self._plan = plan
         self._handle = handle
         try:
-            self._load(source)
+            self._load(plan.chat_template)
         except (OSError, ValueError) as error:
             raise ConfigError(f"model '{self.name}': {error}") from None
         self.last_facts: ModelFacts | None = None
         self._asking: asyncio.Task[None] | None = None
 
-    def _load(self, source: ModelSource) -> None:
+    def _load(self, chat_template: str | None) -> None:
         from gateway.formats.vllm_grammars import compile_problem
 
-        tokenizer = tokenizer_of(source.spec)
-        self._format = format_of(source.spec, tokenizer, source.chat_template)
+        tokenizer = tokenizer_of(self.spec)
+        self._format = format_of(self.spec, tokenizer, chat_template)
         logger.info("Model '%s' has %s.", self.name, self._format)
-        self.prompts = PromptBuilder(tokenizer, source.chat_template, self._format.load_renderer(source.spec))
+        self.prompts = PromptBuilder(tokenizer, chat_template, self._format.load_renderer(self.spec))
         parsers = self._format.load_parsers(tokenizer)
         # Another backend takes other grammars, and the replica's own check must do.
-        is_xgrammar = "xgrammar" in str(source.spec.engine.get("structured_outputs_config", "xgrammar"))
+        is_xgrammar = "xgrammar" in str(self.spec.engine.get("structured_outputs_config", "xgrammar"))
         self.output = OutputPlanner(self.prompts, parsers, compile_problem if is_xgrammar else None)
 
     def for_adapter(self) -> AdapterModel:
         tokenizer = self.prompts.tokenizer
-        return AdapterModel(tokenizer.backend_tokenizer.to_str(), fingerprint(tokenizer), self._spec, self._format)
+        return AdapterModel(tokenizer.backend_tokenizer.to_str(), fingerprint(tokenizer), self.spec, self._format)
 
     def known_facts(self) -> ModelFacts | None:
         """Asks in the background on first use, so that a model scaled to zero is not woken sooner."""
@@ -76,11 +75,18 @@ class LocalModel:
             raise unavailable(f"The model '{self.name}' has no replica free to describe it.", "model_unavailable")
         return self.last_facts
 
-    async def generate(self, job: bytes) -> Fault | None:
+    def shortfall(self, replicas: Replicas) -> str | None:
+        return replicas.cluster.shortfall(self._plan) if replicas.cluster else None
+
+    def absence(self, replicas: Replicas) -> str:
+        cause = f": {shortfall}" if (shortfall := self.shortfall(replicas)) else ""
+        return f"The model '{self.name}' has no ready replica{cause}."
+
+    async def generate(self, job: bytes, trail: Trail) -> Fault | None:
         handle = self._handle.options(_by_reference=True) if len(job) > _MAX_GRPC_BYTES else self._handle
         response = None
         try:
-            response = handle.generate.remote(job)
+            response = handle.generate.remote(job, trail=trail)
             fault: Fault | None = await response
         except asyncio.CancelledError:
             if response is not None:
@@ -96,7 +102,7 @@ class LocalModel:
         except Exception as error:
             logger.warning("Model '%s' did not describe itself: %s", self.name, type(error).__name__)
             return
-        if spec == self._spec:  # during an update, a replica of the last config may answer
+        if spec == self.spec:  # during an update, a replica of the last config may answer
             self.last_facts = facts
 
     def _blame(self, error: Exception) -> GatewayError:
@@ -106,3 +112,9 @@ class LocalModel:
             return unavailable("The model failed to start.", "model_unavailable")
         logger.warning("A call to model '%s' failed.", self.name, exc_info=not isinstance(error, RayActorError))
         return unavailable("The model's replica was lost.", "replica_lost")
+
+
+@dataclass(frozen=True)
+class LoraModel:
+    base: LocalModel
+    source: str

@@ -12,7 +12,7 @@ from msgspec import structs
 from deployments.ingress.adapter_keeper import AdapterKeeper
 from deployments.ingress.attempt import Attempt
 from deployments.ingress.generation import Generation
-from deployments.ingress.local_model import LocalModel
+from deployments.ingress.local_model import LocalModel, LoraModel
 from deployments.ingress.relaying import Relaying
 from deployments.ingress.replicas import ReplicaCounts
 from deployments.ingress.stored_responses import StoredResponses
@@ -23,9 +23,10 @@ from gateway.errors import GatewayError
 from gateway.preprocess.limits import check_fit
 from gateway.protocols import PROTOCOLS
 from gateway.relay.outgoing import Incoming
-from gateway.relay.payloads import Json, load
+from gateway.routing.trail import trail_of
+from gateway.sse.payloads import Json, load
 
-Model = LocalModel | Upstream
+Model = LocalModel | LoraModel | Upstream
 Result = TypeVar("Result")
 
 # Below this, the work is shorter than a hand-off to a thread.
@@ -48,11 +49,14 @@ class Preparation:
     replicas: ReplicaCounts
 
     async def attempt(self, model: Model, opened: Opened | None) -> Attempt:
-        return await (
-            self._generation(model, opened) if isinstance(model, LocalModel) else self._relaying(model, opened)
-        )
+        if isinstance(model, LoraModel):
+            return await self._generation(model.base, model.source, opened)
+        if isinstance(model, LocalModel):
+            return await self._generation(model, None, opened)
+        return await self._relaying(model, opened)
 
-    async def count_tokens(self, model: Model) -> Any:
+    async def count_tokens(self, asked: Model) -> Any:
+        model = asked.base if isinstance(asked, LoraModel) else asked
         request, is_small = await self._request(model)
         if isinstance(model, LocalModel):
             conversation = await compute(is_small, lambda: self._read(model, request))
@@ -66,7 +70,7 @@ class Preparation:
             raise inbox.error
         return load(data)
 
-    async def _generation(self, model: LocalModel, opened: Opened | None) -> Generation:
+    async def _generation(self, model: LocalModel, lora: str | None, opened: Opened | None) -> Generation:
         if (protocol := self.incoming.kind) not in PROTOCOLS:
             message = f"The model '{self.alias}' is local, and this route serves only relayed models."
             raise GatewayError(message, 400, "unsupported_route", "model")
@@ -87,8 +91,11 @@ class Preparation:
             constraint = await asyncio.to_thread(model.output.constraint, conversation)
         plan = plan_reply(protocol, conversation, prompts, parsing, uuid.uuid4().hex, time.time())
         plan = structs.replace(plan, opened=opened)
+        trail = await compute(is_small, lambda: trail_of(conversation, token_ids[0], lora))
         link = await self.adapter.link()
-        return Generation(plan, link, self.config, save, model, conversation, token_ids, constraint, self.replicas)
+        return Generation(
+            plan, link, self.config, save, model, lora, conversation, token_ids, constraint, trail, self.replicas
+        )
 
     async def _relaying(self, upstream: Upstream, opened: Opened | None) -> Relaying:
         request, is_small = await self._request(upstream)
@@ -101,7 +108,7 @@ class Preparation:
             is_small, lambda: upstream.endpoint.prepare(incoming, self._bare_plan(opened), self.is_mixed)
         )
         if is_stored_here:
-            relay = structs.replace(relay, previous_response_id=request.get("previous_response_id"))
+            relay = relay.following(request.get("previous_response_id"))
         return Relaying(relay.reply, await self.adapter.link(), self.config, save, upstream, outgoing, relay)
 
     def _is_stored_here(self, model: Model) -> bool:

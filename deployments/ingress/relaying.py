@@ -29,7 +29,7 @@ class Relaying(Attempt):
     def _open(self, config: LiveConfig, inbox: Inbox, **terms: Any) -> int:
         return self.link.open(self.upstream.name, self.plan, config, inbox, relay=self.relay, **terms)
 
-    async def _call(self, stream: int, has_fallback: bool) -> None:
+    async def _call(self, stream: int) -> None:
         fault = None
         try:
             await self.upstream.call(self.outgoing, self._received_headers.extend, partial(self.link.feed, stream))

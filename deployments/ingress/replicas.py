@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from ray.serve.context import _get_global_client
 
+from deployments.placement import Nodes
 from gateway.errors import unavailable
 
 _FRESH_S = 0.5
@@ -18,6 +19,8 @@ class Replicas:
     ready: int
     wanted: bool  # false for a model that is scaled to zero
     nodes: int = 0
+    scales: bool = False
+    cluster: Nodes | None = None  # given while no replica is ready or has a node
 
 
 class ReplicaCounts:
@@ -46,6 +49,7 @@ class ReplicaCounts:
             ready = sum(replica["state"] in ("RUNNING", "UPDATING", "PENDING_MIGRATION") for replica in replicas)
             at_rest = deployment["status"] in ("HEALTHY", "DOWNSCALING") and not replicas
             nodes = {replica.get("node_id") for replica in replicas} - {None}
-            counts[name] = Replicas(ready, wanted=not at_rest, nodes=len(nodes))
+            scales = bool(deployment["deployment_config"].get("autoscaling_config"))
+            counts[name] = Replicas(ready, not at_rest, len(nodes), scales, None if nodes else Nodes.live())
         self._last = counts
         return counts

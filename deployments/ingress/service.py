@@ -6,7 +6,7 @@ from typing import Any
 
 from deployments.ingress.adapter_keeper import AdapterKeeper
 from deployments.ingress.answer import Answer
-from deployments.ingress.local_model import LocalModel
+from deployments.ingress.local_model import LocalModel, LoraModel
 from deployments.ingress.preparation import INLINE_BODY_BYTES, Model, Preparation, compute
 from deployments.ingress.replicas import ReplicaCounts
 from deployments.ingress.stored_responses import StoredResponses
@@ -38,14 +38,15 @@ class Service:
         self._fast_path = fast_path
         self._started_at = int(time.time())
         self._config = LiveConfig()
-        self._names = ModelNames(self._models, {})
+        self._served: dict[str, Model] = dict(self._models)
+        self._names = ModelNames(self._served, {})
         self._is_configured = False
         self._config_error: str | None = None
 
     def configure(self, user_config: Any) -> None:
         """A running ingress outlives a bad config. A new one must not start with it."""
         try:
-            config = read_live_config(user_config, self._models)
+            config = read_live_config(user_config, [model.spec for model in self._models.values()])
             self._upstreams.configure(config.upstreams)
         except ConfigError as error:
             if not self._is_configured:
@@ -54,7 +55,9 @@ class Service:
             logger.error("Keeping the last good config, since the new one is bad: %s", error)
             return
         self._config = config
-        self._names = ModelNames([*self._models, *config.upstreams], config.aliases)
+        loras = {name: LoraModel(self._models[each.model], each.source) for name, each in config.adapters.items()}
+        self._served = {**self._models, **loras, **self._upstreams.named}
+        self._names = ModelNames(self._served, config.aliases)
         self.stored.configure(config.store)
         self._is_configured, self._config_error = True, None
 
@@ -94,7 +97,7 @@ class Service:
         return catalog.model_list_body(style, [self.model(name, style) for name in self._names.listed])
 
     def model(self, name: str, style: catalog.Style = "openai") -> Json:
-        local = self._models.get(self._names.resolve(name))
+        local = self._base_of(name)
         return catalog.model_body(style, name, self._started_at, local.last_facts if local else None)
 
     async def props(self, name: str | None) -> Json:
@@ -107,8 +110,8 @@ class Service:
 
     async def health(self) -> Json:
         counts = await self._replicas.read()
-        down = [name for name in self._models if counts[name].wanted and not counts[name].ready]
-        problems = [f"The model '{name}' has no ready replica." for name in down]
+        down = [model for name, model in self._models.items() if counts[name].wanted and not counts[name].ready]
+        problems = [model.absence(counts[model.name]) for model in down]
         if not self.adapter.is_up:
             problems.append("The stream adapter is starting again.")
         return {
@@ -130,10 +133,7 @@ class Service:
         fields = (form.fields if form else parse_body(body)) | implied
         alias = _Named.read(fields).model
         name = self._names.resolve(alias)
-        models = [
-            self._models.get(each) or self._upstreams.named[each]
-            for each in [name, *self._config.fallbacks.get(name, ())]
-        ]
+        models = [self._served[each] for each in [name, *self._config.fallbacks.get(name, ())]]
         preparation = Preparation(
             incoming=Incoming(kind, fields, headers, form),
             alias=alias,
@@ -146,8 +146,12 @@ class Service:
         )
         return preparation, models
 
+    def _base_of(self, name: str) -> LocalModel | None:
+        model = self._served[self._names.resolve(name)]
+        return model.base if isinstance(model, LoraModel) else model if isinstance(model, LocalModel) else None
+
     def _local(self, name: str) -> LocalModel:
-        if (model := self._models.get(self._names.resolve(name))) is None:
+        if (model := self._base_of(name)) is None:
             message = f"The model '{name}' is relayed, and this route serves only local models."
             raise GatewayError(message, 400, "unsupported_route", "model")
         return model

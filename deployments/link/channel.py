@@ -1,6 +1,7 @@
 """Length-prefixed msgpack frames on an asyncio stream."""
 
 import asyncio
+import socket
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from functools import cache
@@ -12,6 +13,7 @@ MAX_FRAME_BYTES = 256 << 20
 MAX_GREETING_BYTES = 4 << 10
 GREETING_TIMEOUT_S = 10
 _PREFIX_BYTES = 4
+_SILENCE_S = 10
 
 _encoder = msgpack.Encoder()
 _decoder_of = cache(msgpack.Decoder)
@@ -65,6 +67,14 @@ class Channel:
             self._writer.transport.abort()
         else:
             self._writer.write(len(frame).to_bytes(_PREFIX_BYTES) + frame)
+
+    def notice_silence(self) -> None:
+        """A node that loses its power or its network closes nothing."""
+        connection = self._writer.get_extra_info("socket")
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 2)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 2)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * _SILENCE_S)
 
     async def drain(self) -> None:
         """Waits while the peer is behind."""

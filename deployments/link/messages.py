@@ -60,6 +60,8 @@ class Job(_Plain):
     constraint: Constraint | None
     cache_salt: str | None
     reasoning_switches: dict[str, Any] | None = None  # given if the constraint must wait for the reasoning's end
+    made: list[list[int] | None] | None = None  # by earlier attempts, for each choice; None for one that has finished
+    lora: str | None = None  # its source
 
 
 # Replica to adapter
@@ -73,6 +75,8 @@ class Hello(_Plain):
 
 
 class Entry(_Plain):
+    """With neither chunk nor fault, it says that the replica has taken the job."""
+
     stream: int
     attempt: int
     offset: int  # how many tokens of this choice came before
@@ -107,6 +111,7 @@ class Open(_Tagged):
     quiet_s: float = 0  # how long the client has heard nothing already
     holds_opening: bool = False  # until there is output, since a fallback may take over
     relay: RelayPlan | None = None
+    failovers: int = 0  # how many are allowed
 
 
 class Feed(_Tagged):
@@ -118,6 +123,7 @@ class Feed(_Tagged):
 class CallEnded(_Tagged):
     stream: int
     fault: Fault | None
+    attempt: int = 0
 
 
 class Abort(_Tagged):
@@ -125,7 +131,7 @@ class Abort(_Tagged):
 
     stream: int
     fault: Fault | None = None
-    only_if_waiting: bool = False  # for its first token
+    only_if_waiting: int | None = None  # for the first token of this attempt
 
 
 Order = Open | Feed | CallEnded | Abort
@@ -141,9 +147,19 @@ class Ended(_Plain):
     had_output: bool = True  # more than opening events and heartbeats
 
 
+class Resume(_Plain):
+    """The stream has lost its replica, and waits for a call with these."""
+
+    stream: int
+    attempt: int
+    made: list[list[int] | None]
+
+
 class Ready(_Plain):
     """Read in the order of its fields."""
 
     opened: list[int] = []
     output: list[tuple[int, bytes]] = []
     ended: list[Ended] = []
+    flowing: list[int] = []  # an attempt's first token has come
+    lost: list[Resume] = []

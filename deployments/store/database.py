@@ -17,6 +17,7 @@ from gateway.protocols.responses.stored import Record
 # A change to the tables or to Record raises this, and brings a migration and a sample under tests/store_formats.
 FORMAT_VERSION = 1
 _WAIT_S = 4
+_GONE = b""  # in place of a record, so that an upstream cannot give its id to another conversation
 
 _tables = sql.MetaData()
 _format = sql.Table(
@@ -71,7 +72,7 @@ class Database:
         except IntegrityError:
             if self.get([id]).get(id) == record:  # from the upstream's cache
                 return True
-            self._run(_responses.delete().where(_responses.c.id == key))
+            self._run(_responses.update().where(_responses.c.id == key).values(record=_GONE, expires_at=expires_at))
             return False
         return True
 
@@ -89,7 +90,7 @@ class Database:
         return {record.response["id"]: record for record in records}
 
     def delete(self, id: str) -> bool:
-        statement = _responses.delete().where((_responses.c.id == _key(id)) & _is_alive())
+        statement = _responses.update().where((_responses.c.id == _key(id)) & _is_alive()).values(record=_GONE)
         return bool(self._run(statement.returning(_responses.c.id)))
 
     def delete_expired(self) -> None:
@@ -133,4 +134,4 @@ def _key(id: str) -> str:
 
 
 def _is_alive() -> Any:
-    return _responses.c.expires_at > time.time()
+    return (_responses.c.expires_at > time.time()) & (sql.func.length(_responses.c.record) > 0)

@@ -54,3 +54,9 @@ def settle_sampling(sampling: Sampling, prompt_length: int, facts: ModelFacts, s
         # The `n` samples of one prompt would otherwise be the same text.
         settings["seed"] = (sampling.seed + sample + 2**63) % 2**64 - 2**63
     return settings
+
+
+def resumed(settings: dict[str, Any], made: int) -> dict[str, Any]:
+    """The settings for what is left of a reply, so that its limits count the whole of it once."""
+    limits = {name: max(settings[name] - made, 0) for name in ("max_tokens", "min_tokens")}
+    return settings | limits | {"prompt_logprobs": None} if made else settings

@@ -60,6 +60,13 @@ class UpstreamConfig(Section):
             raise ValueError("it should be the name of an environment variable, with no `$`, and not the key itself")
         return name
 
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_key(cls, given: Any) -> Any:
+        if isinstance(given, dict) and "api_key" in given:
+            raise ValueError("a key does not go in the file: name its environment variable in `api_key_env`")
+        return given
+
     @model_validator(mode="after")
     def _check_patch(self) -> "UpstreamConfig":
         if fixed := self.patch.keys() & {"model", "stream"}:

@@ -8,7 +8,7 @@ from email.utils import parsedate_to_datetime
 from typing import Any
 
 from gateway.errors import GatewayError
-from gateway.relay.payloads import Json, Payload, count_at, load, object_at, objects_at, text_at
+from gateway.sse.payloads import Json, Payload, count_at, dump, load, object_at, objects_at, text_at
 
 _MAX_DELAY_S = 7 * 86400
 # An error inside a stream has no status, but its type or code implies one.
@@ -28,6 +28,7 @@ _STATUSES = {
 # The wordings on which Claude Code compacts, and those of other servers for the same thing.
 _KNOWN_OVERFLOW = re.compile(r"prompt is too long|This model's maximum context length is \d+ tokens")
 _OVERFLOW = re.compile(r"exceeds? the (available )?context|input token count.{0,40}exceeds|maximum context length")
+_STORED_THING = re.compile(r"(response|item) with id", re.IGNORECASE)
 
 
 class ReportedFailure(Exception):
@@ -50,13 +51,17 @@ def error_in(value: Any, status: int | None = None) -> GatewayError:
     """Reads every protocol's envelope, and the looser ones of their imitators."""
     value = value[0] if isinstance(value, list) and value else value
     body = object_at(value, "error") or (value if isinstance(value, dict) else {})
-    message = text_at(body, "message") or text_at(value, "error") or text_at(value, "detail")
+    message = _message_in(value, body)
     code, kind = text_at(body, "code"), text_at(body, "type")
     if status is None:
         number = count_at(body, "code") or 0
         status = number if 400 <= number < 600 else _STATUSES.get(code) or _STATUSES.get(kind, 502)
     message = _as_text(message) or f"The upstream failed with status {status}."
-    if status == 401:  # the message may show part of our key
+    if any(detail.get("reason") == "API_KEY_INVALID" for detail in objects_at(body, "details")):
+        code = "invalid_api_key"  # Gemini's, which comes as a 400
+    if status == 404 and code != "model_not_found" and not _STORED_THING.search(message):
+        code, message = "model_not_found", f"Check the upstream's `base_url` and `model`. It answered 404: {message}"
+    if status == 401 or code == "invalid_api_key":  # the message may show part of our key
         message = "The upstream refused this gateway's key."
     if status < 500 and status != 429 and (code == "context_length_exceeded" or _is_overflow(message)):
         code = "context_length_exceeded"
@@ -68,7 +73,7 @@ def error_in(value: Any, status: int | None = None) -> GatewayError:
 def http_error(status: int, headers: Mapping[str, str], body: bytes, now: float) -> GatewayError:
     if not 400 <= status < 600:
         return GatewayError(f"The upstream answered {status}. Check its base_url.", 502, "upstream_error")
-    value = None
+    value = None if body.lstrip().startswith(b"<") else body.decode(errors="replace").strip()
     with suppress(GatewayError):
         value = load(body)
     error = error_in(value, status)
@@ -79,6 +84,12 @@ def http_error(status: int, headers: Mapping[str, str], body: bytes, now: float)
         delay = parsedate_to_datetime(given).timestamp() - now if given[:1].isalpha() else float(given)
         error.retry_after_s = _whole_seconds(delay)
     return error
+
+
+def _message_in(value: Any, body: Json) -> str:
+    given = [body.get(name) for name in ("message", "error", "detail")] if body else [value]
+    found = next(filter(None, given), "")
+    return found if isinstance(found, str) else dump(found).decode()
 
 
 def _is_overflow(message: str) -> bool:

@@ -9,11 +9,11 @@ from gateway.errors import GatewayError
 from gateway.protocols import PROTOCOLS
 from gateway.relay.dialects import DIALECTS
 from gateway.relay.disguise import Disguise
-from gateway.relay.framing import Frame, Framer
-from gateway.relay.payloads import load
 from gateway.relay.plan import DEFAULT_MAX_BYTES, RelayPlan
 from gateway.relay.renaming import Renamer
 from gateway.relay.reply import RelayedReply
+from gateway.sse.framing import Frame, Framer
+from gateway.sse.payloads import load
 
 _NAMES = ("chat", "completions", "responses", "anthropic", "gemini", "images", "embeddings", "rerank")
 RelayProtocol = Literal["chat", "completions", "responses", "anthropic", "gemini", "images", "embeddings", "rerank"]

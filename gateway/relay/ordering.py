@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from gateway.conversation import FREE_TEXT_KEY, Tool, arguments_object
 from gateway.events import Arguments, CallStart, End, Event, Finish, FinishReason, Reasoning, Start, Text, Usage
 from gateway.relay.failures import cut_off
-from gateway.relay.payloads import is_whole_object, malformed
 from gateway.relay.plan import RelayPlan
+from gateway.sse.payloads import is_whole_object, malformed
 
 
 class _Characters:

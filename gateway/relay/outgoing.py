@@ -16,10 +16,10 @@ from gateway.protocols.wire import WireModel, to_json
 from gateway.relay.config import UpstreamConfig
 from gateway.relay.disguise import Disguise
 from gateway.relay.form import Form
-from gateway.relay.payloads import Json, object_at
 from gateway.relay.plan import RelayPlan
 from gateway.relay.requests import anthropic, chat, gemini, responses, same
 from gateway.relay.requests.base import Target
+from gateway.sse.payloads import Json, object_at
 
 # What an `openai-*` upstream serves, under its base URL.
 _OPENAI_PATHS = {
@@ -122,7 +122,7 @@ class Endpoint:
         if prompts * n > MAX_CHOICES:
             raise invalid("prompt", f"the number of prompts times 'n' may be at most {MAX_CHOICES}")
         reply = replace(plan.reply, delivery=delivery, n=n, prompt_lengths=[0] * prompts)
-        body = same.write(kind, incoming.fields, self._target, is_mixed)
+        body = same.limited(kind, same.write(kind, incoming.fields, self._target, is_mixed), self._target)
         return body, replace(plan, reply=reply, dialect=kind, encoding_format=manner.encoding_format)
 
     def _across(self, incoming: Incoming, plan: RelayPlan, is_mixed: bool) -> tuple[Json, RelayPlan]:

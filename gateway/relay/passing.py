@@ -4,11 +4,11 @@ from gateway.errors import GatewayError
 from gateway.protocols import PROTOCOLS
 from gateway.protocols.wire import DONE
 from gateway.relay.dialects import DIALECTS
-from gateway.relay.framing import Frame
-from gateway.relay.payloads import Payload, dump, text_at
 from gateway.relay.plan import RelayPlan
 from gateway.relay.renaming import Renamer
 from gateway.relay.repair.base import Repair
+from gateway.sse.framing import Frame
+from gateway.sse.payloads import Payload, dump, text_at
 
 
 class Passing:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from gateway.relay.payloads import dump
+from gateway.sse.payloads import dump
 
 Path = tuple[str, ...]
 

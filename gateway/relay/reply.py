@@ -7,12 +7,12 @@ from gateway.errors import GatewayError
 from gateway.protocols import PROTOCOLS
 from gateway.relay.dialects import DIALECTS
 from gateway.relay.failures import ReportedFailure, error_in, is_error
-from gateway.relay.framing import Frame, Framer, too_large
 from gateway.relay.passing import Passing
-from gateway.relay.payloads import Payload, load
 from gateway.relay.plan import RelayPlan
 from gateway.relay.stencil import Stencil
 from gateway.relay.translating import Translating
+from gateway.sse.framing import Frame, Framer, too_large
+from gateway.sse.payloads import Payload, load
 
 # Repair and translation keep a stream's text, so a stream is bounded too, at this many times an event's limit.
 STREAM_FACTOR = 4

@@ -5,10 +5,10 @@ from gateway.events import Event, Failure
 from gateway.protocols import PROTOCOLS
 from gateway.relay.dialects import DIALECTS
 from gateway.relay.failures import cut_off
-from gateway.relay.framing import Frame
 from gateway.relay.ordering import OrderedReply
-from gateway.relay.payloads import Payload
 from gateway.relay.plan import RelayPlan
+from gateway.sse.framing import Frame
+from gateway.sse.payloads import Payload
 
 
 class Translating:

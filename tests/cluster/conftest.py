@@ -26,8 +26,12 @@ def server(tmp_path_factory):
     (folder / "agent/config.json").write_text("{}")
     models = [
         *SERVE_YAML["applications"][0]["args"]["models"],
-        {"name": "org/tiny", "source": tiny, "engine": {"max_model_len": 4096, "max_num_seqs": 32}},
-        {"name": "thinker", "source": thinker, "engine": {"max_model_len": 2048, "max_num_seqs": 8}},
+        {
+            "name": "org/tiny",
+            "source": tiny,
+            "engine": {"max_model_len": 4096, "max_num_seqs": 32, "enable_lora": True},
+        },
+        {"name": "thinker", "source": thinker, "engine": {"max_model_len": 2048, "max_num_seqs": 16}},
         {"name": "scripted-agent", "source": str(folder / "agent"), "engine": {"max_model_len": 4096}},
         {"name": "scripted", "source": SMOL, "chat_template": str(template), "engine": {"max_model_len": 10**7}},
     ]
@@ -35,6 +39,7 @@ def server(tmp_path_factory):
     deployments = [
         {"name": "ingress", "user_config": user_config},
         {"name": "scripted", "max_ongoing_requests": 40, "max_queued_requests": 40},
+        {"name": "thinker", "num_replicas": 2},
     ]
     config = serve_config(import_path="tests.support.scripted:build", args={"models": models}, deployments=deployments)
     server = Server(config, folder)

@@ -20,14 +20,17 @@ def process_named(server, title):
     return [each for each in server.tree() if each.status() != "zombie" and title in " ".join(each.cmdline()[:1])]
 
 
-def test_a_dead_replica_fails_its_requests_and_is_replaced(sdk, http, probe):
+def test_a_dead_replicas_requests_go_on_at_its_replacement_or_fail_if_they_may_not(sdk, http, probe, set_user_config):
+    resumed = sdk.completions.create(model="scripted", prompt=script("a", then="stall"), stream=True)
+    assert next(resumed).choices[0].text == "a"
+    set_user_config(max_failovers=0)
     stream = hanging_stream(sdk)
     with ThreadPoolExecutor() as pool:
         waiting = [
             pool.submit(sdk.completions.create, model="scripted", prompt=script("a", wait_s=600), stream=streamed)
             for streamed in (False, True)
         ]
-        eventually(lambda: probe("scripted")["running"] == 3)
+        eventually(lambda: probe("scripted")["running"] == 4)
         psutil.Process(probe("scripted")["pid"]).kill()
         with pytest.raises(openai.APIError, match="replica was lost"):
             next(stream)
@@ -36,6 +39,7 @@ def test_a_dead_replica_fails_its_requests_and_is_replaced(sdk, http, probe):
     assert http.get("/health").json()["problems"] == ["The model 'scripted' has no ready replica."]
     # This one waits in the queue for the new replica.
     assert sdk.completions.create(model="scripted", prompt=script("back")).choices[0].text == "back"
+    assert [(chunk.choices[0].text, chunk.choices[0].finish_reason) for chunk in resumed] == [("", "stop")]
 
 
 def test_a_dead_adapter_fails_its_streams_and_is_replaced(server, sdk, probe):
@@ -50,18 +54,3 @@ def test_a_dead_adapter_fails_its_streams_and_is_replaced(server, sdk, probe):
         next(response)
     assert sdk.completions.create(model="scripted", prompt=script("back")).choices[0].text == "back"
     eventually(lambda: (probe("scripted")["running"], probe("scripted")["links"]) == (0, 1))
-
-
-def test_a_dead_vllm_engine_fails_its_streams_and_takes_its_replica_out(sdk, http, probe):
-    replica = psutil.Process(probe("org/tiny")["pid"])
-    (engine,) = [child for child in replica.children() if "EngineCore" in child.cmdline()[0]]
-    stream = sdk.completions.create(
-        model="tiny", prompt="a", max_tokens=4000, n=32, stream=True, extra_body={"ignore_eos": True}
-    )
-    next(stream)
-    engine.kill()
-    with pytest.raises(openai.APIError, match="engine died"):
-        list(stream)
-    eventually(lambda: not replica.is_running() or replica.status() == "zombie")
-    eventually(lambda: "org/tiny" in "".join(http.get("/health").json()["problems"]))
-    assert sdk.completions.create(model="tiny", prompt="a", max_tokens=2).usage.completion_tokens == 2

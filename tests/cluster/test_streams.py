@@ -109,3 +109,21 @@ def test_an_engine_error_is_never_a_success(sdk, http, how):
         sdk.completions.create(model="scripted", prompt=script("some text", then=how))
     *before, failure, _ = events_of(streamed(http, script("some text", then=how, pace_s=0.05)).text)
     assert (text_of(before), reasons_of(before), failure["error"]["type"]) == ("some text", [], "server_error")
+
+
+def test_a_saturated_replica_passes_its_health_checks_and_its_queue_times_out(server, http, probe, set_user_config):
+    pid = probe("scripted")["pid"]
+    set_user_config(queue_timeout_s=4, heartbeat_s=0.5)  # several health checks
+    held = [send_raw(server, model="scripted", prompt=script("a", then="hang"), stream=True) for _ in range(40)]
+    try:
+        assert all(connection.recv(4096).startswith(b"HTTP/1.1 200") for connection in held)
+        with ThreadPoolExecutor(30) as pool:
+            request = {"model": "scripted", "prompt": script("a")}
+            whole = [pool.submit(http.post, "/v1/completions", json=request) for _ in range(29)]
+            late = pool.submit(streamed, http, script("a")).result()
+        assert {(each.result().status_code, each.result().headers["retry-after"]) for each in whole} == {(503, "5")}
+        assert (late.status_code, events_of(late.text)[0]["error"]["code"]) == (200, "timeout")
+    finally:
+        for connection in held:
+            connection.close()
+    assert eventually(lambda: (after := probe("scripted"))["running"] == 0 and after)["pid"] == pid

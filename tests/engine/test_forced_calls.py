@@ -1,47 +1,22 @@
-"""Each format's grammar and parser around one real vLLM engine. Its random model knows nothing of tools."""
+"""Each format's grammar and parser around the engine."""
 
-import asyncio
 import json
-import os
-from unittest.mock import patch
 
 import pytest
 
-from deployments.engine.arguments import engine_args
-from deployments.engine.settings import EnginePlan
-from deployments.engine.vllm_engine import Engine, start_llm
-from deployments.link.messages import Job
 from gateway import Postprocessor
-from gateway.config import ModelSpec
-from gateway.conversation import Sampling
 from tests.support.families import FORECAST, TOOL_FORMATS, assert_is_forecast, family, function, marked_tokenizer
 from tests.support.replies import events_of, folded, user
-from tests.support.tiny_model import write_tiny_model
 
 
-@pytest.fixture(scope="module")
-def run(tmp_path_factory):
-    from vllm.platforms import current_platform
-
-    source = write_tiny_model(tmp_path_factory.mktemp("marked"), marked_tokenizer())
-    model = ModelSpec(name="m", source=source, engine={"max_model_len": 1024, "max_num_seqs": 4})
-    plan = EnginePlan(model, "cpu" if current_platform.is_cpu() else "gpu")
-
-    async def start():
-        return Engine(start_llm(engine_args(source, plan.settings), plan.device))
-
-    async def generate(preprocessor, request, seed, **settings):
+@pytest.fixture
+def run(generate):
+    def reply_to(preprocessor, request, seed, **settings):
         prepared = preprocessor.prepare({"model": "m", "messages": user("Go"), "stream": True, **request})
         reply = Postprocessor(prepared, preprocessor.tokenizer)
-        job = Job(None, 0, 0, [prepared.token_ids], "messages", 1, Sampling(), prepared.constraint, None)
-        chunks = [chunk async for chunk in engine.generate(job, 0, {"max_tokens": 400, "seed": seed, **settings})]
-        return folded(events_of(reply.push_many(chunks)[0]))
+        return folded(events_of(reply.push_many(generate(prepared, seed=seed, **settings))[0]))
 
-    with asyncio.Runner() as runner:
-        with patch.dict(os.environ, plan.environment()):
-            engine = runner.run(start())
-        yield lambda *arguments, **settings: runner.run(generate(*arguments, **settings))
-        engine.shutdown()
+    return reply_to
 
 
 @pytest.mark.parametrize("tools", TOOL_FORMATS)

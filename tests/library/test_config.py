@@ -39,7 +39,7 @@ def test_ordinary_variations():
     assert read_models(model(engine={"--max-num-seqs": "4", "dtype": None})) == clean
     assert read_models(model(engine=None)) == read_models(model())
     assert read_models(None) == read_models({"models": None}) == []
-    assert read_live_config({"aliases": {4.1: "chat"}}, ["chat"]).aliases == {"4.1": "chat"}
+    assert read_live_config({"aliases": {4.1: "chat"}}, read_models(model())).aliases == {"4.1": "chat"}
     assert read_live_config({"aliases": None}, []) == read_live_config(None, [])
 
 
@@ -55,13 +55,15 @@ def test_ordinary_variations():
         ({"upstreams": {"a": CLOUD | {"base_url": "h/v1"}}}, "should start with http"),
         ({"upstreams": {"a": CLOUD | {"base_url": "http://h/v1/chat/completions"}}}, "should end before"),
         ({"upstreams": {"a": CLOUD | {"api_key_env": "sk-123"}}}, "not the key itself$"),
+        ({"adapters": {"a": {"model": "chat", "source": "x"}}}, "adapters.a.model: 'chat' needs `enable_lora: true`"),
+        ({"adapters": {"a": {"model": "b", "source": "x"}}}, "adapters.a.model: 'b' is not a local model"),
         ({"fallbacks": {"chat": ["nope"]}}, "it names 'nope'"),
         ({"fallbacks": {"chat": "chat"}}, "one model twice"),
     ],
 )
 def test_bad_live_config(config, message):
     with pytest.raises(ConfigError, match=message):
-        read_live_config(config, ["chat"])
+        read_live_config(config, read_models(model()))
 
 
 @pytest.mark.parametrize("order", [1, -1])

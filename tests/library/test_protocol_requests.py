@@ -292,6 +292,7 @@ def test_geminis_schema_dialect():
         ("anthropic", {"messages": user([{"type": "image", "source": {}}])}, "messages[0].content[0]"),
         ("anthropic", {"context_management": {"edits": [{"type": "compact_20260112"}]}}, "context_management"),
         ("anthropic", {"max_tokens": 0}, "max_tokens"),
+        ("anthropic", {"tools": [{"type": "function", "function": {"name": "a"}}]}, "tools[0]"),
         ("gemini", {"contents": [{"parts": [{"inlineData": {"data": "x"}}]}]}, "contents[0].parts[0]"),
         ("gemini", {"cachedContent": "x"}, "cachedContent"),
         ("gemini", config(responseModalities=["IMAGE"]), "generationConfig.responseModalities"),

@@ -300,3 +300,65 @@ def test_a_prompt_over_the_window_is_told_so_that_agents_compact(message):
         True,
         True,
     )
+
+
+@pytest.mark.parametrize("protocol", NAMES[1:])
+@pytest.mark.parametrize("is_mixed", [False, True])
+def test_a_signature_goes_back_up_as_it_came_from_a_stream_that_was_folded(protocol, is_mixed):
+    request = asking(protocol, "Hi", TOOLS)
+    folded = json.loads(across(protocol, protocol, request, stream(protocol))[0])
+    sent = json.dumps(sent_up(protocol, protocol, next_turn(protocol, request, folded), is_mixed=is_mixed))
+    assert (f'"{SIGNATURE}"' in sent, "raygate." in sent) == (True, False)
+
+
+def test_a_chat_fallback_does_not_get_reasoning_that_another_model_signed():
+    request = asking("chat", "Hi", TOOLS)
+    foreign = next_turn("chat", request, json.loads(across("chat", "anthropic", request, stream("anthropic"))[0]))
+    assert [THOUGHT in json.dumps(sent_up("chat", "chat", foreign, is_mixed=each)) for each in (False, True)] == [
+        True,
+        False,
+    ]
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_schema_is_as_strict_as_the_client_asked(strict):
+    format = {"name": "a", "schema": {"type": "object", "properties": {}}, "strict": strict}
+    chat = {"messages": user("Hi"), "response_format": {"type": "json_schema", "json_schema": format}}
+    responses = {"input": "Hi", "text": {"format": format | {"type": "json_schema"}}}
+    assert sent_up("chat", "responses", chat)["text"]["format"]["strict"] is strict
+    assert sent_up("responses", "chat", responses)["response_format"]["json_schema"].get("strict", False) is strict
+
+
+@pytest.mark.parametrize(
+    ("protocol", "asked"),
+    [
+        ("chat", {"messages": []}),
+        ("responses", {"input": "a"}),
+        ("gemini", {"contents": []}),
+        ("anthropic", {"max_tokens": 99}),
+    ],
+)
+def test_the_upstreams_output_limit_holds_whatever_the_client_says(protocol, asked):
+    assert 'okens": 17' in json.dumps(sent_up(protocol, protocol, asked, max_output_tokens=17))
+
+
+@pytest.mark.parametrize(
+    ("status", "body", "code", "words"),
+    [
+        (500, b"CUDA out of memory", "upstream_error", "CUDA out of memory"),
+        (502, b"<html>nginx</html>", "upstream_error", "status 502"),
+        (422, b'{"detail": [{"loc": ["top_k"]}]}', "upstream_error", "top_k"),
+        (400, b'{"error": {"message": {"why": "No role"}}}', "upstream_error", "No role"),
+        (404, b'{"detail": "Not Found"}', "model_not_found", "base_url"),
+        (404, b'{"error": {"message": "Response with id x not found."}}', "upstream_error", "Response with id"),
+        (
+            400,
+            b'{"error": {"message": "x", "details": [{"reason": "API_KEY_INVALID"}]}}',
+            "invalid_api_key",
+            "gateway's key",
+        ),
+    ],
+)
+def test_an_upstreams_error_says_what_went_wrong(status, body, code, words):
+    error = http_error(status, {}, body, 0)
+    assert (error.status, error.code, words in error.message) == (status, code, True)

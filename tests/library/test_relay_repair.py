@@ -216,3 +216,14 @@ def test_no_damage_to_a_reply_makes_the_relay_raise(client, upstream, data, stre
     output, error = across(client, upstream, asking(client, "Hi") | {"stream": streams}, wire.encode())
     assert output
     assert error is None or error.status == 502
+
+
+def test_a_role_in_every_delta_reaches_the_sdk_once():
+    wire = sse(*[chunk({"role": "assistant", "content": "a"})] * 3, chunk(reason="stop")) + DONE
+    assert repaired("chat", wire).count(b'"role"') == 1
+    assert seen_by_client("chat", repaired("chat", wire)).text == "aaa"
+
+
+def test_anthropics_text_and_thinking_get_their_openings():
+    events = [each for each in reply("anthropic", calls=[])[0] if each["type"] != "content_block_start"]
+    assert seen_by_client("anthropic", repaired("anthropic", stream_of("anthropic", events))) == Seen(THOUGHT, TEXT, [])

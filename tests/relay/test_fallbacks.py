@@ -11,6 +11,7 @@ OPENING = sse(chunk({"role": "assistant", "content": ""}))
 _FAILURES = {
     "overloaded": {"steps": [b"busy"], "status": 503},
     "rate limit": {"steps": [b"{}"], "status": 429},
+    "no such path": {"steps": [b"Not Found"], "status": 404},
     "our key refused": {"steps": [b"{}"], "status": 401},
     "cut after its opening": {"steps": [OPENING, 0.05, RESET], "status": 200},
     "an error behind heartbeats": {"steps": [OPENING, 0.5, sse({"error": {"message": "Oh"}})], "status": 200},
@@ -55,9 +56,10 @@ def test_a_clients_mistake_is_not_retried(http, mock):
     assert mock.received["anthropic"] == []
 
 
-def test_when_all_fail_the_error_is_the_asked_models(http, mock):
+@pytest.mark.parametrize("status", [500, 400])
+def test_when_all_fail_the_error_is_the_asked_models(http, mock, status):
     mock.answer("first", b"", status=429, headers={"retry-after": "0"})
-    mock.answer("anthropic", b"", status=500)
+    mock.answer("anthropic", b"", status=status)
     assert (ask(http, "chat", "first", stream=True).status_code, len(mock.received["anthropic"])) == (429, 1)
 
 

@@ -169,7 +169,7 @@ def test_stored_responses_work_over_an_upstream_that_has_none(sdk, mock, upstrea
     first = list(sdk.responses.create(model=f"up-{upstream}", input="Read them", stream=True))[-1].response
     assert sdk.responses.retrieve(first.id).output == first.output
     results = [{"type": "function_call_output", "call_id": call.call_id, "output": "tea"} for call in first.output[1:]]
-    mock.answer(upstream, reply(upstream, calls=[])[1] | {"id": "resp_second"})
+    mock.answer(upstream, stream(upstream, calls=[]).replace(b"resp_up", b"resp_second"))
     second = sdk.responses.create(model=f"up-{upstream}", previous_response_id=first.id, input=results)
     sent = mock.received[upstream][-1]
     assert (second.previous_response_id, "previous_response_id" in sent.json) == (first.id, False)

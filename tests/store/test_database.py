@@ -61,6 +61,9 @@ def test_an_upstreams_ids_find_their_response_unless_two_conversations_share_the
     assert [database.put(each, 60) for each in [*stored, stored[0]]] == [True] * 4
     assert database.get([], ["only", "shared"]) == {long_id: stored[0]}
     assert (database.put(relayed("r2", "other", "d"), 60), database.get(["r2"])) == (False, {})
+    assert database.delete("r3")
+    for taken in ("r2", "r3"):
+        assert (database.put(relayed(taken, "third", "e"), 60), database.get([taken])) == (False, {})
 
 
 def test_an_expired_record_is_gone_at_once_and_then_removed(url, monkeypatch):

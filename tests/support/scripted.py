@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 from deployments.app import _assemble
 from deployments.engine.replica import EngineReplica
+from deployments.engine.scheduler import MADE_TOKENS
 from gateway.config import read_models
 from gateway.tokenizer import tokenizer_of
 
@@ -17,7 +18,7 @@ _START = "SCRIPT:"
 
 
 def script(say="", *, group=1, wait_s=0, pace_s=0, repeat=1, then="stop"):
-    """`then` is stop, hang, raise, error (vLLM's finish reason) or die."""
+    """`then` is stop, hang, stall (hang, but stop once resumed), raise, error (vLLM's finish reason) or die."""
     # Escaped, so that markers in what it will say are not in the prompt.
     return _START + json.dumps([say, group, wait_s, pace_s, repeat, then]).replace("<", "\\u003c")
 
@@ -28,7 +29,7 @@ class ScriptedLLM:
     def __init__(self, plan):
         self._tokenizer = tokenizer_of(plan.model)
         self._running = 0
-        self.scheduler_config = SimpleNamespace(max_num_seqs=plan.settings["max_num_seqs"])
+        self.scheduler_config = SimpleNamespace(**plan.settings)
         self.model_config = SimpleNamespace(
             max_model_len=plan.settings["max_model_len"],
             get_vocab_size=lambda: len(self._tokenizer),
@@ -46,9 +47,13 @@ class ScriptedLLM:
         return json.JSONDecoder().raw_decode(text.rpartition(_START)[2])[0]
 
     async def generate(self, prompt, params, request_id, **_):
-        say, group, wait_s, pace_s, repeat, then = self._script_in(prompt["prompt_token_ids"])
+        token_ids, made = prompt["prompt_token_ids"], (params.extra_args or {}).get(MADE_TOKENS, 0)
+        say, group, wait_s, pace_s, repeat, then = self._script_in(token_ids[: len(token_ids) - made])
+        then = then if then != "stall" else "stop" if made else "hang"
         tokens = self._tokenizer.encode(say, add_special_tokens=False) * repeat
         tokens += [self._tokenizer.eos_token_id] if then == "stop" else []
+        assert token_ids[len(token_ids) - made :] == tokens[:made], "a resumed prompt ends with the reply so far"
+        del tokens[:made]
         reason = "length" if len(tokens) > params.max_tokens else "stop" if then == "stop" else None
         del tokens[params.max_tokens :]
         self._running += 1
@@ -81,9 +86,15 @@ def _output(token_ids, finish_reason):
 
 
 class ProbedReplica(EngineReplica):
+    _served = 0
+
+    async def _run(self, job):
+        self._served += 1
+        await super()._run(job)
+
     async def probe(self):
         running = self._engine._llm.get_num_unfinished_requests()
-        return {"pid": os.getpid(), "running": running, "links": len(self._uplinks._links)}
+        return {"pid": os.getpid(), "running": running, "served": self._served, "links": len(self._uplinks._links)}
 
 
 class ScriptedReplica(ProbedReplica):

@@ -21,6 +21,8 @@ class VllmServe(Process):
         command += ["--served-model-name", model["name"], "--host", "127.0.0.1", "--port", str(port)]
         command += ["--disable-uvicorn-access-log"]
         for name, value in plan.settings.items():
+            if name == "scheduler_cls":
+                continue
             text = value if isinstance(value, str) else orjson.dumps(value).decode()
             command += [f"--{name}"] if value is True else [f"--{name}", text]
         environment = plan.environment() | {"VLLM_HOST_IP": "127.0.0.1"}

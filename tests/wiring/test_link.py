@@ -6,7 +6,7 @@ import functools
 import tempfile
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec import msgpack, structs
 
@@ -16,10 +16,11 @@ from deployments.engine.uplink import Uplinks
 from deployments.ingress.adapter_link import AdapterLink
 from deployments.ingress.inbox import Inbox
 from deployments.link.channel import Channel, LinkError
-from deployments.link.messages import FRAME_VERSION, Entry, Hello, Step, Stop, Welcome
+from deployments.link.messages import FRAME_VERSION, Entry, Fault, Hello, Resume, Step, Stop, Welcome
 from gateway import EngineChunk, GatewayError
 from gateway.config import LiveConfig
 from gateway.conversation import Delivery, ReplyPlan
+from gateway.errors import unavailable
 from gateway.formats.families import ModelFormat
 from tests.support.replies import events_of, reasons_of, text_of
 from tests.support.tokenizers import tokenizer_of_kind
@@ -219,3 +220,58 @@ async def test_oversized_frame_is_refused_unread():
     reader.feed_data(b"\xff\xff\xff\xff")
     with pytest.raises(LinkError, match="over the limit"):
         await Channel(reader, writer=None).receive(Step)
+
+
+class Resumes(asyncio.Queue):
+    lost = asyncio.Queue.put_nowait
+
+    def flowing(self):
+        pass
+
+
+async def open_resumable(r, failovers, n=1, stop=()):
+    inbox, resumes = Inbox(), Resumes()
+    plan = ReplyPlan("chat", "1", 0, "m", [3], n, Delivery(stream=True, stream_usage=True, stop=list(stop)))
+    stream = r.ingress.open("m", plan, LiveConfig(), inbox, resumes, failovers=failovers)
+    await inbox.until_open()
+    return stream, inbox, resumes
+
+
+@in_event_loop
+async def test_a_stream_goes_on_from_another_link_with_its_stop_string_half_matched():
+    async with rig() as r:
+        stream, inbox, resumes = await open_resumable(r, failovers=1, n=2, stop=["a tea"])
+        r.replica.send([tea(stream, 0), tea(stream, 0, "length", choice=1)])
+        r.replica.close()
+        assert await resumes.get() == Resume(stream, 1, [[TEA], None])
+        r.ingress.call_ended(stream, Fault.of(unavailable("The first call's late end.", "replica_lost")), attempt=0)
+        r.replica, _ = await r.connect()
+        r.replica.send([tea(stream, 1, "length", attempt=0), tea(stream, 1, attempt=1)])
+        events = events_of(await read_all(inbox))
+        assert [(text_of(events, each), reasons_of(events, each)) for each in (0, 1)] == [
+            (" te", ["stop"]),
+            (" tea", ["length"]),
+        ]
+        assert (events[-2]["usage"]["prompt_tokens"], events[-2]["usage"]["completion_tokens"]) == (3, 3)
+
+
+@given(lengths=st.lists(st.integers(0, 3), min_size=1, max_size=5), failovers=st.integers(0, 3))
+@settings(max_examples=25)
+@in_event_loop
+async def test_any_series_of_deaths_loses_and_repeats_nothing_and_is_bounded(lengths, failovers):
+    async with rig() as r:
+        stream, inbox, resumes = await open_resumable(r, failovers)
+        made = 0
+        for attempt, length in enumerate(lengths[: failovers + 1]):
+            r.replica.send(
+                [Entry(stream, attempt, 0, None), *(tea(stream, made + i, None, attempt) for i in range(length))]
+            )
+            r.replica.close()
+            made += length
+            r.replica, _ = await r.connect()
+            if attempt < failovers:
+                assert await resumes.get() == Resume(stream, attempt + 1, [[TEA] * made])
+        if survives := len(lengths) <= failovers:
+            r.replica.send([tea(stream, made, "length", len(lengths))])
+        assert text_of(events_of(await read_all(inbox))) == " tea" * (made + survives)
+        assert (inbox.error and inbox.error.code, resumes.empty()) == (None if survives else "replica_lost", True)

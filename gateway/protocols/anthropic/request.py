@@ -109,6 +109,8 @@ class MessagesRequest(SamplingFields):
         can_search = not any(tool.type.startswith("tool_search") for tool in self.tools)
         tools = []
         for index, tool in enumerate(self.tools):
+            if tool.type == "function":
+                raise invalid(f"tools[{index}]", "this is OpenAI's form. Here a tool has `name` and `input_schema`")
             if tool.type != "custom" or (tool.defer_loading and can_search and tool.name not in found):
                 continue
             if tool.name is None:

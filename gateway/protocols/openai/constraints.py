@@ -13,11 +13,16 @@ from gateway.protocols.wire import WireModel
 
 class JsonSchemaFormat(WireModel):
     body: dict[str, Any] = Field(alias="schema")
+    strict: bool = False
 
 
 class ResponseFormat(WireModel):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchemaFormat | None = None
+
+    @property
+    def is_strict(self) -> bool:
+        return bool(self.json_schema and self.json_schema.strict)
 
 
 class StructuredOutputs(WireModel, extra="allow"):

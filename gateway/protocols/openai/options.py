@@ -76,4 +76,5 @@ class Options(SamplingFields):
             constraint=constraint,
             cache_salt=self.cache_salt,
             constraint_param="structured_outputs" if self.structured_outputs else "response_format",
+            is_strict=bool(self.response_format and self.response_format.is_strict),
         )

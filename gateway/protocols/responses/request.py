@@ -47,6 +47,7 @@ _REPEATED: dict[str, Any] = {
 class TextFormat(WireModel):
     type: Literal["text", "json_object", "json_schema"] = "text"
     body: dict[str, Any] | None = Field(None, alias="schema")
+    strict: bool = False
 
     def constraint(self) -> Constraint | None:
         if self.type != "json_schema":
@@ -116,4 +117,5 @@ def read(body: dict[str, Any]) -> Conversation:
         constraint=formatted or extra,
         cache_salt=request.cache_salt,
         constraint_param="structured_outputs" if extra else "text.format",
+        is_strict=request.text.format.strict,
     )

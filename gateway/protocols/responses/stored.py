@@ -15,8 +15,8 @@ from gateway.protocols.responses.body import Json
 from gateway.protocols.responses.items import as_items, type_of
 from gateway.protocols.responses.stream import failure_events
 from gateway.protocols.wire import WireModel, json_line
-from gateway.relay.framing import Frame, frames_of
-from gateway.relay.payloads import object_at, objects_at, text_at
+from gateway.sse.framing import Frame, frames_of
+from gateway.sse.payloads import object_at, objects_at, text_at
 
 _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{32})_i?\d+")
 

@@ -22,7 +22,7 @@ from gateway.protocols.responses.body import (
     whole_body,
 )
 from gateway.protocols.wire import typed_sse
-from gateway.relay.payloads import object_at, text_at, values_of
+from gateway.sse.payloads import object_at, text_at, values_of
 
 # Each kind of part's name in events, and the field that holds all of its text.
 _STREAMED_AS = {

@@ -3,8 +3,8 @@
 from gateway.events import FinishReason, Usage
 from gateway.protocols.seals import seal
 from gateway.relay.ordering import OrderedReply
-from gateway.relay.payloads import Json, count_at, dump, object_at, text_at
 from gateway.relay.readers.base import Reader
+from gateway.sse.payloads import Json, count_at, dump, object_at, text_at
 
 _REASONS: dict[str, FinishReason] = {
     "max_tokens": "length",

@@ -4,7 +4,9 @@ from abc import ABC, abstractmethod
 
 from gateway.errors import GatewayError
 from gateway.relay.ordering import OrderedReply
-from gateway.relay.payloads import Json
+from gateway.sse.payloads import Json
+
+BAD_FINISH = "upstream_bad_finish"  # one reply went wrong, which says nothing of the upstream's health
 
 
 class Reader(ABC):
@@ -16,4 +18,4 @@ class Reader(ABC):
 
 
 def ended_badly(reason: str) -> GatewayError:
-    return GatewayError(f"The upstream ended its reply with the reason {reason[:64]!a}.", 502, "upstream_error")
+    return GatewayError(f"The upstream ended its reply with the reason {reason[:64]!a}.", 502, BAD_FINISH)

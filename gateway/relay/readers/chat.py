@@ -1,10 +1,15 @@
 """Chat's chunks."""
 
 from gateway.events import FinishReason, Usage
-from gateway.relay.payloads import Json, count_at, object_at, objects_at, text_at
 from gateway.relay.readers.base import Reader, ended_badly
+from gateway.sse.payloads import Json, count_at, object_at, objects_at, text_at
 
-_REASONS: dict[str, FinishReason] = {"length": "length", "model_length": "length", "content_filter": "content_filter"}
+_REASONS: dict[str, FinishReason] = {
+    "length": "length",
+    "model_length": "length",
+    "max_tokens": "length",
+    "content_filter": "content_filter",
+}
 
 
 class ChatReader(Reader):

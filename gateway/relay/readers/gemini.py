@@ -3,8 +3,8 @@
 from gateway.events import FinishReason, Usage
 from gateway.protocols.seals import seal
 from gateway.relay.ordering import OrderedChoice
-from gateway.relay.payloads import Json, count_at, dump, object_at, objects_at, text_at
 from gateway.relay.readers.base import Reader, ended_badly
+from gateway.sse.payloads import Json, count_at, dump, object_at, objects_at, text_at
 
 _FILTERS = ["SAFETY", "RECITATION", "LANGUAGE", "BLOCKLIST", "PROHIBITED_CONTENT", "SPII"]
 _REASONS: dict[str, FinishReason] = {"STOP": "stop", "MAX_TOKENS": "length"}

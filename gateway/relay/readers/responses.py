@@ -3,8 +3,8 @@
 from gateway.events import Usage
 from gateway.protocols.seals import seal
 from gateway.relay.ordering import OrderedReply
-from gateway.relay.payloads import Json, count_at, object_at, text_at
 from gateway.relay.readers.base import Reader, ended_badly
+from gateway.sse.payloads import Json, count_at, object_at, text_at
 
 
 class ResponsesReader(Reader):

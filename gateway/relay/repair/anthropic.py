@@ -3,10 +3,15 @@
 from typing import Any
 
 from gateway.relay.failures import cut_off
-from gateway.relay.framing import Frame
-from gateway.relay.payloads import Payload, dump, object_at, objects_at, text_at
 from gateway.relay.plan import RelayPlan
 from gateway.relay.repair.base import Repair
+from gateway.sse.framing import Frame
+from gateway.sse.payloads import Payload, count_at, dump, object_at, objects_at, text_at
+
+_BLANK_BLOCKS = {
+    "text_delta": {"type": "text", "text": ""},
+    "thinking_delta": {"type": "thinking", "thinking": "", "signature": ""},
+}
 
 
 class AnthropicRepair(Repair):
@@ -14,6 +19,7 @@ class AnthropicRepair(Repair):
         super().__init__(plan)
         self._has_started = False
         self._has_stop_reason = False
+        self._opened_blocks: set[int | None] = set()
 
     def close(self, said_done: bool) -> list[Payload]:
         if self._has_stop_reason and not self.is_over:
@@ -54,7 +60,14 @@ class AnthropicRepair(Repair):
         if (frame := payload.frame) and not frame.name and kind.isascii() and kind.isidentifier():
             # Clients do not see an event that has no name.
             payload.frame = Frame(b"event: %b%b%b" % (kind.encode(), frame.line_end, frame.raw.lstrip(b"\r\n")))
-        return [payload]
+        return [*self._missing_start(kind, payload.value), payload]
+
+    def _missing_start(self, kind: str, event: Any) -> list[Payload]:
+        if not kind.startswith("content_block_") or (index := count_at(event, "index")) in self._opened_blocks:
+            return []
+        self._opened_blocks.add(index)
+        blank = _BLANK_BLOCKS.get(text_at(object_at(event, "delta"), "type"))
+        return [Payload({"type": "content_block_start", "index": index, "content_block": dict(blank)})] if blank else []
 
     def _is_own_error(self, payload: Payload) -> bool:
         return super()._is_own_error(payload) and payload.frame is not None and payload.frame.name == b"error"

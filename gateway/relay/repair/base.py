@@ -5,8 +5,8 @@ from typing import Any
 from gateway.errors import GatewayError
 from gateway.protocols import PROTOCOLS
 from gateway.relay.failures import ReportedFailure, cut_off, error_in, is_error
-from gateway.relay.payloads import Payload, object_at, text_at
 from gateway.relay.plan import RelayPlan
+from gateway.sse.payloads import Payload, object_at, text_at
 
 
 class Repair:

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gateway.relay.failures import cut_off
-from gateway.relay.payloads import Json, Payload, count_at, dump, is_whole_object, object_at, objects_at, text_at
 from gateway.relay.plan import RelayPlan
 from gateway.relay.repair.base import Repair
+from gateway.sse.payloads import Json, Payload, count_at, dump, is_whole_object, object_at, objects_at, text_at
 
 _HEAD = ("id", "object", "created", "model")
 
@@ -25,6 +25,7 @@ class _Choice:
         self._by_index: dict[int | None, _Call] = {}
         self._by_id: dict[str, _Call] = {}
         self.calls: list[_Call] = []
+        self.has_role = False
         self.is_finished = False
 
     def mend_call(self, piece: Json, payload: Payload) -> None:
@@ -83,7 +84,7 @@ class ChatRepair(Repair):
 
     def may_repeat(self, taken: Payload) -> bool:
         deltas = (object_at(choice, "delta") for choice in objects_at(taken.value, "choices"))
-        return self.has_output and not any(delta.get("tool_calls") for delta in deltas)
+        return self.has_output and not any(delta.get("tool_calls") or delta.get("role") for delta in deltas)
 
     def mend_body(self, body: Payload) -> None:
         _mend_usage(body)
@@ -124,6 +125,11 @@ class ChatRepair(Repair):
         if (state := self._choices.get(index)) is None:
             state = self._choices[index] = _Choice(f"call_{self._plan.reply.id[:16]}{index:02x}")
         delta, reason = object_at(choice, "delta"), choice.get("finish_reason")
+        if delta.get("role"):
+            if state.has_role:  # SDKs would join the two
+                del delta["role"]
+                payload.is_changed = True
+            state.has_role = True
         if "tool_calls" in delta:
             for piece in objects_at(delta, "tool_calls"):
                 state.mend_call(piece, payload)

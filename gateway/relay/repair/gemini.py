@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from gateway.relay.framing import Frame
-from gateway.relay.payloads import Payload, count_at, dump, object_at, objects_at, text_at
 from gateway.relay.plan import RelayPlan
 from gateway.relay.repair.base import Repair
+from gateway.sse.framing import Frame
+from gateway.sse.payloads import Payload, count_at, dump, object_at, objects_at, text_at
 
 
 class GeminiRepair(Repair):

@@ -4,8 +4,8 @@ import base64
 import struct
 from typing import Any
 
-from gateway.relay.payloads import Payload, malformed, objects_at, text_at
 from gateway.relay.repair.base import Repair
+from gateway.sse.payloads import Payload, malformed, objects_at, text_at
 
 
 class ImagesRepair(Repair):

@@ -6,10 +6,10 @@ from gateway.errors import GatewayError
 from gateway.protocols.responses.body import open_body
 from gateway.protocols.responses.stream import failure_values
 from gateway.relay.failures import ReportedFailure, cut_off, error_in, is_error
-from gateway.relay.payloads import Json, Payload, count_at, object_at, text_at
 from gateway.relay.plan import RelayPlan
 from gateway.relay.repair.base import Repair
 from gateway.relay.repair.responses_lifecycle import ITEM_EVENTS, Lifecycle
+from gateway.sse.payloads import Json, Payload, count_at, object_at, text_at
 
 _CREATED, _IN_PROGRESS = "response.created", "response.in_progress"
 _OPENINGS = (_CREATED, "response.queued", _IN_PROGRESS)

@@ -4,7 +4,6 @@ from itertools import takewhile
 
 from gateway.conversation import Conversation, Dialogue, Message, arguments_object
 from gateway.protocols.seals import unseal
-from gateway.relay.payloads import Json
 from gateway.relay.requests.base import (
     Target,
     Thinking,
@@ -19,6 +18,7 @@ from gateway.relay.requests.base import (
     sampling_fields,
     schema_of,
 )
+from gateway.sse.payloads import Json
 
 _DEFAULT_MAX_TOKENS = 8192  # the protocol demands a limit
 _MIN_BUDGET = 1024

@@ -9,7 +9,7 @@ from msgspec.structs import asdict
 
 from gateway.conversation import Constraint, Conversation, Dialogue, Sampling, Tool
 from gateway.errors import GatewayError, unsupported
-from gateway.relay.payloads import Json
+from gateway.sse.payloads import Json
 
 # At these values a setting changes nothing, so no upstream need know it.
 _NEUTRAL: Json = {

@@ -2,7 +2,6 @@
 
 from gateway.conversation import Conversation, Dialogue, Message, arguments_object
 from gateway.protocols.fields import ANY_OBJECT
-from gateway.relay.payloads import Json
 from gateway.relay.requests.base import (
     Target,
     Thinking,
@@ -16,22 +15,27 @@ from gateway.relay.requests.base import (
     schema_of,
     structured_outputs,
 )
+from gateway.sse.payloads import Json
 
 # Their reasoning models refuse `max_tokens`, which is the only limit that many others read.
 _OPENAI_HOSTS = (".openai.com", ".azure.com")
 
 
+def limit_name(target: Target) -> str:
+    return "max_completion_tokens" if target.host.endswith(_OPENAI_HOSTS) else "max_tokens"
+
+
 def write(conversation: Conversation, dialogue: Dialogue, target: Target) -> Json:
     delivery, constraint = conversation.delivery, conversation.constraint
-    limit_name = "max_completion_tokens" if target.host.endswith(_OPENAI_HOSTS) else "max_tokens"
     schema = json_schema_of(constraint)
-    format = {"type": "json_schema", "json_schema": {"name": "response", "schema": schema}}
+    strictness = {"strict": True} if conversation.is_strict else {}
+    format = {"type": "json_schema", "json_schema": {"name": "response", "schema": schema} | strictness}
     body = {
         "model": target.model,
         "messages": [_message(message) for message in dialogue.messages],
         "stream": delivery.stream,
         "stream_options": {"include_usage": True} if delivery.stream else None,
-        limit_name: output_limit(conversation, target),
+        limit_name(target): output_limit(conversation, target),
         "n": conversation.n if conversation.n > 1 else None,
         "stop": delivery.stop,
         "reasoning_effort": Thinking.of(dialogue).as_effort,

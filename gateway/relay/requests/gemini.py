@@ -8,7 +8,6 @@ from pydantic.alias_generators import to_camel
 from gateway.conversation import Conversation, Dialogue, Message, arguments_object
 from gateway.protocols.fields import ANY_OBJECT
 from gateway.protocols.seals import unseal
-from gateway.relay.payloads import Json
 from gateway.relay.requests.base import (
     Target,
     Thinking,
@@ -20,6 +19,7 @@ from gateway.relay.requests.base import (
     refuse_extensions,
     sampling_fields,
 )
+from gateway.sse.payloads import Json
 
 _SAMPLING = {"temperature", "top_p", "top_k", "presence_penalty", "frequency_penalty", "seed"}
 # What Gemini takes on a call that it did not make, in place of its signature.

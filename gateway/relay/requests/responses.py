@@ -3,7 +3,6 @@
 from gateway.conversation import Conversation, Dialogue, Message, arguments_object
 from gateway.protocols.fields import ANY_OBJECT
 from gateway.protocols.seals import unseal
-from gateway.relay.payloads import Json
 from gateway.relay.requests.base import (
     Target,
     Thinking,
@@ -18,6 +17,7 @@ from gateway.relay.requests.base import (
     schema_of,
     structured_outputs,
 )
+from gateway.sse.payloads import Json
 
 
 def write(conversation: Conversation, dialogue: Dialogue, target: Target) -> Json:
@@ -27,7 +27,7 @@ def write(conversation: Conversation, dialogue: Dialogue, target: Target) -> Jso
         raise not_relayed("continue_final_message" if dialogue.ending == "continue" else "add_generation_prompt")
     thinking, constraint = Thinking.of(dialogue), conversation.constraint
     schema = json_schema_of(constraint)
-    format = {"type": "json_schema", "name": "response", "schema": schema, "strict": False}
+    format = {"type": "json_schema", "name": "response", "schema": schema, "strict": conversation.is_strict}
     body = {
         "model": target.model,
         "input": [item for place, message in enumerate(dialogue.messages) for item in _items(message, place)],

@@ -2,34 +2,47 @@
 
 from typing import Any
 
-from gateway.protocols.gemini.signatures import is_ours
+from gateway.protocols.gemini.signatures import is_ours, read_signature
 from gateway.protocols.responses.stored import is_own_item
-from gateway.protocols.seals import seals_in
-from gateway.relay.payloads import Json, count_at, object_at, objects_at, text_at
+from gateway.protocols.seals import seals_in, unseal
 from gateway.relay.requests.base import Target
+from gateway.relay.requests.chat import limit_name
 from gateway.relay.requests.gemini import UNSIGNED
+from gateway.sse.payloads import Json, count_at, object_at, objects_at, text_at
 
 _LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "maxOutputTokens")
 
 
 def write(kind: str, request: Json, target: Target, is_mixed: bool) -> Json:
     """`is_mixed` says that other models also answer to the name, so the history may hold their reasoning."""
-    body = _clamped(request, target.max_output_tokens)
     if kind == "gemini":
-        body = {name: value for name, value in body.items() if name not in ("model", "stream", "alt")}
-        for name in body.keys() & {"generationConfig", "generation_config"}:
-            body[name] = _clamped(object_at(body, name), target.max_output_tokens)
+        body = {name: value for name, value in request.items() if name not in ("model", "stream", "alt")}
         for name in body.keys() & {"generateContentRequest", "generate_content_request"}:
             body[name] = object_at(body, name) | {"model": f"models/{target.model}"}
-        return _with_list(body, "contents", _resigned) if is_mixed else body
-    body["model"] = target.model
+        return _with_list(body, "contents", lambda content: _resigned(content, is_mixed))
+    body = request | {"model": target.model}
     if kind == "responses":
         return _with_list(body, "input", lambda item: _own_item(item, is_mixed))
-    return _with_list(body, "messages", _signed_only) if kind == "anthropic" and is_mixed else body
+    if kind == "anthropic":
+        return _with_list(body, "messages", lambda message: _own_thinking(message, is_mixed))
+    return _with_list(body, "messages", _unsealed_only) if kind == "chat" and is_mixed else body
 
 
-def _clamped(fields: Json, limit: int | None) -> Json:
-    return fields | {name: limit for name in _LIMITS if limit and (count_at(fields, name) or 0) > limit}
+def limited(kind: str, body: Json, target: Target) -> Json:
+    """Holds a generation to the upstream's `max_output_tokens`."""
+    if (limit := target.max_output_tokens) is None:
+        return body
+    if kind == "gemini":
+        name = "generation_config" if "generation_config" in body else "generationConfig"
+        return body | {name: _clamped(object_at(body, name), limit, "maxOutputTokens")}
+    usual = {"chat": limit_name(target), "responses": "max_output_tokens", "anthropic": "max_tokens"}
+    return _clamped(body, limit, usual.get(kind))
+
+
+def _clamped(fields: Json, limit: int, usual_name: str | None) -> Json:
+    if usual_name and all(fields.get(name) is None for name in _LIMITS):
+        return fields | {usual_name: limit}
+    return fields | {name: limit for name in _LIMITS if (count_at(fields, name) or 0) > limit}
 
 
 def _with_list(body: Json, name: str, change: Any) -> Json:
@@ -41,6 +54,8 @@ def _with_list(body: Json, name: str, change: Any) -> Json:
 
 
 def _own_item(item: Json, is_mixed: bool) -> Json | None:
+    for sealed in unseal("responses", text_at(item, "encrypted_content")):
+        return sealed
     id = text_at(item, "id")
     if not is_own_item(id) or item.get("type") in (None, "item_reference"):
         return item
@@ -51,21 +66,32 @@ def _own_item(item: Json, is_mixed: bool) -> Json | None:
     return None if item["type"] == "reasoning" else {name: value for name, value in item.items() if name != "id"}
 
 
-def _signed_only(message: Json) -> Json | None:
-    def signed(block: Json) -> Json | None:
+def _own_thinking(message: Json, is_mixed: bool) -> Json | None:
+    def own(block: Json) -> Json | None:
         signature = text_at(block, "signature")
-        return None if block.get("type") == "thinking" and (not signature or seals_in(signature)) else block
+        for sealed in unseal("anthropic", signature):
+            return sealed
+        is_foreign = block.get("type") == "thinking" and (not signature or seals_in(signature))
+        return None if is_mixed and is_foreign else block
 
-    kept = _with_list(message, "content", signed)
-    return None if kept.get("content") == [] else kept
+    kept = _with_list(message, "content", own)
+    return None if kept.get("content") == [] != message["content"] else kept
 
 
-def _resigned(content: Json) -> Json:
+def _unsealed_only(message: Json) -> Json:
+    """Chat's own reasoning has no signature, so only what has one is known to be another model's."""
+    is_foreign = seals_in(message.get("reasoning_signature"))
+    return {name: value for name, value in message.items() if not (is_foreign and name.startswith("reasoning"))}
+
+
+def _resigned(content: Json, is_mixed: bool) -> Json:
     first_call = next((part for part in objects_at(content, "parts") if "functionCall" in part), None)
 
     def resigned(part: Json) -> Json:
         signature = text_at(part, "thoughtSignature")
+        for sealed in unseal("gemini", read_signature(signature)[1]):
+            return part | sealed
         is_foreign = is_ours(signature) or (part is first_call and not signature)
-        return part | {"thoughtSignature": UNSIGNED} if is_foreign else part
+        return part | {"thoughtSignature": UNSIGNED} if is_mixed and is_foreign else part
 
     return _with_list(content, "parts", resigned)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gateway.errors import GatewayError
-from gateway.relay.framing import Frame, frames_of
+from gateway.sse.framing import Frame, frames_of
 
 Json = dict[str, Any]
 

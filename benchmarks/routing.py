@@ -1,0 +1,95 @@
+"""Serve's routers over eight simulated replicas, on agents' conversations that come through three ingresses."""
+
+import asyncio
+import logging
+import time
+
+import ray
+from ray import serve
+from ray.serve.config import RequestRouterConfig
+
+from deployments.cli.environment import private_home, turn_off_reports
+from deployments.router import router_config
+from gateway.routing.affinity import Bulletin
+from tests.support.agent_traffic import INGRESSES, REPLICAS, PrefixCache, agents, busy_s, score
+from tests.support.server import ROOT
+
+_PREFIX_AWARE = "ray.serve.llm.request_router.PrefixCacheAffinityRouter"
+_ROUTERS = {
+    "raygate": router_config,
+    "Serve's default": RequestRouterConfig,
+    "Serve's prefix-aware": lambda: RequestRouterConfig(request_router_class=_PREFIX_AWARE),
+    "  with imbalanced_threshold 8": lambda: RequestRouterConfig(
+        request_router_class=_PREFIX_AWARE, request_router_kwargs={"imbalanced_threshold": 8}
+    ),
+}
+
+
+class _Replica:
+    def __init__(self):
+        self._cache, self._bulletin = PrefixCache(), Bulletin()
+
+    async def record_routing_stats(self):
+        return self._bulletin.report(time.monotonic())
+
+    async def generate(self, turn, trail):
+        self._bulletin.note(trail, time.monotonic())
+        self._bulletin.running += 1
+        await asyncio.sleep(busy_s(turn, cached := self._cache.take(turn.prompt)))
+        self._bulletin.running -= 1
+        return serve.get_replica_context().replica_id.unique_id, cached
+
+
+@ray.remote(num_cpus=0)
+class _Ingress:
+    """Each process has a router of its own."""
+
+    def __init__(self, handle):
+        self._handle = handle
+
+    async def send(self, turn):
+        return await self._handle.generate.remote(turn, trail=turn.trail)
+
+    async def ready(self):
+        await self._handle.record_routing_stats.remote()
+
+
+async def _play(traffic, ingresses):
+    async def agent(turns):
+        for turn in turns:
+            await asyncio.sleep(turn.pause_s)
+            served.append(await ingresses[turn.ingress].send.remote(turn))
+
+    served = []
+    await asyncio.gather(*map(agent, traffic))
+    return score(traffic, served)
+
+
+def _measure(name, router, traffic):
+    deployment = serve.deployment(
+        _Replica,
+        num_replicas=REPLICAS,
+        max_ongoing_requests=512,
+        ray_actor_options={"num_cpus": 0},
+        request_router_config=router,
+        logging_config={"enable_access_log": False},
+    )
+    handle = serve.run(deployment.bind(), name=name, route_prefix=None)
+    ingresses = [_Ingress.remote(handle) for _ in range(INGRESSES)]
+    ray.get([ingress.ready.remote() for ingress in ingresses])
+    result = asyncio.run(_play(traffic, ingresses))
+    serve.delete(name)
+    return result
+
+
+def run(options, folder):
+    turn_off_reports()
+    environment = {"env_vars": {"PYTHONPATH": str(ROOT)}}
+    with private_home(), ray.init("local", include_dashboard=False, log_to_driver=False, runtime_env=environment):
+        logging.getLogger("ray.serve").setLevel(logging.ERROR)
+        serve.start(proxy_location="Disabled")
+        for system_prompts in (1, 12):
+            print(f"\n{f'{system_prompts} system prompts':34}{'cached share':16}{'of the ideal':16}busiest / mean")
+            for place, (name, router) in enumerate(_ROUTERS.items()):
+                result = _measure(f"routing-{system_prompts}-{place}", router(), agents(system_prompts))
+                print(f"{name:34}" + "".join(f"{value:<16.3f}" for value in result.values()), flush=True)

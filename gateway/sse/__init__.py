@@ -1,0 +1,1 @@
+"""Reading server-sent events and their JSON, whoever wrote them."""

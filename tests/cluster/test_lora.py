@@ -1,0 +1,76 @@
+"""LoRA adapters on real vLLM, beside PEFT."""
+
+import openai
+import pytest
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from transformers import AutoModelForCausalLM
+
+from tests.support.replies import user
+
+PROMPT, TOKENS = [1, 100, 200, 300], 12
+
+
+@pytest.fixture(scope="module")
+def folders(server, tmp_path_factory):
+    base = next(each for each in server.config["applications"][0]["args"]["models"] if each["name"] == "org/tiny")
+    made = {"base": base["source"]}
+    for seed, name in enumerate(["poet", "pirate"]):
+        torch.manual_seed(seed)
+        config = LoraConfig(r=8, lora_alpha=32, target_modules=["q_proj", "v_proj", "up_proj"], init_lora_weights=False)
+        made[name] = str(tmp_path_factory.mktemp(name))
+        get_peft_model(AutoModelForCausalLM.from_pretrained(made["base"]), config).save_pretrained(made[name])
+    return made
+
+
+@pytest.fixture
+def adapters(folders, set_user_config):
+    def configure(**sources):
+        set_user_config(adapters={name: {"model": "org/tiny", "source": each} for name, each in sources.items()})
+
+    return configure
+
+
+def by_peft(folders, name, tokenizer):
+    model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(folders["base"]), folders[name])
+    tokens = model.generate(torch.tensor([PROMPT]), max_new_tokens=TOKENS, do_sample=False)
+    return tokenizer.decode(tokens[0, len(PROMPT) :])
+
+
+def said(sdk, model, **options):
+    return (
+        sdk.completions.create(model=model, prompt=PROMPT, max_tokens=TOKENS, temperature=0, **options).choices[0].text
+    )
+
+
+def test_an_adapter_is_a_model_that_answers_as_peft_does(sdk, folders, adapters, smol):
+    adapters(poet=folders["poet"], pirate=folders["pirate"])
+    assert {"poet", "pirate"} <= {model.id for model in sdk.models.list()}
+    poet, pirate, base = (said(sdk, name) for name in ("poet", "pirate", "tiny"))
+    assert (poet, pirate) == (by_peft(folders, "poet", smol), by_peft(folders, "pirate", smol))
+    assert len({poet, pirate, base}) == 3
+    chunks = sdk.chat.completions.create(model="poet", messages=user("Hi"), max_tokens=3, stream=True)
+    assert {chunk.model for chunk in chunks} == {"poet"}
+
+    adapters(poet=folders["pirate"])
+    assert said(sdk, "poet") == pirate
+    with pytest.raises(openai.NotFoundError):
+        said(sdk, "pirate")
+
+
+def test_a_request_cannot_name_a_path(sdk, folders):
+    with pytest.raises(openai.NotFoundError):
+        said(sdk, folders["poet"])
+    assert said(sdk, "tiny", extra_headers={"serve_multiplexed_model_id": folders["poet"]}) == said(sdk, "tiny")
+
+
+def test_an_adapter_that_does_not_load_harms_nothing(sdk, adapters, probe, tmp_path):
+    pid = probe("org/tiny")["pid"]
+    adapters(broken=str(tmp_path))
+    with pytest.raises(openai.InternalServerError, match="did not load") as raised:
+        said(sdk, "broken")
+    assert (str(tmp_path) in raised.value.message, bool(said(sdk, "tiny")), probe("org/tiny")["pid"]) == (
+        False,
+        True,
+        pid,
+    )

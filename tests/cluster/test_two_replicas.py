@@ -1,0 +1,88 @@
+"""Routing and failover between two real vLLM replicas. These come last, since they kill both."""
+
+import json
+import signal
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+
+from tests.support.families import function
+from tests.support.replicas import alive, details, engine_of, probes
+from tests.support.replies import events_of, folded, reasons_of, text_of, user
+from tests.support.server import eventually
+
+FLAGS = {"type": "array", "items": {"enum": ["red", "green", "blue"]}, "minItems": 150, "maxItems": 150}
+PAINTS = {"type": "object", "properties": {"coats": FLAGS}, "required": ["coats"], "additionalProperties": False}
+
+
+def test_each_conversation_goes_back_to_its_cache(sdk):
+    def conversation(number):
+        messages, shares = user(f"{number} " + "tea " * 300), []
+        for _ in range(4):
+            reply = sdk.chat.completions.create(model="thinker", messages=messages, max_tokens=1)
+            shares.append(reply.usage.prompt_tokens_details.cached_tokens / reply.usage.prompt_tokens)
+            messages = [*messages, {"role": "assistant", "content": "Yes?"}, *user("More")]
+        return shares
+
+    with ThreadPoolExecutor(4) as pool:
+        shares = list(pool.map(conversation, range(12)))
+    assert [(first, min(later) > 0.5) for first, *later in shares] == [(0, True)] * 12
+
+
+def test_unrelated_prompts_one_at_a_time_spread_over_both(sdk):
+    before = Counter({each["pid"]: each["served"] for each in probes("thinker", 2)})
+    for number in range(40):
+        sdk.completions.create(model="thinker", prompt=f"Number {number}", max_tokens=1)
+    assert min(each["served"] - before[each["pid"]] for each in probes("thinker", 2)) >= 10
+
+
+def test_a_replica_that_is_killed_inside_text_json_and_a_call_changes_no_reply(http):
+    shared = {"model": "thinker", "messages": user("Go"), "tools": [function("paint", PAINTS)], "tool_choice": "none"}
+    shared |= {"temperature": 0, "max_tokens": 900, "stream": True, "stream_options": {"include_usage": True}}
+    unthinking = {"reasoning_effort": "none"}
+    requests = {
+        "reasoning": {"ignore_eos": True, "max_tokens": 600},
+        "two texts": unthinking | {"ignore_eos": True, "max_tokens": 600, "n": 2},
+        "json": unthinking | {"structured_outputs": {"json": PAINTS}},
+        "call": unthinking | {"tool_choice": function("paint")},
+        "stop": unthinking | {"structured_outputs": {"regex": "ab(1){400}cd"}, "stop": "b" + "1" * 400},
+    }
+    begun = threading.Semaphore(0)
+
+    def ask(name):
+        with http.stream("POST", "/v1/chat/completions", json=shared | requests[name]) as response:
+            pieces = response.iter_text()
+            text = next(pieces)
+            begun.release()
+            events = events_of(text + "".join(pieces))
+        second = (text_of(events, 1), reasons_of(events, 1))
+        return folded(events), second, events[-2]["usage"]["prompt_tokens"], events[-2]["usage"]["completion_tokens"]
+
+    with ThreadPoolExecutor(len(requests)) as pool:
+        undisturbed = dict(zip(requests, pool.map(ask, requests), strict=True))
+        begun = threading.Semaphore(0)
+        disturbed = pool.map(ask, requests)
+        assert all(begun.acquire(timeout=60) for _ in requests)
+        busy = max(probes("thinker", 2), key=lambda probe: probe["running"])
+        replica = psutil.Process(busy["pid"])
+        its_processes = replica.children(recursive=True)
+        replica.kill()
+        assert busy["running"] == len(requests) + 1, "all were in the middle, on this replica"
+        assert dict(zip(requests, disturbed, strict=True)) == undisturbed
+    assert len(json.loads(undisturbed["json"][0][1])["coats"]) == 150
+    assert (undisturbed["call"][0][3], undisturbed["stop"][0][1]) == ("tool_calls", "a")
+    eventually(lambda: not alive(its_processes))
+
+
+def test_a_dead_engine_takes_its_replica_out_and_another_is_started(http):
+    replica = psutil.Process(probes("thinker", 1)[0]["pid"])
+    processes = [replica, *replica.children(recursive=True)]
+    engine_of(replica).send_signal(signal.SIGKILL)
+    eventually(lambda: not alive(processes), timeout=10)
+
+    def pids():
+        return {each["pid"] for each in details("thinker")["replicas"]}
+
+    eventually(lambda: replica.pid not in pids() and len(pids()) == 2)

@@ -1,0 +1,42 @@
+"""One real vLLM engine with no cluster. Its random model has the families' markers, and knows nothing of tools."""
+
+import asyncio
+import os
+from unittest.mock import patch
+
+import pytest
+
+from deployments.engine.arguments import engine_args
+from deployments.engine.settings import EnginePlan
+from deployments.engine.vllm_engine import Engine, start_llm
+from deployments.link.messages import Job
+from gateway.config import ModelSpec
+from gateway.conversation import Sampling
+from tests.support.families import marked_tokenizer
+from tests.support.tiny_model import write_tiny_model
+
+
+@pytest.fixture(scope="package")
+def generate(tmp_path_factory):
+    """Returns the chunks for a prepared request, going on from the tokens `made`."""
+    from vllm.platforms import current_platform
+
+    source = write_tiny_model(tmp_path_factory.mktemp("marked"), marked_tokenizer())
+    settings = {"max_model_len": 1024, "max_num_seqs": 4, "reasoning_parser": "qwen3", "dtype": "float32"}
+    plan = EnginePlan(
+        ModelSpec(name="m", source=source, engine=settings), "cpu" if current_platform.is_cpu() else "gpu"
+    )
+
+    async def start():
+        return Engine(start_llm(engine_args(source, plan.settings), plan.device))
+
+    async def chunks(prepared, made=(), **settings):
+        job = Job(None, 0, 0, [prepared.token_ids], "messages", 1, Sampling(), prepared.constraint, None)
+        job.reasoning_switches, job.made = {} if prepared.reasons_first else None, [list(made)]
+        return [chunk async for chunk in engine.generate(job, 0, {"max_tokens": 400, **settings})]
+
+    with asyncio.Runner() as runner:
+        with patch.dict(os.environ, plan.environment()):
+            engine = runner.run(start())
+        yield lambda *arguments, **settings: runner.run(chunks(*arguments, **settings))
+        engine.shutdown()

@@ -1,0 +1,48 @@
+"""A reply that is cut at any token goes on as if it had not been."""
+
+import json
+
+import pytest
+
+from tests.support.families import FORECAST, TOOL_FORMATS, assert_is_forecast, family, function, marked_tokenizer
+from tests.support.replies import user
+
+AS_JSON = {"structured_outputs": {"json": FORECAST}}
+AS_CALL = {"tools": [function("forecast", FORECAST)], "tool_choice": function("forecast")}
+
+
+def same_from_every_cut(generate, preprocessor, request, start=(), **settings):
+    prepared = preprocessor.prepare({"model": "m", "messages": user("Go"), **request})
+
+    def whole(made):
+        chunks = generate(prepared, made, temperature=0, max_tokens=100 - len(made), **settings)
+        return [*made, *(token for chunk in chunks for token in chunk.token_ids)]
+
+    undisturbed = whole(start)
+    cuts = range(len(start) + 1, len(undisturbed), 1 if prepared.constraint else 9)
+    assert len(cuts) > 5
+    assert [cut for cut in cuts if whole(undisturbed[:cut]) != undisturbed] == []
+    return preprocessor.tokenizer.decode(undisturbed[:-1])
+
+
+def test_text(generate):
+    assert same_from_every_cut(generate, family(), {})
+
+
+def test_json(generate):
+    assert_is_forecast(json.loads(same_from_every_cut(generate, family(), AS_JSON)))
+
+
+def test_a_regex(generate):
+    assert same_from_every_cut(generate, family(), {"structured_outputs": {"regex": "[0-9]{12}"}}).isdecimal()
+
+
+@pytest.mark.parametrize("tools", TOOL_FORMATS)
+def test_a_forced_call(generate, tools):
+    assert "metric" in same_from_every_cut(generate, family(tools), AS_CALL)
+
+
+def test_json_behind_reasoning(generate):
+    thought, (end,) = (marked_tokenizer().encode(text) for text in ("<think>Not {JSON", "</think>"))
+    text = same_from_every_cut(generate, family(reasoning="qwen3"), AS_JSON, thought, logit_bias={end: 100})
+    assert_is_forecast(json.loads(text.removeprefix("<think>Not {JSON</think>")))

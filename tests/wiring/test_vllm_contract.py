@@ -1,0 +1,116 @@
+"""What raygate assumes of vLLM's internals. It starts no engine, so it runs on the official wheel without a GPU."""
+
+import ast
+import inspect
+from types import SimpleNamespace
+
+import pytest
+from vllm.config import SchedulerConfig, StructuredOutputsConfig
+from vllm.exceptions import GracefulHTTPError, VLLMClientError
+from vllm.inputs import tokens_input
+from vllm.logprobs import Logprob
+from vllm.lora.request import LoRARequest
+from vllm.outputs import CompletionOutput, RequestOutput
+from vllm.sampling_params import RequestOutputKind, SamplingParams
+from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.request import Request
+from vllm.v1.structured_output import StructuredOutputManager
+
+from deployments.engine import vllm_engine
+from deployments.engine.scheduler import MADE_TOKENS, SCHEDULER, resume_grammars
+from gateway import EngineChunk, TokenScore
+from gateway.conversation import Constraint, Sampling
+from gateway.formats.vllm_grammars import compile_problem, structured_outputs
+from gateway.preprocess.limits import ModelFacts, settle_sampling
+from tests.support.server import ROOT
+from tests.support.tiny_model import SMOL
+
+# Each file that imports vLLM, and the tests that hold it to its word.
+COVERED = {
+    "deployments/engine/vllm_engine.py": "tests/wiring/test_vllm_contract.py",
+    "deployments/engine/arguments.py": "tests/wiring/test_engine_settings.py",
+    "gateway/formats/vllm_grammars.py": "tests/wiring/test_vllm_contract.py",
+    "gateway/formats/vllm_parsers.py": "tests/library/test_formats.py",
+    "gateway/formats/vllm_renderers.py": "tests/library/test_histories.py",
+}
+
+
+def test_no_other_file_imports_vllm():
+    def imports_vllm(file):
+        imports = [
+            node for node in ast.walk(ast.parse(file.read_text())) if isinstance(node, ast.Import | ast.ImportFrom)
+        ]
+        return any(ast.unparse(node).split()[1].partition(".")[0] == "vllm" for node in imports)
+
+    files = [file for package in ("gateway", "deployments") for file in (ROOT / package).rglob("*.py")]
+    assert {str(file.relative_to(ROOT)) for file in files if imports_vllm(file)} == COVERED.keys()
+
+
+def test_the_engine_object():
+    named = {"lora_request", "reasoning_ended", "reasoning_parser_kwargs"}
+    arguments = list(inspect.signature(AsyncLLM.generate).parameters)
+    assert (arguments[1:4], named <= set(arguments)) == (["prompt", "sampling_params", "request_id"], True)
+    assert inspect.isasyncgenfunction(AsyncLLM.generate)
+    assert inspect.iscoroutinefunction(AsyncLLM.add_lora)
+    assert (isinstance(AsyncLLM.errored, property), inspect.iscoroutinefunction(AsyncLLM.shutdown)) == (True, False)
+    assert {"model_config", "scheduler_config"} <= set(AsyncLLM.__init__.__code__.co_names)
+
+
+def test_a_request():
+    given = Sampling(9, 1, 0.5, 0.9, 5, 0.1, 0.2, 0.3, 1.1, 7, True, [3], {4: 1.0}, 2, 2)
+    settings = settle_sampling(given, 1, ModelFacts(99, 99, 1))
+    params = SamplingParams(**settings, detokenize=False, output_kind=RequestOutputKind.DELTA, skip_clone=True)
+    assert {name: getattr(params, name) for name in settings} == settings
+    assert tokens_input([1], cache_salt="a").items() >= {"prompt_token_ids": [1], "cache_salt": "a"}.items()
+    lora = LoRARequest("name", 1, "folder")
+    assert (lora.lora_name, lora.lora_int_id, lora.lora_path) == ("name", 1, "folder")
+
+
+def test_an_output():
+    delta = CompletionOutput(0, "", [5], None, [{5: Logprob(-2.0), 6: Logprob(-1.0)}], finish_reason="length")
+    output = RequestOutput("", None, None, None, [delta], True, num_cached_tokens=3)
+    expected = EngineChunk([5], 1, "length", 3, [TokenScore(-2.0, [(6, -1.0)])])
+    assert vllm_engine._chunk(output, 1, [1], SamplingParams(logprobs=1)) == expected
+
+
+def test_its_errors():
+    with pytest.raises(VLLMClientError) as raised:
+        SamplingParams(top_p=7)
+    assert vllm_engine._refusal(raised.value, None).param == "top_p"
+    assert "message" in inspect.signature(GracefulHTTPError).parameters
+
+
+def test_grammars_are_checked():
+    assert compile_problem(Constraint("json_schema", '{"type": "integer"}')) is None
+    assert compile_problem(Constraint("regex", "(")) is not None
+
+
+def test_the_scheduler_is_named_by_a_string_and_its_grammars_can_be_advanced(smol):
+    assert callable(SchedulerConfig.default_factory(scheduler_cls=SCHEDULER).get_scheduler_cls())
+    model = SimpleNamespace(
+        skip_tokenizer_init=False,
+        tokenizer=SMOL,
+        runner_type="generate",
+        tokenizer_mode="hf",
+        tokenizer_revision=None,
+        trust_remote_code=False,
+        is_diffusion=False,
+        get_vocab_size=lambda: len(smol),
+    )
+    manager = StructuredOutputManager(
+        SimpleNamespace(
+            model_config=model,
+            parallel_config=SimpleNamespace(distributed_executor_backend="external_launcher"),  # so, in this thread
+            scheduler_config=SimpleNamespace(max_num_seqs=1),
+            structured_outputs_config=StructuredOutputsConfig(backend="xgrammar"),
+            speculative_config=None,
+            num_speculative_tokens=0,
+        )
+    )
+    resume_grammars(manager)
+    one, two, three = (smol.encode(digit) for digit in "123")
+    constraint = structured_outputs(Constraint("regex", "123"))
+    constraint._backend = "xgrammar"
+    params = SamplingParams(structured_outputs=constraint, extra_args={MADE_TOKENS: 2})
+    manager.grammar_init(request := Request("id", three + one + two, params, None))
+    assert [manager.validate_tokens(request, token) for token in (one, three)] == [[], three]
