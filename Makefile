@@ -9,13 +9,13 @@ UV_VERSION := 0.13.15
 INSTALLED := .venv/installed-$(DEVICE)
 RAYGATE := exec $(BIN)/python -m deployments.cli
 
-.PHONY: serve check apply install models lint test agents install-agents bench install-peers lock
+.PHONY: serve check apply install models lint test chaos agents install-agents bench install-peers lock
 
 serve check apply: install
 	@$(RAYGATE) $@ "$(CONFIG)"
 
 models: install
-	@$(RAYGATE) models serve.yaml "$(CONFIG)"
+	@$(RAYGATE) models serve.yaml examples/retrieval.yaml examples/vision.yaml "$(CONFIG)"
 
 install: $(INSTALLED)
 
@@ -34,6 +34,9 @@ lint: install
 
 test: lint
 	$(BIN)/pytest $(ARGS)
+
+chaos: install
+	$(BIN)/pytest -s tests/chaos/test_chaos.py $(ARGS)
 
 AGENTS := .venv/agents
 install-agents: $(AGENTS)/installed

@@ -152,6 +152,18 @@ class Client:
     def embeddings(self, *, model: str, input: Prompt, **options: Any) -> Json:
         return self._call(self._handle.embeddings, dict(options, model=model, input=input))
 
+    def embed_content(self, *, model: str, content: str | Json, **options: Any) -> Json:
+        return self._call(self._handle.embed_content, dict(options, model=model, content=content))
+
+    def batch_embed_contents(self, *, model: str, requests: Sequence[Json]) -> Json:
+        return self._call(self._handle.batch_embed_contents, {"model": model, "requests": requests})
+
+    def infill(self, *, input_prefix: str, **options: Any) -> Json:
+        return self._call(self._handle.infill, dict(options, input_prefix=input_prefix))
+
+    def infill_stream(self, *, input_prefix: str, **options: Any) -> Stream[Json]:
+        return Stream(_chunks(self._streams.infill_stream, dict(options, input_prefix=input_prefix)))
+
     def rerank(self, *, model: str, query: str, documents: Sequence[Any], **options: Any) -> Json:
         return self._call(self._handle.rerank, dict(options, model=model, query=query, documents=documents))
 
@@ -245,6 +257,18 @@ class AsyncClient:
 
     async def embeddings(self, *, model: str, input: Prompt, **options: Any) -> Json:
         return await self._call(self._handle.embeddings, dict(options, model=model, input=input))
+
+    async def embed_content(self, *, model: str, content: str | Json, **options: Any) -> Json:
+        return await self._call(self._handle.embed_content, dict(options, model=model, content=content))
+
+    async def batch_embed_contents(self, *, model: str, requests: Sequence[Json]) -> Json:
+        return await self._call(self._handle.batch_embed_contents, {"model": model, "requests": requests})
+
+    async def infill(self, *, input_prefix: str, **options: Any) -> Json:
+        return await self._call(self._handle.infill, dict(options, input_prefix=input_prefix))
+
+    def infill_stream(self, *, input_prefix: str, **options: Any) -> AsyncStream[Json]:
+        return AsyncStream(_async_chunks(self._streams.infill_stream, dict(options, input_prefix=input_prefix)))
 
     async def rerank(self, *, model: str, query: str, documents: Sequence[Any], **options: Any) -> Json:
         return await self._call(self._handle.rerank, dict(options, model=model, query=query, documents=documents))

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, field_validator, model_validator
 
 from gateway.errors import ConfigError
+from gateway.preprocess.images import ImageRules
 from gateway.protocols.fields import listed
 from gateway.relay.config import UpstreamConfig
 from gateway.validation import Section, by_name, dotted, first_problem
@@ -38,7 +39,7 @@ Source = Annotated[str, Field(min_length=1), AfterValidator(os.path.expanduser)]
 class ModelSpec(Section):
     name: Name
     source: Source
-    task: Literal["generate"] = "generate"
+    task: Literal["generate", "embed", "rerank"] = "generate"
     chat_template: str | None = None
     tool_parser: str | None = Field(None, min_length=1)
     reasoning_parser: str | None = Field(None, min_length=1)
@@ -77,6 +78,13 @@ class ModelSpec(Section):
             raise ValueError("`gpus` and `accelerator_type` do not go with `device: cpu`")
         if self.gpus and self.workers > 1:
             raise ValueError("`gpus` is a share of one GPU, so it does not go with a parallel size above 1")
+        return self
+
+    @model_validator(mode="after")
+    def _check_task(self) -> Self:
+        chat_settings = [self.chat_template, self.tool_parser, self.reasoning_parser, self.engine.get("enable_lora")]
+        if self.task != "generate" and any(chat_settings):
+            raise ValueError(f"a template, parsers and LoRA do not go with `task: {self.task}`")
         return self
 
     @model_validator(mode="after")
@@ -148,6 +156,7 @@ class LiveConfig(Section):
     queue_timeout_s: float = Field(600, gt=0, le=86400)
     max_failovers: int = Field(2, ge=0, le=16)
     store: StoreConfig | None = StoreConfig()
+    images: ImageRules = ImageRules()
     heartbeat_s: float | None = Field(10, ge=0.05, le=3600)
     stream_buffer_bytes: int = Field(8 << 20, ge=1 << 10)
 

@@ -1,5 +1,7 @@
 """A request in no protocol's terms. Readers make these; everything after them reads only these."""
 
+from collections.abc import Iterable
+from itertools import groupby
 from typing import Any, Literal
 
 import orjson
@@ -31,6 +33,19 @@ class ToolCall(Struct, frozen=True):
     arguments: str  # JSON as the model wrote it, so perhaps cut off
 
 
+class Image(Struct, frozen=True):
+    """It has either `data` or a `url`."""
+
+    param: str  # its place in the request
+    data: bytes = b""  # still encoded
+    media_type: str = ""
+    url: str = ""
+    detail: str | None = None
+
+
+Piece = str | Image
+
+
 class Message(Struct, frozen=True):
     role: Role
     text: str
@@ -39,6 +54,25 @@ class Message(Struct, frozen=True):
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str | None = None
     seals: str = ""  # an upstream's signed reasoning
+    mixed: tuple[Piece, ...] = ()  # text and images in their order, if there is an image
+
+    @classmethod
+    def of(cls, role: Role, pieces: Iterable[Piece], separator: str = "\n", **others: Any) -> "Message":
+        joined: list[Piece] = []
+        for is_text, run in groupby(pieces, lambda piece: isinstance(piece, str)):
+            alike = list(run)
+            joined += [separator.join(map(str, alike))] if is_text else alike
+        texts = [piece for piece in joined if isinstance(piece, str)]
+        mixed = tuple(filter(None, joined)) if len(texts) < len(joined) else ()
+        return cls(role, separator.join(texts), mixed=mixed, **others)
+
+    @property
+    def pieces(self) -> tuple[Piece, ...]:
+        return self.mixed or (self.text,)
+
+    @property
+    def images(self) -> list[Image]:
+        return [piece for piece in self.mixed if isinstance(piece, Image)]
 
 
 class Tool(Struct, frozen=True):
@@ -86,6 +120,19 @@ class RawPrompts(Struct, frozen=True):
     add_special_tokens: bool = True
 
 
+class Infill(Struct, frozen=True):
+    """Code with a gap, for each of `prefixes`."""
+
+    prefixes: list[str]
+    suffix: str
+    param: str  # the field that asked for it
+    files: list[tuple[str, str]] = []  # the name and text of other code, the least important first
+    may_cut: bool = False  # to fit the window
+
+
+Input = Dialogue | RawPrompts | Infill
+
+
 class Constraint(Struct, frozen=True):
     """What the output must match. `value` is JSON text for `json_schema`, `choice` and `structural_tag`."""
 
@@ -125,11 +172,12 @@ class Delivery(Struct, frozen=True):
     show_reasoning: bool = True
     as_json_array: bool = False  # a stream that is not SSE
     repeated_fields: bytes = b"{}"  # a JSON object of what the reply repeats from the request
+    min_indent: int = 0  # a line after the first that has less ends the reply
 
 
 class Conversation(Struct, frozen=True):
     model: str
-    input: Dialogue | RawPrompts
+    input: Input
     sampling: Sampling
     delivery: Delivery
     n: int = 1  # choices for each prompt
@@ -141,7 +189,9 @@ class Conversation(Struct, frozen=True):
 
 class Prompt(Struct, frozen=True):
     text: str
-    token_ids: list[int]
+    token_ids: list[int]  # with a placeholder for each image, which the engine expands
+    images: list[Image] = []
+    is_cut: bool = False
 
 
 class Parsing(Struct, frozen=True):
@@ -176,6 +226,8 @@ class ReplyPlan(Struct, frozen=True):
     echoes: list[Prompt] = []
     parsing: Parsing | None = None
     opened: Opened | None = None
+    window: int | None = None
+    is_cut: bool = False  # the prompt, to fit the window
 
     @property
     def choices(self) -> int:
@@ -197,4 +249,5 @@ def plan_reply(
         echo_only=conversation.sampling.max_tokens == 0,
         echoes=prompts if conversation.delivery.echo else [],
         parsing=parsing,
+        is_cut=prompts[0].is_cut,
     )

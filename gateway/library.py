@@ -24,7 +24,7 @@ from gateway.tokenizer import Tokenizer, as_tokenizer
 if TYPE_CHECKING:
     from gateway.formats.vllm_parsers import Parsers
 
-ProtocolName = Literal["chat", "completions", "responses", "anthropic", "gemini"]
+ProtocolName = Literal["chat", "completions", "responses", "anthropic", "gemini", "infill"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +49,11 @@ class Prepared:
     @property
     def token_count(self) -> int:
         return sum(len(prompt.token_ids) for prompt in self.prompts)
+
+    @property
+    def images(self) -> list[bytes | str]:
+        """For each placeholder in the prompt, the image's encoded bytes or its URL."""
+        return [image.data or image.url for prompt in self.prompts for image in prompt.images]
 
     @property
     def reasons_first(self) -> bool:

@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
 
 Path = tuple[int | str, ...]
 
-_MAY_BE_BARE = ("models", "engine", "adapters", "aliases", "upstreams", "fallbacks", "timeouts", "patch")
+_MAY_BE_BARE = ("models", "engine", "adapters", "aliases", "upstreams", "fallbacks", "timeouts", "patch", "images")
 _PLAIN = {
     "missing": "it is required",
     "extra_forbidden": "there is no such setting",

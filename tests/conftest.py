@@ -18,7 +18,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 # Quick tests first, and one cluster at a time.
-_ORDER = ["library", "wiring", "store", "engine", "relay", "cluster", "fleet", "commands", "agents"]
+_ORDER = ["library", "wiring", "store", "engine", "relay", "cluster", "fleet", "commands", "agents", "chaos"]
 
 
 def pytest_collection_modifyitems(items):

@@ -98,6 +98,8 @@ class Streams:
         if (chunk := entry.chunk) is None:
             if entry.fault:
                 raise entry.fault.error()
+            if entry.prompt_length:
+                stream.reply.expand_prompt(entry.prompt_length)
             return
         if entry.offset != len(made := stream.made[chunk.choice]):
             raise unavailable("Tokens were lost or repeated on the way from the replica.", "link_failed")

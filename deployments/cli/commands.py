@@ -20,6 +20,11 @@ from deployments.placement import Nodes, place
 from gateway.errors import ConfigError
 
 _FIRST_ANSWER_S = 60
+_FIRST_REQUESTS: dict[str, tuple[str, dict[str, object]]] = {
+    "generate": ("/v1/chat/completions", {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 40}),
+    "embed": ("/v1/embeddings", {"input": "Hello"}),
+    "rerank": ("/v1/rerank", {"query": "A drink", "documents": ["A brick", "Tea"]}),
+}
 
 
 def check(path: Path) -> None:
@@ -106,12 +111,8 @@ def _announce(file: ServeFile, is_local: bool) -> None:
         print("This is the slow path. For the fast one, copy `controller_options` from serve.yaml.")
     print(f"\nraygate is ready at {url} (Ctrl-C stops it)")
     if file.served_names:
-        body = {
-            "model": file.served_names[0],
-            "messages": [{"role": "user", "content": "Hello"}],
-            "max_tokens": 40,
-        }
-        print(f"\n  curl {url}/v1/chat/completions -d '{orjson.dumps(body).decode()}'\n")
+        path, fields = _FIRST_REQUESTS[file.models[0].task if file.models else "generate"]
+        print(f"\n  curl {url}{path} -d '{orjson.dumps({'model': file.served_names[0]} | fields).decode()}'\n")
 
 
 def _first_health_report(url: str) -> dict[str, object]:

@@ -10,7 +10,7 @@ from gateway.config import ModelSpec
 from gateway.errors import ConfigError
 
 _NEEDED = ["*.json", "*.safetensors", "*.txt", "*.model", "*.model.v*", "*.jinja", "*.py"]
-_COPIES = ["*/*", "consolidated*"]  # the same weights in other formats
+_COPIES = ["[!0-9]*/*", "consolidated*"]  # the same weights in other formats, but not an embedder's 1_Pooling
 
 
 def fetch(model: ModelSpec) -> None:

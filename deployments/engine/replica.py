@@ -3,9 +3,11 @@
 import asyncio
 import os
 import time
+from collections.abc import Awaitable, Callable
 from contextlib import aclosing
+from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import ray
 from huggingface_hub import snapshot_download
@@ -21,14 +23,17 @@ from deployments.link.messages import Entry, Fault, Job
 from deployments.log import logger
 from deployments.tasks import spawn
 from gateway.config import ModelSpec
+from gateway.conversation import Image, Prompt
 from gateway.errors import ConfigError, GatewayError, internal, unavailable
 from gateway.events import EngineChunk
 from gateway.formats.families import format_of
-from gateway.preprocess.limits import ModelFacts, check_fit, resumed, settle_sampling
+from gateway.pooling.inputs import PoolingInput
+from gateway.preprocess.limits import ModelFacts, check_fit, check_image_count, resumed, settle_sampling
 from gateway.routing.affinity import Bulletin
 from gateway.routing.trail import Trail
 from gateway.tokenizer import fingerprint, tokenizer_of
 
+Result = TypeVar("Result")
 _WATCH_PERIOD_S = 0.25
 
 
@@ -41,7 +46,8 @@ class EngineReplica:
             from deployments.engine.vllm_engine import Engine
 
             self._uplinks = Uplinks(model.name, fingerprint(tokenizer_of(model)))
-            self._engine = Engine(self._start_llm())
+            self._engine = Engine(self._start_llm(), model.task)
+            await self._engine.check_task()
         except Exception as error:
             logger.exception("Model '%s' did not start.", model.name)
             # vLLM's own exceptions would make the controller import vLLM to unpickle them.
@@ -57,7 +63,9 @@ class EngineReplica:
 
         model, settings = self._plan.model, self._plan.settings
         # With it the engine holds a grammar back until the reasoning has ended.
-        if parser := format_of(model, tokenizer_of(model), self._plan.chat_template).reasoning_parser:
+        if model.task == "generate" and (
+            parser := format_of(model, tokenizer_of(model), self._plan.chat_template).reasoning_parser
+        ):
             settings |= {"reasoning_parser": parser}
         return start_llm(engine_args(model.source, settings), self._plan.device)
 
@@ -68,26 +76,49 @@ class EngineReplica:
         return self._bulletin.report(time.monotonic())
 
     async def generate(self, encoded_job: bytes, trail: Trail) -> Fault | None:
-        """Stays open while tokens travel on the link. A failure is returned, since Serve logs what is raised."""
+        """Stays open while tokens travel on the link."""
+        return await self._serve(self._run(msgpack.decode(encoded_job, type=Job)), trail)
+
+    async def pool(self, shard: bytes, trail: Trail) -> list[bytes] | Fault:
+        return await self._serve(self._pool(msgpack.decode(shard, type=list[PoolingInput])), trail)
+
+    async def expand(self, encoded_prompt: bytes, trail: Trail) -> list[int] | Fault:
+        """A prompt's ids with those of its images."""
+        prompt = msgpack.decode(encoded_prompt, type=Prompt)
+        expanded = await self._serve(self._expand(prompt.token_ids, prompt.images), trail)
+        return expanded if isinstance(expanded, Fault) else expanded["prompt_token_ids"]
+
+    async def _serve(self, work: Awaitable[Result], trail: Trail) -> Result | Fault:
+        """A failure is returned, since Serve logs what is raised."""
         self._bulletin.note(trail, time.monotonic())
         self._bulletin.running += 1
         try:
-            await self._run(msgpack.decode(encoded_job, type=Job))
-        except GatewayError as error:
-            return Fault.of(error)
+            return await work
+        except Exception as error:
+            return Fault.of(self._blame(error))
         finally:
             self._bulletin.running -= 1
-        return None
+
+    async def _pool(self, inputs: list[PoolingInput]) -> list[bytes]:
+        async with asyncio.TaskGroup() as group:
+            vectors = [group.create_task(self._engine.pool(each)) for each in inputs]
+        return [vector.result() for vector in vectors]
+
+    async def _expand(self, token_ids: list[int], images: list[Image]) -> dict[str, Any]:
+        check_image_count(len(images), self._engine.facts, images[-1].param)
+        return await self._engine.expand(token_ids, images)
 
     async def _run(self, job: Job) -> None:
+        if expanded := await self._expand(job.prompts[0], job.images) if job.images else None:
+            job.prompts = [expanded["prompt_token_ids"]]
         check_fit(job.prompts, job.sampling, self._engine.facts, job.input_param)
         link = await self._uplinks.to(job.adapter)
-        link.send(Entry(job.stream, job.attempt, 0, None))
+        link.send(Entry(job.stream, job.attempt, 0, None, None, len(job.prompts[0]) if expanded else 0))
         lora = await self._lora(job.lora) if job.lora else None
         try:
-            await self._run_choices(job, link, lora)
+            await self._run_choices(job, link, partial(self._engine.generate, lora=lora, expanded=expanded))
         except ExceptionGroup as errors:
-            error = self._blame(errors.exceptions[0])
+            error = self._blame(errors)
             link.send(Entry(job.stream, job.attempt, 0, None, Fault.of(error)))
             raise error from None
         if not link.is_open:
@@ -106,17 +137,19 @@ class EngineReplica:
             logger.exception("The LoRA adapter at %s did not load.", source)
             raise GatewayError("The LoRA adapter did not load. The log has the cause.", 500, "lora_failed") from None
 
-    async def _run_choices(self, job: Job, link: Uplink, lora: Any) -> None:
+    async def _run_choices(self, job: Job, link: Uplink, generate: Callable[..., Any]) -> None:
         # Each choice is an engine request of its own, so that a stop string can end it alone.
         key = (job.stream, job.attempt)
         try:
             async with asyncio.TaskGroup() as group:
                 choices = range(len(job.prompts) * job.n)
-                link.sequences[key] = [group.create_task(self._run_choice(job, each, link, lora)) for each in choices]
+                link.sequences[key] = [
+                    group.create_task(self._run_choice(job, each, link, generate)) for each in choices
+                ]
         finally:
             link.sequences.pop(key, None)
 
-    async def _run_choice(self, job: Job, choice: int, link: Uplink, lora: Any) -> None:
+    async def _run_choice(self, job: Job, choice: int, link: Uplink, generate: Callable[..., Any]) -> None:
         if (made := job.made[choice] if job.made else []) is None:
             return
         prompt, offset = job.prompts[choice // job.n], len(made)
@@ -124,7 +157,7 @@ class EngineReplica:
         if not settings["max_tokens"]:  # this replica's window is smaller than the last one's
             link.send(Entry(job.stream, job.attempt, offset, EngineChunk([], choice, "length")))
             return
-        async with aclosing(self._engine.generate(job, choice, settings, lora)) as chunks:
+        async with aclosing(generate(job, choice, settings)) as chunks:
             async for chunk in chunks:
                 link.send(Entry(job.stream, job.attempt, offset, chunk))
                 offset += len(chunk.token_ids)
@@ -132,6 +165,7 @@ class EngineReplica:
     def _blame(self, error: Exception) -> GatewayError:
         if self._engine.is_dead:
             self._exit()
+        error = error.exceptions[0] if isinstance(error, ExceptionGroup) else error
         if isinstance(error, GatewayError):
             return error
         logger.error("A generation failed.", exc_info=error)
@@ -145,8 +179,6 @@ class EngineReplica:
     def _exit(self) -> NoReturn:
         """At once: while this process lives it is in rotation, and its own requests could be sent back to it."""
         logger.error("The engine of model '%s' died, so this replica exits.", self._plan.model.name)
-        for handler in logger.handlers:
-            handler.flush()
         self._processes.kill_and_exit()
 
     async def __del__(self) -> None:

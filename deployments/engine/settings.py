@@ -9,9 +9,8 @@ import psutil
 from deployments.engine.scheduler import SCHEDULER
 from gateway.config import ModelSpec
 
-_DEFAULTS = {
-    "max_num_seqs": 256,
-    "disable_log_stats": True,
+_DEFAULTS = {"max_num_seqs": 256, "disable_log_stats": True}
+_GENERATION_DEFAULTS = {
     "scheduler_cls": SCHEDULER,
     # With free whitespace a model can pad JSON until the output limit.
     "structured_outputs_config": {"backend": "xgrammar", "disable_any_whitespace": True},
@@ -42,11 +41,12 @@ class EnginePlan:
 
     @property
     def settings(self) -> dict[str, Any]:
-        settings: dict[str, Any] = dict(_DEFAULTS)
+        generates = self.model.task == "generate"
+        settings: dict[str, Any] = {**_DEFAULTS, **(_GENERATION_DEFAULTS if generates else {"runner": "pooling"})}
         if self.device == "cpu":
             settings |= _CPU_DEFAULTS
             # A step cannot be interrupted, so a long one would stall other streams and outlast an abort.
-            if self.model.engine.get("enable_chunked_prefill") is not False:
+            if generates and self.model.engine.get("enable_chunked_prefill") is not False:
                 settings["max_num_batched_tokens"] = max(_CPU_STEP_TOKENS, self.model.engine.get("max_num_seqs", 0))
         elif self.model.gpus:
             settings["gpu_memory_utilization"] = round(_GPU_MEMORY_SHARE * self.model.gpus, 4)

@@ -1,6 +1,8 @@
 """vLLM's engine in the gateway's terms. Import it only once the process's environment is set."""
 
+import asyncio
 import itertools
+import time
 import uuid
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -9,17 +11,22 @@ from typing import Any
 from vllm.exceptions import GracefulHTTPError, VLLMClientError
 from vllm.inputs import tokens_input
 from vllm.lora.request import LoRARequest
+from vllm.multimodal.media import ImageMediaIO
 from vllm.platforms import current_platform
+from vllm.pooling_params import PoolingParams
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from deployments.engine.scheduler import MADE_TOKENS, SCHEDULER
 from deployments.link.messages import Job
-from gateway.conversation import Constraint
-from gateway.errors import ConfigError, GatewayError, unavailable
+from gateway.conversation import Constraint, Image
+from gateway.errors import ConfigError, GatewayError, invalid, unavailable
 from gateway.events import EngineChunk, TokenScore
 from gateway.formats.vllm_grammars import structured_outputs
+from gateway.pooling.inputs import PoolingInput
 from gateway.preprocess.limits import ModelFacts
+
+_VLLM_TASKS = {"generate": "generate", "embed": "embed", "rerank": "classify"}
 
 
 def start_llm(args: Any, device: str) -> Any:
@@ -33,16 +40,25 @@ def start_llm(args: Any, device: str) -> Any:
 
 
 class Engine:
-    def __init__(self, llm: Any) -> None:
+    def __init__(self, llm: Any, task: str = "generate") -> None:
         self._llm = llm
+        self._task = task
         self._lora_ids = itertools.count(1)
-        model = llm.model_config
+        model, images = llm.model_config, llm.renderer.mm_processor
         self.facts = ModelFacts(
             window=model.max_model_len,
             vocab_size=model.get_vocab_size(),
             slots=llm.scheduler_config.max_num_seqs,
             sampling_defaults=model.get_diff_sampling_param(),
+            max_images=images.info.allowed_mm_limits.get("image", 0) if images else 0,
+            lowercases=bool((model.encoder_config or {}).get("do_lower_case")),
         )
+
+    async def check_task(self) -> None:
+        supported = await self._llm.get_supported_tasks()
+        if _VLLM_TASKS[self._task] not in supported:
+            others = " or ".join(f"`{task}`" for task, name in _VLLM_TASKS.items() if name in supported)
+            raise ConfigError(f"task: this model cannot `{self._task}`" + f". It can {others}" * bool(others))
 
     @property
     def is_dead(self) -> bool:
@@ -57,8 +73,48 @@ class Engine:
         await self._llm.add_lora(lora)
         return lora
 
+    async def pool(self, given: PoolingInput) -> bytes:
+        """Little-endian float32 values."""
+        segments = None if given.second_segment is None else {"compressed_token_type_ids": given.second_segment}
+        params = PoolingParams(task=_VLLM_TASKS[self._task], dimensions=given.dimensions, extra_kwargs=segments)
+        try:
+            (output,) = [
+                each async for each in self._llm.encode(tokens_input(given.token_ids), params, uuid.uuid4().hex)
+            ]
+        except VLLMClientError as error:
+            if given.dimensions is None or given.dimensions != self._llm.model_config.embedding_size:
+                raise self._pooling_refusal(error, given) from None
+            return await self.pool(PoolingInput(given.token_ids))  # its only size
+        except GracefulHTTPError as error:
+            raise unavailable(error.message, "overloaded") from None
+        values = output.outputs.data.float()
+        if not values.isfinite().all():
+            raise GatewayError("The model's output is not finite. Its `dtype` may be too narrow.", 500, "engine_error")
+        return bytes(values.numpy().astype("<f4").tobytes())
+
+    def _pooling_refusal(self, error: Any, given: PoolingInput) -> GatewayError:
+        if given.dimensions is None:
+            return _refusal(error, None)
+        model = self._llm.model_config
+        sizes = (model.matryoshka_dimensions or f"up to {model.embedding_size}") if model.is_matryoshka else None
+        return invalid("dimensions", f"this model's vectors can have {sizes or f'only {model.embedding_size}'}")
+
+    async def expand(self, token_ids: list[int], images: list[Image]) -> dict[str, Any]:
+        """The engine's input, with each placeholder replaced by its image's tokens."""
+        decoded = [await asyncio.to_thread(_decoded, image) for image in images]
+        prompt = {"prompt_token_ids": token_ids, "multi_modal_data": {"image": decoded}}
+        try:
+            # The cache that it skips takes an image for sent, and would kill the engine if that one never was.
+            expanded: dict[str, Any] = await self._llm.renderer.process_for_engine_async(
+                prompt, time.time(), skip_mm_cache=True
+            )
+        except (VLLMClientError, ValueError, RuntimeError) as error:
+            problem = f"the model cannot take the request's images ({type(error).__name__})"  # its text has the prompt
+            raise invalid(images[0].param, problem) from None
+        return expanded
+
     async def generate(
-        self, job: Job, choice: int, settings: dict[str, Any], lora: Any = None
+        self, job: Job, choice: int, settings: dict[str, Any], lora: Any = None, expanded: dict[str, Any] | None = None
     ) -> AsyncGenerator[EngineChunk, None]:
         """One sequence. Closing the generator aborts it."""
         made = (job.made[choice] if job.made else None) or []
@@ -75,7 +131,7 @@ class Engine:
                 skip_clone=True,
             )
             outputs = self._llm.generate(
-                tokens_input(prompt, cache_salt=job.cache_salt),
+                tokens_input(prompt, cache_salt=job.cache_salt) | (expanded or {}) | {"prompt_token_ids": prompt},
                 params,
                 uuid.uuid4().hex,
                 lora_request=lora,
@@ -89,6 +145,13 @@ class Engine:
             raise _refusal(error, constraint) from None
         except GracefulHTTPError as error:
             raise unavailable(error.message, "overloaded") from None
+
+
+def _decoded(image: Image) -> Any:
+    try:
+        return ImageMediaIO().load_bytes(image.data)
+    except (ValueError, SyntaxError):  # Pillow raises the second for a broken PNG
+        raise invalid(image.param, "the image cannot be decoded") from None
 
 
 def _refusal(error: Any, constraint: Constraint | None) -> GatewayError:

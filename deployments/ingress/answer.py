@@ -9,6 +9,7 @@ from typing import Self
 from msgspec.structs import replace
 
 from deployments.ingress.attempt import Attempt
+from deployments.ingress.pooling import Pooling
 from deployments.ingress.preparation import Model, Preparation
 from deployments.ingress.upstream import Upstream
 from deployments.log import logger
@@ -30,7 +31,7 @@ def is_models_fault(error: GatewayError) -> bool:
 
 class Answer:
     _model: Model
-    _attempt: Attempt
+    _attempt: Attempt | Pooling
 
     def __init__(self, preparation: Preparation, models: list[Model]) -> None:
         self._preparation = preparation

@@ -11,7 +11,7 @@ from starlette.types import ASGIApp
 
 from deployments.engine.settings import EnginePlan
 from deployments.garbage import calm_collector
-from deployments.ingress.local_model import LocalModel
+from deployments.ingress.local_model import local_model
 from deployments.ingress.routes import http_app
 from deployments.ingress.service import Service
 from deployments.log import logger
@@ -35,7 +35,7 @@ class Ingress:
                 "On the slow path. Set RAY_SERVE_THROUGHPUT_OPTIMIZED and RAY_SERVE_ENABLE_HA_PROXY to '1' "
                 "under controller_options.runtime_env.env_vars, and start Serve again."
             )
-        models = [LocalModel(plan, handle) for plan, handle in zip(plans, handles, strict=True)]
+        models = [local_model(plan, handle) for plan, handle in zip(plans, handles, strict=True)]
         service = Service(models, serve.get_replica_context().app_name, fast_path)
         await service.adapter.start()
         self._service = service
@@ -93,6 +93,20 @@ class Ingress:
 
     async def embeddings(self, request: Request) -> Result:
         return await self._whole("embeddings", request)
+
+    async def embed_content(self, request: Request) -> Result:
+        return await self._whole("embed_content", request)
+
+    async def batch_embed_contents(self, request: Request) -> Result:
+        return await self._whole("batch_embed_contents", request)
+
+    async def infill(self, request: Request) -> Result:
+        return await self._whole("infill", request)
+
+    async def infill_stream(self, request: Request) -> AsyncIterator[Result]:
+        async with aclosing(self._chunks("infill", request)) as chunks:
+            async for chunk in chunks:
+                yield chunk
 
     async def rerank(self, request: Request) -> Result:
         return await self._whole("rerank", request)

@@ -1,40 +1,35 @@
 """An attempt on a local model, on as many replicas as it takes."""
 
 import asyncio
-import time
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from msgspec import msgpack
-
 from deployments.ingress.attempt import Attempt
 from deployments.ingress.inbox import Inbox
-from deployments.ingress.local_model import LocalModel
-from deployments.ingress.replicas import ReplicaCounts
+from deployments.ingress.local_model import GenerativeModel
+from deployments.ingress.patience import Patience
 from deployments.link.messages import Fault, Job, Resume
 from deployments.log import logger
 from deployments.tasks import spawn
 from gateway.config import LiveConfig
-from gateway.conversation import Constraint, Conversation
-from gateway.errors import GatewayError, unavailable
+from gateway.conversation import Constraint, Conversation, Image
+from gateway.errors import GatewayError
 from gateway.protocols import PROTOCOLS
 from gateway.routing.trail import Trail
 
-_EAGER_WATCH_S, _PATIENT_WATCH_S = 0.5, 3.0
 _FULL_QUEUE_PAUSE_S = 0.5
-_RETRY_AFTER_WAIT_S = 5
 
 
 @dataclass(slots=True)
 class Generation(Attempt):
-    model: LocalModel
+    model: GenerativeModel
     lora: str | None
     conversation: Conversation
     prompts: list[list[int]]
     constraint: Constraint | None
     trail: Trail
-    replicas: ReplicaCounts
+    images: list[Image]
+    patience: Patience
     _failovers: int = field(default=0, init=False)
     _watch: asyncio.Task[None] | None = field(default=None, init=False)
 
@@ -52,24 +47,24 @@ class Generation(Attempt):
         return self.link.open(self.model.name, self.plan, config, inbox, self, failovers=config.max_failovers, **terms)
 
     async def _call(self, stream: int) -> None:
-        if refusal := self.model.suspects.refusal(self.prompts):
+        if refusal := self.model.suspects.refusal(self.prompts, self.images):
             self.link.call_ended(stream, Fault.of(refusal))
         else:
             await self._generate(stream, None, self._has_fallback)
 
     def _ended(self, error: GatewayError | None) -> None:
         if error and error.code == "replica_lost" and self._failovers:
-            self.model.suspects.add(self.prompts)
+            self.model.suspects.add(self.prompts, self.images)
 
     async def _generate(self, stream: int, made: list[list[int] | None] | None, has_fallback: bool) -> None:
-        job, attempt = msgpack.encode(self._job(stream, made)), self._failovers
+        job, attempt = self._job(stream, made), self._failovers
         watch = self._watch = spawn(self._watch_queue(stream, attempt, has_fallback))
         try:
-            fault = await self.model.generate(job, self.trail)
+            fault = await self.model.call("generate", job, self.trail)
             # A reply that has begun is not refused for want of room.
             while fault and fault.code == "overloaded" and attempt:
                 await asyncio.sleep(_FULL_QUEUE_PAUSE_S)
-                fault = await self.model.generate(job, self.trail)
+                fault = await self.model.call("generate", job, self.trail)
             self.link.call_ended(stream, fault, attempt)
         finally:
             watch.cancel()
@@ -89,22 +84,9 @@ class Generation(Attempt):
             reasoning_switches=parsing.switches if parsing and parsing.reasons else None,
             made=made,
             lora=self.lora,
+            images=self.images,
         )
 
     async def _watch_queue(self, stream: int, attempt: int, has_fallback: bool) -> None:
-        """Until the first token. Serve would keep the call waiting for as long as the model has no replica free."""
-        config = self.config
-        limit_s = min(config.first_token_s, config.queue_timeout_s) if has_fallback else config.queue_timeout_s
-        deadline, error, reason = time.monotonic() + limit_s, None, None
-        while not error and (left := deadline - time.monotonic()) > 0:
-            await asyncio.sleep(min(left, _EAGER_WATCH_S if has_fallback else _PATIENT_WATCH_S))
-            with suppress(GatewayError):
-                replicas = (await self.replicas.read())[self.model.name]
-                reason = None if replicas.ready else self.model.absence(replicas)
-                # A model that scales needs the waiting call, which is what brings it a node.
-                is_hopeless = self.model.shortfall(replicas) and not (replicas.scales or attempt)
-                if reason and (has_fallback or is_hopeless):
-                    self.model.wake()
-                    error = unavailable(reason, "model_unavailable")
-        message = f"The request waited {limit_s:g} s for its first token. {reason or 'The model is overloaded.'}"
-        self.link.give_up(stream, error or GatewayError(message, 503, "timeout", None, _RETRY_AFTER_WAIT_S), attempt)
+        """Until the first token."""
+        self.link.give_up(stream, await self.patience.runs_out(has_fallback, is_resumed=bool(attempt)), attempt)

@@ -17,6 +17,7 @@ from deployments.log import logger
 from gateway.errors import GatewayError, internal
 from gateway.protocols import PROTOCOLS
 from gateway.protocols.catalog import Style
+from gateway.routes import protocol_of
 
 MAX_BODY_BYTES = 32 << 20
 _EVENT_STREAM = b"text/event-stream; charset=utf-8"
@@ -109,5 +110,5 @@ class GenerationRoute:
             response = json_response(await answer.whole())
             response.raw_headers += _encoded(answer.headers)
         except Exception as error:
-            response = refusal(error, request, self._kind)
+            response = refusal(error, request, protocol_of(self._kind))
         await response(scope, receive, send)

@@ -1,9 +1,11 @@
 """A model as the ingress knows it: its tokenizer, its deployment, and what its engine has said."""
 
 import asyncio
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
+from msgspec import msgpack
 from ray.exceptions import RayActorError
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 
@@ -16,46 +18,35 @@ from deployments.log import logger
 from deployments.tasks import spawn
 from gateway.errors import ConfigError, GatewayError, unavailable
 from gateway.formats.families import format_of
+from gateway.pooling.inputs import InputBuilder
 from gateway.preprocess.limits import ModelFacts
 from gateway.preprocess.output import OutputPlanner
 from gateway.preprocess.prompts import PromptBuilder
-from gateway.routing.trail import Trail
-from gateway.tokenizer import fingerprint, tokenizer_of
+from gateway.routing.trail import NO_TRAIL, Trail
+from gateway.tokenizer import Tokenizer, fingerprint, tokenizer_of
 
 # Serve's gRPC calls take 4 MiB. Larger jobs go as actor calls, through the object store.
 _MAX_GRPC_BYTES = 3 << 20
 _FACTS_WAIT_S = 10
 
 
-class LocalModel:
+class LocalModel(ABC):
+    prompts: PromptBuilder
+
     def __init__(self, plan: EnginePlan, handle: Any) -> None:
         self.name = plan.model.name
         self.spec = plan.model
-        self.suspects = Suspects()
         self._plan = plan
         self._handle = handle
         try:
-            self._load(plan.chat_template)
+            self._load(tokenizer_of(self.spec))
         except (OSError, ValueError) as error:
             raise ConfigError(f"model '{self.name}': {error}") from None
         self.last_facts: ModelFacts | None = None
         self._asking: asyncio.Task[None] | None = None
 
-    def _load(self, chat_template: str | None) -> None:
-        from gateway.formats.vllm_grammars import compile_problem
-
-        tokenizer = tokenizer_of(self.spec)
-        self._format = format_of(self.spec, tokenizer, chat_template)
-        logger.info("Model '%s' has %s.", self.name, self._format)
-        self.prompts = PromptBuilder(tokenizer, chat_template, self._format.load_renderer(self.spec))
-        parsers = self._format.load_parsers(tokenizer)
-        # Another backend takes other grammars, and the replica's own check must do.
-        is_xgrammar = "xgrammar" in str(self.spec.engine.get("structured_outputs_config", "xgrammar"))
-        self.output = OutputPlanner(self.prompts, parsers, compile_problem if is_xgrammar else None)
-
-    def for_adapter(self) -> AdapterModel:
-        tokenizer = self.prompts.tokenizer
-        return AdapterModel(tokenizer.backend_tokenizer.to_str(), fingerprint(tokenizer), self.spec, self._format)
+    @abstractmethod
+    def _load(self, tokenizer: Tokenizer) -> None: ...
 
     def known_facts(self) -> ModelFacts | None:
         """Asks in the background on first use, so that a model scaled to zero is not woken sooner."""
@@ -68,9 +59,9 @@ class LocalModel:
         if self._asking is None or self._asking.done():
             self._asking = spawn(self._ask_facts(), detached=True)
 
-    async def facts(self) -> ModelFacts:
+    async def facts(self, wait_s: float | None = _FACTS_WAIT_S) -> ModelFacts:
         if self.known_facts() is None and self._asking:
-            await asyncio.wait([self._asking], timeout=_FACTS_WAIT_S)
+            await asyncio.wait([self._asking], timeout=wait_s)
         if self.last_facts is None:
             raise unavailable(f"The model '{self.name}' has no replica free to describe it.", "model_unavailable")
         return self.last_facts
@@ -82,19 +73,29 @@ class LocalModel:
         cause = f": {shortfall}" if (shortfall := self.shortfall(replicas)) else ""
         return f"The model '{self.name}' has no ready replica{cause}."
 
-    async def generate(self, job: bytes, trail: Trail) -> Fault | None:
-        handle = self._handle.options(_by_reference=True) if len(job) > _MAX_GRPC_BYTES else self._handle
+    async def call(self, method: str, work: Any, trail: Trail = NO_TRAIL) -> Any:
+        """What the replica's method returns, or a Fault."""
+        encoded = msgpack.encode(work)
+        handle = self._handle.options(_by_reference=True) if len(encoded) > _MAX_GRPC_BYTES else self._handle
         response = None
         try:
-            response = handle.generate.remote(job, trail=trail)
-            fault: Fault | None = await response
+            response = getattr(handle, method).remote(encoded, trail=trail)
+            return await response
         except asyncio.CancelledError:
             if response is not None:
                 response.cancel()
             raise
         except Exception as error:
             return Fault.of(self._blame(error))
-        return fault
+
+    async def ask(self, method: str, work: Any, failovers: int) -> Any:
+        """For a call that may be repeated whole."""
+        for _ in range(failovers + 1):
+            if not isinstance(result := await self.call(method, work), Fault):
+                return result
+            if result.code != "replica_lost":
+                break
+        raise result.error()
 
     async def _ask_facts(self) -> None:
         try:
@@ -114,7 +115,35 @@ class LocalModel:
         return unavailable("The model's replica was lost.", "replica_lost")
 
 
+class GenerativeModel(LocalModel):
+    def _load(self, tokenizer: Tokenizer) -> None:
+        from gateway.formats.vllm_grammars import compile_problem
+
+        self.suspects = Suspects()
+        self._format = format_of(self.spec, tokenizer, self._plan.chat_template)
+        logger.info("Model '%s' has %s.", self.name, self._format)
+        self.prompts = PromptBuilder(tokenizer, self._plan.chat_template, self._format.load_renderer(self.spec))
+        parsers = self._format.load_parsers(tokenizer)
+        # Another backend takes other grammars, and the replica's own check must do.
+        is_xgrammar = "xgrammar" in str(self.spec.engine.get("structured_outputs_config", "xgrammar"))
+        self.output = OutputPlanner(self.prompts, parsers, compile_problem if is_xgrammar else None)
+
+    def for_adapter(self) -> AdapterModel:
+        tokenizer = self.prompts.tokenizer
+        return AdapterModel(tokenizer.backend_tokenizer.to_str(), fingerprint(tokenizer), self.spec, self._format)
+
+
+class PoolingModel(LocalModel):
+    def _load(self, tokenizer: Tokenizer) -> None:
+        self.prompts = PromptBuilder(tokenizer)
+        self.inputs = InputBuilder(tokenizer, takes_pairs=self.spec.task == "rerank")
+
+
+def local_model(plan: EnginePlan, handle: Any) -> GenerativeModel | PoolingModel:
+    return GenerativeModel(plan, handle) if plan.model.task == "generate" else PoolingModel(plan, handle)
+
+
 @dataclass(frozen=True)
 class LoraModel:
-    base: LocalModel
+    base: GenerativeModel
     source: str

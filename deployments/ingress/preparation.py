@@ -3,38 +3,36 @@
 import asyncio
 import time
 import uuid
-from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 from msgspec import structs
 
 from deployments.ingress.adapter_keeper import AdapterKeeper
 from deployments.ingress.attempt import Attempt
 from deployments.ingress.generation import Generation
-from deployments.ingress.local_model import LocalModel, LoraModel
+from deployments.ingress.images import load_images, with_images
+from deployments.ingress.local_model import GenerativeModel, LocalModel, LoraModel, PoolingModel
+from deployments.ingress.patience import Patience
+from deployments.ingress.pooling import Pooling
 from deployments.ingress.relaying import Relaying
 from deployments.ingress.replicas import ReplicaCounts
 from deployments.ingress.stored_responses import StoredResponses
+from deployments.ingress.threads import compute
 from deployments.ingress.upstream import Upstream
 from gateway.config import LiveConfig
-from gateway.conversation import Conversation, Opened, ReplyPlan, plan_reply
+from gateway.conversation import Conversation, Infill, Opened, Prompt, ReplyPlan, plan_reply
 from gateway.errors import GatewayError
-from gateway.preprocess.limits import check_fit
+from gateway.pooling.routes import POOLING_ROUTES
+from gateway.preprocess.limits import check_fit, check_image_count
 from gateway.protocols import PROTOCOLS
 from gateway.relay.outgoing import Incoming
+from gateway.routes import TASKS, protocol_of, wrong_route
 from gateway.routing.trail import trail_of
 from gateway.sse.payloads import Json, load
 
-Model = LocalModel | LoraModel | Upstream
-Result = TypeVar("Result")
-
-# Below this, the work is shorter than a hand-off to a thread.
-INLINE_BODY_BYTES = 2 << 10
-
-
-async def compute(is_small: bool, work: Callable[[], Result]) -> Result:
-    return work() if is_small else await asyncio.to_thread(work)
+Model = GenerativeModel | PoolingModel | LoraModel | Upstream
 
 
 @dataclass(slots=True)
@@ -48,20 +46,24 @@ class Preparation:
     stored: StoredResponses
     replicas: ReplicaCounts
 
-    async def attempt(self, model: Model, opened: Opened | None) -> Attempt:
-        if isinstance(model, LoraModel):
-            return await self._generation(model.base, model.source, opened)
-        if isinstance(model, LocalModel):
-            return await self._generation(model, None, opened)
-        return await self._relaying(model, opened)
+    async def attempt(self, asked: Model, opened: Opened | None) -> Attempt | Pooling:
+        model = self._fitting(asked)
+        if isinstance(model, Upstream):
+            return await self._relaying(model, opened)
+        if isinstance(model, PoolingModel):
+            read = POOLING_ROUTES[self.incoming.kind].read
+            batch = await compute(self.is_small, lambda: read(self.incoming.fields))
+            return Pooling(self._bare_plan(None), model, batch, self.is_small, self._patience(model))
+        return await self._generation(model, asked.source if isinstance(asked, LoraModel) else None, opened)
 
     async def count_tokens(self, asked: Model) -> Any:
-        model = asked.base if isinstance(asked, LoraModel) else asked
+        model = self._fitting(asked)
         request, is_small = await self._request(model)
-        if isinstance(model, LocalModel):
+        if not isinstance(model, Upstream):
+            assert isinstance(model, GenerativeModel), "only their routes count"
             conversation = await compute(is_small, lambda: self._read(model, request))
             (prompt,) = await compute(is_small, lambda: model.prompts.build(conversation.input))
-            return PROTOCOLS[self.incoming.kind].count_body(len(prompt.token_ids))
+            return PROTOCOLS[self.incoming.kind].count_body(len(await with_images(prompt, model, self.config)))
         outgoing, relay = model.endpoint.prepare_count(self._as_relayed(model, request), self._bare_plan(None))
         attempt = Relaying(relay.reply, await self.adapter.link(), self.config, None, model, outgoing, relay)
         async with attempt.running(heartbeats=False, quiet_s=0, has_fallback=False) as inbox:
@@ -70,32 +72,50 @@ class Preparation:
             raise inbox.error
         return load(data)
 
-    async def _generation(self, model: LocalModel, lora: str | None, opened: Opened | None) -> Generation:
-        if (protocol := self.incoming.kind) not in PROTOCOLS:
-            message = f"The model '{self.alias}' is local, and this route serves only relayed models."
-            raise GatewayError(message, 400, "unsupported_route", "model")
+    def _fitting(self, asked: Model) -> GenerativeModel | PoolingModel | Upstream:
+        model = asked.base if isinstance(asked, LoraModel) else asked
+        if not isinstance(model, Upstream) and model.spec.task != TASKS.get(self.incoming.kind):
+            raise wrong_route(self.alias, model.spec.task)
+        return model
+
+    async def _generation(self, model: GenerativeModel, lora: str | None, opened: Opened | None) -> Generation:
+        protocol = self.incoming.kind
         request, is_small = await self._request(model)
         save = await self.stored.saving(request) if protocol == "responses" else None
         conversation = await compute(is_small, lambda: self._read(model, request))
-        # The replica checks again. Checking here too refuses a request before it queues.
-        facts, param = model.known_facts(), PROTOCOLS[protocol].input_param
-        if facts:
-            model.prompts.check_length(conversation.input, facts.window, param)
-        prompts = await compute(is_small, lambda: model.prompts.build(conversation.input))
+        prompts = await self._prompts(model, conversation, is_small)
         token_ids = [prompt.token_ids for prompt in prompts]
-        if facts:
-            check_fit(token_ids, conversation.sampling, facts, param)
+        images = await load_images(prompts[0].images, self.config.images)
         parsing = await compute(is_small, lambda: model.output.parsing(conversation, token_ids[0]))
         constraint = None
         if model.output.may_constrain(conversation):
             constraint = await asyncio.to_thread(model.output.constraint, conversation)
         plan = plan_reply(protocol, conversation, prompts, parsing, uuid.uuid4().hex, time.time())
-        plan = structs.replace(plan, opened=opened)
+        plan = structs.replace(plan, opened=opened, window=model.last_facts.window if model.last_facts else None)
         trail = await compute(is_small, lambda: trail_of(conversation, token_ids[0], lora))
-        link = await self.adapter.link()
+        link, patience = await self.adapter.link(), self._patience(model)
         return Generation(
-            plan, link, self.config, save, model, lora, conversation, token_ids, constraint, trail, self.replicas
+            plan, link, self.config, save, model, lora, conversation, token_ids, constraint, trail, images, patience
         )
+
+    async def _prompts(self, model: GenerativeModel, conversation: Conversation, is_small: bool) -> list[Prompt]:
+        """The replica checks their fit again. Checking here too refuses a request before it queues."""
+        source, param = conversation.input, PROTOCOLS[self.incoming.kind].input_param
+        if isinstance(source, Infill) and source.may_cut:
+            with suppress(GatewayError):
+                await model.facts()
+        if (facts := model.known_facts()) is None:
+            return await compute(is_small, lambda: model.prompts.build(source))
+        model.prompts.check_length(source, facts.window, param)
+        room = facts.window - min(conversation.sampling.max_tokens or facts.window, facts.window // 4)
+        prompts = await compute(is_small, lambda: model.prompts.build(source, room))
+        check_fit([prompt.token_ids for prompt in prompts], conversation.sampling, facts, param)
+        if images := prompts[0].images:
+            check_image_count(len(images), facts, images[-1].param)
+        return prompts
+
+    def _patience(self, model: LocalModel) -> Patience:
+        return Patience(model, self.replicas, self.config)
 
     async def _relaying(self, upstream: Upstream, opened: Opened | None) -> Relaying:
         request, is_small = await self._request(upstream)
@@ -127,12 +147,17 @@ class Preparation:
             request = {name: value for name, value in request.items() if name != "previous_response_id"}
         return replace(self.incoming, fields=request)
 
-    def _read(self, model: LocalModel, request: Json) -> Conversation:
+    def _read(self, model: GenerativeModel, request: Json) -> Conversation:
         conversation = PROTOCOLS[self.incoming.kind].read(request)
         model.output.check_tools(conversation)
+        if isinstance(conversation.input, Infill) and (infill := model.prompts.infill):
+            ends = [
+                *(conversation.sampling.stop_token_ids or ()),
+                *infill.end_ids * (not conversation.sampling.ignore_eos),
+            ]
+            return structs.replace(conversation, sampling=structs.replace(conversation.sampling, stop_token_ids=ends))
         return conversation
 
     def _bare_plan(self, opened: Opened | None) -> ReplyPlan:
-        # The routes that only upstreams serve have Chat's errors and heartbeat.
-        protocol = self.incoming.kind if self.incoming.kind in PROTOCOLS else "chat"
+        protocol = protocol_of(self.incoming.kind)
         return ReplyPlan(protocol, uuid.uuid4().hex, int(time.time()), self.alias, [0], opened=opened)

@@ -14,7 +14,7 @@ from deployments.ingress.service import Service
 from gateway.errors import GatewayError, unsupported
 from gateway.protocols import PROTOCOLS
 from gateway.protocols.responses.items import no_compaction
-from gateway.relay.outgoing import RELAY_ONLY_ROUTES
+from gateway.routes import MODEL_ROUTES
 
 # Codex tries a WebSocket first. This status alone sends it straight on to POST.
 _NO_WEBSOCKET = GatewayError("Responses are not served over WebSocket. POST to this path.", 426, "upgrade_required")
@@ -32,12 +32,10 @@ def _generation_routes(service: Service) -> Iterator[Route]:
         return await service.count_tokens(protocol, await read_body(request), request.path_params, request.headers)
 
     for name, protocol in PROTOCOLS.items():
-        for path, implied in protocol.routes.items():
-            yield Route(path, GenerationRoute(service, name, implied), methods=["POST"])
         for path in protocol.count_paths:
             yield route("POST", path, partial(count, name), name)
-    for path, kind in RELAY_ONLY_ROUTES.items():
-        yield Route(path, GenerationRoute(service, kind, {}), methods=["POST"])
+    for path, (kind, implied) in MODEL_ROUTES.items():
+        yield Route(path, GenerationRoute(service, kind, implied), methods=["POST"])
 
 
 def _stored_routes(service: Service) -> list[Route]:

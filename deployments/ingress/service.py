@@ -6,13 +6,16 @@ from typing import Any
 
 from deployments.ingress.adapter_keeper import AdapterKeeper
 from deployments.ingress.answer import Answer
-from deployments.ingress.local_model import LocalModel, LoraModel
-from deployments.ingress.preparation import INLINE_BODY_BYTES, Model, Preparation, compute
+from deployments.ingress.images import with_images
+from deployments.ingress.local_model import GenerativeModel, LocalModel, LoraModel, PoolingModel
+from deployments.ingress.preparation import Model, Preparation
 from deployments.ingress.replicas import ReplicaCounts
 from deployments.ingress.stored_responses import StoredResponses
+from deployments.ingress.threads import INLINE_BODY_BYTES, compute
 from deployments.ingress.upstream import Upstreams
 from deployments.log import logger
 from gateway.config import LiveConfig, read_live_config
+from gateway.conversation import Prompt
 from gateway.errors import ConfigError, GatewayError
 from gateway.names import ModelNames
 from gateway.protocols import catalog, tokens
@@ -20,6 +23,7 @@ from gateway.protocols.fields import ModelName
 from gateway.protocols.wire import WireModel, parse_body
 from gateway.relay.form import Form, is_form
 from gateway.relay.outgoing import Incoming
+from gateway.routes import TASKS
 
 Json = dict[str, Any]
 
@@ -29,9 +33,10 @@ class _Named(WireModel):
 
 
 class Service:
-    def __init__(self, models: list[LocalModel], app_name: str, fast_path: bool) -> None:
+    def __init__(self, models: list[GenerativeModel | PoolingModel], app_name: str, fast_path: bool) -> None:
         self._models = {model.name: model for model in models}
-        self.adapter = AdapterKeeper({model.name: model.for_adapter() for model in models})
+        self._generative = {model.name: model for model in models if isinstance(model, GenerativeModel)}
+        self.adapter = AdapterKeeper({name: model.for_adapter() for name, model in self._generative.items()})
         self._replicas = ReplicaCounts(app_name)
         self.stored = StoredResponses(self._replicas)
         self._upstreams = Upstreams()
@@ -55,7 +60,7 @@ class Service:
             logger.error("Keeping the last good config, since the new one is bad: %s", error)
             return
         self._config = config
-        loras = {name: LoraModel(self._models[each.model], each.source) for name, each in config.adapters.items()}
+        loras = {name: LoraModel(self._generative[each.model], each.source) for name, each in config.adapters.items()}
         self._served = {**self._models, **loras, **self._upstreams.named}
         self._names = ModelNames(self._served, config.aliases)
         self.stored.configure(config.store)
@@ -78,12 +83,12 @@ class Service:
         return await preparation.count_tokens(models[0])
 
     async def tokenize(self, body: bytes) -> Json:
-        def work() -> Json:
-            request = parse_body(body)
-            (prompt,) = self._model_of(request).prompts.build(tokens.read_tokenize(request))
-            return tokens.tokenize_body(prompt.token_ids)
+        def work() -> tuple[Prompt, LocalModel]:
+            model = self._model_of(request := parse_body(body))
+            return model.prompts.build(tokens.read_tokenize(request))[0], model
 
-        return await compute(len(body) <= INLINE_BODY_BYTES, work)
+        prompt, model = await compute(len(body) <= INLINE_BODY_BYTES, work)
+        return tokens.tokenize_body(await with_images(prompt, model, self._config))
 
     async def detokenize(self, body: bytes) -> Json:
         def work() -> Json:
@@ -98,7 +103,7 @@ class Service:
 
     def model(self, name: str, style: catalog.Style = "openai") -> Json:
         local = self._base_of(name)
-        return catalog.model_body(style, name, self._started_at, local.last_facts if local else None)
+        return catalog.model_body(style, name, self._started_at, *(local.last_facts, local.spec.task) if local else ())
 
     async def props(self, name: str | None) -> Json:
         name = name or self._names.first()
@@ -106,7 +111,9 @@ class Service:
         facts = await model.facts()
         replicas = (await self._replicas.read())[model.name]
         template = model.prompts.template
-        return catalog.props_body(name, facts, replicas.ready, template.source if template else "")
+        return catalog.props_body(
+            name, facts, replicas.ready, *(template.source, template.shows_images) if template else ()
+        )
 
     async def health(self) -> Json:
         counts = await self._replicas.read()
@@ -131,6 +138,8 @@ class Service:
         content_type = headers.get("content-type", "") if kind == "image_edits" else ""
         form = Form(body, content_type) if is_form(content_type) else None
         fields = (form.fields if form else parse_body(body)) | implied
+        if kind in ("infill", "rerank") and not str(fields.get("model") or "").strip():
+            fields["model"] = self._default_for(kind)
         alias = _Named.read(fields).model
         name = self._names.resolve(alias)
         models = [self._served[each] for each in [name, *self._config.fallbacks.get(name, ())]]
@@ -145,6 +154,11 @@ class Service:
             replicas=self._replicas,
         )
         return preparation, models
+
+    def _default_for(self, kind: str) -> str | None:
+        """llama.cpp's clients, and Cohere's first, name no model."""
+        fitting = [model for model in self._models.values() if model.spec.task == TASKS[kind]]
+        return max(fitting, key=lambda model: bool(model.prompts.infill)).name if fitting else None
 
     def _base_of(self, name: str) -> LocalModel | None:
         model = self._served[self._names.resolve(name)]

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from gateway.conversation import Constraint, ReplyPlan, Sampling
+from gateway.conversation import Constraint, Image, ReplyPlan, Sampling
 from gateway.errors import GatewayError
 from gateway.events import EngineChunk
 from gateway.relay.plan import RelayPlan
@@ -62,6 +62,7 @@ class Job(_Plain):
     reasoning_switches: dict[str, Any] | None = None  # given if the constraint must wait for the reasoning's end
     made: list[list[int] | None] | None = None  # by earlier attempts, for each choice; None for one that has finished
     lora: str | None = None  # its source
+    images: list[Image] = []  # of the only prompt
 
 
 # Replica to adapter
@@ -82,6 +83,7 @@ class Entry(_Plain):
     offset: int  # how many tokens of this choice came before
     chunk: EngineChunk | None
     fault: Fault | None = None
+    prompt_length: int = 0  # with its images
 
 
 Step = list[Entry]

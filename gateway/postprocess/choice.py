@@ -4,7 +4,7 @@ import codecs
 
 from gateway.conversation import Prompt, ReplyPlan
 from gateway.events import EngineChunk, Event, Finish, Logprob, Start, Text, TokenScore
-from gateway.postprocess.stops import StopScanner
+from gateway.postprocess.stops import IndentScanner, StopScanner
 from gateway.postprocess.vocabulary import Vocabulary
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
@@ -22,6 +22,8 @@ class ChoiceDecoder:
         self._hidden_ids = vocabulary.special_ids if delivery.skip_special_tokens else frozenset()
         self._utf8 = _Utf8Decoder("replace")
         self._stops = StopScanner(delivery.stop, delivery.include_stop) if delivery.stop else None
+        if delivery.min_indent:
+            self._stops = IndentScanner(delivery.stop, delivery.min_indent)
         self._started = False
         self._decoded_length = 0
         self._released_length = 0

@@ -50,6 +50,10 @@ class Reply:
         self.done = not self._unfinished
         return wire
 
+    def expand_prompt(self, length: int) -> None:
+        """The prompt's length with its images, which only the engine knows. The writer shares the plan."""
+        self._plan.prompt_lengths[0] = length
+
     def fail(self, error: GatewayError) -> list[bytes]:
         if self.done:
             return []

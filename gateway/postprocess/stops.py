@@ -1,5 +1,9 @@
 """Finds stop strings in text that arrives in pieces."""
 
+import re
+
+_OPEN_INDENT = re.compile(r"\n[ \t]*\Z")
+
 
 class StopScanner:
     """Releases text as soon as it cannot be the start of a stop string."""
@@ -17,7 +21,7 @@ class StopScanner:
             end, start, self.matched = match
             self._held = ""
             return text[: end if self._include_stop else start]
-        cut = min(_open_match(text, stop) for stop in self._stops)
+        cut = min(_open_match(text, stop) for stop in self._stops) if self._stops else len(text)
         self._held = text[cut:]
         return text[:cut]
 
@@ -33,6 +37,31 @@ class StopScanner:
             if (start := text.find(stop, max(0, len(self._held) - len(stop) + 1))) >= 0
         )
         return min(matches, default=None)
+
+
+class IndentScanner(StopScanner):
+    """Also stops ahead of a line that is indented less, since it would leave the block that is being completed."""
+
+    def __init__(self, stops: list[str], min_indent: int) -> None:
+        super().__init__(stops)
+        self._outdent = re.compile(rf"\n[ \t]{{0,{min_indent - 1}}}\S")
+        self._indent = ""
+
+    def push(self, piece: str, may_stop: bool = True) -> str:
+        text = self._indent + piece
+        outdent = self._outdent.search(text)
+        cut = found.start() if (found := outdent or _OPEN_INDENT.search(text)) else len(text)
+        self._indent = "" if outdent else text[cut:]
+        released = super().push(text[:cut], may_stop)
+        if self.matched:
+            self._indent = ""
+        elif outdent:
+            self.matched = outdent[0]
+        return released
+
+    def flush(self) -> str:
+        indent, self._indent = self._indent, ""
+        return super().push(indent) + super().flush()
 
 
 def _open_match(text: str, stop: str) -> int:

@@ -6,10 +6,11 @@ Each change looks only at a message and those before it, so a longer history kee
 import hashlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import groupby
 
 from msgspec.structs import replace
 
-from gateway.conversation import Message, ToolCall
+from gateway.conversation import Image, Message, Piece, ToolCall
 
 _INSTRUCTIONS = ("system", "developer")
 
@@ -27,10 +28,11 @@ class Abilities:
     parallel_calls: bool
     text_beside_calls: bool
     user_after_tool: bool
+    result_images: bool
 
 
-def find_abilities(render: Callable[[list[Message]], str]) -> Abilities:
-    """`render` gives "" for a history that is refused."""
+def find_abilities(render: Callable[[list[Message]], str], shows_image: Callable[[list[Message]], bool]) -> Abilities:
+    """`render` gives "" for a history that is refused. `shows_image` tries one in the last message."""
 
     def shows(*messages: Message) -> bool:
         prompt = render(list(messages))
@@ -58,12 +60,15 @@ def find_abilities(render: Callable[[list[Message]], str]) -> Abilities:
         parallel_calls=not has_calls or shows(*exchange("aaaaaaaaa", "bbbbbbbbb")),
         text_beside_calls=not has_calls or bool(render(exchange("aaaaaaaaa", text="probef"))),
         user_after_tool=not has_calls or shows(*exchange("aaaaaaaaa"), other_user),
+        result_images=shows_image(exchange("aaaaaaaaa")),
     )
 
 
 def reshape(messages: list[Message], can: Abilities) -> list[Message]:
     shaped: list[Message] = []
-    joined: dict[int, list[str]] = {}
+    joined: dict[int, list[Piece]] = {}
+    if not can.result_images:
+        messages = with_images_behind_results(messages)
     for message in _one_call_a_turn(messages) if not can.parallel_calls else messages:
         is_opening = not shaped or shaped[-1].role in _INSTRUCTIONS
         if message.role in _INSTRUCTIONS and not (can.system and (is_opening or can.late_system)):
@@ -74,15 +79,28 @@ def reshape(messages: list[Message], can: Abilities) -> list[Message]:
             shaped.append(Message("user", ""))
         if shaped and _must_join(shaped[-1], message, can):
             last = shaped[-1]
-            joined.setdefault(len(shaped) - 1, [last.text]).append(message.text)
+            joined.setdefault(len(shaped) - 1, [*last.pieces]).extend(message.pieces)
             shaped[-1] = replace(last, reasoning=last.reasoning or message.reasoning, tool_calls=message.tool_calls)
         else:
             shaped.append(message)
-    for place, texts in joined.items():
-        shaped[place] = replace(shaped[place], text="\n\n".join(filter(None, texts)))
+    for place, pieces in joined.items():
+        whole = Message.of("user", filter(None, pieces), "\n\n")
+        shaped[place] = replace(shaped[place], text=whole.text, mixed=whole.mixed)
     if not can.text_beside_calls:
         return [replace(message, text="") if message.tool_calls else message for message in shaped]
     return shaped
+
+
+def with_images_behind_results(messages: list[Message]) -> list[Message]:
+    """The images of each run of tool results move to a user's message that follows it."""
+    moved: list[Message] = []
+    for are_results, run in groupby(messages, lambda message: message.role == "tool"):
+        images: list[Image] = []
+        for message in run:
+            images += message.images * are_results
+            moved.append(replace(message, mixed=()) if are_results else message)
+        moved += [Message.of("user", images)] * bool(images)
+    return moved
 
 
 def _must_join(last: Message, message: Message, can: Abilities) -> bool:

@@ -16,6 +16,8 @@ class ModelFacts(Struct, frozen=True):
     vocab_size: int
     slots: int
     sampling_defaults: dict[str, Any] = {}
+    max_images: int = 0  # in one prompt
+    lowercases: bool = False  # its input, as a sentence-transformers config may ask
 
 
 def check_token_ids(token_ids: Collection[int], vocab_size: int, param: str) -> None:
@@ -30,6 +32,17 @@ def too_long(window: int, length: str, param: str) -> GatewayError:
         f"The prompt has {length} tokens, which leaves no room for a reply."
     )
     return GatewayError(message, 400, "context_length_exceeded", param)
+
+
+def text_only(param: str) -> GatewayError:
+    return GatewayError(f"This model reads only text, and '{param}' is an image.", 400, "unsupported_parameter", param)
+
+
+def check_image_count(count: int, facts: ModelFacts, param: str) -> None:
+    if count and not facts.max_images:
+        raise text_only(param)
+    if count > facts.max_images:
+        raise invalid(param, f"the request has {count} images, and this model takes {facts.max_images}")
 
 
 def check_fit(prompts: list[list[int]], sampling: Sampling, facts: ModelFacts, param: str) -> None:

@@ -25,6 +25,16 @@ def _secret() -> str:
     return f"{secrets.randbelow(10**30):030}"
 
 
+def blind_copy(backend: Any, marker_ids: Collection[int]) -> Any:
+    """A tokenizer that reads these added tokens as text, and neither pads nor truncates."""
+    definition = orjson.loads(backend.to_str()) | {"truncation": None, "padding": None}
+    for token in definition["added_tokens"]:
+        token["special"] = token["id"] in marker_ids
+    blind = tokenizers.Tokenizer.from_buffer(orjson.dumps(definition))
+    blind.encode_special_tokens = True
+    return blind
+
+
 class MarkerGuard:
     def __init__(self, tokenizer: Tokenizer, plain_prompt: str) -> None:
         """`plain_prompt` is a rendered chat. It reveals turn markers that the tokenizer does not call special."""
@@ -45,7 +55,7 @@ class MarkerGuard:
             token.normalized for token in self._markers.values()
         )
         self._stand_in = _secret()
-        self._blind = self._blind_copy(backend, self._markers.keys())
+        self._blind = blind_copy(backend, self._markers.keys())
         self._real_ids = self._add_stand_ins(tokenizer.unk_token_id)
 
     def mask(self, value: Any, from_model: bool = False) -> Any:
@@ -80,15 +90,6 @@ class MarkerGuard:
 
     def _stand_in_for(self, token_id: int) -> str:
         return f"<{self._stand_in}{token_id}>"
-
-    @staticmethod
-    def _blind_copy(backend: Any, marker_ids: Collection[int]) -> Any:
-        definition = orjson.loads(backend.to_str()) | {"truncation": None, "padding": None}
-        for token in definition["added_tokens"]:
-            token["special"] = token["id"] in marker_ids
-        blind = tokenizers.Tokenizer.from_buffer(orjson.dumps(definition))
-        blind.encode_special_tokens = True
-        return blind
 
     def _add_stand_ins(self, unknown_id: int | None) -> dict[int, list[int]]:
         stand_ins = {

@@ -2,9 +2,12 @@
 
 from typing import Any
 
-from gateway.conversation import Dialogue, Message, Tool, ToolCall, arguments_object
+from msgspec.structs import replace
+
+from gateway.conversation import Dialogue, Image, Message, Tool, ToolCall, arguments_object
 from gateway.errors import GatewayError, invalid
 from gateway.preprocess.history import find_abilities, reshape
+from gateway.preprocess.limits import text_only
 from gateway.preprocess.markers import MarkerGuard
 from gateway.preprocess.renderer import Ending, Json, Refused, Renderer
 from gateway.tokenizer import Tokenizer
@@ -29,19 +32,24 @@ class ChatTemplate:
                 break
         self.guard = MarkerGuard(tokenizer, plain.replace(_PROBE, ""))
         self.shows_tools = _PROBE_TOOL.name in self._probe(chat, [_PROBE_TOOL])
-        self._abilities = find_abilities(self._probe)
+        self._abilities = find_abilities(self._probe, self._shows_image)
+        self.shows_images = not renderer.makes_ids and self._shows_image(chat)
 
-    def render(self, dialogue: Dialogue) -> str | list[int]:
-        """The prompt: ids, or text with the caller's control tokens still masked."""
+    def render(self, dialogue: Dialogue) -> tuple[str | list[int], list[Image]]:
+        """The prompt, as ids or as text with the caller's control tokens still masked, and its images."""
         if clash := self._renderer.reserved & dialogue.template_kwargs.keys():
             raise invalid("chat_template_kwargs", f"'{min(clash)}' is not the caller's to set")
-        messages = [self._message(message) for message in reshape(dialogue.messages, self._abilities)]
+        shaped = reshape(dialogue.messages, self._abilities)
+        images = [image for message in shaped for image in message.images]
+        if images and not self.shows_images:
+            raise text_only(images[0].param)
+        messages = [self._message(message) for message in shaped]
         tools, variables = [_tool(tool) for tool in dialogue.tools], dialogue.template_kwargs
         try:
             if not self._renderer.makes_ids:
                 messages = [self.guard.mask(each, from_model=each["role"] == "assistant") for each in messages]
                 tools, variables = self.guard.mask(tools), self.guard.mask(variables)
-            return self._renderer.render(messages, tools, dialogue.ending, variables)
+            return self._renderer.render(messages, tools, dialogue.ending, variables), images
         except Refused as error:
             raise _refusal(self.guard.unmask(str(error))) from None
         except _TEMPLATE_FAULTS as error:
@@ -57,6 +65,16 @@ class ChatTemplate:
             return ""
         return prompt if isinstance(prompt, str) else str(self._tokenizer.decode(prompt))
 
+    def _shows_image(self, messages: list[Message]) -> bool:
+        """A template that knows images writes a token of the model's for each."""
+        *before, last = messages
+        plain, pictured = (
+            self._tokenizer.encode(self._probe([*before, replace(last, mixed=(*images, last.text))]))
+            for images in ([], [Image("")])
+        )
+        added = self._tokenizer.added_tokens_decoder.keys()
+        return bool(plain) and sum(each in added for each in pictured) > sum(each in added for each in plain)
+
     def _message(self, message: Message) -> Json:
         role = "system" if message.role == "developer" and not self._knows_developer else message.role
         optional = {
@@ -64,7 +82,12 @@ class ChatTemplate:
             "tool_calls": [_call(call) for call in message.tool_calls],
             "tool_call_id": message.tool_call_id,
         } | dict.fromkeys(_REASONING_KEYS, message.reasoning)
-        content = [{"type": "text", "text": message.text}] if self._wants_parts else message.text
+        content: str | list[Json] = message.text
+        if self._wants_parts or message.mixed:
+            content = [
+                {"type": "text", "text": piece} if isinstance(piece, str) else {"type": "image"}
+                for piece in message.pieces
+            ]
         return {"role": role, "content": content} | {key: value for key, value in optional.items() if value}
 
 

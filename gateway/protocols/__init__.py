@@ -1,5 +1,6 @@
 """The table of generation protocols. A new one is a module and a row here."""
 
+from gateway.protocols import infill
 from gateway.protocols.anthropic import reply as anthropic_reply
 from gateway.protocols.anthropic import request as anthropic_request
 from gateway.protocols.base import Protocol
@@ -9,8 +10,6 @@ from gateway.protocols.openai import chat, completions, errors
 from gateway.protocols.responses import body as responses_body
 from gateway.protocols.responses import request as responses_request
 from gateway.protocols.responses import stream as responses_stream
-
-_GEMINI_MODELS = ("/v1/models/{model:path}", "/v1beta/models/{model:path}")
 
 PROTOCOLS = {
     "chat": Protocol(
@@ -54,16 +53,25 @@ PROTOCOLS = {
         count_paths=("/v1/messages/count_tokens",),
     ),
     "gemini": Protocol(
-        routes={f"{model}:generateContent": {"stream": False} for model in _GEMINI_MODELS}
-        | {f"{model}:streamGenerateContent": {"stream": True, "alt": "json"} for model in _GEMINI_MODELS},
+        routes={f"{model}:generateContent": {"stream": False} for model in gemini_request.MODEL_PATHS}
+        | {f"{model}:streamGenerateContent": {"stream": True, "alt": "json"} for model in gemini_request.MODEL_PATHS},
         input_param="contents",
         read=gemini_request.read,
         stream_writer=gemini_reply.ContentStream,
         whole_body=gemini_reply.whole_body,
         error_body=gemini_reply.error_body,
         failure_event=gemini_reply.failure_event,
-        count_paths=tuple(f"{model}:countTokens" for model in _GEMINI_MODELS),
+        count_paths=tuple(f"{model}:countTokens" for model in gemini_request.MODEL_PATHS),
         count_body=lambda count: {"totalTokens": count},
         failure_pause_s=0.25,
+    ),
+    "infill": Protocol(
+        routes={"/infill": {}},
+        input_param="input_prefix",
+        read=infill.read,
+        stream_writer=infill.InfillWriter,
+        whole_body=None,
+        error_body=errors.error_body,
+        failure_event=infill.failure_event,
     ),
 }

@@ -18,7 +18,7 @@ class Protocol:
     input_param: str  # the field that an error about the prompt names
     read: Callable[[dict[str, Any]], Conversation]
     stream_writer: Callable[[ReplyPlan], Writer]
-    whole_body: Callable[[ReplyPlan, list[WholeChoice], Usage], Any]
+    whole_body: Callable[[ReplyPlan, list[WholeChoice], Usage], Any] | None  # None if the stream's writer does both
     error_body: Callable[[GatewayError], Any]
     # Ends a stream whose writer is lost, given the last bytes that the writer made.
     failure_event: Callable[[GatewayError, ReplyPlan, bytes], bytes]
@@ -30,13 +30,16 @@ class Protocol:
     failure_pause_s: float = 0  # for clients that see a failure only in a read of its own
 
     def writer(self, plan: ReplyPlan) -> Writer:
-        return self.stream_writer(plan) if plan.delivery.stream else _Fold(plan, self)
+        if plan.delivery.stream or self.whole_body is None:
+            return self.stream_writer(plan)
+        return _Fold(plan, self.whole_body, self.error_body)
 
 
 class _Fold(Writer):
-    def __init__(self, plan: ReplyPlan, protocol: Protocol) -> None:
+    def __init__(self, plan: ReplyPlan, whole_body: Callable[..., Any], error_body: Callable[..., Any]) -> None:
         super().__init__(plan)
-        self._protocol = protocol
+        self._whole_body = whole_body
+        self._error_body = error_body
         self._choices = [WholeChoice() for _ in range(plan.choices)]
 
     def _encode(self, event: Event) -> list[bytes]:
@@ -46,9 +49,9 @@ class _Fold(Writer):
             case Finish():
                 self._choices[event.choice].finish(event)
             case End():
-                return [orjson.dumps(self._protocol.whole_body(self._plan, self._choices, event.usage))]
+                return [orjson.dumps(self._whole_body(self._plan, self._choices, event.usage))]
             case Failure():
-                return [orjson.dumps(self._protocol.error_body(event.error))]
+                return [orjson.dumps(self._error_body(event.error))]
             case _:
                 self._choices[event.choice].add(event)
         return []

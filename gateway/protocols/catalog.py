@@ -7,9 +7,13 @@ from gateway.preprocess.limits import ModelFacts
 
 Json = dict[str, Any]
 Style = Literal["openai", "anthropic", "gemini"]
+_GEMINI_METHODS = {
+    "generate": ["generateContent", "streamGenerateContent", "countTokens"],
+    "embed": ["embedContent", "batchEmbedContents"],
+}
 
 
-def model_body(style: Style, name: str, created: int, facts: ModelFacts | None) -> Json:
+def model_body(style: Style, name: str, created: int, facts: ModelFacts | None = None, task: str = "generate") -> Json:
     window = facts.window if facts else None
     if style == "anthropic":
         created_at = datetime.fromtimestamp(created, UTC).isoformat()
@@ -17,7 +21,7 @@ def model_body(style: Style, name: str, created: int, facts: ModelFacts | None) 
         return head | {"max_input_tokens": window, "max_tokens": window}
     if style == "gemini":
         limits = {"inputTokenLimit": window, "outputTokenLimit": window} if window else {}
-        methods = ["generateContent", "streamGenerateContent", "countTokens"]
+        methods = _GEMINI_METHODS.get(task, [])
         return {"name": f"models/{name}", "displayName": name, "supportedGenerationMethods": methods, **limits}
     return {"id": name, "object": "model", "created": created, "owned_by": "raygate"}
 
@@ -29,11 +33,13 @@ def model_list_body(style: Style, models: list[Json]) -> Json:
     return {"models": models} if style == "gemini" else {"object": "list", "data": models}
 
 
-def props_body(name: str, facts: ModelFacts, replicas: int, chat_template: str) -> dict[str, Any]:
+def props_body(
+    name: str, facts: ModelFacts, replicas: int, chat_template: str = "", sees: bool = False
+) -> dict[str, Any]:
     return {
         "default_generation_settings": {"n_ctx": facts.window, "model": name},
         "total_slots": facts.slots * replicas,
         "model_alias": name,
         "chat_template": chat_template,
-        "modalities": {"vision": False, "audio": False},  # the readers take only text, whatever the model
+        "modalities": {"vision": sees and facts.max_images > 0, "audio": False},
     }

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, PlainValidator
 
 from gateway.conversation import Constraint, Sampling
 from gateway.errors import invalid, unsupported
@@ -25,11 +25,24 @@ def as_parts(content: Any) -> Any:
     return [{"text": part} if isinstance(part, str) else part for part in listed(content)]
 
 
+def _is_list_of(kind: type, value: Any) -> bool:
+    return isinstance(value, list) and set(map(type, value)) == {kind}
+
+
+def _as_batch(prompt: Any) -> Any:
+    if isinstance(prompt, str) or _is_list_of(int, prompt):
+        return [prompt]
+    if _is_list_of(str, prompt) or (_is_list_of(list, prompt) and all(_is_list_of(int, ids) for ids in prompt)):
+        return prompt
+    raise ValueError("it should be a string, a non-empty list of token ids, or a non-empty list of either")
+
+
 def _non_empty(stops: Any) -> Any:
     return [stop for stop in listed(stops) if stop != ""]
 
 
 ModelName = Annotated[str, Field(min_length=1, max_length=256)]
+Batch = Annotated[list[str] | list[list[int]], PlainValidator(_as_batch)]
 Count = Annotated[int, Field(ge=0, lt=2**63)]
 OutputLimit = Annotated[int, Field(ge=1, lt=2**63)]
 TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
@@ -44,8 +57,8 @@ def refuse_unsupported(body: dict[str, Any], harmless_values: Mapping[str, tuple
             raise unsupported(name)
 
 
-def only_text(param: str, kind: str) -> Exception:
-    return unsupported(param, f"Only text is read, not '{kind[:40]}'.")
+def unread_kind(param: str, kind: str) -> Exception:
+    return unsupported(param, f"Only text and images are read, not '{kind[:40]}'.")
 
 
 def schema_constraint(schema: dict[str, Any]) -> Constraint:

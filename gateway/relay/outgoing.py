@@ -31,7 +31,6 @@ _OPENAI_PATHS = {
     "images": "images/generations",
     "image_edits": "images/edits",
 }
-RELAY_ONLY_ROUTES = {f"/v1/{path}": kind for kind, path in _OPENAI_PATHS.items() if kind not in PROTOCOLS}
 _WRITERS: dict[str, Callable[[Conversation, Dialogue, Target], Json]] = {
     "chat": chat.write,
     "responses": responses.write,
@@ -45,7 +44,7 @@ _SECRET_PARAMETERS = ("key", "token", "secret", "sig", "code", "pass", "auth")
 
 @dataclass(frozen=True, slots=True)
 class Incoming:
-    kind: str  # a protocol's name, or a value of RELAY_ONLY_ROUTES
+    kind: str  # of one of MODEL_ROUTES
     fields: Json
     headers: Mapping[str, str] = field(default_factory=dict)
     form: Form | None = None
@@ -82,7 +81,8 @@ class Endpoint:
 
     def keeps(self, kind: str) -> bool:
         """Whether such a request goes up in its own protocol."""
-        return kind == self.protocol or (kind not in _WRITERS and self._config.protocol.startswith("openai-"))
+        is_plain = kind in _OPENAI_PATHS and kind not in _WRITERS
+        return kind == self.protocol or (is_plain and self._config.protocol.startswith("openai-"))
 
     def prepare(self, incoming: Incoming, reply: ReplyPlan, is_mixed: bool) -> tuple[Outgoing, RelayPlan]:
         """`reply` has the client's name for the model, and lacks all that the request's other fields decide."""

@@ -26,7 +26,8 @@ class Bulletin:
         self.running = 0
 
     def note(self, trail: Trail, now: float) -> None:
-        self._news.append((now, trail.preamble, trail.turns[-1]))
+        if trail.turns:
+            self._news.append((now, trail.preamble, trail.turns[-1]))
 
     def report(self, now: float) -> dict[str, Any]:
         while self._news and self._news[0][0] < now - _NEWS_S:
@@ -58,6 +59,8 @@ class Affinity:
 
     def choose(self, trail: Trail, replicas: Collection[str]) -> str:
         load, recent = self._load, self._recent
+        if not trail.turns:
+            return min(replicas, key=lambda each: (load[each], recent[each]))
         mean_load = sum(load[each] for each in replicas) / len(replicas)
         holder = next(filter(None, map(self._holders.get, reversed(trail.turns))), None)
         if holder and holder in replicas and load[holder] <= _STAY_FACTOR * mean_load + _STAY_SLACK:
@@ -79,7 +82,7 @@ class Affinity:
         self._load[replica] += 1
         fading = 1 - 1 / (_RECENT_REQUESTS * len(self._recent))
         self._recent = {each: count * fading + (each == replica) for each, count in self._recent.items()}
-        if trail:
+        if trail and trail.turns:
             self._holders[trail.turns[-1]] = replica
             if trail.preamble:
                 self._preambles[trail.preamble, replica] = True

@@ -20,6 +20,9 @@ class Trail(NamedTuple):
     turns: list[bytes]  # where each earlier request of the conversation ended, and last this one
 
 
+NO_TRAIL = Trail(None, [])  # of work that no cache helps
+
+
 def trail_of(conversation: Conversation, prompt: list[int], lora: str | None = None) -> Trail:
     so_far = blake2b(msgspec.json.encode([lora, conversation.cache_salt]), digest_size=8)
     preamble, turns = so_far.digest() if lora else None, []
@@ -32,6 +35,8 @@ def trail_of(conversation: Conversation, prompt: list[int], lora: str | None = N
             if message.role == "assistant" and place:
                 turns.append(so_far.digest())
             so_far.update(message.text.encode())  # not its reasoning, which clients drop
+            for image in message.images:
+                so_far.update(image.data or image.url.encode())
         turns.append(so_far.digest())
     else:
         for end in range(_RAW_BLOCK_TOKENS, max(len(prompt), _RAW_BLOCK_TOKENS) + 1, _RAW_BLOCK_TOKENS):

@@ -9,10 +9,15 @@ from ray import serve
 
 from tests.support.families import new_tokenizer
 from tests.support.families import template as family_template
-from tests.support.server import SERVE_YAML, Server, eventually, serve_config
+from tests.support.server import SERVE_YAML, Server, eventually, example_models, serve_config
 from tests.support.tiny_model import SMOL, write_tiny_model
 
 SECOND_END_TOKEN = 5091
+
+
+def with_infill(tokenizer):
+    tokenizer.add_tokens(["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|repo_name|>", "<|file_sep|>"])
+    return tokenizer
 
 
 @pytest.fixture(scope="package")
@@ -21,9 +26,10 @@ def server(tmp_path_factory):
     tiny = write_tiny_model(folder / "tiny", eos_token_id=[2, SECOND_END_TOKEN], do_sample=True, top_k=1)
     template = folder / "plain.jinja"
     template.write_text("{% for message in messages %}{{ message.content }}{% endfor %}")
-    thinker = write_tiny_model(folder / "thinker", new_tokenizer(family_template("qwen3_coder", "qwen3")))
-    new_tokenizer(family_template("hermes", "qwen3")).save_pretrained(folder / "agent")
+    thinker = write_tiny_model(folder / "thinker", with_infill(new_tokenizer(family_template("qwen3_coder", "qwen3"))))
+    with_infill(new_tokenizer(family_template("hermes", "qwen3"))).save_pretrained(folder / "agent")
     (folder / "agent/config.json").write_text("{}")
+    embedder, reranker, _ = example_models("retrieval")
     models = [
         *SERVE_YAML["applications"][0]["args"]["models"],
         {
@@ -34,12 +40,17 @@ def server(tmp_path_factory):
         {"name": "thinker", "source": thinker, "engine": {"max_model_len": 2048, "max_num_seqs": 16}},
         {"name": "scripted-agent", "source": str(folder / "agent"), "engine": {"max_model_len": 4096}},
         {"name": "scripted", "source": SMOL, "chat_template": str(template), "engine": {"max_model_len": 10**7}},
+        embedder | {"engine": {"hf_overrides": {"matryoshka_dimensions": [64]}}},
+        reranker,
+        *example_models("vision"),
     ]
-    user_config = {"aliases": {"tiny": "org/tiny", "gpt-4o-mini": "chat", "claude-*": "scripted"}}
+    aliases = {"tiny": "org/tiny", "gpt-4o-mini": "chat", "claude-*": "scripted", "*-embedding-*": "embed"}
+    user_config = {"aliases": aliases}
     deployments = [
         {"name": "ingress", "user_config": user_config},
         {"name": "scripted", "max_ongoing_requests": 40, "max_queued_requests": 40},
         {"name": "thinker", "num_replicas": 2},
+        {"name": "embed", "num_replicas": 2},
     ]
     config = serve_config(import_path="tests.support.scripted:build", args={"models": models}, deployments=deployments)
     server = Server(config, folder)

@@ -8,7 +8,7 @@ from tests.support.replies import user
 from tests.support.scripted import script
 from tests.support.server import ROOT
 
-MODELS = ["chat", "org/tiny", "thinker", "scripted-agent", "scripted"]
+MODELS = ["chat", "org/tiny", "thinker", "scripted-agent", "scripted", "embed", "rerank", "vision"]
 
 
 def test_models_lists_models_and_exact_aliases(sdk):
@@ -55,10 +55,11 @@ def test_health_and_the_fast_path(http, server):
     assert http.get("/health").json() == {
         "status": "ok",
         "problems": [],
-        "ready_replicas": dict.fromkeys(MODELS, 1) | {"thinker": 2},
+        "ready_replicas": dict.fromkeys(MODELS, 1) | {"thinker": 2, "embed": 2},
         "fast_path": True,
         "config_error": None,
         "store": "ok",
+        "upstreams": {},
     }
     (proxy,) = [process for process in server.tree() if process.name() == "haproxy"]
     assert server.config["http_options"]["port"] in {each.laddr.port for each in proxy.net_connections("tcp")}

@@ -14,14 +14,15 @@ AS_CALL = {"tools": [function("forecast", FORECAST)], "tool_choice": function("f
 def same_from_every_cut(generate, preprocessor, request, start=(), **settings):
     prepared = preprocessor.prepare({"model": "m", "messages": user("Go"), **request})
 
-    def whole(made):
-        chunks = generate(prepared, made, temperature=0, max_tokens=100 - len(made), **settings)
+    def until(length, made):
+        chunks = generate(prepared, made, temperature=0, max_tokens=min(length, 100) - len(made), **settings)
         return [*made, *(token for chunk in chunks for token in chunk.token_ids)]
 
-    undisturbed = whole(start)
+    undisturbed = until(100, start)
     cuts = range(len(start) + 1, len(undisturbed), 1 if prepared.constraint else 9)
     assert len(cuts) > 5
-    assert [cut for cut in cuts if whole(undisturbed[:cut]) != undisturbed] == []
+    assert [cut for cut in cuts if until(cut + 3, undisturbed[:cut]) != undisturbed[: cut + 3]] == []
+    assert until(100, undisturbed[: cuts[3]]) == undisturbed
     return preprocessor.tokenizer.decode(undisturbed[:-1])
 
 

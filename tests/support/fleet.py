@@ -14,6 +14,8 @@ from ray.serve.scripts import run as serve_run
 from deployments.cli.environment import private_home
 from tests.support.server import serve_config
 
+_SHORT_DRAINS = {"RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "2"}
+
 
 class Fleet(contextlib.ExitStack):
     """Only the head has the resource `front`."""
@@ -24,9 +26,10 @@ class Fleet(contextlib.ExitStack):
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
         self.cluster = Cluster()
         self.callback(self.cluster.shutdown)
-        self.add_node(resources={"front": 9}, include_dashboard=False, temp_dir=str(self.folder))
+        self.add_node(resources={"front": 9}, include_dashboard=False)
         self.enter_context(ray.init(self.cluster.address, log_to_driver=False))
         self.config = serve_config(import_path="tests.support.scripted:build") | {"proxy_location": "HeadOnly"}
+        self.config["controller_options"]["runtime_env"]["env_vars"] |= _SHORT_DRAINS
         self.url = f"http://127.0.0.1:{self.config['http_options']['port']}"
         return self
 
@@ -44,4 +47,6 @@ class Fleet(contextlib.ExitStack):
         return {name: each.status for name, each in serve.status().applications["raygate"].deployments.items()}
 
     def logs(self, pattern):
-        return "".join(file.read_text() for file in (self.folder / "session_latest/logs/serve").glob(pattern))
+        return "".join(
+            file.read_text() for file in Path(self.cluster.head_node.get_logs_dir_path(), "serve").glob(pattern)
+        )

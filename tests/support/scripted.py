@@ -34,7 +34,12 @@ class ScriptedLLM:
             max_model_len=plan.settings["max_model_len"],
             get_vocab_size=lambda: len(self._tokenizer),
             get_diff_sampling_param=dict,
+            encoder_config=None,
         )
+        self.renderer = SimpleNamespace(mm_processor=None)
+
+    async def get_supported_tasks(self):
+        return ["generate"]
 
     def get_num_unfinished_requests(self):
         return self._running
@@ -88,9 +93,9 @@ def _output(token_ids, finish_reason):
 class ProbedReplica(EngineReplica):
     _served = 0
 
-    async def _run(self, job):
+    async def _serve(self, work, trail):
         self._served += 1
-        await super()._run(job)
+        return await super()._serve(work, trail)
 
     async def probe(self):
         running = self._engine._llm.get_num_unfinished_requests()

@@ -48,6 +48,10 @@ def serve_config(**app):
     return config
 
 
+def example_models(name):
+    return yaml.safe_load((ROOT / f"examples/{name}.yaml").read_text())["applications"][0]["args"]["models"]
+
+
 def make(target, config_path, **env):
     command = ["make", "--silent", target, f"CONFIG={config_path}"]
     return subprocess.run(

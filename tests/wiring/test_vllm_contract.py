@@ -95,6 +95,7 @@ def test_the_scheduler_is_named_by_a_string_and_its_grammars_can_be_advanced(smo
         tokenizer_revision=None,
         trust_remote_code=False,
         is_diffusion=False,
+        hf_config=SimpleNamespace(model_type="llama"),
         get_vocab_size=lambda: len(smol),
     )
     manager = StructuredOutputManager(

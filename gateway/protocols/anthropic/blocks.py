@@ -4,9 +4,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator
 
-from gateway.conversation import Message, ToolCall
+from gateway.conversation import Message, Piece, ToolCall
 from gateway.errors import invalid, unsupported
-from gateway.protocols.fields import as_parts, only_text
+from gateway.protocols.fields import as_parts, unread_kind
+from gateway.protocols.images import image_at, inline_image, only_texts
 from gateway.protocols.seals import seals_in
 from gateway.protocols.wire import WireModel, to_json
 
@@ -42,29 +43,42 @@ Blocks = Annotated[list[Block], BeforeValidator(_as_blocks)]
 Block.model_rebuild()
 
 
-def _text(block: Block, param: str) -> str:
+def _pieces(block: Block, param: str) -> list[Piece]:
     match block.type, block.source:
         case "text", _:
             if block.text is None:
                 raise invalid(f"{param}.text", "it is required")
-            return block.text
+            return [block.text]
         case "tool_reference", _:
-            return f"Tool found: {block.tool_name}"
+            return [f"Tool found: {block.tool_name}"]
         case "document", {"type": "text", "data": str(text)}:
-            return text
+            return [text]
+        case "image", {"type": "base64", "data": str(data), "media_type": str(media_type)}:
+            return [inline_image(data, media_type, param)]
+        case "image", {"type": "url", "url": str(url)}:
+            return [image_at(url, param)]
+        case "image", _:
+            raise invalid(param, "an image's `source` has the type base64, with `data` and `media_type`, or url")
         case "search_result", _:
-            return _joined(block.content, f"{param}.content")
+            return _all_pieces(block.content, f"{param}.content")
         case "compaction", _:
             raise unsupported(param, "This gateway does not compact on the server.")
-    raise only_text(param, block.type)
+    raise unread_kind(param, block.type)
 
 
-def _joined(blocks: list[Block], param: str) -> str:
-    return "\n".join(_text(block, f"{param}[{index}]") for index, block in enumerate(blocks))
+def _all_pieces(blocks: list[Block], param: str) -> list[Piece]:
+    return [piece for index, block in enumerate(blocks) for piece in _pieces(block, f"{param}[{index}]")]
+
+
+def _result(block: Block, param: str) -> Message:
+    pieces = _all_pieces(block.content, f"{param}.content")
+    if block.is_error:
+        pieces = [f"Error: {pieces[0]}", *pieces[1:]] if pieces and isinstance(pieces[0], str) else ["Error: ", *pieces]
+    return Message.of("tool", pieces, tool_call_id=block.tool_use_id)
 
 
 def system_messages(blocks: list[Block]) -> list[Message]:
-    texts = [_text(block, f"system[{index}]") for index, block in enumerate(blocks)]
+    texts = only_texts(_all_pieces(blocks, "system"))
     kept = [text.partition("\n")[2] if text.startswith(_BILLING_HEADER) else text for text in texts]
     return [Message("system", text)] if (text := "\n".join(filter(None, kept))) else []
 
@@ -75,12 +89,11 @@ class WireMessage(WireModel):
 
     def neutral(self, param: str) -> list[Message]:
         """Each tool result is a message of its own, ahead of the text beside it."""
-        results, texts, thoughts, calls = [], [], [], []
+        results, pieces, thoughts, calls = [], [], [], []
         for index, block in enumerate(self.content):
             place = f"{param}.content[{index}]"
             if block.type == "tool_result":
-                text = "Error: " * block.is_error + _joined(block.content, f"{place}.content")
-                results.append(Message("tool", text, tool_call_id=block.tool_use_id))
+                results.append(_result(block, place))
             elif block.type == "tool_use":
                 if block.name is None:
                     raise invalid(f"{place}.name", "it is required")
@@ -88,12 +101,13 @@ class WireMessage(WireModel):
             elif block.type == "thinking":
                 thoughts.append(block.thinking)
             elif not _is_foreign(block.type):
-                texts.append(_text(block, place))
-        if results and not (texts or calls):
+                pieces += _pieces(block, place)
+        if results and not (pieces or calls):
             return results
         reasoning = "\n".join(filter(None, thoughts)) or None
         seals = "".join(seals_in(block.signature) for block in self.content)
-        return [*results, Message(self.role, "\n".join(texts), None, reasoning, tuple(calls), seals=seals)]
+        content = pieces if self.role == "user" else only_texts(pieces)
+        return [*results, Message.of(self.role, content, reasoning=reasoning, tool_calls=tuple(calls), seals=seals)]
 
     @property
     def found_tools(self) -> set[str]:

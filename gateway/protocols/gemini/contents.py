@@ -6,9 +6,10 @@ from msgspec.structs import replace
 from pydantic import BeforeValidator, ConfigDict
 from pydantic.alias_generators import to_camel
 
-from gateway.conversation import Message, ToolCall
-from gateway.protocols.fields import as_parts, listed, only_text
+from gateway.conversation import Message, Piece, ToolCall
+from gateway.protocols.fields import as_parts, listed, unread_kind
 from gateway.protocols.gemini.signatures import read_signature
+from gateway.protocols.images import image_at, inline_image, only_texts
 from gateway.protocols.wire import WireModel, to_json
 
 
@@ -24,11 +25,31 @@ class FunctionCall(GeminiModel):
     args: dict[str, Any] = {}
 
 
+class Blob(GeminiModel):
+    mime_type: str = ""
+    data: str = ""
+    file_uri: str = ""
+
+
+class MediaPart(GeminiModel):
+    inline_data: Blob | None = None
+    file_data: Blob | None = None
+
+    def images(self, param: str) -> list[Piece]:
+        if blob := self.inline_data:
+            return [inline_image(blob.data, blob.mime_type, param)]
+        if (file := self.file_data) is None:
+            return []
+        if not (file.mime_type or "image/").lower().startswith("image/"):
+            raise unread_kind(param, file.mime_type)
+        return [replace(image := image_at(file.file_uri, param), media_type=image.media_type or file.mime_type)]
+
+
 class FunctionResponse(GeminiModel):
     id: str | None = None
     name: str = ""
     response: Any = {}
-    parts: list[Any] = []
+    parts: list[MediaPart] = []
 
     @property
     def text(self) -> str:
@@ -40,15 +61,17 @@ class FunctionResponse(GeminiModel):
                 return text
         return to_json(self.response).decode()
 
+    def neutral(self, param: str, call_id: str) -> Message:
+        images = [each for index, part in enumerate(self.parts) for each in part.images(f"{param}.parts[{index}]")]
+        return Message.of("tool", [self.text, *images], tool_call_id=call_id)
 
-class Part(GeminiModel):
+
+class Part(MediaPart):
     text: str | None = None
     thought: bool = False
     thought_signature: str = ""
     function_call: FunctionCall | None = None
     function_response: FunctionResponse | None = None
-    inline_data: Any = None
-    file_data: Any = None
 
 
 def _as_content(given: Any) -> Any:
@@ -63,11 +86,15 @@ class _Content(GeminiModel):
     role: Annotated[Literal["user", "model", "function", "tool", "system"], BeforeValidator(_lower_role)] = "user"
     parts: Annotated[list[Part], BeforeValidator(as_parts)] = []
 
-    def texts(self, param: str, thoughts: bool = False) -> list[str]:
+    def pieces(self, param: str, thoughts: bool = False) -> list[Piece]:
+        pieces: list[Piece] = []
         for index, part in enumerate(self.parts):
-            if part.inline_data or part.file_data or (part.function_response and part.function_response.parts):
-                raise only_text(f"{param}.parts[{index}]", "fileData" if part.file_data else "inlineData")
-        return [part.text for part in self.parts if part.text is not None and part.thought == thoughts]
+            if part.thought == thoughts:
+                pieces += part.images(f"{param}.parts[{index}]") + ([] if part.text is None else [part.text])
+        return pieces
+
+    def texts(self, param: str, thoughts: bool = False) -> list[str]:
+        return only_texts(self.pieces(param, thoughts))
 
 
 Content = Annotated[_Content, BeforeValidator(_as_content)]
@@ -85,10 +112,15 @@ def read_contents(contents: list[_Content]) -> list[Message]:
             messages.append(_extended(turn, content, index))
             unanswered = list(messages[-1].tool_calls)
             continue
-        results = [part.function_response for part in content.parts if part.function_response]
-        messages += [Message("tool", result.text, tool_call_id=_call_id(result, unanswered)) for result in results]
-        if (texts := content.texts(param)) or not results:
-            messages.append(Message("system" if content.role == "system" else "user", "\n".join(texts)))
+        results = [
+            result.neutral(f"{param}.parts[{place}].functionResponse", _call_id(result, unanswered))
+            for place, part in enumerate(content.parts)
+            if (result := part.function_response)
+        ]
+        messages += results
+        if (pieces := content.pieces(param)) or not results:
+            is_system = content.role == "system"
+            messages.append(Message.of("system", only_texts(pieces)) if is_system else Message.of("user", pieces))
     return messages
 
 

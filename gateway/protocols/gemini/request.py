@@ -25,6 +25,7 @@ from gateway.protocols.gemini.contents import Content, Contents, GeminiModel, re
 from gateway.protocols.gemini.schemas import json_schema
 from gateway.protocols.tools import choose_tools
 
+MODEL_PATHS = ("/v1/models/{model:path}", "/v1beta/models/{model:path}")
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {"cachedContent": ("",), "cached_content": ("",)}
 
 Schema = Annotated[dict[str, Any], AfterValidator(lambda schema: json_schema(schema))]

@@ -2,29 +2,15 @@
 
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, PlainValidator
+from pydantic import BeforeValidator
 
-from gateway.conversation import Conversation, RawPrompts, ReplyPlan
+from gateway.conversation import Conversation, Infill, RawPrompts, ReplyPlan
 from gateway.errors import invalid
 from gateway.events import ChoiceEvent, Finish, FinishReason, Logprob, Text, Usage
-from gateway.protocols.fields import Count, TopLogprobs, refuse_unsupported
+from gateway.protocols.fields import Batch, Count, TopLogprobs, refuse_unsupported
 from gateway.protocols.openai.options import MAX_CHOICES, UNSUPPORTED, Options
 from gateway.protocols.openai.stream import ChunkStream, envelope, usage_body
 from gateway.protocols.parts import WholeChoice
-
-_UNSUPPORTED = UNSUPPORTED | {"suffix": ("",)}
-
-
-def _is_list_of(kind: type, value: Any) -> bool:
-    return isinstance(value, list) and set(map(type, value)) == {kind}
-
-
-def _as_batch(prompt: Any) -> Any:
-    if isinstance(prompt, str) or _is_list_of(int, prompt):
-        return [prompt]
-    if _is_list_of(str, prompt) or (_is_list_of(list, prompt) and all(_is_list_of(int, ids) for ids in prompt)):
-        return prompt
-    raise ValueError("it should be a string, a non-empty list of token ids, or a non-empty list of either")
 
 
 def _false_as_absent(logprobs: Any) -> Any:
@@ -32,22 +18,29 @@ def _false_as_absent(logprobs: Any) -> Any:
 
 
 class CompletionRequest(Options):
-    prompt: Annotated[list[str] | list[list[int]], PlainValidator(_as_batch)]
+    prompt: Batch
+    suffix: str = ""
     max_tokens: Count = 16
     logprobs: Annotated[TopLogprobs | None, BeforeValidator(_false_as_absent)] = None
     echo: bool = False
     add_special_tokens: bool = True
 
+    def source(self) -> RawPrompts | Infill:
+        if not self.suffix:
+            return RawPrompts(self.prompt, self.add_special_tokens)
+        if self.echo or not isinstance(self.prompt[0], str):
+            raise invalid("suffix", f"it does not go with {'`echo`' if self.echo else 'a prompt of token ids'}")
+        return Infill(list(map(str, self.prompt)), self.suffix, "suffix")
+
 
 def read(body: dict[str, Any]) -> Conversation:
-    refuse_unsupported(body, _UNSUPPORTED)
+    refuse_unsupported(body, UNSUPPORTED)
     request = CompletionRequest.read(body)
     if len(request.prompt) * request.n > MAX_CHOICES:
         raise invalid("prompt", f"the number of prompts times 'n' may be at most {MAX_CHOICES}")
     if request.max_tokens == 0 and not request.echo:
         raise invalid("max_tokens", "it may be 0 only with 'echo'")
-    prompts = RawPrompts(request.prompt, request.add_special_tokens)
-    return request.conversation(prompts, request.max_tokens, request.logprobs, request.echo)
+    return request.conversation(request.source(), request.max_tokens, request.logprobs, request.echo)
 
 
 def _token_text(token: bytes) -> str:

@@ -4,9 +4,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field
 
-from gateway.conversation import Dialogue, Message, Role, Tool, ToolCall, ToolChoice
+from gateway.conversation import Dialogue, Message, Piece, Role, Tool, ToolCall, ToolChoice
 from gateway.errors import invalid
-from gateway.protocols.fields import Effort, as_parts, only_text, template_variables
+from gateway.protocols.fields import Effort, as_parts, template_variables, unread_kind
+from gateway.protocols.images import image_at, only_texts
 from gateway.protocols.seals import seals_in
 from gateway.protocols.tools import (
     FreeTextFormat,
@@ -18,21 +19,37 @@ from gateway.protocols.tools import (
 from gateway.protocols.wire import WireModel
 
 
+class ImageUrl(WireModel):
+    url: str
+    detail: str | None = None
+
+
 class Part(WireModel):
     type: str = "text"
     text: str | None = Field(None, validation_alias=AliasChoices("text", "refusal"))
+    image_url: (
+        Annotated[ImageUrl, BeforeValidator(lambda url: {"url": url} if isinstance(url, str) else url)] | None
+    ) = None
+    detail: str | None = None
+
+    def neutral(self, param: str) -> Piece:
+        if self.type in ("image_url", "input_image"):
+            if self.image_url is None:
+                raise invalid(param, "an image needs `image_url`, since this gateway stores no files")
+            return image_at(self.image_url.url, param, self.image_url.detail or self.detail)
+        if self.type not in ("text", "input_text", "output_text", "refusal", "reasoning_text", "summary_text"):
+            raise unread_kind(param, self.type)
+        if self.text is None:
+            raise invalid(f"{param}.text", "it is required")
+        return self.text
 
 
 Parts = Annotated[list[Part], BeforeValidator(as_parts)]
 
 
-def text_of(parts: list[Part], param: str) -> str:
-    for index, part in enumerate(parts):
-        if part.type not in ("text", "input_text", "output_text", "refusal", "reasoning_text", "summary_text"):
-            raise only_text(f"{param}[{index}]", part.type)
-        if part.text is None:
-            raise invalid(f"{param}[{index}].text", "it is required")
-    return "\n".join(part.text or "" for part in parts)
+def message_of(role: Role, parts: list[Part], param: str, **others: Any) -> Message:
+    pieces = [part.neutral(f"{param}[{index}]") for index, part in enumerate(parts)]
+    return Message.of(role, pieces if role in ("user", "tool") else only_texts(pieces), **others)
 
 
 class Called(WireModel):
@@ -64,10 +81,16 @@ class WireMessage(WireModel):
     def neutral(self, param: str) -> Message:
         if self.content is None and self.role != "assistant":
             raise invalid(f"{param}.content", "it is required")
-        text = text_of(self.content or [], f"{param}.content") or self.refusal
-        calls = tuple(call.neutral() for call in self.tool_calls)
-        seals = seals_in(self.reasoning_signature)
-        return Message(self.role, text, self.name, self.reasoning or None, calls, self.tool_call_id, seals)
+        return message_of(
+            self.role,
+            self.content or [Part(text=self.refusal)],
+            f"{param}.content",
+            name=self.name,
+            reasoning=self.reasoning or None,
+            tool_calls=tuple(call.neutral() for call in self.tool_calls),
+            tool_call_id=self.tool_call_id,
+            seals=seals_in(self.reasoning_signature),
+        )
 
 
 class Definition(WireModel):

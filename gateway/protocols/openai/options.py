@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import Field
 
-from gateway.conversation import Conversation, Delivery, Dialogue, RawPrompts
+from gateway.conversation import Conversation, Delivery, Input
 from gateway.errors import unsupported
 from gateway.protocols.fields import CacheSalt, ModelName, SamplingFields, Stops
 from gateway.protocols.openai.constraints import ResponseFormat, StructuredOutputs, read_constraint
@@ -54,7 +54,7 @@ class Options(SamplingFields):
     cache_salt: CacheSalt | None = None
 
     def conversation(
-        self, source: Dialogue | RawPrompts, max_tokens: int | None, logprobs: int | None, echo: bool = False
+        self, source: Input, max_tokens: int | None, logprobs: int | None, echo: bool = False
     ) -> Conversation:
         if self.best_of not in (None, self.n):
             raise unsupported("best_of", "It may only equal 'n'.")

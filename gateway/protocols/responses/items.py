@@ -7,7 +7,7 @@ from pydantic import BeforeValidator
 
 from gateway.conversation import Message, Tool, ToolCall, qualified
 from gateway.errors import GatewayError, invalid, unsupported
-from gateway.protocols.openai.messages import Parts, text_of
+from gateway.protocols.openai.messages import Parts, message_of
 from gateway.protocols.responses.tools import TOOL_SEARCH, WireTool, runnable
 from gateway.protocols.seals import seals_in
 from gateway.protocols.tools import JsonText, free_text_arguments
@@ -87,9 +87,9 @@ def _message(item: _Item, param: str, tools: list[Tool]) -> Message:
         case "message":
             if item.role is None or item.content is None:
                 raise invalid(f"{param}.{'content' if item.role else 'role'}", "it is required")
-            return Message(item.role, text_of(item.content, f"{param}.content"))
+            return message_of(item.role, item.content, f"{param}.content")
         case "reasoning":
-            reasoning = text_of(item.content or item.summary, f"{param}.content") or None
+            reasoning = message_of("assistant", item.content or item.summary, f"{param}.content").text or None
             return Message("assistant", "", reasoning=reasoning, seals=seals_in(item.encrypted_content))
         case "function_call" | "custom_tool_call":
             if item.name is None:
@@ -100,7 +100,7 @@ def _message(item: _Item, param: str, tools: list[Tool]) -> Message:
         case "tool_search_call":
             return Message("assistant", "", tool_calls=(ToolCall(item.call_id, TOOL_SEARCH, item.arguments),))
         case "function_call_output" | "custom_tool_call_output":
-            return Message("tool", text_of(item.output, f"{param}.output"), tool_call_id=item.call_id)
+            return message_of("tool", item.output, f"{param}.output", tool_call_id=item.call_id)
         case "tool_search_output":
             found = ", ".join(tool.full_name for tool in tools) or "none"
             return Message("tool", f"Tools found: {found}", tool_call_id=item.call_id)

@@ -2,7 +2,8 @@
 
 from itertools import takewhile
 
-from gateway.conversation import Conversation, Dialogue, Message, arguments_object
+from gateway.conversation import Conversation, Dialogue, Message, Piece, arguments_object
+from gateway.protocols.images import base64_of
 from gateway.protocols.seals import unseal
 from gateway.relay.requests.base import (
     Target,
@@ -71,8 +72,10 @@ def _turns(messages: list[Message]) -> list[Json]:
 
 def _blocks(message: Message) -> list[Json]:
     """Reasoning without its seal stays out: Anthropic refuses a block that it did not sign."""
+    said = [_block(piece) for piece in message.pieces if not isinstance(piece, str) or piece.strip()]
     if message.role == "tool":
-        return [{"type": "tool_result", "tool_use_id": plain_id(message.tool_call_id or ""), "content": message.text}]
+        content = said if message.mixed else message.text
+        return [{"type": "tool_result", "tool_use_id": plain_id(message.tool_call_id or ""), "content": content}]
     calls = [
         {
             "type": "tool_use",
@@ -82,8 +85,14 @@ def _blocks(message: Message) -> list[Json]:
         }
         for call in message.tool_calls
     ]
-    text = [{"type": "text", "text": message.text}] if message.text.strip() else []
-    return [*unseal("anthropic", message.seals), *text, *calls]
+    return [*unseal("anthropic", message.seals), *said, *calls]
+
+
+def _block(piece: Piece) -> Json:
+    if isinstance(piece, str):
+        return {"type": "text", "text": piece}
+    inline = {"type": "base64", "media_type": piece.media_type, "data": base64_of(piece)}
+    return {"type": "image", "source": {"type": "url", "url": piece.url} if piece.url else inline}
 
 
 def _tools(dialogue: Dialogue) -> Json:

@@ -1,7 +1,9 @@
 """A Chat request."""
 
-from gateway.conversation import Conversation, Dialogue, Message, arguments_object
+from gateway.conversation import Conversation, Dialogue, Message, Piece, arguments_object
+from gateway.preprocess.history import with_images_behind_results
 from gateway.protocols.fields import ANY_OBJECT
+from gateway.protocols.images import url_of
 from gateway.relay.requests.base import (
     Target,
     Thinking,
@@ -32,7 +34,7 @@ def write(conversation: Conversation, dialogue: Dialogue, target: Target) -> Jso
     format = {"type": "json_schema", "json_schema": {"name": "response", "schema": schema} | strictness}
     body = {
         "model": target.model,
-        "messages": [_message(message) for message in dialogue.messages],
+        "messages": [_message(message) for message in with_images_behind_results(dialogue.messages)],
         "stream": delivery.stream,
         "stream_options": {"include_usage": True} if delivery.stream else None,
         limit_name(target): output_limit(conversation, target),
@@ -66,7 +68,15 @@ def _message(message: Message) -> Json:
         "tool_call_id": message.tool_call_id,
     }
     role = "system" if message.role == "developer" else message.role
-    return {"role": role, "content": message.text or (None if calls else "")} | present(optional)
+    content = [_part(piece) for piece in message.mixed] or message.text or (None if calls else "")
+    return {"role": role, "content": content} | present(optional)
+
+
+def _part(piece: Piece) -> Json:
+    if isinstance(piece, str):
+        return {"type": "text", "text": piece}
+    detail = piece.detail if piece.detail in ("auto", "low", "high") else None
+    return {"type": "image_url", "image_url": present({"url": url_of(piece), "detail": detail})}
 
 
 def _tools(dialogue: Dialogue) -> Json:

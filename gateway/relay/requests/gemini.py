@@ -1,12 +1,15 @@
 """A Gemini request. The model and the choice of a stream go in the URL."""
 
+import mimetypes
 from itertools import takewhile
 
 import orjson
 from pydantic.alias_generators import to_camel
 
-from gateway.conversation import Conversation, Dialogue, Message, arguments_object
+from gateway.conversation import Conversation, Dialogue, Message, Piece, arguments_object
+from gateway.preprocess.history import with_images_behind_results
 from gateway.protocols.fields import ANY_OBJECT
+from gateway.protocols.images import base64_of
 from gateway.protocols.seals import unseal
 from gateway.relay.requests.base import (
     Target,
@@ -38,7 +41,7 @@ def write(conversation: Conversation, dialogue: Dialogue, target: Target) -> Jso
     }
     body = {
         "systemInstruction": {"parts": [{"text": message.text} for message in system]} if system else None,
-        "contents": _contents(dialogue.messages[len(system) :]),
+        "contents": _contents(with_images_behind_results(dialogue.messages[len(system) :])),
         "generationConfig": present(config),
     }
     return present(body | _tools(dialogue))
@@ -89,7 +92,16 @@ def _parts(message: Message, names: dict[str | None, str]) -> list[Json]:
     if calls:
         signed = next(iter(unseal("gemini", message.seals)), {})
         calls[0]["thoughtSignature"] = signed.get("thoughtSignature", UNSIGNED)
-    return [{"text": message.text}, *calls] if message.text else calls
+    return [*map(_part, filter(None, message.pieces)), *calls]
+
+
+def _part(piece: Piece) -> Json:
+    if isinstance(piece, str):
+        return {"text": piece}
+    if piece.url:
+        media_type = piece.media_type or mimetypes.guess_type(piece.url.partition("?")[0])[0]
+        return {"fileData": present({"fileUri": piece.url, "mimeType": media_type})}
+    return {"inlineData": {"mimeType": piece.media_type, "data": base64_of(piece)}}
 
 
 def _tools(dialogue: Dialogue) -> Json:

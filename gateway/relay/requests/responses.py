@@ -1,7 +1,8 @@
 """A Responses request. It holds the whole history, so the upstream need store nothing."""
 
-from gateway.conversation import Conversation, Dialogue, Message, arguments_object
+from gateway.conversation import Conversation, Dialogue, Message, Piece, arguments_object
 from gateway.protocols.fields import ANY_OBJECT
+from gateway.protocols.images import url_of
 from gateway.protocols.seals import unseal
 from gateway.relay.requests.base import (
     Target,
@@ -44,15 +45,22 @@ def write(conversation: Conversation, dialogue: Dialogue, target: Target) -> Jso
     return present(body | sampling_fields(conversation.sampling) | _tools(dialogue))
 
 
+def _part(piece: Piece) -> Json:
+    if isinstance(piece, str):
+        return {"type": "input_text", "text": piece}
+    return {"type": "input_image", "image_url": url_of(piece), "detail": piece.detail or "auto"}
+
+
 def _items(message: Message, place: int) -> list[Json]:
+    said = [_part(piece) for piece in message.mixed] or message.text
     if message.role == "tool":
-        return [{"type": "function_call_output", "call_id": message.tool_call_id or "", "output": message.text}]
+        return [{"type": "function_call_output", "call_id": message.tool_call_id or "", "output": said}]
     items = unseal("responses", message.seals)
     if message.reasoning and not message.seals:
         content = [{"type": "reasoning_text", "text": message.reasoning}]
         items.append({"type": "reasoning", "id": f"rs_{place}", "summary": [], "content": content})
     if message.text or message.role != "assistant":
-        items.append({"role": message.role, "content": message.text})
+        items.append({"role": message.role, "content": said})
     for call in message.tool_calls:
         arguments = call.arguments if arguments_object(call.arguments) else "{}"
         items.append({"type": "function_call", "call_id": call.id, "name": call.name, "arguments": arguments})

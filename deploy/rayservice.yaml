@@ -1,0 +1,72 @@
+# raygate on Kubernetes, under the KubeRay operator. docs/cluster.md says what to change.
+apiVersion: ray.io/v1
+kind: RayService
+metadata:
+  name: raygate
+spec:
+  serveConfigV2: |
+    controller_options:
+      runtime_env:
+        env_vars:
+          RAY_SERVE_THROUGHPUT_OPTIMIZED: "1"
+          RAY_SERVE_ENABLE_HA_PROXY: "1"
+          RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "3600"
+    http_options: {host: 0.0.0.0, port: 8000}
+    applications:
+      - name: raygate
+        import_path: deployments.app:build
+        args:
+          models:
+            - name: chat
+              source: Qwen/Qwen3.5-27B-FP8
+              device: gpu  # `auto` would find none while the workers are at zero
+              tool_parser: qwen3_coder
+              reasoning_parser: qwen3
+              engine: {max_model_len: 65536, max_num_seqs: 32}
+        deployments:
+          - name: chat
+            autoscaling_config: {min_replicas: 1, max_replicas: 3, target_ongoing_requests: 24}
+          - name: ingress
+            num_replicas: 2
+            # Only the head has this resource, so the ingress keeps no GPU worker alive.
+            ray_actor_options: {num_cpus: 1, resources: {ingress: 1}}
+            user_config:
+              aliases: {"claude-*": chat, "gpt-*": chat, "gemini-*": chat}
+              queue_timeout_s: 1800  # a worker's start and a model's download
+              store: {url: "postgresql://raygate@postgres/raygate"}
+  rayClusterConfig:
+    rayVersion: 2.61.0
+    enableInTreeAutoscaling: true
+    authOptions: {mode: token}
+    headGroupSpec:
+      rayStartParams:
+        resources: '"{\"ingress\": 8}"'
+      template:
+        spec:
+          containers:
+            - name: head
+              image: &image registry.example.com/raygate:0.1.0
+              envFrom: &secrets  # PGPASSWORD, HF_TOKEN and upstreams' keys
+                - secretRef: {name: raygate, optional: true}
+              ports:
+                - {name: gcs-server, containerPort: 6379}
+                - {name: dashboard, containerPort: 8265}
+                - {name: serve, containerPort: 8000}
+              resources:
+                limits: {cpu: "8", memory: 24Gi}
+    workerGroupSpecs:
+      - groupName: gpu
+        replicas: 1
+        minReplicas: 0
+        maxReplicas: 4
+        rayStartParams: {}
+        template:
+          spec:
+            tolerations:
+              - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+            containers:
+              - name: worker
+                image: *image
+                envFrom: *secrets
+                resources:
+                  limits: {cpu: "6", memory: 48Gi, nvidia.com/gpu: "1"}

@@ -1,0 +1,75 @@
+"""An attempt on a local embedding or rerank model. It has no stream, so it needs no adapter."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+
+import orjson
+
+from deployments.ingress.inbox import Inbox
+from deployments.ingress.local_model import PoolingModel
+from deployments.ingress.patience import Patience
+from deployments.ingress.threads import compute
+from deployments.log import logger
+from deployments.tasks import spawn
+from gateway.conversation import ReplyPlan
+from gateway.errors import GatewayError, internal
+from gateway.pooling.batch import Batch
+from gateway.pooling.inputs import PoolingInput
+
+_SHARDS_AT_ONCE = 16  # so that one batch does not fill the model's queue
+
+
+@dataclass(slots=True)
+class Pooling:
+    plan: ReplyPlan
+    model: PoolingModel
+    batch: Batch
+    is_small: bool
+    patience: Patience
+    headers: list[tuple[str, str]] = field(default_factory=list)
+
+    @asynccontextmanager
+    async def running(self, heartbeats: bool, quiet_s: float, has_fallback: bool) -> AsyncIterator[Inbox]:
+        """Leaving aborts the model's work."""
+        inbox = Inbox()
+        watch = spawn(self._watch_queue(inbox, has_fallback))
+        work = spawn(self._answer(inbox, watch))
+        try:
+            yield inbox
+        finally:
+            watch.cancel()
+            work.cancel()
+
+    async def _watch_queue(self, inbox: Inbox, has_fallback: bool) -> None:
+        inbox.end(b"", await self.patience.runs_out(has_fallback), had_output=False)
+
+    async def _answer(self, inbox: Inbox, watch: asyncio.Task[None]) -> None:
+        try:
+            inbox.end(await self._body(watch), None)
+        except Exception as failure:
+            error = failure.exceptions[0] if isinstance(failure, ExceptionGroup) else failure
+            if not isinstance(error, GatewayError):
+                logger.error("A batch failed.", exc_info=error)
+                error = internal()
+            inbox.end(b"", error, had_output=False)
+
+    async def _body(self, watch: asyncio.Task[None]) -> bytes:
+        facts = await self.model.facts(wait_s=None)
+        shards = await compute(self.is_small, lambda: self.model.inputs.shards(self.batch, facts))
+        turns = asyncio.Semaphore(_SHARDS_AT_ONCE)
+
+        async def pooled(shard: list[PoolingInput]) -> list[bytes]:
+            async with turns:
+                vectors: list[bytes] = await self.model.ask("pool", shard, self.patience.config.max_failovers)
+            watch.cancel()
+            return vectors
+
+        async with asyncio.TaskGroup() as group:
+            results = [group.create_task(pooled(shard)) for shard in shards]
+        vectors = [vector for result in results for vector in result.result()]
+        tokens = sum(len(each.token_ids) for shard in shards for each in shard)
+        return await compute(
+            len(shards) < 2, lambda: orjson.dumps(self.batch.body(vectors, tokens), option=orjson.OPT_SERIALIZE_NUMPY)
+        )

@@ -1,0 +1,14 @@
+"""Work that would hold up the event loop."""
+
+import asyncio
+from collections.abc import Callable
+from typing import TypeVar
+
+Result = TypeVar("Result")
+
+# Below this, the work is shorter than a hand-off to a thread.
+INLINE_BODY_BYTES = 2 << 10
+
+
+async def compute(is_small: bool, work: Callable[[], Result]) -> Result:
+    return work() if is_small else await asyncio.to_thread(work)

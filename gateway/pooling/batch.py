@@ -1,0 +1,38 @@
+"""An embedding or rerank request in no protocol's terms."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+MAX_ITEMS = 2048
+
+
+class Item(NamedTuple):
+    param: str  # its place in the request
+    content: str | list[int]
+    dimensions: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Truncation:
+    keep: Literal["start", "end"] = "start"
+    max_tokens: int | None = None  # of a whole input
+    max_item_tokens: int | None = None  # of an item's own text
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    items: list[Item]
+    # The reply, from each item's little-endian float32 values and the tokens of all.
+    body: Callable[[list[bytes], int], Any]
+    truncation: Truncation | None
+    how_to_truncate: str  # what the request would have to say
+    query: str | None = None  # it goes ahead of every item
+
+
+@dataclass(frozen=True, slots=True)
+class PoolingRoute:
+    task: Literal["embed", "rerank"]
+    paths: tuple[str, ...]
+    read: Callable[[dict[str, Any]], Batch]
+    errors_as: str = "chat"  # the protocol whose envelope its errors have
