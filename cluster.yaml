@@ -39,6 +39,7 @@ available_node_types:
 # raygate is on no package index, so every node installs this checkout.
 file_mounts:
   ~/raygate: .
+cluster_synced_files: []
 rsync_exclude: [.git, .venv]
 rsync_filter: [.gitignore]
 

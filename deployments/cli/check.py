@@ -175,9 +175,9 @@ def _check_engine(model: ModelSpec) -> None:
     # The checking machine may have no GPU, and vLLM's parser of arguments needs some platform.
     with patch.dict(os.environ, VLLM_TARGET_DEVICE="cpu", VLLM_LOGGING_LEVEL="ERROR"):
         if model.engine:
-            from deployments.engine.arguments import engine_args
+            from deployments.engine.arguments import parse_settings
 
-            engine_args(model.source, model.engine)
+            parse_settings(model.engine)
         for setting, name in named_parsers(model).items():
             from gateway.formats.vllm_parsers import check_parser_name
 

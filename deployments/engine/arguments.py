@@ -40,7 +40,7 @@ def _parse_one(name: str, value: Any) -> Any:
     return getattr(parsed, name)
 
 
-def engine_args(source: str, settings: dict[str, Any]) -> Any:
+def parse_settings(settings: dict[str, Any]) -> dict[str, Any]:
     parsed = {}
     for name, value in settings.items():
         try:
@@ -49,4 +49,8 @@ def engine_args(source: str, settings: dict[str, Any]) -> Any:
             raise ConfigError(f"engine.{name}: {error.message}") from None
         except ValueError as error:
             raise ConfigError(f"engine.{name}: {error}") from None
-    return AsyncEngineArgs(model=source, **parsed)
+    return parsed
+
+
+def engine_args(source: str, settings: dict[str, Any]) -> Any:
+    return AsyncEngineArgs(model=source, **parse_settings(settings))

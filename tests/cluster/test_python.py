@@ -119,8 +119,11 @@ def test_cancelling_inside_a_deployment_leaks_nothing(idle):
         serve.delete("caller")
 
 
-@pytest.mark.parametrize(("example", "lines"), [("batch.py", 3), ("deployment.py", 1), ("library.py", 3)])
-def test_example_runs(server, http, example, lines):
+@pytest.mark.parametrize(
+    ("example", "mark", "lines"),
+    [("batch.py", "->", 3), ("deployment.py", "Paris", 1), ("library.py", "->", 3), ("retrieval.py", "7:15", 1)],
+)
+def test_example_runs(server, http, example, mark, lines):
     environment = os.environ | {"RAY_ADDRESS": server.ray_address}
     output = subprocess.check_output([sys.executable, f"examples/{example}"], cwd=ROOT, env=environment, text=True)
-    assert len([line for line in output.splitlines() if "Paris" in line or "->" in line]) >= lines, output
+    assert len([line for line in output.splitlines() if mark in line]) >= lines, output

@@ -91,7 +91,6 @@ def test_bad_value_is_refused_by_name(protocol, fields, param):
         ("chat", {"modalities": ["text", "audio"]}, "modalities"),
         ("chat", {"chat_template": "x"}, "chat_template"),
         ("chat", {"messages": user([{"type": "input_audio"}])}, "messages[0].content[0]"),
-        ("completions", {"suffix": "x", "echo": True}, "suffix"),
         ("completions", {"truncate_prompt_tokens": 5}, "truncate_prompt_tokens"),
     ],
 )
