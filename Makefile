@@ -9,7 +9,7 @@ UV_VERSION := 0.13.15
 INSTALLED := .venv/installed-$(DEVICE)
 RAYGATE := exec $(BIN)/python -m deployments.cli
 
-.PHONY: serve check apply install models lint test chaos agents install-agents bench install-peers lock
+.PHONY: serve check apply install models lint test fleet chaos agents install-agents bench install-peers lock
 
 serve check apply: install
 	@$(RAYGATE) $@ "$(CONFIG)"
@@ -34,6 +34,9 @@ lint: install
 
 test: lint
 	$(BIN)/pytest $(ARGS)
+
+fleet: install
+	$(BIN)/pytest tests/fleet/test_*.py $(ARGS)
 
 chaos: install
 	$(BIN)/pytest -s tests/chaos/test_chaos.py $(ARGS)

@@ -5,7 +5,7 @@ import importlib
 import os
 import tempfile
 
-PARTS = ["generation", "parsing", "relay", "routing"]
+PARTS = ["generation", "parsing", "relay", "routing", "embeddings"]
 
 
 def main():

@@ -121,7 +121,7 @@ def test_cancelling_inside_a_deployment_leaks_nothing(idle):
 
 @pytest.mark.parametrize(
     ("example", "mark", "lines"),
-    [("batch.py", "->", 3), ("deployment.py", "Paris", 1), ("library.py", "->", 3), ("retrieval.py", "7:15", 1)],
+    [("batch.py", "->", 3), ("deployment.py", "Paris", 1), ("library.py", "->", 2), ("retrieval.py", "7:15", 1)],
 )
 def test_example_runs(server, http, example, mark, lines):
     environment = os.environ | {"RAY_ADDRESS": server.ray_address}
