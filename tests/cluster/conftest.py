@@ -1,4 +1,4 @@
-"""One `make serve` for all of these tests: a real model, two tiny ones on real vLLM, and two scripted engines."""
+"""One `make serve` for all of these tests: public and random models on real vLLM, and two scripted engines."""
 
 import copy
 
@@ -13,6 +13,7 @@ from tests.support.server import SERVE_YAML, Server, eventually, example_models,
 from tests.support.tiny_model import SMOL, write_tiny_model
 
 SECOND_END_TOKEN = 5091
+SMALL_CACHE = {"kv_cache_memory_bytes": 1 << 26}
 
 
 def with_infill(tokenizer):
@@ -35,9 +36,9 @@ def server(tmp_path_factory):
         {
             "name": "org/tiny",
             "source": tiny,
-            "engine": {"max_model_len": 4096, "max_num_seqs": 32, "enable_lora": True},
+            "engine": {"max_model_len": 4096, "max_num_seqs": 32, "enable_lora": True} | SMALL_CACHE,
         },
-        {"name": "thinker", "source": thinker, "engine": {"max_model_len": 2048, "max_num_seqs": 16}},
+        {"name": "thinker", "source": thinker, "engine": {"max_model_len": 2048, "max_num_seqs": 16} | SMALL_CACHE},
         {"name": "scripted-agent", "source": str(folder / "agent"), "engine": {"max_model_len": 4096}},
         {"name": "scripted", "source": SMOL, "chat_template": str(template), "engine": {"max_model_len": 10**7}},
         embedder | {"engine": {"hf_overrides": {"matryoshka_dimensions": [64]}}},

@@ -23,6 +23,7 @@ def generate(tmp_path_factory):
 
     source = write_tiny_model(tmp_path_factory.mktemp("marked"), marked_tokenizer())
     settings = {"max_model_len": 1024, "max_num_seqs": 4, "reasoning_parser": "qwen3", "dtype": "float32"}
+    settings["kv_cache_memory_bytes"] = 1 << 26
     plan = EnginePlan(
         ModelSpec(name="m", source=source, engine=settings), "cpu" if current_platform.is_cpu() else "gpu"
     )

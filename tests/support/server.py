@@ -84,7 +84,7 @@ class Process:
         root = psutil.Process(self.process.pid)
         return [root, *root.children(recursive=True)]
 
-    def wait_for(self, check, timeout=600):
+    def wait_for(self, check, timeout=1200):
         def done():
             assert self.process.poll() is None, self.output
             return check()

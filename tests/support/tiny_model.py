@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from tests.support.model_cache import fill_model_cache
+
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -10,6 +12,7 @@ def write_tiny_model(folder, tokenizer=None, **generation_config):
     from transformers import AutoTokenizer, GenerationConfig, LlamaConfig, LlamaForCausalLM
     from transformers.utils import logging
 
+    fill_model_cache()
     logging.disable_progress_bar()
     tokenizer = tokenizer or AutoTokenizer.from_pretrained(SMOL)
     config = LlamaConfig(
