@@ -9,10 +9,13 @@ UV_VERSION := 0.13.15
 INSTALLED := .venv/installed-$(DEVICE)
 RAYGATE := exec $(BIN)/python -m deployments.cli
 
-.PHONY: serve check apply install models lint test fleet chaos agents install-agents bench install-peers lock
+.PHONY: serve check apply key install models lint test test-slow chaos soak fuzz agents install-agents bench install-peers lock
 
 serve check apply: install
 	@$(RAYGATE) $@ "$(CONFIG)"
+
+key: install
+	@$(RAYGATE) key "$(NAME)"
 
 models: install
 	@$(RAYGATE) models serve.yaml examples/retrieval.yaml examples/vision.yaml "$(CONFIG)"
@@ -35,11 +38,17 @@ lint: install
 test: lint
 	$(BIN)/pytest $(ARGS)
 
-fleet: install
-	$(BIN)/pytest tests/fleet/test_*.py $(ARGS)
+test-slow: install
+	$(BIN)/pytest tests/pairs tests/fleet tests/launch $(ARGS)
 
 chaos: install
 	$(BIN)/pytest -s tests/chaos/test_chaos.py $(ARGS)
+
+soak: install
+	$(BIN)/pytest -s tests/soak/test_soak.py $(ARGS)
+
+fuzz: install
+	$(BIN)/python -m tests.fuzz $(ARGS)
 
 AGENTS := .venv/agents
 install-agents: $(AGENTS)/installed

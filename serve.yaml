@@ -9,6 +9,8 @@ controller_options:
       RAY_SERVE_HAPROXY_NBTHREAD: "1"
       # HAProxy's old process must outlast the longest request after a reload.
       RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "3600"
+      # HAProxy would send each URL, which may hold a key, to syslog. This is the discard port.
+      RAY_SERVE_HAPROXY_LOG_TARGET: 127.0.0.1:9
 
 http_options:
   host: 127.0.0.1

@@ -11,6 +11,7 @@ spec:
           RAY_SERVE_THROUGHPUT_OPTIMIZED: "1"
           RAY_SERVE_ENABLE_HA_PROXY: "1"
           RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "3600"
+          RAY_SERVE_HAPROXY_LOG_TARGET: 127.0.0.1:9
     http_options: {host: 0.0.0.0, port: 8000}
     applications:
       - name: raygate

@@ -6,6 +6,7 @@ controller_options:
       RAY_SERVE_ENABLE_HA_PROXY: "1"
       RAY_SERVE_HAPROXY_NBTHREAD: "1"
       RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "3600"
+      RAY_SERVE_HAPROXY_LOG_TARGET: 127.0.0.1:9
 
 http_options: {host: 127.0.0.1, port: 8000}
 

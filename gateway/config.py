@@ -2,16 +2,18 @@
 
 import math
 import os
+import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, field_validator, model_validator
 
+from gateway.access.keys import Key
 from gateway.errors import ConfigError
 from gateway.preprocess.images import ImageRules
 from gateway.protocols.fields import listed
-from gateway.relay.config import UpstreamConfig
+from gateway.relay.config import Seconds, UpstreamConfig
 from gateway.validation import Section, by_name, dotted, first_problem
 
 INGRESS = "ingress"
@@ -147,7 +149,34 @@ class AdapterConfig(Section):
     source: Source
 
 
+class Limits(Section):
+    body_bytes: int = Field(32 << 20, ge=1 << 10, le=128 << 20)
+    body_s: Seconds = 60
+    grammar_s: Seconds = 10  # of CPU
+
+
+class CorsConfig(Section):
+    origins: Annotated[list[str], BeforeValidator(lambda origins: listed(origins or []))] = []
+
+    @field_validator("origins")
+    @classmethod
+    def _as_browsers_send_them(cls, origins: list[str]) -> list[str]:
+        origins = [origin.strip().rstrip("/").lower() for origin in origins]
+        if not all(re.fullmatch(r"\*|[a-z-]+://[^/*]+", origin) for origin in origins):
+            raise ValueError('each is "*", or a scheme and a host such as https://app.example.com')
+        return origins
+
+
+class TracingConfig(Section):
+    endpoint: str = Field(pattern=r"^https?://\S+$", repr=False)
+    sample: float = Field(1, ge=0, le=1)
+
+
 class LiveConfig(Section):
+    keys: list[Key] | None = None
+    limits: Limits = Limits()
+    cors: CorsConfig = CorsConfig()
+    tracing: TracingConfig | None = None
     adapters: dict[Name, AdapterConfig] = {}
     aliases: dict[str, str] = {}
     upstreams: dict[Name, UpstreamConfig] = {}
@@ -159,6 +188,13 @@ class LiveConfig(Section):
     images: ImageRules = ImageRules()
     heartbeat_s: float | None = Field(10, ge=0.05, le=3600)
     stream_buffer_bytes: int = Field(8 << 20, ge=1 << 10)
+
+    @field_validator("keys", mode="before")
+    @classmethod
+    def _refuse_bare_keys(cls, keys: Any) -> Any:
+        if keys is None:  # what deleting the last key's line leaves
+            raise ValueError("it is empty: write `[]` to admit nobody, or remove it to admit everybody")
+        return keys
 
 
 Read = TypeVar("Read", bound=Section)
@@ -172,6 +208,8 @@ def _read(section: type[Read], raw: Any, where: str) -> Read:
     match path:
         case ("models", int(index), *rest):
             place = by_name("model", raw["models"][index], (where, *path), tuple(rest))
+        case ("keys", int(index), *rest):
+            place = by_name("key", raw["keys"][index], (where, *path), tuple(rest))
         case _:
             place = dotted((where, *path))
     raise ConfigError(f"{place}: {problem}")
@@ -223,4 +261,17 @@ def read_live_config(user_config: Any, models: Collection[ModelSpec]) -> LiveCon
             raise ConfigError(f"user_config.fallbacks: it names '{unknown[0]}', {no_model}")
         if len({name, *others}) <= len(others):
             raise ConfigError(f"user_config.fallbacks: '{name}' would try one model twice")
+    _check_keys(config, names)
     return config
+
+
+def _check_keys(config: LiveConfig, models: list[str]) -> None:
+    seen = set()
+    for key in config.keys or ():
+        for setting in ("name", "sha256"):
+            if (value := (setting, getattr(key, setting))) in seen:
+                raise ConfigError(f"key '{key.name}': {setting}: two keys have it")
+            seen.add(value)
+        for name in set(key.models or ()).difference(models):
+            hint = f"an alias: name its model, '{config.aliases[name]}'" if name in config.aliases else "not a model"
+            raise ConfigError(f"key '{key.name}': models: '{name}' is {hint}")

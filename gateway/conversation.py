@@ -7,10 +7,13 @@ from typing import Any, Literal
 import orjson
 from msgspec import Struct
 
+from gateway.errors import GatewayError
+
 Role = Literal["system", "developer", "user", "assistant", "tool"]
 # A model sees every tool as a function. The kind says how a call goes back to the client.
 ToolKind = Literal["function", "free_text", "tool_search"]
 FREE_TEXT_KEY = "input"
+MAX_MESSAGES, MAX_TOOLS = 16384, 2048
 
 
 def qualified(name: str, namespace: str | None) -> str:
@@ -104,6 +107,14 @@ class Dialogue(Struct, frozen=True):
     template_kwargs: dict[str, Any] = {}
     tool_choice: ToolChoice = ToolChoice()
     thinking_budget: int | None = None  # in tokens; only an upstream keeps to it
+
+    def __post_init__(self) -> None:
+        for what, count, limit in [
+            ("messages", len(self.messages), MAX_MESSAGES),
+            ("tools", len(self.tools), MAX_TOOLS),
+        ]:
+            if count > limit:
+                raise GatewayError(f"A request may have up to {limit} {what}.", 400, "request_too_complex")
 
     @property
     def callable_tools(self) -> list[Tool]:

@@ -24,6 +24,7 @@ class EngineChunk(Struct, array_like=True, omit_defaults=True, gc=False):
     cached_tokens: int = 0  # read from a choice's first chunk
     logprobs: list[TokenScore] | None = None
     prompt_logprobs: list[TokenScore | None] | None = None
+    queued_s: float = 0  # inside the engine, in a first chunk
 
 
 class Logprob(Struct, gc=False):

@@ -6,7 +6,20 @@ from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
 
 Path = tuple[int | str, ...]
 
-_MAY_BE_BARE = ("models", "engine", "adapters", "aliases", "upstreams", "fallbacks", "timeouts", "patch", "images")
+_MAY_BE_BARE = (
+    "models",
+    "engine",
+    "adapters",
+    "aliases",
+    "upstreams",
+    "fallbacks",
+    "timeouts",
+    "patch",
+    "images",
+    "limits",
+    "cors",
+)
+_MAX_PROBLEMS = 5000
 _PLAIN = {
     "missing": "it is required",
     "extra_forbidden": "there is no such setting",
@@ -26,6 +39,8 @@ class Section(BaseModel):
 
 
 def first_problem(error: ValidationError) -> tuple[Path, str]:
+    if error.error_count() > _MAX_PROBLEMS:  # listing them would hold up every other request
+        return (), f"it has more than {_MAX_PROBLEMS} faults"
     problems = error.errors(include_url=False, include_input=False)
     # A misspelt key is also a missing one, and the misspelling is the better clue.
     problem = next((each for each in problems if each["type"] == "extra_forbidden"), problems[0])

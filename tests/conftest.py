@@ -11,6 +11,7 @@ from deployments.cli.environment import turn_off_reports
 os.environ.pop("RAY_ADDRESS", None)  # the tests start their own cluster, and must never reach the user's
 turn_off_reports()
 pytest.register_assert_rewrite("tests.support")
+pytest_plugins = ["tests.support.fixtures"]
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=150, suppress_health_check=list(HealthCheck)
@@ -18,7 +19,8 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 # Quick tests first, and one cluster at a time.
-_ORDER = ["library", "wiring", "store", "engine", "relay", "cluster", "fleet", "commands", "agents", "chaos"]
+_ORDER = ["library", "wiring", "store", "engine", "relay", "access", "cluster", "commands"]
+_ORDER += ["pairs", "fleet", "launch", "agents", "chaos", "soak"]
 
 
 def pytest_collection_modifyitems(items):

@@ -1,12 +1,13 @@
 """The adapter's streams of relayed models, between an upstream's bytes and the ingress."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from deployments.adapter.outbox import Outbox
 from deployments.adapter.outlet import Outlet
-from deployments.link.messages import Abort, CallEnded, Open
+from deployments.link.messages import Abort, CallEnded, Open, Tally
 from deployments.log import logger
 from gateway.errors import GatewayError, internal
 from gateway.relay.reply import RelayedReply
@@ -22,6 +23,7 @@ class _Relay:
     # The terminal event waits here for `[DONE]` or the end, since the ingress must store a response ahead of it.
     tail: list[bytes] = field(default_factory=list)
     linger: asyncio.TimerHandle | None = None
+    first_token_at: float | None = None
 
 
 class Relays:
@@ -68,6 +70,8 @@ class Relays:
             self._outbox.ended(relay.id, relay.reply.last_resort(internal()), internal())
             self._forget(relay)
             return
+        if relay.first_token_at is None and relay.reply.has_output:
+            relay.first_token_at = time.monotonic()
         if relay.reply.done:
             relay.tail.append(data)
             self._end(relay)
@@ -87,6 +91,8 @@ class Relays:
 
     def _forget(self, relay: _Relay) -> None:
         del self._open[relay.id]
+        meter = relay.reply.meter
+        self._outbox.tally(Tally(relay.id, meter.usage, None, relay.first_token_at, 0, meter.repairs, meter.events))
         relay.outlet.close()
         if relay.linger:
             relay.linger.cancel()

@@ -1,6 +1,7 @@
 """The adapter's streams of local models, between step frames and the ingress."""
 
 import asyncio
+import time
 from array import array
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ from deployments.adapter.outbox import Outbox
 from deployments.adapter.outlet import Outlet
 from deployments.adapter.race import Race, Signal, State
 from deployments.link.channel import Channel
-from deployments.link.messages import Abort, CallEnded, Entry, Open, Resume, Stop
+from deployments.link.messages import Abort, CallEnded, Entry, Open, Resume, Stop, Tally
 from deployments.log import logger
 from gateway.conversation import ReplyPlan
 from gateway.errors import GatewayError, internal, unavailable
@@ -31,6 +32,8 @@ class _Stream:
     race: Race = field(default_factory=Race)
     link: Channel | None = None
     drain: asyncio.TimerHandle | None = None
+    started_at: float | None = None
+    first_token_at: float | None = None
 
 
 class Streams:
@@ -89,6 +92,7 @@ class Streams:
         except Exception:
             logger.exception("A stream did not start in the adapter.")
             self._outbox.ended(order.stream, b"", internal())
+            self._outbox.tally(Tally(order.stream))
             return
         outlet = Outlet(order, reply, self._outbox)
         made = [array("i") for _ in range(order.plan.choices)]
@@ -98,11 +102,15 @@ class Streams:
         if (chunk := entry.chunk) is None:
             if entry.fault:
                 raise entry.fault.error()
+            stream.started_at = stream.started_at or time.monotonic()
             if entry.prompt_length:
                 stream.reply.expand_prompt(entry.prompt_length)
             return
         if entry.offset != len(made := stream.made[chunk.choice]):
             raise unavailable("Tokens were lost or repeated on the way from the replica.", "link_failed")
+        if stream.first_token_at is None:
+            stream.first_token_at = time.monotonic()
+            stream.started_at = (stream.started_at or stream.first_token_at) + chunk.queued_s
         made.fromlist(chunk.token_ids)
         data = self._decode(stream, chunk)
         if stream.reply.done:
@@ -147,6 +155,10 @@ class Streams:
 
     def _forget(self, stream: _Stream) -> None:
         del self._open[stream.id]
+        # A client that leaves during the prompt has used the engine all the same.
+        has_run = stream.first_token_at or (stream.started_at and not stream.reply.error)
+        usage = stream.reply.usage() if has_run else None
+        self._outbox.tally(Tally(stream.id, usage, stream.started_at, stream.first_token_at, stream.attempt))
         stream.outlet.close()
         if stream.drain:
             stream.drain.cancel()

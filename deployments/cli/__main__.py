@@ -3,14 +3,20 @@ import sys
 from pathlib import Path
 
 from deployments.cli.environment import turn_off_reports
+from deployments.cli.key import print_key
 from gateway.errors import ConfigError
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m deployments.cli")
-    parser.add_argument("command", choices=["serve", "check", "apply", "models"])
-    parser.add_argument("config", type=Path, nargs="+")
+    choices = parser.add_subparsers(dest="command", required=True)
+    for command in ("serve", "check", "apply", "models"):
+        choices.add_parser(command).add_argument("config", type=Path, nargs="+")
+    choices.add_parser("key").add_argument("name")
     arguments = parser.parse_args()
+    if arguments.command == "key":
+        print_key(arguments.name)
+        return
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     # Ray and the hub's client read their settings on import.
     turn_off_reports()

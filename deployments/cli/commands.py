@@ -17,6 +17,7 @@ from deployments.cli.deploy import check_same_address, deploy
 from deployments.cli.download import fetch
 from deployments.client import Client
 from deployments.placement import Nodes, place
+from gateway.access.exposure import exposure
 from gateway.errors import ConfigError
 
 _FIRST_ANSWER_S = 60
@@ -80,6 +81,8 @@ def _checked(path: Path) -> ServeFile:
     print(f"Checking {path}")
     file = read_file(path)
     check_models(file)
+    if warning := exposure(file.schema.http_options.host, file.live.keys):
+        print(f"Warning: {warning}")
     return file
 
 
@@ -112,7 +115,8 @@ def _announce(file: ServeFile, is_local: bool) -> None:
     print(f"\nraygate is ready at {url} (Ctrl-C stops it)")
     if file.served_names:
         path, fields = _FIRST_REQUESTS[file.models[0].task if file.models else "generate"]
-        print(f"\n  curl {url}{path} -d '{orjson.dumps({'model': file.served_names[0]} | fields).decode()}'\n")
+        key = "" if file.live.keys is None else ' -H "Authorization: Bearer $RAYGATE_KEY"'
+        print(f"\n  curl {url}{path}{key} -d '{orjson.dumps({'model': file.served_names[0]} | fields).decode()}'\n")
 
 
 def _first_health_report(url: str) -> dict[str, object]:

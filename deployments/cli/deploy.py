@@ -13,7 +13,7 @@ from ray.serve.scripts import run as serve_run
 from deployments.cli.check import ServeFile
 from gateway.errors import ConfigError
 
-_POLL_S = 0.5
+_POLL_S = 1
 _REMINDER_S = 30
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _RAISED = re.compile(r"^(?:\w+\.)*(\w*(?:Error|Exception)): ", re.MULTILINE)

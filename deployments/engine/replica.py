@@ -67,7 +67,7 @@ class EngineReplica:
             parser := format_of(model, tokenizer_of(model), self._plan.chat_template).reasoning_parser
         ):
             settings |= {"reasoning_parser": parser}
-        return start_llm(engine_args(model.source, settings), self._plan.device)
+        return start_llm(engine_args(model.source, settings | {"served_model_name": model.name}), self._plan.device)
 
     async def describe(self) -> tuple[ModelSpec, ModelFacts]:
         return self._plan.model, self._engine.facts
@@ -75,14 +75,16 @@ class EngineReplica:
     async def record_routing_stats(self) -> dict[str, Any]:
         return self._bulletin.report(time.monotonic())
 
-    async def generate(self, encoded_job: bytes, trail: Trail) -> Fault | None:
+    async def generate(self, encoded_job: bytes, trail: Trail, priority: int) -> Fault | None:
         """Stays open while tokens travel on the link."""
-        return await self._serve(self._run(msgpack.decode(encoded_job, type=Job)), trail)
+        job = msgpack.decode(encoded_job, type=Job)
+        job.priority = priority
+        return await self._serve(self._run(job), trail)
 
-    async def pool(self, shard: bytes, trail: Trail) -> list[bytes] | Fault:
-        return await self._serve(self._pool(msgpack.decode(shard, type=list[PoolingInput])), trail)
+    async def pool(self, shard: bytes, trail: Trail, priority: int) -> list[bytes] | Fault:
+        return await self._serve(self._pool(msgpack.decode(shard, type=list[PoolingInput]), priority), trail)
 
-    async def expand(self, encoded_prompt: bytes, trail: Trail) -> list[int] | Fault:
+    async def expand(self, encoded_prompt: bytes, trail: Trail, priority: int) -> list[int] | Fault:
         """A prompt's ids with those of its images."""
         prompt = msgpack.decode(encoded_prompt, type=Prompt)
         expanded = await self._serve(self._expand(prompt.token_ids, prompt.images), trail)
@@ -99,9 +101,9 @@ class EngineReplica:
         finally:
             self._bulletin.running -= 1
 
-    async def _pool(self, inputs: list[PoolingInput]) -> list[bytes]:
+    async def _pool(self, inputs: list[PoolingInput], priority: int) -> list[bytes]:
         async with asyncio.TaskGroup() as group:
-            vectors = [group.create_task(self._engine.pool(each)) for each in inputs]
+            vectors = [group.create_task(self._engine.pool(each, priority)) for each in inputs]
         return [vector.result() for vector in vectors]
 
     async def _expand(self, token_ids: list[int], images: list[Image]) -> dict[str, Any]:

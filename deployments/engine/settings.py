@@ -9,7 +9,7 @@ import psutil
 from deployments.engine.scheduler import SCHEDULER
 from gateway.config import ModelSpec
 
-_DEFAULTS = {"max_num_seqs": 256, "disable_log_stats": True}
+_DEFAULTS = {"max_num_seqs": 256, "scheduling_policy": "priority"}
 _GENERATION_DEFAULTS = {
     "scheduler_cls": SCHEDULER,
     # With free whitespace a model can pad JSON until the output limit.

@@ -18,6 +18,7 @@ from vllm.sampling_params import RequestOutputKind, SamplingParams
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from deployments.engine.scheduler import MADE_TOKENS, SCHEDULER
+from deployments.engine.vllm_metrics import EngineMetrics
 from deployments.link.messages import Job
 from gateway.conversation import Constraint, Image
 from gateway.errors import ConfigError, GatewayError, invalid, unavailable
@@ -36,7 +37,9 @@ def start_llm(args: Any, device: str) -> Any:
             f"device: it is placed on a {device.upper()}, but the installed vLLM is the {built_for.upper()} build. "
             f"Set `device: {built_for}`, or run `make install DEVICE={device}`"
         )
-    return AsyncLLM.from_engine_args(args)
+    loggers = [] if args.disable_log_stats else [EngineMetrics]
+    args.disable_log_stats = True  # which leaves only the loggers that are given
+    return AsyncLLM.from_engine_args(args, stat_loggers=loggers)
 
 
 class Engine:
@@ -73,18 +76,21 @@ class Engine:
         await self._llm.add_lora(lora)
         return lora
 
-    async def pool(self, given: PoolingInput) -> bytes:
+    async def pool(self, given: PoolingInput, priority: int = 0) -> bytes:
         """Little-endian float32 values."""
         segments = None if given.second_segment is None else {"compressed_token_type_ids": given.second_segment}
         params = PoolingParams(task=_VLLM_TASKS[self._task], dimensions=given.dimensions, extra_kwargs=segments)
         try:
             (output,) = [
-                each async for each in self._llm.encode(tokens_input(given.token_ids), params, uuid.uuid4().hex)
+                each
+                async for each in self._llm.encode(
+                    tokens_input(given.token_ids), params, uuid.uuid4().hex, priority=priority
+                )
             ]
         except VLLMClientError as error:
             if given.dimensions is None or given.dimensions != self._llm.model_config.embedding_size:
                 raise self._pooling_refusal(error, given) from None
-            return await self.pool(PoolingInput(given.token_ids))  # its only size
+            return await self.pool(PoolingInput(given.token_ids), priority)  # its only size
         except GracefulHTTPError as error:
             raise unavailable(error.message, "overloaded") from None
         values = output.outputs.data.float()
@@ -121,6 +127,9 @@ class Engine:
         prompt, constraint, switches = job.prompts[choice // job.n] + made, job.constraint, job.reasoning_switches
         if made and constraint and self._llm.scheduler_config.scheduler_cls != SCHEDULER:
             raise unavailable("The model's replica was lost, and its scheduler cannot resume a grammar.", "not_resumed")
+        given = tokens_input(prompt, cache_salt=job.cache_salt) | (expanded or {}) | {"prompt_token_ids": prompt}
+        if constraint and not expanded:
+            del given["type"]  # vLLM then checks the request, and so the grammar, in a thread
         try:
             params = SamplingParams(
                 **settings,
@@ -131,16 +140,22 @@ class Engine:
                 skip_clone=True,
             )
             outputs = self._llm.generate(
-                tokens_input(prompt, cache_salt=job.cache_salt) | (expanded or {}) | {"prompt_token_ids": prompt},
+                given,
                 params,
                 uuid.uuid4().hex,
                 lora_request=lora,
+                priority=job.priority,
                 reasoning_ended=switches is None,
                 reasoning_parser_kwargs={"chat_template_kwargs": switches} if switches else None,
             )
             async with aclosing(outputs):
+                is_first = True
                 async for output in outputs:
-                    yield _chunk(output, choice, prompt, params)
+                    chunk = _chunk(output, choice, prompt, params)
+                    if is_first and (times := output.metrics):
+                        chunk.queued_s = times.scheduled_ts - times.queued_ts
+                    is_first = False
+                    yield chunk
         except VLLMClientError as error:
             raise _refusal(error, constraint) from None
         except GracefulHTTPError as error:

@@ -1,12 +1,14 @@
 """The ingress's side of its socket to one adapter."""
 
 import itertools
+from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from deployments.ingress.inbox import Inbox
 from deployments.link.channel import Channel, Flusher
-from deployments.link.messages import Abort, AdapterAddress, CallEnded, Fault, Feed, Open, Ready, Resume
+from deployments.link.messages import Abort, AdapterAddress, CallEnded, Fault, Feed, Open, Ready, Resume, Tally
 from gateway.config import LiveConfig
 from gateway.conversation import ReplyPlan
 from gateway.errors import GatewayError, unavailable
@@ -14,6 +16,7 @@ from gateway.protocols import PROTOCOLS
 
 _BULK_BYTES = 16 << 10  # an upstream that sends this much at once can outrun the adapter
 _FRAME_TARGET_BYTES = 1 << 20
+_LOST = unavailable("The stream adapter was lost.", "adapter_lost")
 _TOO_SLOW = GatewayError("The client read the stream too slowly, so it was cut off.", 408, "slow_client")
 
 
@@ -37,22 +40,30 @@ class AdapterLink:
         self.address = address
         self._stream_ids = itertools.count()
         self._routes: dict[int, _Route] = {}
+        self._untallied: dict[int, Callable[[Tally], None]] = {}
+        self._is_lost = False
         self._fed: list[tuple[int, bytes]] = []
         self._fed_bytes = 0
         self._flusher = Flusher(self._flush)
 
     def __len__(self) -> int:
-        return len(self._routes)
+        return len(self._routes.keys() | self._untallied.keys())
 
     def open(
         self, model: str, plan: ReplyPlan, config: LiveConfig, inbox: Inbox, caller: Caller | None = None, **terms: Any
     ) -> int:
         """`terms` are the later fields of Open."""
+        if self._is_lost:
+            raise copy(_LOST)
         stream = next(self._stream_ids)
         self._channel.send(Open(stream, model, plan, config.heartbeat_s, **terms))
         limit = config.stream_buffer_bytes if plan.delivery.stream else None
         self._routes[stream] = _Route(inbox, plan, limit, caller)
         return stream
+
+    def on_tally(self, stream: int, take: Callable[[Tally], None]) -> None:
+        """Call it straight after `open`."""
+        self._untallied[stream] = take
 
     async def feed(self, stream: int, data: bytes) -> None:
         """All that upstreams sent in one turn of the event loop goes in one frame."""
@@ -84,7 +95,8 @@ class AdapterLink:
             async for ready in self._channel.frames(Ready):
                 self._deliver(ready)
         finally:
-            error = unavailable("The stream adapter was lost.", "adapter_lost")
+            self._is_lost, error = True, copy(_LOST)
+            self._deliver(Ready(tallies=[Tally(stream) for stream in self._untallied]))
             for route in self._routes.values():
                 failure = PROTOCOLS[route.plan.protocol].failure_event(error, route.plan, route.inbox.last_output)
                 route.inbox.end(failure, error)
@@ -114,3 +126,6 @@ class AdapterLink:
         for resume in ready.lost:
             if (route := self._routes.get(resume.stream)) and route.caller:
                 route.caller.lost(resume)
+        for tally in ready.tallies:
+            if take := self._untallied.pop(tally.stream, None):
+                take(tally)

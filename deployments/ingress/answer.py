@@ -9,8 +9,9 @@ from typing import Self
 from msgspec.structs import replace
 
 from deployments.ingress.attempt import Attempt
+from deployments.ingress.directory import Model
 from deployments.ingress.pooling import Pooling
-from deployments.ingress.preparation import Model, Preparation
+from deployments.ingress.preparation import Preparation
 from deployments.ingress.upstream import Upstream
 from deployments.log import logger
 from gateway.conversation import Opened, ReplyPlan
@@ -33,16 +34,18 @@ class Answer:
     _model: Model
     _attempt: Attempt | Pooling
 
-    def __init__(self, preparation: Preparation, models: list[Model]) -> None:
+    def __init__(self, preparation: Preparation, models: dict[str, Model]) -> None:
         self._preparation = preparation
-        self._asked = models[0]
+        self._asked = next(iter(models.values()))
         # One that rests is still tried when all else has failed.
-        self._untried = deque(sorted(models, key=lambda model: isinstance(model, Upstream) and model.is_resting))
+        self._untried = deque(
+            sorted(models.items(), key=lambda each: isinstance(each[1], Upstream) and each[1].is_resting)
+        )
         self._error: GatewayError | None = None
         self.failure = b""  # after `pieces` has raised: the error as the stream's last bytes
 
     @classmethod
-    async def begin(cls, preparation: Preparation, models: list[Model]) -> Self:
+    async def begin(cls, preparation: Preparation, models: dict[str, Model]) -> Self:
         answer = cls(preparation, models)
         await answer._prepare_next(None)
         return answer
@@ -98,14 +101,16 @@ class Answer:
     async def _prepare_next(self, opened: Opened | None) -> None:
         """A fallback that cannot take the request is passed over. If none is left, the error is the asked model's."""
         while self._untried:
-            model = self._untried.popleft()
+            name, model = self._untried.popleft()
             try:
                 self._attempt = await self._preparation.attempt(model, opened)
             except GatewayError:
                 if model is self._asked:
                     raise
             else:
-                self._model = model
+                self._model, visit = model, self._preparation.visit
+                visit.fallbacks += name != visit.model
+                visit.model = name
                 return
         raise self._error or internal()
 

@@ -9,6 +9,8 @@ from typing import Any
 
 from deployments.ingress.adapter_link import AdapterLink
 from deployments.ingress.inbox import BeforeEnd, Inbox
+from deployments.ingress.visit import Visit
+from deployments.link.messages import Tally
 from deployments.tasks import spawn
 from gateway.config import LiveConfig
 from gateway.conversation import ReplyPlan
@@ -23,6 +25,7 @@ class Attempt(ABC):
     plan: ReplyPlan
     link: AdapterLink
     config: LiveConfig
+    visit: Visit
     before_end: BeforeEnd | None
     _has_fallback: bool = field(default=False, init=False)
     _calling: asyncio.Task[None] | None = field(default=None, init=False)
@@ -37,6 +40,8 @@ class Attempt(ABC):
         inbox = Inbox(self.before_end)
         config = self.config if heartbeats else self.config.model_copy(update={"heartbeat_s": None})
         stream = self._open(config, inbox, quiet_s=quiet_s, holds_opening=has_fallback)
+        self.visit.hold()
+        self.link.on_tally(stream, self._take_tally)
         self._has_fallback = has_fallback
         try:
             await inbox.until_open()
@@ -56,6 +61,10 @@ class Attempt(ABC):
         if self._calling:
             self._calling.cancel()
         self._calling = spawn(work, detached=True)
+
+    def _take_tally(self, tally: Tally) -> None:
+        self.visit.add(tally)
+        self.visit.release()
 
     def _ended(self, error: GatewayError | None) -> None:  # noqa: B027
         pass

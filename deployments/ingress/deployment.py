@@ -11,10 +11,12 @@ from starlette.types import ASGIApp
 
 from deployments.engine.settings import EnginePlan
 from deployments.garbage import calm_collector
-from deployments.ingress.local_model import local_model
-from deployments.ingress.routes import http_app
+from deployments.ingress.door import Door
 from deployments.ingress.service import Service
+from deployments.ingress.threads import favour_event_loop
+from deployments.ingress.visit import Visit
 from deployments.log import logger
+from gateway.access.keys import PYTHON
 from gateway.errors import invalid
 from gateway.protocols import PROTOCOLS
 from gateway.protocols.wire import to_json
@@ -35,17 +37,17 @@ class Ingress:
                 "On the slow path. Set RAY_SERVE_THROUGHPUT_OPTIMIZED and RAY_SERVE_ENABLE_HA_PROXY to '1' "
                 "under controller_options.runtime_env.env_vars, and start Serve again."
             )
-        models = [local_model(plan, handle) for plan, handle in zip(plans, handles, strict=True)]
-        service = Service(models, serve.get_replica_context().app_name, fast_path)
+        service = Service(plans, handles, serve.get_replica_context().app_name, fast_path)
         await service.adapter.start()
         self._service = service
         calm_collector()
+        favour_event_loop()
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
-        return http_app(self._service)
+        return Door(self._service)
 
     async def reconfigure(self, user_config: Any) -> None:
-        self._service.configure(user_config)
+        await self._service.configure(user_config)
 
     async def __del__(self) -> None:
         if hasattr(self, "_service"):
@@ -130,48 +132,61 @@ class Ingress:
     async def count_tokens(self, protocol: str, request: Request) -> Result:
         if protocol not in (counted := [name for name, each in PROTOCOLS.items() if each.count_paths]):
             raise invalid("protocol", f"it should be one of {', '.join(counted)}")
-        count: Result = await self._service.count_tokens(protocol, to_json(request), {})
+        with self._visit("count_tokens") as visit:
+            count: Result = await self._service.count_tokens(visit, protocol, to_json(request), {}, {})
         return count
 
     async def get_response(self, id: str) -> Result:
-        return await self._service.stored.response(id)
+        return await self._service.stored.response(id, PYTHON)
 
     async def delete_response(self, id: str) -> Result:
-        return await self._service.stored.delete(id)
+        return await self._service.stored.delete(id, PYTHON)
 
     async def response_input_items(self, id: str, page: Request | None = None) -> Result:
-        return await self._service.stored.input_items(id, dict(page or {}))
+        return await self._service.stored.input_items(id, dict(page or {}), PYTHON)
 
     async def tokenize(self, request: Request) -> Result:
-        return await self._service.tokenize(to_json(request))
+        with self._visit("tokenize") as visit:
+            return await self._service.tokenize(visit, to_json(request))
 
     async def detokenize(self, request: Request) -> Result:
-        return await self._service.detokenize(to_json(request))
+        with self._visit("detokenize") as visit:
+            return await self._service.detokenize(visit, to_json(request))
 
     async def models(self) -> Result:
-        return self._service.models()
+        return self._service.models(PYTHON)
 
     async def model(self, name: str) -> Result:
-        return self._service.model(name)
+        return self._service.model(PYTHON, name)
 
     async def props(self, model: str | None = None) -> Result:
-        return await self._service.props(model)
+        return await self._service.props(PYTHON, model)
 
     async def health(self) -> Result:
-        return await self._service.health()
+        return await self._service.health(PYTHON)
+
+    async def _open_entries(self) -> dict[str, int]:
+        return await self._service.open_entries()
+
+    def _visit(self, route: str) -> Visit:
+        visit = self._service.reception.visit(serve.context._get_serve_request_context().request_id, PYTHON)
+        visit.route = route
+        return visit
 
     async def _whole(self, kind: str, request: Request) -> Result:
-        answer = await self._service.answer(kind, to_json(request), {})
-        if answer.plan.delivery.stream:
-            raise invalid("stream", "for a stream, call the method that ends in _stream")
-        result: Result = load(await answer.whole())
+        with self._visit(kind) as visit:
+            answer = await self._service.answer(visit, kind, to_json(request), {}, {})
+            if answer.plan.delivery.stream:
+                raise invalid("stream", "for a stream, call the method that ends in _stream")
+            result: Result = load(await answer.whole())
         return result
 
     async def _chunks(self, kind: str, request: Request) -> AsyncGenerator[Result, None]:
-        answer = await self._service.answer(kind, to_json(request), {"stream": True, "alt": "sse"})
-        framer = Framer(max_bytes=sys.maxsize)
-        async with aclosing(answer.pieces(heartbeats=False)) as pieces:
-            async for data in pieces:
-                for frame in framer.push(data):
-                    if frame.data and frame.data.strip() != b"[DONE]":
-                        yield load(frame.data)
+        with self._visit(kind) as visit:
+            answer = await self._service.answer(visit, kind, to_json(request), {"stream": True, "alt": "sse"}, {})
+            framer = Framer(max_bytes=sys.maxsize)
+            async with aclosing(answer.pieces(heartbeats=False)) as pieces:
+                async for data in pieces:
+                    for frame in framer.push(data):
+                        if frame.data and frame.data.strip() != b"[DONE]":
+                            yield load(frame.data)

@@ -60,8 +60,8 @@ class Generation(Attempt):
         job, attempt = self._job(stream, made), self._failovers
         watch = self._watch = spawn(self._watch_queue(stream, attempt, has_fallback))
         try:
-            fault = await self.model.call("generate", job, self.trail)
-            # A reply that has begun is not refused for want of room.
+            # A reply that has begun neither waits its turn again, nor is refused for want of room.
+            fault = await self.model.call("generate", job, self.trail, None if attempt else self.patience.contender)
             while fault and fault.code == "overloaded" and attempt:
                 await asyncio.sleep(_FULL_QUEUE_PAUSE_S)
                 fault = await self.model.call("generate", job, self.trail)

@@ -1,25 +1,28 @@
 """Replies, streams and refusals over HTTP."""
 
 import asyncio
+import re
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 from typing import Any
 
 import orjson
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import ClientDisconnect, HTTPConnection, Request
 from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from deployments.ingress.answer import Answer
 from deployments.ingress.service import Service
+from deployments.ingress.visit import CLIENT_LEFT, Visit
 from deployments.log import logger
+from gateway.config import Limits
 from gateway.errors import GatewayError, internal
 from gateway.protocols import PROTOCOLS
 from gateway.protocols.catalog import Style
 from gateway.routes import protocol_of
 
-MAX_BODY_BYTES = 32 << 20
+_GEMINI_PATH = re.compile(r"/v1beta/|/v1/models/.*:\w+(Contents?|Tokens)$")
 _EVENT_STREAM = b"text/event-stream; charset=utf-8"
 _STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 
@@ -28,36 +31,54 @@ def json_response(body: Any, status: int = 200, headers: dict[str, str] | None =
     return Response(body if isinstance(body, bytes) else orjson.dumps(body), status, headers, "application/json")
 
 
-def style_of(request: Request) -> Style:
+def visit_of(request: HTTPConnection) -> Visit:
+    visit: Visit = request.scope["visit"]
+    return visit
+
+
+def style_of(request: HTTPConnection) -> Style:
     """Whose client this is, on a path that does not tell."""
-    path, headers = request.url.path, request.headers
+    path, headers = request.scope["path"], request.headers
     if "anthropic-version" in headers or "/v1/messages" in path:
         return "anthropic"
-    return "gemini" if "x-goog-api-key" in headers or "key" in request.query_params or "/v1beta/" in path else "openai"
+    return (
+        "gemini"
+        if "x-goog-api-key" in headers or "key" in request.query_params or _GEMINI_PATH.search(path)
+        else "openai"
+    )
 
 
-def refusal(error: Exception, request: Request, protocol: str | None = None) -> Response:
+def refusal(error: Exception, request: HTTPConnection, protocol: str | None = None) -> Response:
     if isinstance(error, ClientDisconnect):
-        error = GatewayError("The client left.", 499)
+        error = GatewayError("The client left.", CLIENT_LEFT)
     if not isinstance(error, GatewayError):
         logger.error("A request failed.", exc_info=error)
         error = internal()
     render = PROTOCOLS.get(protocol or style_of(request), PROTOCOLS["chat"]).error_body
-    headers = {"retry-after": str(error.retry_after_s)} if error.retry_after_s is not None else None
+    headers = {"retry-after": str(error.retry_after_s)} if error.retry_after_s is not None else {}
+    if visit := request.scope.get("visit"):
+        visit.fail(error)
+        headers["request-id"] = visit.id
     return json_response(render(error), error.status, headers)
 
 
-async def read_body(request: Request) -> bytes:
-    body = bytearray()
-    async for piece in request.stream():
-        body += piece
-        if len(body) > MAX_BODY_BYTES:
-            raise GatewayError(f"The body is over the limit of {MAX_BODY_BYTES} bytes.", 413, "request_too_large")
-    return bytes(body)
+async def read_body(request: Request, limits: Limits) -> bytes:
+    pieces, size, declared = [], 0, int(request.headers.get("content-length", 0))
+    try:
+        async with asyncio.timeout(limits.body_s):
+            async for piece in request.stream():
+                pieces.append(piece)
+                if max(size := size + len(piece), declared) > limits.body_bytes:
+                    message = f"The body is over the limit of {limits.body_bytes} bytes."
+                    raise GatewayError(message, 413, "request_too_large")
+    except TimeoutError:
+        raise GatewayError(f"The body did not arrive within {limits.body_s:g} s.", 408, "slow_body") from None
+    return b"".join(pieces)
 
 
 def route(method: str, path: str, work: Callable[[Request], Awaitable[Any]], protocol: str | None = None) -> Route:
     async def endpoint(request: Request) -> Response:
+        visit_of(request).route = path
         try:
             result = await work(request)
         except Exception as error:
@@ -67,11 +88,14 @@ def route(method: str, path: str, work: Callable[[Request], Awaitable[Any]], pro
     return Route(path, endpoint, methods=[method])
 
 
-def _encoded(headers: list[tuple[str, str]]) -> list[tuple[bytes, bytes]]:
-    return [(name.encode(), value.encode()) for name, value in headers]
+def _headers(answer: Answer, visit: Visit) -> list[tuple[bytes, bytes]]:
+    """Anthropic's SDKs look for the id under a name of their own. An upstream's own id there is kept."""
+    headers = dict(answer.headers)
+    own = [] if "request-id" in headers else [("request-id", visit.id)]
+    return [(name.encode(), value.encode("latin-1")) for name, value in [*answer.headers, *own]]
 
 
-async def _send_stream(answer: Answer, send: Send) -> None:
+async def _send_stream(answer: Answer, visit: Visit, send: Send) -> None:
     """Raises only before the headers, so that an early failure gets its true status."""
     has_begun, failure = False, b""
     try:
@@ -80,35 +104,39 @@ async def _send_stream(answer: Answer, send: Send) -> None:
                 if not has_begun:
                     has_begun = True
                     kind = b"application/json" if answer.plan.delivery.as_json_array else _EVENT_STREAM
-                    headers = [(b"content-type", kind), *_STREAM_HEADERS, *_encoded(answer.headers)]
+                    headers = [(b"content-type", kind), *_STREAM_HEADERS, *_headers(answer, visit)]
                     await send({"type": "http.response.start", "status": 200, "headers": headers})
                 await send({"type": "http.response.body", "body": data, "more_body": True})
-    except GatewayError:
+    except GatewayError as error:
         if not has_begun:
             raise
+        visit.fail(error)
         await asyncio.sleep(PROTOCOLS[answer.plan.protocol].failure_pause_s)
         failure = answer.failure
     await send({"type": "http.response.body", "body": failure})
 
 
 class GenerationRoute:
-    def __init__(self, service: Service, kind: str, implied: dict[str, Any]) -> None:
+    def __init__(self, service: Service, path: str, kind: str, implied: dict[str, Any]) -> None:
         self._service = service
+        self._path = path
         self._kind = kind
         self._implied = implied
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
-        implied = self._implied | request.path_params
+        visit, implied = visit_of(request), self._implied | request.path_params
+        visit.route = self._path
         if "alt" in implied:
             implied["alt"] = request.query_params.get("alt") or request.query_params.get("$alt") or implied["alt"]
         try:
-            answer = await self._service.answer(self._kind, await read_body(request), implied, request.headers)
+            body = await read_body(request, self._service.config.limits)
+            answer = await self._service.answer(visit, self._kind, body, implied, request.headers)
             if answer.plan.delivery.stream:
-                await _send_stream(answer, send)
+                await _send_stream(answer, visit, send)
                 return
             response = json_response(await answer.whole())
-            response.raw_headers += _encoded(answer.headers)
+            response.raw_headers += _headers(answer, visit)
         except Exception as error:
             response = refusal(error, request, protocol_of(self._kind))
         await response(scope, receive, send)

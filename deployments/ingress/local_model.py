@@ -2,6 +2,7 @@
 
 import asyncio
 from abc import ABC, abstractmethod
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,9 @@ from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 
 from deployments.adapter.actor import AdapterModel
 from deployments.engine.settings import EnginePlan
-from deployments.ingress.replicas import Replicas
+from deployments.ingress.gate import Gate, overloaded
+from deployments.ingress.grammars import GrammarTrials
+from deployments.ingress.replicas import ReplicaCounts, Replicas
 from deployments.ingress.suspects import Suspects
 from deployments.link.messages import Fault
 from deployments.log import logger
@@ -33,20 +36,21 @@ _FACTS_WAIT_S = 10
 class LocalModel(ABC):
     prompts: PromptBuilder
 
-    def __init__(self, plan: EnginePlan, handle: Any) -> None:
+    def __init__(self, plan: EnginePlan, handle: Any, replicas: ReplicaCounts, grammars: GrammarTrials) -> None:
         self.name = plan.model.name
         self.spec = plan.model
         self._plan = plan
         self._handle = handle
+        self.gate = Gate(self.name, plan.settings["max_num_seqs"], replicas)
         try:
-            self._load(tokenizer_of(self.spec))
+            self._load(tokenizer_of(self.spec), grammars)
         except (OSError, ValueError) as error:
             raise ConfigError(f"model '{self.name}': {error}") from None
         self.last_facts: ModelFacts | None = None
         self._asking: asyncio.Task[None] | None = None
 
     @abstractmethod
-    def _load(self, tokenizer: Tokenizer) -> None: ...
+    def _load(self, tokenizer: Tokenizer, grammars: GrammarTrials) -> None: ...
 
     def known_facts(self) -> ModelFacts | None:
         """Asks in the background on first use, so that a model scaled to zero is not woken sooner."""
@@ -73,13 +77,20 @@ class LocalModel(ABC):
         cause = f": {shortfall}" if (shortfall := self.shortfall(replicas)) else ""
         return f"The model '{self.name}' has no ready replica{cause}."
 
-    async def call(self, method: str, work: Any, trail: Trail = NO_TRAIL) -> Any:
-        """What the replica's method returns, or a Fault."""
+    async def call(self, method: str, work: Any, trail: Trail = NO_TRAIL, key: str | None = None) -> Any:
+        """What the replica's method returns, or a Fault. With a `key`, it waits its turn among those of others."""
+        try:
+            async with self.gate.turn(key) if key else nullcontext(0) as priority:
+                return await self._call(method, work, trail, priority)
+        except GatewayError as error:
+            return Fault.of(error)
+
+    async def _call(self, method: str, work: Any, trail: Trail, priority: int) -> Any:
         encoded = msgpack.encode(work)
         handle = self._handle.options(_by_reference=True) if len(encoded) > _MAX_GRPC_BYTES else self._handle
         response = None
         try:
-            response = getattr(handle, method).remote(encoded, trail=trail)
+            response = getattr(handle, method).remote(encoded, trail=trail, priority=priority)
             return await response
         except asyncio.CancelledError:
             if response is not None:
@@ -88,10 +99,10 @@ class LocalModel(ABC):
         except Exception as error:
             return Fault.of(self._blame(error))
 
-    async def ask(self, method: str, work: Any, failovers: int) -> Any:
+    async def ask(self, method: str, work: Any, failovers: int, key: str | None = None) -> Any:
         """For a call that may be repeated whole."""
         for _ in range(failovers + 1):
-            if not isinstance(result := await self.call(method, work), Fault):
+            if not isinstance(result := await self.call(method, work, key=key), Fault):
                 return result
             if result.code != "replica_lost":
                 break
@@ -108,7 +119,7 @@ class LocalModel(ABC):
 
     def _blame(self, error: Exception) -> GatewayError:
         if isinstance(error, BackPressureError):
-            return unavailable("The model is overloaded: its queue is full.", "overloaded")
+            return overloaded()
         if isinstance(error, DeploymentUnavailableError):
             return unavailable("The model failed to start.", "model_unavailable")
         logger.warning("A call to model '%s' failed.", self.name, exc_info=not isinstance(error, RayActorError))
@@ -116,9 +127,7 @@ class LocalModel(ABC):
 
 
 class GenerativeModel(LocalModel):
-    def _load(self, tokenizer: Tokenizer) -> None:
-        from gateway.formats.vllm_grammars import compile_problem
-
+    def _load(self, tokenizer: Tokenizer, grammars: GrammarTrials) -> None:
         self.suspects = Suspects()
         self._format = format_of(self.spec, tokenizer, self._plan.chat_template)
         logger.info("Model '%s' has %s.", self.name, self._format)
@@ -126,7 +135,9 @@ class GenerativeModel(LocalModel):
         parsers = self._format.load_parsers(tokenizer)
         # Another backend takes other grammars, and the replica's own check must do.
         is_xgrammar = "xgrammar" in str(self.spec.engine.get("structured_outputs_config", "xgrammar"))
-        self.output = OutputPlanner(self.prompts, parsers, compile_problem if is_xgrammar else None)
+        self.output = OutputPlanner(
+            self.prompts, parsers, grammars.for_model(self.name, tokenizer) if is_xgrammar else None
+        )
 
     def for_adapter(self) -> AdapterModel:
         tokenizer = self.prompts.tokenizer
@@ -134,13 +145,9 @@ class GenerativeModel(LocalModel):
 
 
 class PoolingModel(LocalModel):
-    def _load(self, tokenizer: Tokenizer) -> None:
+    def _load(self, tokenizer: Tokenizer, grammars: GrammarTrials) -> None:
         self.prompts = PromptBuilder(tokenizer)
         self.inputs = InputBuilder(tokenizer, takes_pairs=self.spec.task == "rerank")
-
-
-def local_model(plan: EnginePlan, handle: Any) -> GenerativeModel | PoolingModel:
-    return GenerativeModel(plan, handle) if plan.model.task == "generate" else PoolingModel(plan, handle)
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from deployments.ingress.local_model import LocalModel
 from deployments.ingress.replicas import ReplicaCounts
+from gateway.access.keys import Key
 from gateway.config import LiveConfig
 from gateway.errors import GatewayError, unavailable
 
@@ -19,6 +20,12 @@ class Patience:
     model: LocalModel
     replicas: ReplicaCounts
     config: LiveConfig
+    key: Key
+
+    @property
+    def contender(self) -> str | None:
+        """The name under which it waits its turn, if there are other keys to be fair to."""
+        return self.key.name if len(self.config.keys or ()) > 1 else None
 
     async def runs_out(self, has_fallback: bool, is_resumed: bool = False) -> GatewayError:
         """Cancel it when the model answers."""

@@ -11,10 +11,13 @@ from deployments.ingress.inbox import Inbox
 from deployments.ingress.local_model import PoolingModel
 from deployments.ingress.patience import Patience
 from deployments.ingress.threads import compute
+from deployments.ingress.visit import Visit
+from deployments.link.messages import Tally
 from deployments.log import logger
 from deployments.tasks import spawn
 from gateway.conversation import ReplyPlan
 from gateway.errors import GatewayError, internal
+from gateway.events import Usage
 from gateway.pooling.batch import Batch
 from gateway.pooling.inputs import PoolingInput
 
@@ -28,6 +31,7 @@ class Pooling:
     batch: Batch
     is_small: bool
     patience: Patience
+    visit: Visit
     headers: list[tuple[str, str]] = field(default_factory=list)
 
     @asynccontextmanager
@@ -62,14 +66,15 @@ class Pooling:
 
         async def pooled(shard: list[PoolingInput]) -> list[bytes]:
             async with turns:
-                vectors: list[bytes] = await self.model.ask("pool", shard, self.patience.config.max_failovers)
+                vectors: list[bytes] = await self.model.ask(
+                    "pool", shard, self.patience.config.max_failovers, self.patience.contender
+                )
             watch.cancel()
+            self.visit.add(Tally(0, Usage(sum(len(each.token_ids) for each in shard), 0, 0)))
             return vectors
 
         async with asyncio.TaskGroup() as group:
             results = [group.create_task(pooled(shard)) for shard in shards]
         vectors = [vector for result in results for vector in result.result()]
         tokens = sum(len(each.token_ids) for shard in shards for each in shard)
-        return await compute(
-            len(shards) < 2, lambda: orjson.dumps(self.batch.body(vectors, tokens), option=orjson.OPT_SERIALIZE_NUMPY)
-        )
+        return await compute(len(shards) < 2, lambda: orjson.dumps(self.batch.body(vectors, tokens)))

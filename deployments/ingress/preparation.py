@@ -11,7 +11,9 @@ from msgspec import structs
 
 from deployments.ingress.adapter_keeper import AdapterKeeper
 from deployments.ingress.attempt import Attempt
+from deployments.ingress.directory import Model
 from deployments.ingress.generation import Generation
+from deployments.ingress.grammars import GRAMMAR_THREADS
 from deployments.ingress.images import load_images, with_images
 from deployments.ingress.local_model import GenerativeModel, LocalModel, LoraModel, PoolingModel
 from deployments.ingress.patience import Patience
@@ -21,22 +23,23 @@ from deployments.ingress.replicas import ReplicaCounts
 from deployments.ingress.stored_responses import StoredResponses
 from deployments.ingress.threads import compute
 from deployments.ingress.upstream import Upstream
+from deployments.ingress.visit import Visit
 from gateway.config import LiveConfig
 from gateway.conversation import Conversation, Infill, Opened, Prompt, ReplyPlan, plan_reply
 from gateway.errors import GatewayError
 from gateway.pooling.routes import POOLING_ROUTES
 from gateway.preprocess.limits import check_fit, check_image_count
+from gateway.preprocess.prompts import Bound
 from gateway.protocols import PROTOCOLS
 from gateway.relay.outgoing import Incoming
 from gateway.routes import TASKS, protocol_of, wrong_route
 from gateway.routing.trail import trail_of
 from gateway.sse.payloads import Json, load
 
-Model = GenerativeModel | PoolingModel | LoraModel | Upstream
-
 
 @dataclass(slots=True)
 class Preparation:
+    visit: Visit
     incoming: Incoming
     alias: str
     is_small: bool
@@ -53,7 +56,7 @@ class Preparation:
         if isinstance(model, PoolingModel):
             read = POOLING_ROUTES[self.incoming.kind].read
             batch = await compute(self.is_small, lambda: read(self.incoming.fields))
-            return Pooling(self._bare_plan(None), model, batch, self.is_small, self._patience(model))
+            return Pooling(self._bare_plan(None), model, batch, self.is_small, self._patience(model), self.visit)
         return await self._generation(model, asked.source if isinstance(asked, LoraModel) else None, opened)
 
     async def count_tokens(self, asked: Model) -> Any:
@@ -65,7 +68,9 @@ class Preparation:
             (prompt,) = await compute(is_small, lambda: model.prompts.build(conversation.input))
             return PROTOCOLS[self.incoming.kind].count_body(len(await with_images(prompt, model, self.config)))
         outgoing, relay = model.endpoint.prepare_count(self._as_relayed(model, request), self._bare_plan(None))
-        attempt = Relaying(relay.reply, await self.adapter.link(), self.config, None, model, outgoing, relay)
+        attempt = Relaying(
+            relay.reply, await self.adapter.link(), self.config, self.visit, None, model, outgoing, relay
+        )
         async with attempt.running(heartbeats=False, quiet_s=0, has_fallback=False) as inbox:
             data = await inbox.take()
         if inbox.error:
@@ -81,7 +86,7 @@ class Preparation:
     async def _generation(self, model: GenerativeModel, lora: str | None, opened: Opened | None) -> Generation:
         protocol = self.incoming.kind
         request, is_small = await self._request(model)
-        save = await self.stored.saving(request) if protocol == "responses" else None
+        save = await self.stored.saving(request, self.visit.key) if protocol == "responses" else None
         conversation = await compute(is_small, lambda: self._read(model, request))
         prompts = await self._prompts(model, conversation, is_small)
         token_ids = [prompt.token_ids for prompt in prompts]
@@ -89,13 +94,27 @@ class Preparation:
         parsing = await compute(is_small, lambda: model.output.parsing(conversation, token_ids[0]))
         constraint = None
         if model.output.may_constrain(conversation):
-            constraint = await asyncio.to_thread(model.output.constraint, conversation)
+            constraint = await asyncio.get_running_loop().run_in_executor(
+                GRAMMAR_THREADS, model.output.constraint, conversation
+            )
         plan = plan_reply(protocol, conversation, prompts, parsing, uuid.uuid4().hex, time.time())
         plan = structs.replace(plan, opened=opened, window=model.last_facts.window if model.last_facts else None)
         trail = await compute(is_small, lambda: trail_of(conversation, token_ids[0], lora))
         link, patience = await self.adapter.link(), self._patience(model)
         return Generation(
-            plan, link, self.config, save, model, lora, conversation, token_ids, constraint, trail, images, patience
+            plan,
+            link,
+            self.config,
+            self.visit,
+            save,
+            model,
+            lora,
+            conversation,
+            token_ids,
+            constraint,
+            trail,
+            images,
+            patience,
         )
 
     async def _prompts(self, model: GenerativeModel, conversation: Conversation, is_small: bool) -> list[Prompt]:
@@ -108,28 +127,32 @@ class Preparation:
             return await compute(is_small, lambda: model.prompts.build(source))
         model.prompts.check_length(source, facts.window, param)
         room = facts.window - min(conversation.sampling.max_tokens or facts.window, facts.window // 4)
-        prompts = await compute(is_small, lambda: model.prompts.build(source, room))
+        prompts = await compute(is_small, lambda: model.prompts.build(source, room, Bound(facts.window, param)))
         check_fit([prompt.token_ids for prompt in prompts], conversation.sampling, facts, param)
         if images := prompts[0].images:
             check_image_count(len(images), facts, images[-1].param)
         return prompts
 
     def _patience(self, model: LocalModel) -> Patience:
-        return Patience(model, self.replicas, self.config)
+        return Patience(model, self.replicas, self.config, self.visit.key)
 
     async def _relaying(self, upstream: Upstream, opened: Opened | None) -> Relaying:
         request, is_small = await self._request(upstream)
         save, is_stored_here = None, self._is_stored_here(upstream)
         if is_stored_here:
             # An upstream of the same protocol is told what the client said.
-            save = await self.stored.saving(dict(request) if upstream.endpoint.keeps("responses") else request)
+            save = await self.stored.saving(
+                dict(request) if upstream.endpoint.keeps("responses") else request, self.visit.key
+            )
         incoming = self._as_relayed(upstream, request)
         outgoing, relay = await compute(
             is_small, lambda: upstream.endpoint.prepare(incoming, self._bare_plan(opened), self.is_mixed)
         )
         if is_stored_here:
             relay = relay.following(request.get("previous_response_id"))
-        return Relaying(relay.reply, await self.adapter.link(), self.config, save, upstream, outgoing, relay)
+        return Relaying(
+            relay.reply, await self.adapter.link(), self.config, self.visit, save, upstream, outgoing, relay
+        )
 
     def _is_stored_here(self, model: Model) -> bool:
         """With the gateway's store off, an upstream that speaks Responses may have one."""
@@ -139,7 +162,7 @@ class Preparation:
     async def _request(self, model: Model) -> tuple[Json, bool]:
         """A copy of the whole request, and whether it is small."""
         sent = dict(self.incoming.fields)
-        request = await self.stored.filled_in(sent) if self._is_stored_here(model) else sent
+        request = await self.stored.filled_in(sent, self.visit.key) if self._is_stored_here(model) else sent
         return request, request is sent and self.is_small
 
     def _as_relayed(self, upstream: Upstream, request: Json) -> Incoming:
@@ -149,6 +172,7 @@ class Preparation:
 
     def _read(self, model: GenerativeModel, request: Json) -> Conversation:
         conversation = PROTOCOLS[self.incoming.kind].read(request)
+        conversation = structs.replace(conversation, cache_salt=self.visit.key.salted(conversation.cache_salt))
         model.output.check_tools(conversation)
         if isinstance(conversation.input, Infill) and (infill := model.prompts.infill):
             ends = [

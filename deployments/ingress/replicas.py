@@ -21,6 +21,12 @@ class Replicas:
     nodes: int = 0
     scales: bool = False
     cluster: Nodes | None = None  # given while no replica is ready or has a node
+    max_ongoing: int | None = None
+    max_queued: int = -1
+
+
+def _unknown() -> Replicas:
+    return Replicas(0, wanted=True)
 
 
 class ReplicaCounts:
@@ -28,7 +34,8 @@ class ReplicaCounts:
         self._app_name = app_name
         self._reading: asyncio.Task[dict[str, Replicas]] | None = None
         self._read_at = 0.0
-        self._last: dict[str, Replicas] = {}
+        self.last: dict[str, Replicas] = defaultdict(_unknown)
+        self.http_host = "localhost"
 
     async def read(self) -> dict[str, Replicas]:
         """Callers share a recent reading, so that a flood of health checks does not load the controller."""
@@ -42,14 +49,22 @@ class ReplicaCounts:
 
     def _ask_controller(self) -> dict[str, Replicas]:
         # While Serve builds a changed application it lists no deployments, though their replicas run on.
-        counts = defaultdict(lambda: Replicas(0, wanted=True), self._last)
+        counts = defaultdict(_unknown, self.last)
         details = _get_global_client().get_serve_details()  # type: ignore[union-attr]
         for name, deployment in details["applications"][self._app_name]["deployments"].items():
             replicas = [replica for replica in deployment["replicas"] if replica["state"] != "STOPPING"]
             ready = sum(replica["state"] in ("RUNNING", "UPDATING", "PENDING_MIGRATION") for replica in replicas)
             at_rest = deployment["status"] in ("HEALTHY", "DOWNSCALING") and not replicas
             nodes = {replica.get("node_id") for replica in replicas} - {None}
-            scales = bool(deployment["deployment_config"].get("autoscaling_config"))
-            counts[name] = Replicas(ready, not at_rest, len(nodes), scales, None if nodes else Nodes.live())
-        self._last = counts
+            options = deployment["deployment_config"]
+            counts[name] = Replicas(
+                ready=ready,
+                wanted=not at_rest,
+                nodes=len(nodes),
+                scales=bool(options.get("autoscaling_config")),
+                cluster=None if nodes else Nodes.live(),
+                max_ongoing=options.get("max_ongoing_requests"),
+                max_queued=options.get("max_queued_requests", -1),
+            )
+        self.last, self.http_host = counts, details["http_options"].get("host") or self.http_host
         return counts

@@ -4,14 +4,16 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from starlette.requests import Request
+import orjson
+from starlette.requests import HTTPConnection, Request
 from starlette.responses import Response
 from starlette.routing import Match, Route, Router, WebSocketRoute
 from starlette.types import Receive, Scope, Send
 
-from deployments.ingress.http import GenerationRoute, json_response, read_body, refusal, route, style_of
+from deployments.ingress.http import GenerationRoute, read_body, refusal, route, style_of, visit_of
 from deployments.ingress.service import Service
 from gateway.errors import GatewayError, unsupported
+from gateway.openapi import openapi
 from gateway.protocols import PROTOCOLS
 from gateway.protocols.responses.items import no_compaction
 from gateway.routes import MODEL_ROUTES
@@ -20,8 +22,15 @@ from gateway.routes import MODEL_ROUTES
 _NO_WEBSOCKET = GatewayError("Responses are not served over WebSocket. POST to this path.", 426, "upgrade_required")
 
 
-def http_app(service: Service) -> Router:
+def router(service: Service) -> Router:
     routes = [*_generation_routes(service), *_stored_routes(service), *_other_routes(service)]
+    listed = [(method, each.path) for each in routes for method in sorted((each.methods or set()) - {"HEAD"})]
+    description = orjson.dumps(openapi([*listed, ("GET", "/health"), ("GET", "/openapi.json")]))
+
+    async def describe(_: Request) -> bytes:
+        return description
+
+    routes.append(route("GET", "/openapi.json", describe))
     no_websocket = WebSocketRoute("/{path:path}", _NoWebSocket())
     # A bare router: each of a Starlette application's middlewares would run for every token.
     return Router([*routes, no_websocket, Route("/{path:path}", _NoRoute(routes))])
@@ -29,26 +38,29 @@ def http_app(service: Service) -> Router:
 
 def _generation_routes(service: Service) -> Iterator[Route]:
     async def count(protocol: str, request: Request) -> Any:
-        return await service.count_tokens(protocol, await read_body(request), request.path_params, request.headers)
+        body = await read_body(request, service.config.limits)
+        return await service.count_tokens(visit_of(request), protocol, body, request.path_params, request.headers)
 
     for name, protocol in PROTOCOLS.items():
         for path in protocol.count_paths:
             yield route("POST", path, partial(count, name), name)
     for path, (kind, implied) in MODEL_ROUTES.items():
-        yield Route(path, GenerationRoute(service, kind, implied), methods=["POST"])
+        yield Route(path, GenerationRoute(service, path, kind, implied), methods=["POST"])
 
 
 def _stored_routes(service: Service) -> list[Route]:
     async def retrieve(request: Request) -> Any:
         if request.query_params.get("stream", "").lower() == "true":
             raise unsupported("stream", "A stored response comes whole.")
-        return await service.stored.response(request.path_params["id"])
+        return await service.stored.response(request.path_params["id"], visit_of(request).key)
 
     async def delete(request: Request) -> Any:
-        return await service.stored.delete(request.path_params["id"])
+        return await service.stored.delete(request.path_params["id"], visit_of(request).key)
 
     async def input_items(request: Request) -> Any:
-        return await service.stored.input_items(request.path_params["id"], dict(request.query_params))
+        return await service.stored.input_items(
+            request.path_params["id"], dict(request.query_params), visit_of(request).key
+        )
 
     async def refuse(error: GatewayError, request: Request) -> Response:
         return refusal(error, request, "responses")
@@ -66,21 +78,17 @@ def _stored_routes(service: Service) -> list[Route]:
 
 def _other_routes(service: Service) -> list[Route]:
     async def tokenize(request: Request) -> Any:
-        return await service.tokenize(await read_body(request))
+        return await service.tokenize(visit_of(request), await read_body(request, service.config.limits))
 
     async def detokenize(request: Request) -> Any:
-        return await service.detokenize(await read_body(request))
+        return await service.detokenize(visit_of(request), await read_body(request, service.config.limits))
 
     async def models(request: Request) -> Any:
-        name, style = request.path_params.get("name"), style_of(request)
-        return service.model(name, style) if name else service.models(style)
+        key, name, style = visit_of(request).key, request.path_params.get("name"), style_of(request)
+        return service.model(key, name, style) if name else service.models(key, style)
 
     async def props(request: Request) -> Any:
-        return await service.props(request.query_params.get("model"))
-
-    async def health(_: Request) -> Response:
-        report = await service.health()
-        return json_response(report, 200 if report["status"] == "ok" else 503)
+        return await service.props(visit_of(request).key, request.query_params.get("model"))
 
     return [
         *(
@@ -91,13 +99,12 @@ def _other_routes(service: Service) -> list[Route]:
         route("POST", "/tokenize", tokenize),
         route("POST", "/detokenize", detokenize),
         route("GET", "/props", props),
-        route("GET", "/health", health),
     ]
 
 
 class _NoWebSocket:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await json_response(PROTOCOLS["responses"].error_body(_NO_WEBSOCKET), 426)(scope, receive, send)
+        await refusal(_NO_WEBSOCKET, HTTPConnection(scope), "responses")(scope, receive, send)
 
 
 class _NoRoute:

@@ -4,28 +4,32 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from deployments.engine.settings import EnginePlan
 from deployments.ingress.adapter_keeper import AdapterKeeper
 from deployments.ingress.answer import Answer
+from deployments.ingress.directory import Directory, Model
+from deployments.ingress.grammars import GrammarTrials
 from deployments.ingress.images import with_images
-from deployments.ingress.local_model import GenerativeModel, LocalModel, LoraModel, PoolingModel
-from deployments.ingress.preparation import Model, Preparation
+from deployments.ingress.local_model import GenerativeModel, LocalModel, PoolingModel
+from deployments.ingress.preparation import Preparation
+from deployments.ingress.reception import Reception
 from deployments.ingress.replicas import ReplicaCounts
 from deployments.ingress.stored_responses import StoredResponses
 from deployments.ingress.threads import INLINE_BODY_BYTES, compute
 from deployments.ingress.upstream import Upstreams
+from deployments.ingress.visit import BYTES_OF_A_TOKEN, Visit
 from deployments.log import logger
+from gateway.access.keys import Key
 from gateway.config import LiveConfig, read_live_config
-from gateway.conversation import Prompt
-from gateway.errors import ConfigError, GatewayError
-from gateway.names import ModelNames
+from gateway.errors import ConfigError
 from gateway.protocols import catalog, tokens
 from gateway.protocols.fields import ModelName
 from gateway.protocols.wire import WireModel, parse_body
 from gateway.relay.form import Form, is_form
 from gateway.relay.outgoing import Incoming
-from gateway.routes import TASKS
 
 Json = dict[str, Any]
+Headers = Mapping[str, str]
 
 
 class _Named(WireModel):
@@ -33,22 +37,29 @@ class _Named(WireModel):
 
 
 class Service:
-    def __init__(self, models: list[GenerativeModel | PoolingModel], app_name: str, fast_path: bool) -> None:
-        self._models = {model.name: model for model in models}
-        self._generative = {model.name: model for model in models if isinstance(model, GenerativeModel)}
-        self.adapter = AdapterKeeper({name: model.for_adapter() for name, model in self._generative.items()})
+    def __init__(self, plans: list[EnginePlan], handles: list[Any], app_name: str, fast_path: bool) -> None:
         self._replicas = ReplicaCounts(app_name)
+        self._grammars = GrammarTrials()
+        self._models = {plan.model.name: self._load(plan, handle) for plan, handle in zip(plans, handles, strict=True)}
+        self._grammars.start()
+        self.adapter = AdapterKeeper(
+            {name: model.for_adapter() for name, model in self._models.items() if isinstance(model, GenerativeModel)}
+        )
         self.stored = StoredResponses(self._replicas)
+        self.reception = Reception(app_name, self._replicas)
         self._upstreams = Upstreams()
         self._fast_path = fast_path
         self._started_at = int(time.time())
-        self._config = LiveConfig()
-        self._served: dict[str, Model] = dict(self._models)
-        self._names = ModelNames(self._served, {})
+        self.config = LiveConfig()
+        self._directory = Directory(self._models, {}, self.config)
         self._is_configured = False
         self._config_error: str | None = None
 
-    def configure(self, user_config: Any) -> None:
+    def _load(self, plan: EnginePlan, handle: Any) -> GenerativeModel | PoolingModel:
+        kind = GenerativeModel if plan.model.task == "generate" else PoolingModel
+        return kind(plan, handle, self._replicas, self._grammars)
+
+    async def configure(self, user_config: Any) -> None:
         """A running ingress outlives a bad config. A new one must not start with it."""
         try:
             config = read_live_config(user_config, [model.spec for model in self._models.values()])
@@ -59,55 +70,48 @@ class Service:
             self._config_error = str(error)
             logger.error("Keeping the last good config, since the new one is bad: %s", error)
             return
-        self._config = config
-        loras = {name: LoraModel(self._generative[each.model], each.source) for name, each in config.adapters.items()}
-        self._served = {**self._models, **loras, **self._upstreams.named}
-        self._names = ModelNames(self._served, config.aliases)
+        self.config, self._directory = config, Directory(self._models, self._upstreams.named, config)
+        self._grammars.limit_s = config.limits.grammar_s
         self.stored.configure(config.store)
         self._is_configured, self._config_error = True, None
+        await self.reception.configure(config)
 
     async def stop(self) -> None:
         self.adapter.stop()
         self.stored.stop()
         await self._upstreams.close()
+        await self.reception.stop()
 
-    async def answer(self, kind: str, body: bytes, implied: Json, headers: Mapping[str, str] | None = None) -> Answer:
+    async def answer(self, visit: Visit, kind: str, body: bytes, implied: Json, headers: Headers) -> Answer:
         """`implied` holds the request's fields that its route stands for."""
-        preparation, models = self._preparation(kind, body, implied, headers or {})
-        return await Answer.begin(preparation, models)
+        visit.kind = kind
+        return await Answer.begin(*await self._preparation(visit, kind, body, implied, headers))
 
-    async def count_tokens(
-        self, kind: str, body: bytes, implied: Json, headers: Mapping[str, str] | None = None
-    ) -> Any:
-        preparation, models = self._preparation(kind, body, implied, headers or {})
-        return await preparation.count_tokens(models[0])
+    async def count_tokens(self, visit: Visit, kind: str, body: bytes, implied: Json, headers: Headers) -> Any:
+        preparation, models = await self._preparation(visit, kind, body, implied, headers)
+        return await preparation.count_tokens(next(iter(models.values())))
 
-    async def tokenize(self, body: bytes) -> Json:
-        def work() -> tuple[Prompt, LocalModel]:
-            model = self._model_of(request := parse_body(body))
-            return model.prompts.build(tokens.read_tokenize(request))[0], model
+    async def tokenize(self, visit: Visit, body: bytes) -> Json:
+        request, model = await self._for_tokenizer(visit, body)
+        (prompt,) = await compute(_is_small(body), lambda: model.prompts.build(tokens.read_tokenize(request)))
+        return tokens.tokenize_body(await with_images(prompt, model, self.config))
 
-        prompt, model = await compute(len(body) <= INLINE_BODY_BYTES, work)
-        return tokens.tokenize_body(await with_images(prompt, model, self._config))
+    async def detokenize(self, visit: Visit, body: bytes) -> Json:
+        request, model = await self._for_tokenizer(visit, body)
+        text = await compute(_is_small(body), lambda: model.prompts.decode(tokens.read_detokenize(request), "tokens"))
+        return tokens.detokenize_body(text)
 
-    async def detokenize(self, body: bytes) -> Json:
-        def work() -> Json:
-            request = parse_body(body)
-            text = self._model_of(request).prompts.decode(tokens.read_detokenize(request), "tokens")
-            return tokens.detokenize_body(text)
+    def models(self, key: Key, style: catalog.Style = "openai") -> Json:
+        bodies = [self.model(key, name, style) for name in self._directory.names.listed(key)]
+        return catalog.model_list_body(style, bodies)
 
-        return await compute(len(body) <= INLINE_BODY_BYTES, work)
-
-    def models(self, style: catalog.Style = "openai") -> Json:
-        return catalog.model_list_body(style, [self.model(name, style) for name in self._names.listed])
-
-    def model(self, name: str, style: catalog.Style = "openai") -> Json:
-        local = self._base_of(name)
+    def model(self, key: Key, name: str, style: catalog.Style = "openai") -> Json:
+        local = self._directory.base_of(name, key)
         return catalog.model_body(style, name, self._started_at, *(local.last_facts, local.spec.task) if local else ())
 
-    async def props(self, name: str | None) -> Json:
-        name = name or self._names.first()
-        model = self._local(name)
+    async def props(self, key: Key, name: str | None) -> Json:
+        name = name or self._directory.names.first(key)
+        model = self._directory.local(name, key)
         facts = await model.facts()
         replicas = (await self._replicas.read())[model.name]
         template = model.prompts.template
@@ -115,60 +119,68 @@ class Service:
             name, facts, replicas.ready, *(template.source, template.shows_images) if template else ()
         )
 
-    async def health(self) -> Json:
+    async def health(self, key: Key) -> Json:
+        """The status is the whole gateway's. The rest names only the key's own models."""
         counts = await self._replicas.read()
         down = [model for name, model in self._models.items() if counts[name].wanted and not counts[name].ready]
-        problems = [model.absence(counts[model.name]) for model in down]
+        problems = [each.absence(counts[each.name]) if key.may_use(each.name) else "A model is down." for each in down]
         if not self.adapter.is_up:
             problems.append("The stream adapter is starting again.")
+        upstreams = {name: each for name, each in self._upstreams.named.items() if key.may_use(name)}
         return {
             "status": "unavailable" if problems else "ok",
             "problems": problems,
-            "ready_replicas": {name: counts[name].ready for name in self._models},
+            "ready_replicas": {name: counts[name].ready for name in self._models if key.may_use(name)},
             "fast_path": self._fast_path,
-            "config_error": self._config_error,
+            "config_error": self._config_error if key.models is None else self._config_error and "The log has it.",
             "store": self.stored.state,
-            "upstreams": {name: "resting" if each.is_resting else "ok" for name, each in self._upstreams.named.items()},
+            "upstreams": {name: "resting" if each.is_resting else "ok" for name, each in upstreams.items()},
         }
 
-    def _preparation(
-        self, kind: str, body: bytes, implied: Json, headers: Mapping[str, str]
-    ) -> tuple[Preparation, list[Model]]:
+    async def open_entries(self) -> dict[str, int]:
+        """The size of every table that holds something for a request."""
+        return {
+            "visits": self.reception.open_visits,
+            "tickets": len(self.reception.quotas),
+            "gates": sum(len(model.gate) for model in self._models.values()),
+            "link": len(await self.adapter.link()),
+            "adapter": (await self.adapter.actor.inspect.remote())["streams"],
+        }
+
+    async def _preparation(
+        self, visit: Visit, kind: str, body: bytes, implied: Json, headers: Headers
+    ) -> tuple[Preparation, dict[str, Model]]:
         """The models are the one asked for and its fallbacks."""
+        await self.reception.quotas.admit(visit, len(body) // BYTES_OF_A_TOKEN)
         content_type = headers.get("content-type", "") if kind == "image_edits" else ""
-        form = Form(body, content_type) if is_form(content_type) else None
-        fields = (form.fields if form else parse_body(body)) | implied
+        form = await compute(_is_small(body), lambda: Form(body, content_type)) if is_form(content_type) else None
+        fields = (form.fields if form else await compute(_is_small(body), lambda: parse_body(body))) | implied
         if kind in ("infill", "rerank") and not str(fields.get("model") or "").strip():
-            fields["model"] = self._default_for(kind)
-        alias = _Named.read(fields).model
-        name = self._names.resolve(alias)
-        models = [self._served[each] for each in [name, *self._config.fallbacks.get(name, ())]]
+            fields["model"] = self._directory.default_for(kind, visit.key)
+        alias = visit.asked = _Named.read({"model": fields.get("model")}).model
+        models = self._directory.with_fallbacks(alias, visit.key)
+        visit.model = next(iter(models))
         preparation = Preparation(
+            visit=visit,
             incoming=Incoming(kind, fields, headers, form),
             alias=alias,
-            is_small=len(body) <= INLINE_BODY_BYTES,
+            is_small=_is_small(body),
             is_mixed=len(models) > 1,
-            config=self._config,
+            config=self.config,
             adapter=self.adapter,
             stored=self.stored,
             replicas=self._replicas,
         )
         return preparation, models
 
-    def _default_for(self, kind: str) -> str | None:
-        """llama.cpp's clients, and Cohere's first, name no model."""
-        fitting = [model for model in self._models.values() if model.spec.task == TASKS[kind]]
-        return max(fitting, key=lambda model: bool(model.prompts.infill)).name if fitting else None
+    async def _for_tokenizer(self, visit: Visit, body: bytes) -> tuple[Json, LocalModel]:
+        await self.reception.quotas.admit(visit, 0)
+        request = await compute(_is_small(body), lambda: parse_body(body))
+        visit.asked = tokens.OptionalModel.read(request).model
+        model = self._directory.local(visit.asked, visit.key)
+        visit.model = model.name
+        return request, model
 
-    def _base_of(self, name: str) -> LocalModel | None:
-        model = self._served[self._names.resolve(name)]
-        return model.base if isinstance(model, LoraModel) else model if isinstance(model, LocalModel) else None
 
-    def _local(self, name: str) -> LocalModel:
-        if (model := self._base_of(name)) is None:
-            message = f"The model '{name}' is relayed, and this route serves only local models."
-            raise GatewayError(message, 400, "unsupported_route", "model")
-        return model
-
-    def _model_of(self, request: Json) -> LocalModel:
-        return self._local(tokens.OptionalModel.read(request).model or self._names.first())
+def _is_small(body: bytes) -> bool:
+    return len(body) <= INLINE_BODY_BYTES

@@ -10,6 +10,7 @@ from deployments.ingress.replicas import ReplicaCounts
 from deployments.log import logger
 from deployments.store.store import Store
 from deployments.tasks import spawn
+from gateway.access.keys import Key
 from gateway.config import INGRESS, StoreConfig
 from gateway.errors import GatewayError, unsupported
 from gateway.protocols.responses.stored import Closing, Page, Record, StoreFields, record_of
@@ -48,19 +49,20 @@ class StoredResponses:
     def state(self) -> str:
         return "off" if self._store is None else "down" if self._store.problem else "ok"
 
-    async def filled_in(self, request: Json) -> Json:
+    async def filled_in(self, request: Json, key: Key) -> Json:
         """The request, with what it takes from stored responses in its input."""
         fields = StoreFields.read(request)
         if not fields.reads_store():
             return request
         store = self._needed("previous_response_id" if fields.previous_response_id else "input")
-        records = await store.get(fields.needed_responses(), fields.referenced_items())
+        found = await store.get(fields.needed_responses(), fields.referenced_items())
+        records = {id: record for id, record in found.items() if key.may_read(record.owner)}
         try:
             return request | {"input": fields.whole_input(records)}
         except GatewayError as error:
             raise await self._explained(error) from None
 
-    async def saving(self, request: Json) -> BeforeEnd | None:
+    async def saving(self, request: Json, key: Key) -> BeforeEnd | None:
         """Settles the request's `store`. Returns what will store the reply, or make it say that it is not stored."""
         fields, store = StoreFields.read(request), self._store
         if fields.store:
@@ -68,21 +70,22 @@ class StoredResponses:
         request["store"] = fields.store is not False and store is not None and not store.has_just_failed
         if store is None or fields.store is False:
             return None
-        return partial(_save, store if request["store"] else None, fields)
+        return partial(_save, store if request["store"] else None, fields, key.owner)
 
-    async def response(self, id: str) -> Json:
-        return (await self._record(id)).response
+    async def response(self, id: str, key: Key) -> Json:
+        return (await self._record(id, key)).response
 
-    async def input_items(self, id: str, page: Json) -> Json:
-        return Page.read(page).of(await self._record(id))
+    async def input_items(self, id: str, page: Json, key: Key) -> Json:
+        return Page.read(page).of(await self._record(id, key))
 
-    async def delete(self, id: str) -> Json:
+    async def delete(self, id: str, key: Key) -> Json:
+        await self._record(id, key)
         if not (self._store and await self._store.delete(id)):
             raise await self._explained(_not_found(id))
         return {"id": id, "object": "response", "deleted": True}
 
-    async def _record(self, id: str) -> Record:
-        if self._store and (record := (await self._store.get([id])).get(id)):
+    async def _record(self, id: str, key: Key) -> Record:
+        if self._store and (record := (await self._store.get([id])).get(id)) and key.may_read(record.owner):
             return record
         raise await self._explained(_not_found(id))
 
@@ -120,11 +123,11 @@ def _not_found(id: str) -> GatewayError:
     return GatewayError(f"Response with id '{id[:256]}' not found.", 404, "response_not_found")
 
 
-async def _save(store: Store | None, fields: StoreFields, data: bytes) -> Ending:
+async def _save(store: Store | None, fields: StoreFields, owner: str | None, data: bytes) -> Ending:
     closing, error = None, _UNFIT
     try:
         closing = Closing(data)
-        if store and await store.put(record_of(closing.response, fields.items)):
+        if store and await store.put(record_of(closing.response, fields.items, owner)):
             return Ending(data)
     except GatewayError as outage:
         error = outage

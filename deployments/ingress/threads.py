@@ -1,6 +1,7 @@
 """Work that would hold up the event loop."""
 
 import asyncio
+import sys
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -12,3 +13,8 @@ INLINE_BODY_BYTES = 2 << 10
 
 async def compute(is_small: bool, work: Callable[[], Result]) -> Result:
     return work() if is_small else await asyncio.to_thread(work)
+
+
+def favour_event_loop() -> None:
+    """The loop must win the interpreter back from a busy thread after every read, which by default takes 5 ms."""
+    sys.setswitchinterval(0.0005)

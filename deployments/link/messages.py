@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from gateway.conversation import Constraint, Image, ReplyPlan, Sampling
 from gateway.errors import GatewayError
-from gateway.events import EngineChunk
+from gateway.events import EngineChunk, Usage
 from gateway.relay.plan import RelayPlan
 
 FRAME_VERSION = 1
@@ -63,6 +63,7 @@ class Job(_Plain):
     made: list[list[int] | None] | None = None  # by earlier attempts, for each choice; None for one that has finished
     lora: str | None = None  # its source
     images: list[Image] = []  # of the only prompt
+    priority: int = 0
 
 
 # Replica to adapter
@@ -157,6 +158,18 @@ class Resume(_Plain):
     made: list[list[int] | None]
 
 
+class Tally(_Plain):
+    """Sent once for every stream, however it ended. Times are the node's monotonic clock."""
+
+    stream: int
+    usage: Usage | None = None
+    started_at: float | None = None  # when the engine began on it
+    first_token_at: float | None = None
+    failovers: int = 0
+    repairs: int = 0
+    events: int = 0  # of an upstream
+
+
 class Ready(_Plain):
     """Read in the order of its fields."""
 
@@ -165,3 +178,4 @@ class Ready(_Plain):
     ended: list[Ended] = []
     flowing: list[int] = []  # an attempt's first token has come
     lost: list[Resume] = []
+    tallies: list[Tally] = []

@@ -14,7 +14,7 @@ from sqlalchemy.exc import DBAPIError, IntegrityError
 
 from gateway.protocols.responses.stored import Record
 
-# A change to the tables or to Record raises this, and brings a migration and a sample under tests/store_formats.
+# Any change but an optional field of Record raises this, and brings a migration and a sample under tests/store_formats.
 FORMAT_VERSION = 1
 _WAIT_S = 4
 _GONE = b""  # in place of a record, so that an upstream cannot give its id to another conversation

@@ -28,13 +28,34 @@ def structured_outputs(constraint: Constraint) -> Any:
             return StructuredOutputsParams(**{kind: constraint.value})
 
 
-def compile_problem(constraint: Constraint) -> str | None:
-    """Why xgrammar cannot use it, if it cannot."""
+def compiler_for(tokenizer: Any) -> Any:
+    return xgrammar.GrammarCompiler(
+        xgrammar.TokenizerInfo.from_huggingface(tokenizer), max_threads=1, cache_enabled=False
+    )
+
+
+def compile_problem(constraint: Constraint, compiler: Any = None) -> str | None:
+    """Why xgrammar cannot use it, if it cannot. With a model's `compiler` it does all the work that the engine will."""
     try:
-        validate_xgrammar_grammar(SamplingParams(structured_outputs=structured_outputs(constraint)))
+        validate_xgrammar_grammar(SamplingParams(structured_outputs=(checked := structured_outputs(constraint))))
+        if compiler:
+            _compile(checked, compiler)
     except Exception as error:
-        return " ".join(_SOURCE_LINE.sub("", str(error.__cause__ or error)).split())[:400]
+        return " ".join(_SOURCE_LINE.sub("", str(error.__cause__ or error)).split())[:400] or type(error).__name__
     return "nothing matches it" if _matches_nothing(constraint) else None
+
+
+def _compile(checked: Any, compiler: Any) -> None:
+    if checked.json:
+        compiler.compile_json_schema(checked.json, any_whitespace=False, separators=(",", ":"))
+    elif checked.regex:
+        compiler.compile_regex(checked.regex)
+    elif checked.structural_tag:
+        compiler.compile_structural_tag(checked.structural_tag)
+    elif grammar_is_likely_lark(checked.grammar):
+        compiler.compile_lark(checked.grammar)
+    else:
+        compiler.compile_grammar(checked.grammar)
 
 
 def _matches_nothing(constraint: Constraint) -> bool:

@@ -4,6 +4,7 @@ import base64
 from typing import Annotated, Any, Literal
 
 import numpy
+import orjson
 from pydantic import AliasChoices, BeforeValidator, Field
 
 from gateway.errors import invalid
@@ -59,8 +60,8 @@ class EmbeddingsRequest(TruncationFields):
 
 
 def floats(vector: bytes) -> Any:
-    """orjson writes these with the fewest digits that give the same float32."""
-    return numpy.frombuffer(vector, "<f4")
+    """With the fewest digits that give the same float32. Written one by one, so that other threads run in between."""
+    return orjson.Fragment(orjson.dumps(numpy.frombuffer(vector, "<f4"), option=orjson.OPT_SERIALIZE_NUMPY))
 
 
 def read(body: dict[str, Any]) -> Batch:

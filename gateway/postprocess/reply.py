@@ -41,7 +41,7 @@ class Reply:
         if choice.finished:
             self._unfinished -= 1
             if not self._unfinished:
-                events.append(End(self._usage()))
+                events.append(End(self.usage()))
         wire: list[bytes] = []
         for event in events:
             wire += (written := self._writer.write(event))
@@ -63,7 +63,7 @@ class Reply:
     def heartbeat(self) -> bytes:
         return self._writer.heartbeat()
 
-    def _usage(self) -> Usage:
+    def usage(self) -> Usage:
         return Usage(
             prompt_tokens=sum(self._plan.prompt_lengths),
             # A prompt counts once, however many choices share it.

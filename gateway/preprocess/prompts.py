@@ -1,5 +1,9 @@
 """A conversation's input as token ids."""
 
+from collections.abc import Iterator
+from itertools import chain
+from typing import NamedTuple
+
 from gateway.conversation import Dialogue, Infill, Input, Prompt
 from gateway.errors import GatewayError, unsupported
 from gateway.preprocess.infill import InfillFormat
@@ -7,6 +11,23 @@ from gateway.preprocess.limits import check_token_ids, too_long
 from gateway.preprocess.renderer import JinjaRenderer, Renderer
 from gateway.preprocess.template import ChatTemplate
 from gateway.tokenizer import Tokenizer
+
+MAX_PROMPT_TOKENS = 1 << 21  # of one request, whatever the model's window
+
+_SLICE_CHARACTERS, _TOKENS_OF_A_CUT, _USUAL_TOKEN_BYTES = 1 << 16, 64, 6
+
+
+class Bound(NamedTuple):
+    tokens: int
+    param: str | None = None  # given for a model's window
+
+    def error(self, fewest: int) -> GatewayError:
+        if self.param:
+            return too_long(self.tokens, f"at least {fewest}", self.param)
+        return GatewayError(f"A request may have up to {self.tokens} tokens.", 400, "context_length_exceeded")
+
+
+_ANY_WINDOW = Bound(MAX_PROMPT_TOKENS)
 
 
 class PromptBuilder:
@@ -24,18 +45,39 @@ class PromptBuilder:
         self._adds_bos = self._encode("", add_special_tokens=True)[:1] == [tokenizer.bos_token_id]
         self.infill = InfillFormat.of(tokenizer, [tokenizer.bos_token_id] * self._adds_bos)
 
-    def build(self, source: Input, room: int | None = None) -> list[Prompt]:
-        """Only code with a gap is ever cut to `room`."""
-        if isinstance(source, Infill):
-            return [self._from_infill(source, prefix, room if source.may_cut else None) for prefix in source.prefixes]
+    def build(self, source: Input, room: int | None = None, bound: Bound = _ANY_WINDOW) -> list[Prompt]:
+        """Only code with a gap is ever cut to `room`. A prompt far over `bound` is refused half read."""
+        prompts, total = [], 0
+        for prompt in self._each(source, room, bound):
+            prompts.append(prompt)
+            if (total := total + len(prompt.token_ids)) > MAX_PROMPT_TOKENS:
+                raise _ANY_WINDOW.error(total)
+        return prompts
+
+    def _each(self, source: Input, room: int | None, bound: Bound) -> Iterator[Prompt]:
         if isinstance(source, Dialogue):
-            return [self._from_dialogue(source)]
-        return [
-            self._from_text(prompt, source.add_special_tokens)
-            if isinstance(prompt, str)
-            else Prompt(self.decode(prompt, "prompt"), prompt)
-            for prompt in source.prompts
-        ]
+            yield self._from_dialogue(source, bound)
+        elif isinstance(source, Infill):
+            for prefix in source.prefixes:
+                self._check_count("".join([prefix, source.suffix, *chain(*source.files)]), _ANY_WINDOW)
+                yield self._from_infill(source, prefix, room if source.may_cut else None)
+        else:
+            for prompt in source.prompts:
+                if isinstance(prompt, str):
+                    self._check_count(prompt, bound)
+                    yield self._from_text(prompt, source.add_special_tokens)
+                else:
+                    yield Prompt(self.decode(prompt, "prompt"), prompt)
+
+    def _check_count(self, text: str, bound: Bound) -> None:
+        """Tokenizing takes a hundred times the text's memory, so a doubtful one is first counted in slices."""
+        if len(text.encode()) <= min(_USUAL_TOKEN_BYTES * bound.tokens, MAX_PROMPT_TOKENS):
+            return
+        fewest = 0
+        for start in range(0, len(text), _SLICE_CHARACTERS):
+            fewest += len(self._encode(text[start : start + _SLICE_CHARACTERS], False)) - _TOKENS_OF_A_CUT
+            if fewest > bound.tokens:
+                raise bound.error(fewest)
 
     def check_length(self, source: Input, window: int, param: str) -> None:
         """Refuses, without the seconds and gigabytes of tokenizing it, text that no tokenizing could fit."""
@@ -53,13 +95,14 @@ class PromptBuilder:
         check_token_ids(token_ids, self._vocab_size, param)
         return str(self.tokenizer.backend_tokenizer.decode(token_ids, skip_special_tokens=False))
 
-    def _from_dialogue(self, dialogue: Dialogue) -> Prompt:
+    def _from_dialogue(self, dialogue: Dialogue, bound: Bound) -> Prompt:
         if self.template is None:
             message = "This model has no chat template. Use /v1/completions, or set `chat_template` in its config."
             raise GatewayError(message, 400, "no_chat_template", "messages")
         (rendered, images), guard = self.template.render(dialogue), self.template.guard
         if isinstance(rendered, list):
             return Prompt(self.decode(rendered, "messages"), rendered)
+        self._check_count(guard.unmask(rendered), bound)
         if guard.is_needed(rendered):
             return Prompt(guard.unmask(rendered), guard.encode(rendered), images)
         return Prompt(rendered, self._encode(rendered, add_special_tokens=False), images)

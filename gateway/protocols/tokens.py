@@ -29,7 +29,7 @@ class _RawText(WireModel):
 
 
 class _Tokens(WireModel):
-    tokens: list[StrictInt]
+    tokens: list[StrictInt] = Field(fail_fast=True)
 
 
 def read_tokenize(body: dict[str, Any]) -> Dialogue | RawPrompts:

@@ -6,10 +6,13 @@ from pydantic import BeforeValidator
 
 from gateway.conversation import FREE_TEXT_KEY, Tool, ToolChoice
 from gateway.errors import invalid
+from gateway.protocols.shape import check_shape
 from gateway.protocols.wire import WireModel, to_json
 
 
 def _as_json_text(arguments: Any) -> Any:
+    if isinstance(arguments, str):
+        check_shape(arguments.encode(), "A call's `arguments`")
     return to_json(arguments).decode() if isinstance(arguments, dict) else arguments
 
 

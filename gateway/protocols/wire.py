@@ -8,6 +8,7 @@ import orjson
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from gateway.errors import GatewayError, invalid
+from gateway.protocols.shape import check_shape
 from gateway.validation import dotted, first_problem
 
 DONE = b"data: [DONE]\n\n"
@@ -34,10 +35,11 @@ class WireModel(BaseModel):
             return cls.model_validate(body)
         except ValidationError as error:
             path, problem = first_problem(error)
-            raise invalid(dotted(path), problem) from None
+            raise invalid(dotted(path) or "body", problem) from None
 
 
 def parse_body(data: bytes) -> dict[str, Any]:
+    check_shape(data)
     try:
         body = orjson.loads(data.removeprefix(codecs.BOM_UTF8))
     except orjson.JSONDecodeError as error:

@@ -7,6 +7,7 @@ from gateway.errors import GatewayError
 from gateway.protocols import PROTOCOLS
 from gateway.relay.dialects import DIALECTS
 from gateway.relay.failures import ReportedFailure, error_in, is_error
+from gateway.relay.meter import Meter
 from gateway.relay.passing import Passing
 from gateway.relay.plan import RelayPlan
 from gateway.relay.stencil import Stencil
@@ -32,6 +33,7 @@ class RelayedReply:
         self._room = STREAM_FACTOR * plan.max_bytes
         self._output: list[bytes] = []
         self._last_output = b""
+        self.meter = Meter()
         self.done = False
         self.error: GatewayError | None = None
         self.failure = b""
@@ -82,7 +84,8 @@ class RelayedReply:
     def _push(self, data: bytes) -> None:
         is_too_long, data = len(data) > self._room, data[: self._room]
         self._room -= len(data)
-        for frame in self._framer.push(data):
+        self.meter.events += len(frames := self._framer.push(data))
+        for frame in frames:
             if written := self._stencil.write(frame.raw):
                 self._output.append(written)
                 continue
@@ -131,14 +134,21 @@ class RelayedReply:
                 self._write(Payload(value))
             return
         self._repair.mend_body(body)
+        self.meter.read(body.value)
+        self.meter.repairs += body.is_changed
         self._output.append(self._passing.json(body, data))
         self.done = True
 
     def _write(self, payload: Payload) -> None:
-        self._output.append(self._sink.write(self._repair.take(payload)))
+        repaired = self._repair.take(payload)
+        self.meter.read(payload.value)
+        if payload.frame:
+            self.meter.repairs += sum(each.is_changed or not each.frame for each in repaired)
+        self._output.append(self._sink.write(repaired))
 
     def _close(self, done: Frame | None) -> None:
-        self._output.append(self._sink.write(self._repair.close(said_done=done is not None)))
+        self.meter.repairs += len(closing := self._repair.close(said_done=done is not None))
+        self._output.append(self._sink.write(closing))
         self._output += [self._sink.other(done) if done else b"", self._sink.end(bool(self._framer.is_body))]
         self.done = True
 

@@ -1,19 +1,13 @@
 """One `make serve` for all of these tests: public and random models on real vLLM, and two scripted engines."""
 
-import copy
-
-import httpx
 import pytest
-import ray
-from ray import serve
 
 from tests.support.families import new_tokenizer
 from tests.support.families import template as family_template
-from tests.support.server import SERVE_YAML, Server, eventually, example_models, serve_config
-from tests.support.tiny_model import SMOL, write_tiny_model
+from tests.support.server import SERVE_YAML, Server, connected, example_models, serve_config
+from tests.support.tiny_model import SMALL_CACHE, SMOL, write_tiny_model
 
 SECOND_END_TOKEN = 5091
-SMALL_CACHE = {"kv_cache_memory_bytes": 1 << 26}
 
 
 def with_infill(tokenizer):
@@ -31,6 +25,7 @@ def server(tmp_path_factory):
     with_infill(new_tokenizer(family_template("hermes", "qwen3"))).save_pretrained(folder / "agent")
     (folder / "agent/config.json").write_text("{}")
     embedder, reranker, _ = example_models("retrieval")
+    (vision,) = example_models("vision")
     models = [
         *SERVE_YAML["applications"][0]["args"]["models"],
         {
@@ -43,50 +38,14 @@ def server(tmp_path_factory):
         {"name": "scripted", "source": SMOL, "chat_template": str(template), "engine": {"max_model_len": 10**7}},
         embedder | {"engine": {"hf_overrides": {"matryoshka_dimensions": [64]}}},
         reranker,
-        *example_models("vision"),
+        vision | {"engine": vision["engine"] | SMALL_CACHE | {"max_model_len": 1024}},
     ]
     aliases = {"tiny": "org/tiny", "gpt-4o-mini": "chat", "claude-*": "scripted", "*-embedding-*": "embed"}
     user_config = {"aliases": aliases}
     deployments = [
         {"name": "ingress", "user_config": user_config},
         {"name": "scripted", "max_ongoing_requests": 40, "max_queued_requests": 40},
-        {"name": "thinker", "num_replicas": 2},
-        {"name": "embed", "num_replicas": 2},
     ]
     config = serve_config(import_path="tests.support.scripted:build", args={"models": models}, deployments=deployments)
-    server = Server(config, folder)
-    try:
-        ray.init(server.wait_until_ready().ray_address, log_to_driver=False)
+    with connected(Server(config, folder)) as server:
         yield server
-    finally:
-        ray.shutdown()
-        server.interrupt()
-
-
-@pytest.fixture
-def http(server):
-    with httpx.Client(base_url=server.url, timeout=120, trust_env=False) as client:
-        eventually(lambda: client.get("/health").status_code == 200, timeout=300)
-        yield client
-
-
-@pytest.fixture
-def probe(server):
-    return lambda model: serve.get_deployment_handle(model, "raygate").probe.remote().result(timeout_s=120)
-
-
-@pytest.fixture
-def set_user_config(server):
-    """Changes the running ingress's `user_config`, past `make apply`'s check, and restores it afterwards."""
-
-    def deploy(config):
-        serve.context._get_global_client().deploy_apps(serve.schema.ServeDeploySchema.model_validate(config))
-        eventually(lambda: serve.status().applications["raygate"].status == "RUNNING")
-
-    def change(**fields):
-        config = copy.deepcopy(server.config)
-        config["applications"][0]["deployments"][0]["user_config"].update(fields)
-        deploy(config)
-
-    yield change
-    deploy(server.config)

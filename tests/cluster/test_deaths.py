@@ -6,6 +6,7 @@ import openai
 import psutil
 import pytest
 
+from tests.support.metrics import QUERIES, scrape, selects
 from tests.support.scripted import script
 from tests.support.server import eventually
 
@@ -40,6 +41,8 @@ def test_a_dead_replicas_requests_go_on_at_its_replacement_or_fail_if_they_may_n
     # This one waits in the queue for the new replica.
     assert sdk.completions.create(model="scripted", prompt=script("back")).choices[0].text == "back"
     assert [(chunk.choices[0].text, chunk.choices[0].finish_reason) for chunk in resumed] == [("", "stop")]
+    (query,) = [each for each in QUERIES if "failovers" in each]
+    eventually(lambda: selects(query, scrape()), timeout=60, period=1)
 
 
 def test_a_dead_adapter_fails_its_streams_and_is_replaced(server, sdk, probe):

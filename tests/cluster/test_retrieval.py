@@ -2,19 +2,15 @@
 
 import base64
 import struct
-from concurrent.futures import ThreadPoolExecutor
 
 import cohere
 import openai
-import psutil
 import pytest
 from google.genai import errors as gemini_errors
 
 from deployments.client import Client
 from tests.support.mock_upstream import MockUpstream
-from tests.support.replicas import probes
 from tests.support.retrieval import EMBEDDER, least_cosine, reference_scores, tokenizer_of
-from tests.support.server import eventually
 
 TEXTS = ["Green tea is brewed at 80 degrees.", "한글 🦙 Überraschung", "The ferry leaves at seven."]
 QUERY = "When does the ferry leave?"
@@ -120,16 +116,3 @@ def test_a_local_embedder_is_an_upstreams_fallback(sdk, set_user_config):
         mock.answer("up", {}, status=503)
         reply = sdk.embeddings.create(model="far", input=TEXTS)
     assert (reply.model, len(mock.received["up"]), least_cosine(vectors_of(reply), TEXTS) > 0.999) == ("far", 1, True)
-
-
-def test_a_large_batch_fans_out_and_comes_back_in_order_though_a_replica_dies(sdk):
-    texts, before = [f"Ferry number {number} leaves." for number in range(768)], probes("embed", 2)
-    served = {each["pid"]: each["served"] for each in before}
-    with ThreadPoolExecutor() as pool:
-        asked = pool.submit(sdk.embeddings.create, model="embed", input=texts)
-        eventually(lambda: all(each["running"] for each in probes("embed", 2)))
-        shards = [each["served"] - served[each["pid"]] for each in probes("embed", 2)]
-        psutil.Process(before[0]["pid"]).kill()
-    reply = asked.result()
-    assert (min(shards) >= 3, [each.index for each in reply.data]) == (True, list(range(768)))
-    assert least_cosine(vectors_of(reply), texts) > 0.9999

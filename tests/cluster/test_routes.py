@@ -55,7 +55,7 @@ def test_health_and_the_fast_path(http, server):
     assert http.get("/health").json() == {
         "status": "ok",
         "problems": [],
-        "ready_replicas": dict.fromkeys(MODELS, 1) | {"thinker": 2, "embed": 2},
+        "ready_replicas": dict.fromkeys(MODELS, 1),
         "fast_path": True,
         "config_error": None,
         "store": "ok",

@@ -1,7 +1,12 @@
+import subprocess
+
 import pytest
+import yaml
 
 from deployments.cli.check import check_models, read_file
 from deployments.cli.deploy import cause_in
+from gateway.access.keys import Keyring
+from gateway.config import read_live_config
 from gateway.errors import ConfigError
 from tests.support.server import ROOT, make
 
@@ -73,3 +78,9 @@ def test_a_bad_file_stops_every_command_before_ray(tmp_path, target):
 def test_cause_is_the_last_exception():
     report = "Error:\n\x1b[36mray::x()\x1b[39m\nRuntimeError: Traceback:\n  File a\ngateway.errors.ConfigError: no\nGPU"
     assert cause_in(report) == "no\nGPU"
+
+
+def test_make_key_prints_a_key_and_the_line_that_admits_it():
+    words = subprocess.check_output(["make", "--silent", "key", "NAME=team-a"], cwd=ROOT, text=True)
+    keys = read_live_config({"keys": yaml.safe_load(words.splitlines()[-1])}, []).keys
+    assert Keyring(keys).find(words.split()).name == "team-a"

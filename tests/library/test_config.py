@@ -72,7 +72,7 @@ def test_exact_name_then_the_most_specific_glob(order):
     names = ModelNames("abc", dict(aliases[::order]))
     asked = ["b", "other", "claude-4", "claude-4-haiku", "claude-3-haiku", "x-4[1m]", "x1"]
     assert [names.resolve(name) for name in asked] == ["b", "a", "b", "c", "a", "c", "a"]
-    assert list(names.listed) == ["a", "b", "c", "claude-3-haiku"]
+    assert names.listed() == ["a", "b", "c", "claude-3-haiku"]
 
 
 def test_unknown_name():

@@ -14,8 +14,6 @@ from ray.serve.scripts import run as serve_run
 from deployments.cli.environment import private_home
 from tests.support.server import serve_config
 
-_SHORT_DRAINS = {"RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "2"}
-
 
 class Fleet(contextlib.ExitStack):
     """Only the head has the resource `front`."""
@@ -29,7 +27,6 @@ class Fleet(contextlib.ExitStack):
         self.add_node(resources={"front": 9}, include_dashboard=False)
         self.enter_context(ray.init(self.cluster.address, log_to_driver=False))
         self.config = serve_config(import_path="tests.support.scripted:build") | {"proxy_location": "HeadOnly"}
-        self.config["controller_options"]["runtime_env"]["env_vars"] |= _SHORT_DRAINS
         self.url = f"http://127.0.0.1:{self.config['http_options']['port']}"
         return self
 

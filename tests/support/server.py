@@ -17,6 +17,7 @@ import yaml
 
 ROOT = Path(__file__).parents[2]
 SERVE_YAML = yaml.safe_load((ROOT / "serve.yaml").read_text())
+_BRISK = {"RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "2"}
 
 
 def free_port():
@@ -44,6 +45,7 @@ def serve_config(**app):
     """serve.yaml on a free port, with the given parts of its application replaced."""
     config = copy.deepcopy(SERVE_YAML)
     config["http_options"]["port"] = free_port()
+    config["controller_options"]["runtime_env"]["env_vars"] |= _BRISK
     config["applications"][0].update(app)
     return config
 
@@ -134,3 +136,11 @@ class Server(Process):
     def apply(self, config):
         self.path.write_text(yaml.safe_dump(config))
         return make("apply", self.path, RAY_ADDRESS=self.ray_address)
+
+
+@contextlib.contextmanager
+def connected(server):
+    import ray
+
+    with server, ray.init(server.wait_until_ready().ray_address, log_to_driver=False):
+        yield server

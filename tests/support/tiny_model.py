@@ -5,6 +5,7 @@ from pathlib import Path
 from tests.support.model_cache import fill_model_cache
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMALL_CACHE = {"kv_cache_memory_bytes": 1 << 26}
 
 
 def write_tiny_model(folder, tokenizer=None, **generation_config):

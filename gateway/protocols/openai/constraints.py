@@ -1,13 +1,14 @@
 """OpenAI's `response_format` and vLLM's `structured_outputs`, as one constraint."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import orjson
-from pydantic import Field, Json
+from pydantic import BeforeValidator, Field
 
 from gateway.conversation import Constraint
 from gateway.errors import invalid, unsupported
 from gateway.protocols.fields import ANY_OBJECT, schema_constraint
+from gateway.protocols.shape import check_shape
 from gateway.protocols.wire import WireModel
 
 
@@ -25,8 +26,15 @@ class ResponseFormat(WireModel):
         return bool(self.json_schema and self.json_schema.strict)
 
 
+def _parsed(schema: Any) -> Any:
+    if not isinstance(schema, str):
+        return schema
+    check_shape(schema.encode(), "The schema")
+    return orjson.loads(schema)
+
+
 class StructuredOutputs(WireModel, extra="allow"):
-    json_schema: dict[str, Any] | Json[dict[str, Any]] | None = Field(None, alias="json")
+    json_schema: Annotated[dict[str, Any], BeforeValidator(_parsed)] | None = Field(None, alias="json")
     json_object: bool = False
     regex: str | None = Field(None, min_length=1)
     choice: list[str] | None = Field(None, min_length=1)

@@ -21,11 +21,12 @@ from gateway.sse.payloads import object_at, objects_at, text_at
 _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{32})_i?\d+")
 
 
-class Record(Struct):
+class Record(Struct, omit_defaults=True):
     """Stored as JSON. It holds the whole history, so it outlives the responses before it."""
 
     response: Json
     input: list[Json]
+    owner: str | None = None  # the name of its key
 
     @property
     def foreign_items(self) -> set[str]:
@@ -85,14 +86,14 @@ def _holder_of(item_id: Any) -> str | None:
     return found and f"resp_{found[1]}"
 
 
-def record_of(response: Json, items: list[Any]) -> Record:
+def record_of(response: Json, items: list[Any], owner: str | None = None) -> Record:
     """Each item gets the full form and the id that a listing needs. Raises ValueError for what is no response."""
     if not text_at(response, "id") or objects_at(response, "output") != response.get("output"):
         raise ValueError("it has no id or no output")
     key = response["id"].removeprefix("resp_")
     key = key if is_own_item(f"item_{key}_0") else hashlib.sha256(key.encode()).hexdigest()[:32]
     objects = (item for item in items if isinstance(item, dict))
-    return Record(response, [_in_full(item, f"item_{key}_i{index}") for index, item in enumerate(objects)])
+    return Record(response, [_in_full(item, f"item_{key}_i{index}") for index, item in enumerate(objects)], owner)
 
 
 def _in_full(item: Json, spare_id: str) -> Json:

@@ -1,8 +1,9 @@
-"""Routing and failover between two real vLLM replicas. These come last, since they kill both."""
+"""Routing and failover between two real vLLM replicas."""
 
 import json
 import signal
 import threading
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -80,6 +81,9 @@ def test_a_dead_engine_takes_its_replica_out_and_another_is_started(http):
     replica = psutil.Process(probes("thinker", 1)[0]["pid"])
     processes = [replica, *replica.children(recursive=True)]
     engine_of(replica).send_signal(signal.SIGKILL)
+    killed_at = time.monotonic()
+    eventually(lambda: not alive([replica]), timeout=10, period=0.01)
+    print(f"\nThe replica exited {time.monotonic() - killed_at:.2f} s after its engine.")
     eventually(lambda: not alive(processes), timeout=10)
 
     def pids():

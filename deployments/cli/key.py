@@ -1,0 +1,18 @@
+"""`make key`."""
+
+import sys
+
+from pydantic import ValidationError
+
+from gateway.access.keys import Key, digest_of, new_key
+
+
+def print_key(name: str) -> None:
+    secret = new_key()
+    try:
+        key = Key(name=name, sha256=digest_of(secret))
+    except ValidationError:
+        sys.exit("error: give the key a name of letters, digits and _.@+-, as in: make key NAME=team-a")
+    print(f"The key, which is shown only now:\n\n  {secret}\n")
+    print("Put this line under `keys:` in the ingress's `user_config`, and run `make apply`:\n")
+    print(f'  - {{name: "{key.name}", sha256: "{key.sha256}"}}')

@@ -1,0 +1,64 @@
+"""A span for each request that runs a model, by OpenTelemetry's conventions for generative AI."""
+
+import time
+
+from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+from opentelemetry.sdk.resources import OTELResourceDetector, Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor
+from opentelemetry.sdk.trace.sampling import ParentBasedTraceIdRatio
+from opentelemetry.trace import SpanKind, StatusCode
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from deployments.ingress.visit import Visit
+from gateway.config import TracingConfig
+from gateway.routes import TASKS
+
+_OPERATIONS = {
+    **dict.fromkeys(["chat", "responses", "anthropic"], "chat"),
+    **dict.fromkeys(["completions", "infill"], "text_completion"),
+    **dict.fromkeys(["gemini", "images", "image_edits"], "generate_content"),
+    **{kind: "embeddings" for kind, task in TASKS.items() if task == "embed"},
+}
+
+
+class Tracing:
+    def __init__(self, config: TracingConfig) -> None:
+        self.config = config
+        resource = Resource.create({"service.name": "raygate"}).merge(OTELResourceDetector().detect())
+        self._provider = TracerProvider(ParentBasedTraceIdRatio(config.sample), resource)
+        url = config.endpoint.rstrip("/").removesuffix("/v1/traces") + "/v1/traces"
+        self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(url), schedule_delay_millis=1000))
+        self._tracer = self._provider.get_tracer("raygate")
+
+    def record(self, visit: Visit, kind: str, now: float) -> str:
+        """Returns the trace's id."""
+        operation, usage = _OPERATIONS.get(kind, kind), visit.usage
+        attributes = {
+            "gen_ai.operation.name": operation,
+            "gen_ai.provider.name": "raygate",
+            "gen_ai.request.model": visit.asked,
+            "gen_ai.response.model": visit.model,
+            "gen_ai.response.time_to_first_chunk": visit.since_arrival(visit.first_token_at),
+            "gen_ai.usage.input_tokens": usage.prompt_tokens,
+            "gen_ai.usage.cache_read.input_tokens": usage.cached_tokens,
+            "gen_ai.usage.output_tokens": usage.output_tokens,
+            "error.type": None if visit.status == 200 else visit.code or visit.outcome,
+            "raygate.key": visit.key.name,
+            "raygate.request_id": visit.id,
+        }
+        span = self._tracer.start_span(
+            f"{operation} {visit.model or ''}".strip(),
+            TraceContextTextMapPropagator().extract(visit.traceparent),
+            SpanKind.SERVER,
+            {name: value for name, value in attributes.items() if value is not None},
+            start_time=time.time_ns() - int(1e9 * (now - visit.began_at)),
+        )
+        if visit.status >= 500:
+            span.set_status(StatusCode.ERROR)
+        span.end()
+        return f"{span.get_span_context().trace_id:032x}"
+
+    def stop(self) -> None:
+        """Blocks until the last spans are sent."""
+        self._provider.shutdown()

@@ -1,0 +1,21 @@
+"""The warning for a gateway that strangers can use."""
+
+import ipaddress
+
+from gateway.access.keys import Key
+
+
+def exposure(host: str, keys: list[Key] | None) -> str | None:
+    if keys is not None or _is_loopback(host):
+        return None
+    return (
+        f"The gateway listens on {host} with no `keys`, so anyone who can reach it can use every model and upstream. "
+        "`make key` makes one."
+    )
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

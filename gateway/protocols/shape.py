@@ -1,0 +1,45 @@
+"""Bounds on JSON, checked first: the parser cannot be interrupted, and a value takes far more memory than its text."""
+
+from collections.abc import Iterator
+from itertools import accumulate
+
+from gateway.errors import GatewayError
+
+MAX_DEPTH = 128
+MAX_VALUES = 1_100_000  # room for a million token ids
+MAX_OBJECTS = 250_000  # strings, names of members, objects and arrays
+
+_SLICE_BYTES = 256 << 10  # other threads run between two slices
+_NOT_MARKS = bytes(set(range(256)) - set(b'"[]{},'))
+_STEPS = dict.fromkeys(b"[{", 1) | dict.fromkeys(b"]}", -1)
+
+
+def check_shape(data: bytes, what: str = "The body") -> None:
+    if len(data) <= MAX_OBJECTS and data.count(b"[") + data.count(b"{") <= MAX_DEPTH:
+        return
+    depth = values = objects = 0
+    for marks, strings in _outside_strings(data):
+        brackets = marks.replace(b",", b"")
+        values += len(marks) - len(brackets)
+        objects += strings + len(brackets) // 2
+        depths = list(accumulate(map(_STEPS.__getitem__, brackets), initial=depth))
+        if max(depths) > MAX_DEPTH:
+            raise _too_complex(f"{what} is nested more than {MAX_DEPTH} deep.")
+        if values > MAX_VALUES or objects > MAX_OBJECTS:
+            raise _too_complex(f"{what} has over {MAX_VALUES} values, or {MAX_OBJECTS} strings, objects and arrays.")
+        depth = depths[-1]
+
+
+def _outside_strings(data: bytes) -> Iterator[tuple[bytes, int]]:
+    """For each slice, its brackets and commas, and about how many strings it has."""
+    in_string, escape = 0, b""
+    for start in range(0, len(data), _SLICE_BYTES):
+        text = (escape + data[start : start + _SLICE_BYTES]).replace(b"\\\\", b"")
+        escape = b"\\" * text.endswith(b"\\")
+        runs = text.replace(b'\\"', b"").translate(None, _NOT_MARKS).split(b'"')
+        yield b"".join(runs[in_string::2]), len(runs) // 2
+        in_string = (in_string + len(runs) - 1) % 2
+
+
+def _too_complex(message: str) -> GatewayError:
+    return GatewayError(message, 400, "request_too_complex")

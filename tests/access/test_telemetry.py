@@ -1,0 +1,67 @@
+import json
+
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+
+from tests.support.mock_upstream import HANG
+from tests.support.protocols import ask
+from tests.support.replies import user
+from tests.support.server import eventually
+from tests.support.upstream_replies import chunk, sse, usage_in
+
+
+def logged(server, response):
+    def lines():
+        text = "".join(file.read_text() for file in server.logs.glob("serve/replica*ingress*"))
+        records = (json.loads(line.partition(" request ")[2]) for line in text.splitlines() if " request {" in line)
+        return [each for each in records if each["id"] == response.headers["x-request-id"]]
+
+    (line,) = eventually(lines)
+    return line
+
+
+def test_a_request_has_an_id_and_one_line_with_its_usage(server, as_, mock):
+    mock.answer("first", {}, status=503)
+    reply = ask(as_("ann"), "anthropic", "near", "My private words")
+    line, usage = logged(server, reply), usage_in("anthropic", reply.json())
+    expected = {"key": "ann", "asked": "near", "model": "cloud", "outcome": "ok", "fallbacks": 1, "estimated": False}
+    assert (line | expected, line["prompt_tokens"], line["cached_tokens"], line["output_tokens"]) == (line, *usage[:3])
+    assert (reply.headers["request-id"], "My private words" in server.all_logs()) == (line["id"], False)
+
+
+def test_a_clients_text_cannot_break_the_line(server, as_):
+    name = 'a"\nrequest {}\u2028'
+    assert logged(server, ask(as_("ann"), "chat", name))["asked"] == name
+    assert logged(server, as_().get("/v1/models"))["outcome"] == "unauthorized"
+
+
+def test_a_stream_that_its_client_leaves_still_counts(server, as_, mock):
+    mock.answer("first", sse(*[chunk({"content": "a"})] * 7), HANG)
+    request = {"model": "first", "messages": user("Hi"), "stream": True}
+    with as_("ann").stream("POST", "/v1/chat/completions", json=request) as response:
+        next(response.iter_bytes())
+    line = logged(server, response)
+    assert (line["outcome"], line["estimated"], line["output_tokens"], line["prompt_tokens"] > 0) == (
+        "cancelled",
+        True,
+        7,
+        True,
+    )
+
+
+def test_a_span_continues_the_callers_trace(server, as_, mock, set_user_config):
+    client, trace, parent = as_("ann"), "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
+    client.headers["traceparent"] = f"00-{trace}-{parent}-01"
+    assert logged(server, ask(client, "chat", "near"))["trace_id"] is None
+    mock.answer("collector", b"")
+    set_user_config(tracing={"endpoint": mock.url("collector")})
+    eventually(lambda: logged(server, ask(client, "chat", "near"))["trace_id"] == trace)
+    (sent, *_) = eventually(lambda: mock.received["collector"])
+    span = ExportTraceServiceRequest.FromString(sent.body).resource_spans[0].scope_spans[0].spans[0]
+    attributes = {each.key: each.value.string_value or each.value.int_value for each in span.attributes}
+    assert (sent.path, span.name, span.trace_id.hex(), span.parent_span_id.hex()) == (
+        "/v1/traces",
+        "chat first",
+        trace,
+        parent,
+    )
+    assert (attributes["gen_ai.request.model"], attributes["gen_ai.usage.output_tokens"] > 0) == ("near", True)

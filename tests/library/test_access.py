@@ -1,0 +1,126 @@
+import random
+
+import orjson
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gateway import GatewayError
+from gateway.access.exposure import exposure
+from gateway.access.ledger import SILENCE_S, Allowance, Ledger
+from gateway.config import read_live_config
+from gateway.errors import ConfigError
+from gateway.protocols import shape
+from gateway.relay.meter import Meter
+from tests.support.keys import key
+from tests.support.protocols import NAMES
+from tests.support.replies import user
+from tests.support.upstream_replies import reply
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        (None, "write `[]` to admit nobody"),
+        ([{"name": "a", "sha256": "rg-pasted"}], "key 'a': sha256: it should be 64 hex digits"),
+        ([key("a"), key("a") | {"name": "b"}], "key 'b': sha256: two keys have it"),
+        ([key("a", models=["fast"])], "'fast' is an alias: name its model, 'up'"),
+        ([key("a", rpm=5)], "key 'a': rpm: there is no such setting"),
+    ],
+)
+def test_a_bad_key_is_named(keys, message):
+    upstreams = {"up": {"protocol": "anthropic", "base_url": "http://127.0.0.1"}}
+    with pytest.raises(ConfigError) as raised:
+        read_live_config({"keys": keys, "upstreams": upstreams, "aliases": {"fast": "up"}}, [])
+    assert (message in str(raised.value), "rg-pasted" in str(raised.value)) == (True, False)
+
+
+def test_a_key_whose_last_model_was_deleted_has_none():
+    assert not read_live_config({"keys": [key("a", models=None)]}, []).keys[0].may_use("chat")
+
+
+def test_only_a_public_address_without_keys_is_warned_of():
+    cases = [("0.0.0.0", None), ("gateway.lan", None), ("0.0.0.0", []), ("127.0.0.1", None), ("::1", None)]
+    assert [bool(exposure(*case)) for case in cases] == [True, True, False, False, False]
+
+
+@pytest.mark.parametrize("lasts_s", [0.5, 20, 90])
+def test_tokens_hold_within_a_tenth_however_long_requests_last(lasts_s):
+    ledger, chance, allowance = Ledger(), random.Random(0), Allowance("a", None, 100_000, None)
+    ending, spent = {}, 0
+    for tick in range(12_000):
+        now = tick / 10
+        if tokens := ending.pop(begun := tick - round(10 * lasts_s), 0):
+            ledger.settle("one", begun, tokens, now)
+        if not ledger.admit("one", tick, allowance, 300, now):
+            ending[tick] = chance.randint(200, 1800)
+            spent += ending[tick] * (now >= 600)
+    assert spent / 10 == pytest.approx(100_000, rel=0.1)
+
+
+@given(st.lists(st.floats(0, 30), max_size=60), st.integers(1, 5))
+def test_no_minute_has_more_requests_and_the_delay_is_true(pauses, limit):
+    ledger, allowance, now, admitted = Ledger(), Allowance("a", limit, None, None), 0, []
+    for ticket, pause in enumerate(pauses):
+        now += pause
+        if refusal := ledger.admit("one", ticket, allowance, 0, now):
+            now += refusal.wait_s + 1e-6
+            assert ledger.admit("two", ticket, allowance, 0, now) is None
+        admitted.append(now)
+    assert all(late - early > 59.999 for early, late in zip(admitted, admitted[limit:], strict=False))
+
+
+def test_a_huge_request_is_paid_off_and_a_dead_ingress_holds_nothing():
+    ledger, allowance = Ledger(), Allowance("a", None, 100, 1)
+    ledger.admit("one", 0, allowance, 1, 0)
+    ledger.settle("one", 0, 500, 1)
+    assert ledger.admit("one", 1, allowance, 1, 100).wait_s == 200
+    assert ledger.admit("one", 2, allowance, 1, 300) is None
+    ledger.report("two", {}, 301 + SILENCE_S)
+    assert ledger.open_requests() == 0
+
+
+@pytest.mark.parametrize("protocol", NAMES)
+def test_an_upstreams_usage_is_read_alike_in_every_protocol(protocol):
+    def usage(name):
+        meter = Meter()
+        for event in reply(name):
+            meter.read(event)
+        return meter.usage
+
+    assert usage(protocol) == usage("chat") is not None
+
+
+_texts = st.text('"\\[]{},a')
+_values = st.recursive(_texts, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(_texts, inner, max_size=3))
+
+
+@given(_values, st.integers(1, 9))
+def test_depth_is_exact_whatever_strings_hold_and_wherever_slices_end(value, size):
+    def depth(each):
+        inner = each.values() if isinstance(each, dict) else each
+        return 0 if isinstance(each, str) else 1 + max(map(depth, inner), default=0)
+
+    room = shape.MAX_DEPTH - depth(value)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(shape, "_SLICE_BYTES", size)
+        shape.check_shape(b"[" * room + orjson.dumps(value) + b"]" * room)
+        with pytest.raises(GatewayError, match="nested"):
+            shape.check_shape(b"[" * (room + 1) + orjson.dumps(value))
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"extra": [0] * 1_200_000}, "values"),
+        ({"extra": [[]] * 300_000}, "objects and arrays"),
+        ({"messages": user("a") * 20_000}, "up to 16384 messages"),
+        ({"messages": [1] * 6000}, "more than 5000 faults"),
+        ({"tools": [{"function": {"name": "a"}}] * 3000}, "up to 2048 tools"),
+        ({"structured_outputs": {"json": "[" * 200}}, "The schema is nested"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_past_a_limit_the_refusal_names_it(preprocessor, fields, message):
+    with pytest.raises(GatewayError, match=message):
+        preprocessor.prepare({"model": "m", "messages": user("a")} | fields)

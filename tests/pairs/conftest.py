@@ -1,0 +1,19 @@
+"""One `make serve` with two real replicas of each model. The tests kill them."""
+
+import pytest
+
+from tests.support.families import new_tokenizer, template
+from tests.support.server import Server, connected, example_models, serve_config
+from tests.support.tiny_model import SMALL_CACHE, write_tiny_model
+
+
+@pytest.fixture(scope="package")
+def server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pairs")
+    source = write_tiny_model(folder / "thinker", new_tokenizer(template("qwen3_coder", "qwen3")))
+    thinker = {"name": "thinker", "source": source, "engine": {"max_model_len": 2048, "max_num_seqs": 16} | SMALL_CACHE}
+    models = [thinker, example_models("retrieval")[0]]
+    deployments = [{"name": model["name"], "num_replicas": 2} for model in models]
+    config = serve_config(import_path="tests.support.scripted:build", args={"models": models}, deployments=deployments)
+    with connected(Server(config, folder)) as server:
+        yield server

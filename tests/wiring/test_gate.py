@@ -1,0 +1,62 @@
+import asyncio
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from deployments.ingress.gate import Gate
+from deployments.ingress.replicas import Replicas
+from gateway import GatewayError
+
+
+def new_gate(max_queued=-1):
+    """It has six places."""
+    counts = {"m": Replicas(1, True, max_ongoing=8, max_queued=max_queued), "ingress": Replicas(1, True)}
+    return Gate("m", 4, SimpleNamespace(last=counts, read=lambda: asyncio.sleep(0)))
+
+
+async def settle():
+    for _ in range(5):
+        await asyncio.sleep(0)
+
+
+@given(st.lists(st.sampled_from("aaaabbc") | st.integers(0, 30), max_size=60))
+def test_no_place_is_idle_no_key_under_its_share_waits_and_none_leaks(steps):
+    async def play():
+        gate, tasks, inside = new_gate(), [], Counter()
+
+        async def request(key):
+            async with gate.turn(key):
+                inside[key] += 1
+                try:
+                    await asyncio.Event().wait()
+                finally:
+                    inside[key] -= 1
+
+        for step in steps:
+            if isinstance(step, str):
+                tasks.append(asyncio.create_task(request(step), name=step))
+            elif tasks:
+                tasks.pop(step % len(tasks)).cancel()
+            await settle()
+            asking = Counter(task.get_name() for task in tasks)
+            assert (inside.total() >= min(len(tasks), 6), len(gate)) == (True, len(tasks))
+            assert all(inside[key] >= min(count, 6 / len(asking)) for key, count in asking.items())
+
+    asyncio.run(play())
+
+
+def test_a_flood_fills_only_its_own_queue_and_goes_behind_in_the_engine():
+    async def play():
+        gate = new_gate(max_queued=2)
+        turns = [gate.turn("flood") for _ in range(8)]
+        flood = [asyncio.create_task(turn.__aenter__()) for turn in turns]
+        await settle()
+        with pytest.raises(GatewayError, match="overloaded"):
+            await gate.turn("flood").__aenter__()
+        async with gate.turn("other") as priority:
+            assert ([task.done() for task in flood], priority < flood[1].result()) == ([True] * 6 + [False] * 2, True)
+
+    asyncio.run(play())
