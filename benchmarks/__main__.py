@@ -5,7 +5,7 @@ import importlib
 import os
 import tempfile
 
-PARTS = ["generation", "parsing", "relay", "routing", "embeddings"]
+PARTS = ["generation", "parsing", "relay", "routing", "embeddings", "sharing"]
 
 
 def main():

@@ -46,7 +46,7 @@ class _Minute:
         if charge.at + MINUTE_S > now:
             self._total += amount - charge.amount
             charge.amount = amount
-        elif amount > charge.amount:
+        else:
             self.charge(amount - charge.amount, now)
 
     def wait_s(self, at_most: float, now: float) -> float:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 import json
 import os
 import re
@@ -17,12 +18,14 @@ import yaml
 
 ROOT = Path(__file__).parents[2]
 SERVE_YAML = yaml.safe_load((ROOT / "serve.yaml").read_text())
+_ports = itertools.count(20000 + os.getpid() % 90 * 100)  # below those that the system would give Ray meanwhile
 _BRISK = {"RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "2"}
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    while True:
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", next(_ports))) as listener:
+            return listener.getsockname()[1]
 
 
 def eventually(check, timeout=30, period=0.05):
