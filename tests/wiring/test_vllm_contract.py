@@ -5,29 +5,36 @@ import inspect
 from types import SimpleNamespace
 
 import pytest
-from vllm.config import SchedulerConfig, StructuredOutputsConfig
+from vllm.config import ModelConfig, SchedulerConfig, StructuredOutputsConfig
 from vllm.exceptions import GracefulHTTPError, VLLMClientError
 from vllm.inputs import tokens_input
 from vllm.logprobs import Logprob
 from vllm.lora.request import LoRARequest
+from vllm.multimodal.processing import BaseProcessingInfo
 from vllm.outputs import CompletionOutput, RequestOutput
+from vllm.pooling_params import PoolingParams
+from vllm.renderers import BaseRenderer
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.metrics.stats import IterationStats, RequestStateStats
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
 from deployments.engine import vllm_engine
 from deployments.engine.scheduler import MADE_TOKENS, SCHEDULER, resume_grammars
+from deployments.engine.vllm_metrics import EngineMetrics
 from gateway import EngineChunk, TokenScore
-from gateway.conversation import Constraint, Sampling
-from gateway.formats.vllm_grammars import compile_problem, structured_outputs
+from gateway.conversation import Constraint, Image, Sampling
+from gateway.formats.vllm_grammars import compile_problem, compiler_for, structured_outputs
 from gateway.preprocess.limits import ModelFacts, settle_sampling
+from tests.support.pictures import picture
 from tests.support.server import ROOT
 from tests.support.tiny_model import SMOL
 
 # Each file that imports vLLM, and the tests that hold it to its word.
 COVERED = {
     "deployments/engine/vllm_engine.py": "tests/wiring/test_vllm_contract.py",
+    "deployments/engine/vllm_metrics.py": "tests/wiring/test_vllm_contract.py",
     "deployments/engine/arguments.py": "tests/wiring/test_engine_settings.py",
     "gateway/formats/vllm_grammars.py": "tests/wiring/test_vllm_contract.py",
     "gateway/formats/vllm_parsers.py": "tests/library/test_formats.py",
@@ -47,7 +54,7 @@ def test_no_other_file_imports_vllm():
 
 
 def test_the_engine_object():
-    named = {"lora_request", "reasoning_ended", "reasoning_parser_kwargs"}
+    named = {"priority", "lora_request", "reasoning_ended", "reasoning_parser_kwargs"}
     arguments = list(inspect.signature(AsyncLLM.generate).parameters)
     assert (arguments[1:4], named <= set(arguments)) == (["prompt", "sampling_params", "request_id"], True)
     assert inspect.isasyncgenfunction(AsyncLLM.generate)
@@ -80,9 +87,39 @@ def test_its_errors():
     assert "message" in inspect.signature(GracefulHTTPError).parameters
 
 
-def test_grammars_are_checked():
+def test_grammars_are_checked(smol):
     assert compile_problem(Constraint("json_schema", '{"type": "integer"}')) is None
     assert compile_problem(Constraint("regex", "(")) is not None
+    grammars = {"json_schema": "{}", "regex": "a+", "choice": '["a"]', "grammar": 'start: "a"'}
+    compiler = compiler_for(smol)
+    assert [compile_problem(Constraint(*each), compiler) for each in grammars.items()] == [None] * 4
+
+
+def test_pooling():
+    params = PoolingParams(task="classify", dimensions=None, extra_kwargs={"compressed_token_type_ids": 3})
+    arguments = list(inspect.signature(AsyncLLM.encode).parameters)
+    assert (arguments[1:4], "priority" in arguments) == (["prompt", "pooling_params", "request_id"], True)
+    assert (params.task, inspect.iscoroutinefunction(AsyncLLM.get_supported_tasks)) == ("classify", True)
+    assert all(hasattr(ModelConfig, name) for name in ("embedding_size", "is_matryoshka", "matryoshka_dimensions"))
+
+
+def test_images():
+    assert vllm_engine._decoded(Image("a", picture("red"))).media.mode == "RGB"
+    assert "skip_mm_cache" in inspect.signature(BaseRenderer.process_for_engine_async).parameters
+    assert hasattr(BaseProcessingInfo, "allowed_mm_limits")
+
+
+def test_metrics():
+    assert "stat_loggers" in inspect.signature(AsyncLLM.from_engine_args).parameters
+    assert list(inspect.signature(EngineMetrics.__base__.record).parameters)[1:3] == [
+        "scheduler_stats",
+        "iteration_stats",
+    ]
+    assert (
+        IterationStats().inter_token_latencies_iter,
+        RequestStateStats().scheduled_ts,
+        RequestStateStats().queued_ts,
+    ) == ([], 0, 0)
 
 
 def test_the_scheduler_is_named_by_a_string_and_its_grammars_can_be_advanced(smol):
