@@ -17,5 +17,3 @@ RUN UV_NO_CACHE=1 PIP_NO_CACHE_DIR=1 make install DEVICE=$DEVICE
 RUN echo 'export PATH=$HOME/raygate/.venv/bin:$PATH' >> ~/.profile
 
 ENV PATH=/home/ray/raygate/.venv/bin:$PATH NVIDIA_DRIVER_CAPABILITIES=compute,utility RAY_USAGE_STATS_ENABLED=0
-EXPOSE 8000
-CMD ["python", "-m", "deployments.cli", "serve", "serve.yaml"]

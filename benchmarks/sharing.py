@@ -35,7 +35,7 @@ def _requests():
         "25,000 tokens": _conversation(50),
         "250,000 tokens": _conversation(500),
         "30 MiB of text": _chat(messages=user("a1 " * (10 << 20))),
-        "a million numbers": _chat(extra=[1.5] * 10**6),
+        "two million numbers": _chat(extra=[1234] * 2_000_000),
         "ten million arrays": _chat(extra=[[]] * 10**7),
         "a million bad messages": _chat(messages=[1] * 10**6),
         "16,000 messages": _chat(messages=user("a") * 16_000 + user(script("a"))),

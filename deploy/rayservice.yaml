@@ -33,6 +33,7 @@ spec:
             ray_actor_options: {num_cpus: 1, resources: {ingress: 1}}
             user_config:
               aliases: {"claude-*": chat, "gpt-*": chat, "gemini-*": chat}
+              # keys: [...]  # from `make key`. Without them, every pod is admitted.
               queue_timeout_s: 1800  # a worker's start and a model's download
               store: {url: "postgresql://raygate@postgres/raygate"}
   rayClusterConfig:

@@ -46,5 +46,6 @@ applications:
         ray_actor_options: {num_cpus: 1, resources: {ingress: 1}}
         user_config:
           aliases: {"claude-*": large, "gpt-*": large, "gemini-*": large, "text-embedding-*": embed}
+          # keys: [...]  # from `make key`. Without them, all who can reach port 8000 are admitted.
           queue_timeout_s: 1800  # a worker's start and a model's download
           store: {url: "postgresql://raygate@postgres.internal/raygate"}

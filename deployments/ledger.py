@@ -15,7 +15,7 @@ class LedgerActor:
     def settle(self, ingress: str, ticket: int, tokens: int) -> None:
         self._ledger.settle(ingress, ticket, tokens, time.monotonic())
 
-    def report(self, ingress: str, held: dict[int, Allowance]) -> None:
+    def report(self, ingress: str, held: dict[int, Allowance | None]) -> None:
         self._ledger.report(ingress, held, time.monotonic())
 
     def open_requests(self) -> int:

@@ -41,6 +41,7 @@ class Attempt(ABC):
         config = self.config if heartbeats else self.config.model_copy(update={"heartbeat_s": None})
         stream = self._open(config, inbox, quiet_s=quiet_s, holds_opening=has_fallback)
         self.visit.hold()
+        self.visit.choices = self.plan.choices
         self.link.on_tally(stream, self._take_tally)
         self._has_fallback = has_fallback
         try:

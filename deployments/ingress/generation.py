@@ -47,14 +47,14 @@ class Generation(Attempt):
         return self.link.open(self.model.name, self.plan, config, inbox, self, failovers=config.max_failovers, **terms)
 
     async def _call(self, stream: int) -> None:
-        if refusal := self.model.suspects.refusal(self.prompts, self.images):
+        if refusal := self.model.suspects.refusal(self.visit.key.name, self.prompts, self.images):
             self.link.call_ended(stream, Fault.of(refusal))
         else:
             await self._generate(stream, None, self._has_fallback)
 
     def _ended(self, error: GatewayError | None) -> None:
         if error and error.code == "replica_lost" and self._failovers:
-            self.model.suspects.add(self.prompts, self.images)
+            self.model.suspects.add(self.visit.key.name, self.prompts, self.images)
 
     async def _generate(self, stream: int, made: list[list[int] | None] | None, has_fallback: bool) -> None:
         job, attempt = self._job(stream, made), self._failovers

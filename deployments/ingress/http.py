@@ -2,8 +2,8 @@
 
 import asyncio
 import re
-from collections.abc import Awaitable, Callable
-from contextlib import aclosing
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import aclosing, asynccontextmanager
 from typing import Any
 
 import orjson
@@ -17,12 +17,13 @@ from deployments.ingress.service import Service
 from deployments.ingress.visit import CLIENT_LEFT, Visit
 from deployments.log import logger
 from gateway.config import Limits
-from gateway.errors import GatewayError, internal
+from gateway.errors import GatewayError, internal, unavailable
 from gateway.protocols import PROTOCOLS
 from gateway.protocols.catalog import Style
 from gateway.routes import protocol_of
 
 _GEMINI_PATH = re.compile(r"/v1beta/|/v1/models/.*:\w+(Contents?|Tokens)$")
+_LARGEST_BODIES_AT_ONCE = 8
 _EVENT_STREAM = b"text/event-stream; charset=utf-8"
 _STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 
@@ -62,18 +63,32 @@ def refusal(error: Exception, request: HTTPConnection, protocol: str | None = No
     return json_response(render(error), error.status, headers)
 
 
-async def read_body(request: Request, limits: Limits) -> bytes:
+@asynccontextmanager
+async def received(request: Request, service: Service) -> AsyncIterator[bytes]:
+    """The body counts against its key's room for bodies until the block ends."""
+    limits, held, key = service.config.limits, service.reception.body_bytes, visit_of(request).key.name
     pieces, size, declared = [], 0, int(request.headers.get("content-length", 0))
     try:
-        async with asyncio.timeout(limits.body_s):
-            async for piece in request.stream():
-                pieces.append(piece)
-                if max(size := size + len(piece), declared) > limits.body_bytes:
-                    message = f"The body is over the limit of {limits.body_bytes} bytes."
-                    raise GatewayError(message, 413, "request_too_large")
-    except TimeoutError:
-        raise GatewayError(f"The body did not arrive within {limits.body_s:g} s.", 408, "slow_body") from None
-    return b"".join(pieces)
+        try:
+            async with asyncio.timeout(limits.body_s):
+                async for piece in request.stream():
+                    pieces.append(piece)
+                    size += len(piece)
+                    held[key] += len(piece)
+                    _check_size(max(size, declared), held[key], limits)
+        except TimeoutError:
+            raise GatewayError(f"The body did not arrive within {limits.body_s:g} s.", 408, "slow_body") from None
+        body, pieces = b"".join(pieces), []
+        yield body
+    finally:
+        held[key] -= size
+
+
+def _check_size(size: int, of_all_bodies: int, limits: Limits) -> None:
+    if size > limits.body_bytes:
+        raise GatewayError(f"The body is over the limit of {limits.body_bytes} bytes.", 413, "request_too_large")
+    if of_all_bodies > _LARGEST_BODIES_AT_ONCE * limits.body_bytes:
+        raise unavailable("Too many large bodies of this key are being read at once.", "overloaded")
 
 
 def route(method: str, path: str, work: Callable[[Request], Awaitable[Any]], protocol: str | None = None) -> Route:
@@ -130,8 +145,8 @@ class GenerationRoute:
         if "alt" in implied:
             implied["alt"] = request.query_params.get("alt") or request.query_params.get("$alt") or implied["alt"]
         try:
-            body = await read_body(request, self._service.config.limits)
-            answer = await self._service.answer(visit, self._kind, body, implied, request.headers)
+            async with received(request, self._service) as body:
+                answer = await self._service.answer(visit, self._kind, body, implied, request.headers)
             if answer.plan.delivery.stream:
                 await _send_stream(answer, visit, send)
                 return

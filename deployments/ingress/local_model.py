@@ -135,9 +135,7 @@ class GenerativeModel(LocalModel):
         parsers = self._format.load_parsers(tokenizer)
         # Another backend takes other grammars, and the replica's own check must do.
         is_xgrammar = "xgrammar" in str(self.spec.engine.get("structured_outputs_config", "xgrammar"))
-        self.output = OutputPlanner(
-            self.prompts, parsers, grammars.for_model(self.name, tokenizer) if is_xgrammar else None
-        )
+        self.output = OutputPlanner(self.prompts, parsers, grammars.for_model(self.spec) if is_xgrammar else None)
 
     def for_adapter(self) -> AdapterModel:
         tokenizer = self.prompts.tokenizer

@@ -1,6 +1,5 @@
 """Makes one request ready for each model that is to try it."""
 
-import asyncio
 import time
 import uuid
 from contextlib import suppress
@@ -13,7 +12,7 @@ from deployments.ingress.adapter_keeper import AdapterKeeper
 from deployments.ingress.attempt import Attempt
 from deployments.ingress.directory import Model
 from deployments.ingress.generation import Generation
-from deployments.ingress.grammars import GRAMMAR_THREADS
+from deployments.ingress.grammars import GrammarTrials
 from deployments.ingress.images import load_images, with_images
 from deployments.ingress.local_model import GenerativeModel, LocalModel, LoraModel, PoolingModel
 from deployments.ingress.patience import Patience
@@ -36,6 +35,8 @@ from gateway.routes import TASKS, protocol_of, wrong_route
 from gateway.routing.trail import trail_of
 from gateway.sse.payloads import Json, load
 
+_OTHER_MODELS = ("models", "fallbacks")  # by these, OpenRouter and LiteLLM let a request pick them
+
 
 @dataclass(slots=True)
 class Preparation:
@@ -48,6 +49,7 @@ class Preparation:
     adapter: AdapterKeeper
     stored: StoredResponses
     replicas: ReplicaCounts
+    grammars: GrammarTrials
 
     async def attempt(self, asked: Model, opened: Opened | None) -> Attempt | Pooling:
         model = self._fitting(asked)
@@ -94,9 +96,7 @@ class Preparation:
         parsing = await compute(is_small, lambda: model.output.parsing(conversation, token_ids[0]))
         constraint = None
         if model.output.may_constrain(conversation):
-            constraint = await asyncio.get_running_loop().run_in_executor(
-                GRAMMAR_THREADS, model.output.constraint, conversation
-            )
+            constraint = await self.grammars.run(lambda: model.output.constraint(conversation), self.visit.key.name)
         plan = plan_reply(protocol, conversation, prompts, parsing, uuid.uuid4().hex, time.time())
         plan = structs.replace(plan, opened=opened, window=model.last_facts.window if model.last_facts else None)
         trail = await compute(is_small, lambda: trail_of(conversation, token_ids[0], lora))
@@ -168,6 +168,8 @@ class Preparation:
     def _as_relayed(self, upstream: Upstream, request: Json) -> Incoming:
         if self._is_stored_here(upstream) and upstream.endpoint.keeps("responses"):
             request = {name: value for name, value in request.items() if name != "previous_response_id"}
+        if self.visit.key.models is not None:
+            request = {name: value for name, value in request.items() if name not in _OTHER_MODELS}
         return replace(self.incoming, fields=request)
 
     def _read(self, model: GenerativeModel, request: Json) -> Conversation:

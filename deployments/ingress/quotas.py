@@ -29,7 +29,7 @@ class Quotas:
         self._ingress = uuid.uuid4().hex
         self._ticket_numbers = itertools.count()
         self._tickets: dict[Visit, int] = {}
-        self._granted: dict[int, Allowance] = {}
+        self._held: dict[int, Allowance | None] = {}
         self._ledger: Any = None
         self._reporting: asyncio.Task[None] | None = None
 
@@ -49,30 +49,31 @@ class Quotas:
             return
         allowance = Allowance(key.name, key.requests_per_minute, key.tokens_per_minute, key.concurrent_requests)
         ticket = self._tickets[visit] = next(self._ticket_numbers)
+        self._held[ticket] = None
         refusal: Refusal | None = await self._ask("admit", ticket, allowance, guessed_tokens)
         if refusal and refusal.setting == "concurrent_requests":
             # The client may have seen its last request end before the ledger has, through another ingress.
             await asyncio.sleep(_RETRY_PAUSE_S)
             refusal = await self._ask("admit", ticket, allowance, guessed_tokens)
         if refusal:
-            del self._tickets[visit]
+            del self._tickets[visit], self._held[ticket]
             message = (
                 f"The key '{key.name}' has reached its limit of {refusal.limit} {refusal.setting.replace('_', ' ')}. "
                 f"Please try again in {refusal.wait_s}s."
             )
             raise GatewayError(message, 429, "rate_limit_exceeded", retry_after_s=refusal.wait_s)
-        self._granted[ticket] = allowance
+        self._held[ticket] = allowance
 
     def settle(self, visit: Visit) -> None:
         if (ticket := self._tickets.pop(visit, None)) is not None:
-            self._granted.pop(ticket, None)
+            self._held.pop(ticket, None)
             if self._ledger:
                 self._ledger.settle.remote(self._ingress, ticket, visit.usage.prompt_tokens + visit.usage.output_tokens)
 
     async def _report(self) -> None:
         while True:
             with suppress(GatewayError):
-                await self._ask("report", self._granted)
+                await self._ask("report", self._held)
             await asyncio.sleep(_REPORT_PERIOD_S)
 
     async def _ask(self, method: str, *arguments: Any) -> Any:

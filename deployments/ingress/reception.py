@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import Counter
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -29,6 +30,7 @@ class Reception:
         self._metrics = Metrics()
         self._tracing: Tracing | None = None
         self.open_visits = 0
+        self.body_bytes: Counter[str] = Counter()  # being read or prepared, by key
 
     async def configure(self, config: LiveConfig) -> None:
         self.keyring = Keyring(config.keys)

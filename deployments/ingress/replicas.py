@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from ray.serve.context import _get_global_client
@@ -32,7 +33,8 @@ def _unknown() -> Replicas:
 class ReplicaCounts:
     def __init__(self, app_name: str) -> None:
         self._app_name = app_name
-        self._reading: asyncio.Task[dict[str, Replicas]] | None = None
+        self._thread = ThreadPoolExecutor(1)  # its own, so that tokenizing cannot fail a health check
+        self._reading: asyncio.Future[dict[str, Replicas]] | None = None
         self._read_at = 0.0
         self.last: dict[str, Replicas] = defaultdict(_unknown)
         self.http_host = "localhost"
@@ -40,7 +42,7 @@ class ReplicaCounts:
     async def read(self) -> dict[str, Replicas]:
         """Callers share a recent reading, so that a flood of health checks does not load the controller."""
         if self._reading is None or (self._reading.done() and time.monotonic() - self._read_at > _FRESH_S):
-            self._reading = asyncio.create_task(asyncio.to_thread(self._ask_controller))
+            self._reading = asyncio.get_running_loop().run_in_executor(self._thread, self._ask_controller)
             self._read_at = time.monotonic()
         try:
             return await asyncio.wait_for(asyncio.shield(self._reading), _TIMEOUT_S)

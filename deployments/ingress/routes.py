@@ -10,7 +10,7 @@ from starlette.responses import Response
 from starlette.routing import Match, Route, Router, WebSocketRoute
 from starlette.types import Receive, Scope, Send
 
-from deployments.ingress.http import GenerationRoute, read_body, refusal, route, style_of, visit_of
+from deployments.ingress.http import GenerationRoute, received, refusal, route, style_of, visit_of
 from deployments.ingress.service import Service
 from gateway.errors import GatewayError, unsupported
 from gateway.openapi import openapi
@@ -38,8 +38,8 @@ def router(service: Service) -> Router:
 
 def _generation_routes(service: Service) -> Iterator[Route]:
     async def count(protocol: str, request: Request) -> Any:
-        body = await read_body(request, service.config.limits)
-        return await service.count_tokens(visit_of(request), protocol, body, request.path_params, request.headers)
+        async with received(request, service) as body:
+            return await service.count_tokens(visit_of(request), protocol, body, request.path_params, request.headers)
 
     for name, protocol in PROTOCOLS.items():
         for path in protocol.count_paths:
@@ -78,10 +78,12 @@ def _stored_routes(service: Service) -> list[Route]:
 
 def _other_routes(service: Service) -> list[Route]:
     async def tokenize(request: Request) -> Any:
-        return await service.tokenize(visit_of(request), await read_body(request, service.config.limits))
+        async with received(request, service) as body:
+            return await service.tokenize(visit_of(request), body)
 
     async def detokenize(request: Request) -> Any:
-        return await service.detokenize(visit_of(request), await read_body(request, service.config.limits))
+        async with received(request, service) as body:
+            return await service.detokenize(visit_of(request), body)
 
     async def models(request: Request) -> Any:
         key, name, style = visit_of(request).key, request.path_params.get("name"), style_of(request)

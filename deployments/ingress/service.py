@@ -17,8 +17,9 @@ from deployments.ingress.replicas import ReplicaCounts
 from deployments.ingress.stored_responses import StoredResponses
 from deployments.ingress.threads import INLINE_BODY_BYTES, compute
 from deployments.ingress.upstream import Upstreams
-from deployments.ingress.visit import BYTES_OF_A_TOKEN, Visit
+from deployments.ingress.visit import Visit
 from deployments.log import logger
+from gateway.access.guess import guess_tokens
 from gateway.access.keys import Key
 from gateway.config import LiveConfig, read_live_config
 from gateway.errors import ConfigError
@@ -141,6 +142,7 @@ class Service:
         """The size of every table that holds something for a request."""
         return {
             "visits": self.reception.open_visits,
+            "bodies": self.reception.body_bytes.total(),
             "tickets": len(self.reception.quotas),
             "gates": sum(len(model.gate) for model in self._models.values()),
             "link": len(await self.adapter.link()),
@@ -151,7 +153,7 @@ class Service:
         self, visit: Visit, kind: str, body: bytes, implied: Json, headers: Headers
     ) -> tuple[Preparation, dict[str, Model]]:
         """The models are the one asked for and its fallbacks."""
-        await self.reception.quotas.admit(visit, len(body) // BYTES_OF_A_TOKEN)
+        await self.reception.quotas.admit(visit, guess_tokens(body))
         content_type = headers.get("content-type", "") if kind == "image_edits" else ""
         form = await compute(_is_small(body), lambda: Form(body, content_type)) if is_form(content_type) else None
         fields = (form.fields if form else await compute(_is_small(body), lambda: parse_body(body))) | implied
@@ -170,6 +172,7 @@ class Service:
             adapter=self.adapter,
             stored=self.stored,
             replicas=self._replicas,
+            grammars=self._grammars,
         )
         return preparation, models
 

@@ -15,15 +15,15 @@ class Suspects:
     def __init__(self) -> None:
         self._until: TTLCache[int, float] = TTLCache(_MAX_SUSPECTS, _REFUSED_S)
 
-    def add(self, prompts: list[list[int]], images: list[Image]) -> None:
-        self._until[_key(prompts, images)] = time.monotonic() + _REFUSED_S
+    def add(self, caller: str, prompts: list[list[int]], images: list[Image]) -> None:
+        self._until[_key(caller, prompts, images)] = time.monotonic() + _REFUSED_S
 
-    def refusal(self, prompts: list[list[int]], images: list[Image]) -> GatewayError | None:
-        if not self._until or (until := self._until.get(_key(prompts, images))) is None:
+    def refusal(self, caller: str, prompts: list[list[int]], images: list[Image]) -> GatewayError | None:
+        if not self._until or (until := self._until.get(_key(caller, prompts, images))) is None:
             return None
         message = "Several replicas have just died while running this prompt, so it is refused for a while."
         return GatewayError(message, 503, "suspect_request", retry_after_s=int(until - time.monotonic()) + 1)
 
 
-def _key(prompts: list[list[int]], images: list[Image]) -> int:
-    return hash((*map(tuple, prompts), *(image.data for image in images)))
+def _key(caller: str, prompts: list[list[int]], images: list[Image]) -> int:
+    return hash((caller, *map(tuple, prompts), *(image.data for image in images)))

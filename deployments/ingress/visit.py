@@ -12,7 +12,6 @@ from gateway.errors import GatewayError, internal
 from gateway.events import Usage
 
 CLIENT_LEFT = 499
-BYTES_OF_A_TOKEN = 4  # where tokens can only be guessed
 
 
 @dataclass(slots=True, eq=False)
@@ -33,6 +32,7 @@ class Visit:
     started_at: float | None = None
     first_token_at: float | None = None
     usage: Usage = field(default_factory=lambda: Usage(0, 0, 0))
+    choices: int = 1
     is_estimate: bool = False
     failovers: int = 0
     fallbacks: int = 0

@@ -38,5 +38,5 @@ class Metrics:
             self._queue.observe(visit.started_at - visit.began_at, labels)
         if visit.first_token_at:
             self._first.observe(visit.first_token_at - visit.began_at, labels)
-            if usage.output_tokens > 1:
-                self._pace.observe((now - visit.first_token_at) / (usage.output_tokens - 1), labels)
+            if (steps := usage.output_tokens / visit.choices - 1) >= 1:
+                self._pace.observe((now - visit.first_token_at) / steps, labels)

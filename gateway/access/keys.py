@@ -47,8 +47,10 @@ class Key(Section):
         return owner in (None, self.owner) or self is PYTHON
 
     def salted(self, cache_salt: str | None) -> str | None:
-        """The key's hash is in it, so that no other caller can send the same salt."""
-        return digest_of(f"{self.sha256}{cache_salt or ''}") if self.private_cache else cache_salt
+        """Every salt is hashed, so that no caller can send the one that stands for a key."""
+        if self.private_cache:
+            return digest_of(f"key:{self.sha256}{cache_salt or ''}")
+        return cache_salt and digest_of(f"shared:{cache_salt}")
 
 
 # Callers without a key. No configured name has parentheses.

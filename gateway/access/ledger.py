@@ -8,6 +8,7 @@ from typing import NamedTuple
 MINUTE_S = 60
 SILENCE_S = 10  # an ingress that has not reported for this long has died, and its requests with it
 _NEWEST_WEIGHT = 0.2
+_TOLERANCE = 1.25
 
 
 class Allowance(NamedTuple):
@@ -34,24 +35,24 @@ class _Minute:
 
     def __init__(self) -> None:
         self._charges: deque[_Charge] = deque()
-        self._total = 0
+        self.total = 0
 
     def charge(self, amount: int, now: float) -> _Charge:
         self._expire(now)
         self._charges.append(charge := _Charge(now, amount))
-        self._total += amount
+        self.total += amount
         return charge
 
     def correct(self, charge: _Charge, amount: int, now: float) -> None:
         if charge.at + MINUTE_S > now:
-            self._total += amount - charge.amount
+            self.total += amount - charge.amount
             charge.amount = amount
-        else:
-            self.charge(amount - charge.amount, now)
+        else:  # a credit is bounded, or a request that never ran would raise the limit
+            self.charge(max(amount - charge.amount, -amount), now)
 
     def wait_s(self, at_most: float, now: float) -> float:
         self._expire(now)
-        total, due = self._total, now
+        total, due = self.total, now
         for charge in self._charges:
             if total <= at_most:
                 break
@@ -60,7 +61,7 @@ class _Minute:
 
     def _expire(self, now: float) -> None:
         while self._charges and self._charges[0].at + MINUTE_S <= now:
-            self._total -= self._charges.popleft().amount
+            self.total -= self._charges.popleft().amount
 
 
 @dataclass(slots=True)
@@ -68,7 +69,7 @@ class _Account:
     requests: _Minute = field(default_factory=_Minute)
     tokens: _Minute = field(default_factory=_Minute)
     usual_tokens: float | None = None  # of one request
-    owes_until: float = 0  # for a request of more than a minute's tokens
+    owes_until: float = 0  # for requests that turned out far larger than expected
 
 
 class _Ticket(NamedTuple):
@@ -77,7 +78,7 @@ class _Ticket(NamedTuple):
 
 
 class Ledger:
-    """A request's tokens are known only at its end. Until then it is charged what the key's requests usually take."""
+    """A request's tokens are known only at its end. Until then it is charged a guess or the key's mean."""
 
     def __init__(self) -> None:
         self._accounts: defaultdict[str, _Account] = defaultdict(_Account)
@@ -87,8 +88,10 @@ class Ledger:
 
     def admit(self, ingress: str, ticket: int, allowance: Allowance, guess: int, now: float) -> Refusal | None:
         self._hear(ingress, now)
+        if ticket in self._tickets[ingress]:  # the call was repeated
+            return None
         account = self._accounts[allowance.key]
-        expected = min(round(account.usual_tokens or guess), allowance.tokens or 0)
+        expected = min(max(round(account.usual_tokens or 0), guess), allowance.tokens or 0)
         if refusal := max(self._refusals(allowance, expected, now), key=lambda each: each.wait_s, default=None):
             return refusal
         account.requests.charge(1, now)
@@ -104,14 +107,18 @@ class Ledger:
         if tokens:
             usual = account.usual_tokens or tokens
             account.usual_tokens = usual + _NEWEST_WEIGHT * (tokens - usual)
-        if allowance.tokens and tokens > allowance.tokens:
-            account.owes_until = max(account.owes_until, held.charge.at) + MINUTE_S * tokens / allowance.tokens
+        if allowance.tokens and (minutes := account.tokens.total / allowance.tokens) > _TOLERANCE:
+            account.owes_until = max(account.owes_until, held.charge.at + MINUTE_S * minutes)
 
-    def report(self, ingress: str, held: dict[int, Allowance], now: float) -> None:
-        """A sign of life. From it, a new ledger learns what is open."""
+    def report(self, ingress: str, held: dict[int, Allowance | None], now: float) -> None:
+        """A sign of life, which also mends what lost calls left. A ticket is None while it awaits its answer."""
         self._hear(ingress, now)
-        for ticket in held.keys() - self._tickets[ingress].keys():
-            self._hold(ingress, ticket, _Ticket(held[ticket], self._accounts[held[ticket].key].tokens.charge(0, now)))
+        known = self._tickets[ingress]
+        for ticket in known.keys() - held.keys():
+            self.settle(ingress, ticket, known[ticket].charge.amount, now)
+        for ticket, allowance in held.items():
+            if allowance and ticket not in known:
+                self._hold(ingress, ticket, _Ticket(allowance, self._accounts[allowance.key].tokens.charge(0, now)))
 
     def open_requests(self) -> int:
         return self._open.total()

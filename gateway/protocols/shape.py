@@ -6,7 +6,7 @@ from itertools import accumulate
 from gateway.errors import GatewayError
 
 MAX_DEPTH = 128
-MAX_VALUES = 1_100_000  # room for a million token ids
+MAX_VALUES = 2_200_000  # room for the longest prompt, as token ids
 MAX_OBJECTS = 250_000  # strings, names of members, objects and arrays
 
 _SLICE_BYTES = 256 << 10  # other threads run between two slices

@@ -32,7 +32,9 @@ def test_private_caches_and_a_keys_own_models(http, set_user_config):
 def test_another_keys_request_goes_ahead_of_a_flood(http, set_user_config, probe):
     set_user_config(keys=KEYS)
     with ThreadPoolExecutor(96) as pool:
-        flood = [pool.submit(completion, http, "ann", max_tokens=400, ignore_eos=True) for _ in range(96)]
+        flood = [
+            pool.submit(completion, http, "ann", max_tokens=100, ignore_eos=True, temperature=0) for _ in range(96)
+        ]
         eventually(lambda: probe("org/tiny")["running"] >= 48)
         assert completion(http, "bob").status_code == 200
         ahead = sum(each.done() for each in flood)
@@ -45,7 +47,7 @@ def test_another_keys_request_goes_ahead_of_a_flood(http, set_user_config, probe
     ids=["slow", "deep"],
 )
 def test_a_costly_grammar_is_refused_and_harms_nothing(http, set_user_config, probe, outputs):
-    set_user_config(limits={"grammar_s": 0.3})
+    set_user_config(limits={"grammar_s": 1})
     pid = probe("org/tiny")["pid"]
     assert completion(http, "ann", structured_outputs=outputs).status_code == 400
     assert completion(http, "ann", structured_outputs={"choice": ["7"]}).json()["choices"][0]["text"] == "7"

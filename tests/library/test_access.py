@@ -7,6 +7,8 @@ from hypothesis import strategies as st
 
 from gateway import GatewayError
 from gateway.access.exposure import exposure
+from gateway.access.guess import guess_tokens
+from gateway.access.keys import Key
 from gateway.access.ledger import SILENCE_S, Allowance, Ledger
 from gateway.config import read_live_config
 from gateway.errors import ConfigError
@@ -70,6 +72,31 @@ def test_no_minute_has_more_requests_and_the_delay_is_true(pauses, limit):
     assert all(late - early > 59.999 for early, late in zip(admitted, admitted[limit:], strict=False))
 
 
+def test_a_burst_that_was_guessed_too_small_is_paid_off():
+    ledger, allowance = Ledger(), Allowance("a", None, 1000, None)
+    assert [bool(ledger.admit("one", ticket, allowance, 10, 0)) for ticket in range(10)] == [False] * 10
+    for ticket in range(10):
+        ledger.settle("one", ticket, 500, 1)
+    assert ledger.admit("one", 10, allowance, 10, 100).wait_s == 200
+
+
+def test_a_report_releases_a_ticket_whose_end_was_lost():
+    ledger = Ledger()
+    for ticket in (0, 1, 1):
+        ledger.admit("one", ticket, Allowance("a", None, None, 9), 0, 0)
+    ledger.report("one", {1: None}, 1)
+    assert ledger.open_requests() == 1
+
+
+def test_an_image_is_not_guessed_to_be_text():
+    assert guess_tokens(b"Tea " * 10_000 + b"QUJD" * 50_000) == pytest.approx(10_000, rel=0.1)
+
+
+def test_no_salt_leads_into_a_private_cache():
+    private, other = Key(**key("a", private_cache=True)), Key(**key("b"))
+    assert private.salted(None) not in map(other.salted, [None, private.sha256, private.salted(None)])
+
+
 def test_a_huge_request_is_paid_off_and_a_dead_ingress_holds_nothing():
     ledger, allowance = Ledger(), Allowance("a", None, 100, 1)
     ledger.admit("one", 0, allowance, 1, 0)
@@ -112,7 +139,7 @@ def test_depth_is_exact_whatever_strings_hold_and_wherever_slices_end(value, siz
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"extra": [0] * 1_200_000}, "values"),
+        ({"extra": [0] * 2_300_000}, "values"),
         ({"extra": [[]] * 300_000}, "objects and arrays"),
         ({"messages": user("a") * 20_000}, "up to 16384 messages"),
         ({"messages": [1] * 6000}, "more than 5000 faults"),

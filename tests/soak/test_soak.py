@@ -31,7 +31,7 @@ SAID = {
     "fails": script(then="error"),
     "stalls": script(" information" * 50, group=50, repeat=2000, pace_s=0.0001, then="hang"),
 }
-OURS = ("ray::ServeReplica", "ray::StreamAdapter", "ray::LedgerActor", "raygate::Sandbox", "haproxy")
+OURS = ("ray::ServeReplica", "ray::StreamAdapter", "ray::LedgerActor", "haproxy")
 
 
 async def one(session, chance, kind):

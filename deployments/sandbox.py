@@ -1,0 +1,82 @@
+"""Runs native code on a client's input in a process of its own, since a thread can be neither stopped nor bounded.
+
+A helper loads its libraries once, and forks for each call. A Ray worker cannot do that itself: gRPC aborts in its child.
+"""
+
+import os
+import resource
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import psutil
+from msgspec import msgpack
+
+MEMORY_BYTES = 2 << 30
+_WALL_FACTOR = 20  # ends a call that hangs without using CPU
+_BEGUN = b"."
+
+
+class OverLimit(Exception):
+    pass
+
+
+class Sandbox:
+    def __init__(self, module: str, *arguments: str) -> None:
+        """`module` is a program that calls `serve`. Calls wait until it has loaded."""
+        self._command = [sys.executable, "-m", module, *arguments]
+        self._sending = threading.Lock()
+        self._start()
+
+    def run(self, cpu_s: float, *arguments: Any) -> Any:
+        """It blocks."""
+        ours, theirs = socket.socketpair()
+        with ours, ours.makefile("rb") as reader:
+            with theirs, self._sending:
+                if self._helper.poll() is not None:
+                    self._start()
+                socket.send_fds(self._control, [_BEGUN], [theirs.fileno()])
+            if reader.read(1) != _BEGUN:
+                raise RuntimeError("the sandbox's helper has died")
+            with suppress(ConnectionError):
+                ours.sendall(msgpack.encode([cpu_s, arguments]))
+                ours.shutdown(socket.SHUT_WR)
+                if result := reader.read():
+                    return msgpack.decode(result)
+        raise OverLimit
+
+    def _start(self) -> None:
+        self._control, theirs = socket.socketpair()
+        with theirs:
+            self._helper = subprocess.Popen(self._command, stdin=theirs.fileno())
+
+
+def serve(function: Callable[..., Any]) -> None:
+    """The helper's side. It returns when its owner is gone."""
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    control = socket.socket(fileno=sys.stdin.fileno())
+    while descriptors := socket.recv_fds(control, 1, 1)[1]:
+        with socket.socket(fileno=descriptors[0]) as connection:
+            if os.fork() == 0:
+                try:
+                    _call(function, connection)
+                finally:
+                    os._exit(0)
+
+
+def _call(function: Callable[..., Any], connection: socket.socket) -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())  # a crash report may quote the input
+    memory = psutil.Process().memory_info().vms + MEMORY_BYTES
+    resource.setrlimit(resource.RLIMIT_AS, (memory, memory))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    connection.sendall(_BEGUN)
+    cpu_s, arguments = msgpack.decode(connection.makefile("rb").read())
+    signal.setitimer(signal.ITIMER_PROF, cpu_s)
+    signal.setitimer(signal.ITIMER_REAL, _WALL_FACTOR * cpu_s)
+    connection.sendall(msgpack.encode(function(*arguments)))
+    connection.shutdown(socket.SHUT_WR)  # exiting takes longer than most calls

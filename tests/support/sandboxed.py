@@ -1,0 +1,3 @@
+from deployments.sandbox import serve
+
+serve(eval)

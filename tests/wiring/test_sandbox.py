@@ -1,0 +1,18 @@
+import pytest
+
+from deployments.sandbox import OverLimit, Sandbox
+
+
+@pytest.mark.parametrize("code", ["sum(range(10**12))", "len(bytearray(3 << 30))", "os.abort()"])
+def test_a_call_that_is_slow_large_or_crashes_harms_no_other(code):
+    sandbox = Sandbox("tests.support.sandboxed")
+    with pytest.raises(OverLimit):
+        sandbox.run(0.2, code)
+    assert sandbox.run(1, "os.getppid()") == sandbox._helper.pid
+
+
+def test_a_helper_that_was_killed_is_started_again():
+    sandbox = Sandbox("tests.support.sandboxed")
+    sandbox._helper.kill()
+    sandbox._helper.wait()
+    assert sandbox.run(1, "6 * 7") == 42
