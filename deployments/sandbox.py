@@ -1,6 +1,6 @@
 """Runs native code on a client's input in a process of its own, since a thread can be neither stopped nor bounded.
 
-A helper loads its libraries once, and forks for each call. A Ray worker cannot do that itself: gRPC aborts in its child.
+A helper loads its libraries once, and forks for each call. A Ray worker cannot: gRPC aborts in its child.
 """
 
 import os
