@@ -33,12 +33,17 @@ class Directory:
         fitting = [each for each in self._local.values() if each.spec.task == TASKS[kind] and key.may_use(each.name)]
         return max(fitting, key=lambda model: bool(model.prompts.infill)).name if fitting else None
 
+    def first(self, key: Key) -> str:
+        """An editor that reads `/props` wants the window of a model that generates."""
+        generating = (name for name, each in self._local.items() if each.spec.task == "generate" and key.may_use(name))
+        return next(generating, None) or self.names.first(key)
+
     def base_of(self, alias: str, key: Key) -> LocalModel | None:
         model = self._served[self.names.resolve(alias, key)]
         return model.base if isinstance(model, LoraModel) else model if isinstance(model, LocalModel) else None
 
     def local(self, alias: str | None, key: Key) -> LocalModel:
-        if (model := self.base_of(alias := alias or self.names.first(key), key)) is None:
+        if (model := self.base_of(alias := alias or self.first(key), key)) is None:
             message = f"The model '{alias}' is relayed, and this route serves only local models."
             raise GatewayError(message, 400, "unsupported_route", "model")
         return model

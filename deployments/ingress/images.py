@@ -1,6 +1,8 @@
 """Gets a request's images ready for a replica, fetching those that are URLs."""
 
 import asyncio
+import string
+from urllib.parse import quote
 
 import aiohttp
 from msgspec.structs import replace
@@ -22,8 +24,8 @@ async def load_images(images: list[Image], rules: ImageRules) -> list[Image]:
         raise invalid(images[-1].param, f"a request may have up to {rules.max_count} images")
     if any(image.url for image in images):
         images = await _Fetcher(rules).all_of(images)
-    for image in images:
-        await asyncio.to_thread(rules.check, image.data, image.param)
+    if images:
+        await asyncio.to_thread(rules.check_all, images)
     return images
 
 
@@ -60,9 +62,7 @@ class _Fetcher:
             return image
         try:
             async with asyncio.timeout(self._rules.timeout_s):
-                return replace(
-                    image, url="", data=await self._follow(session, URL(image.url, encoded=True), image.param)
-                )
+                return replace(image, url="", data=await self._follow(session, _url(image.url), image.param))
         except TimeoutError:
             raise _not_fetched(image.param, f"it took more than {self._rules.timeout_s:g} s") from None
         except (aiohttp.ClientError, OSError, ValueError) as error:
@@ -78,7 +78,7 @@ class _Fetcher:
                     return await self._read(response, param)
                 if response.status not in _REDIRECTS or "location" not in response.headers:
                     raise _not_fetched(param, f"its server answered {response.status}")
-                url = url.join(URL(response.headers["location"], encoded=True))
+                url = url.join(_url(response.headers["location"]))
         raise _not_fetched(param, f"it redirects more than {_MAX_REDIRECTS} times")
 
     async def _read(self, response: aiohttp.ClientResponse, param: str) -> bytes:
@@ -90,6 +90,11 @@ class _Fetcher:
             if self._room < 0:
                 raise _not_fetched(param, "the request's images are too large together")
         return bytes(data)
+
+
+def _url(text: str) -> URL:
+    """Escapes only what cannot be sent, since any other change would break a signature."""
+    return URL(quote(text, safe=string.punctuation), encoded=True)
 
 
 def _not_fetched(param: str, cause: str) -> GatewayError:

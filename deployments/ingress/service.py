@@ -111,7 +111,7 @@ class Service:
         return catalog.model_body(style, name, self._started_at, *(local.last_facts, local.spec.task) if local else ())
 
     async def props(self, key: Key, name: str | None) -> Json:
-        name = name or self._directory.names.first(key)
+        name = name or self._directory.first(key)
         model = self._directory.local(name, key)
         facts = await model.facts()
         replicas = (await self._replicas.read())[model.name]

@@ -36,6 +36,7 @@ class EmbedRequest(EmbedConfig):
 
 class BatchRequest(GeminiModel):
     requests: list[EmbedRequest] = Field(min_length=1, max_length=MAX_ITEMS)
+    auto_truncate: bool = False  # Google's SDK can send it only here
 
 
 def read_one(body: dict[str, Any]) -> Batch:
@@ -51,8 +52,8 @@ def read_batch(body: dict[str, Any]) -> Batch:
         embeddings = [{"values": floats(vector)} for vector in vectors]
         return {"embeddings": embeddings, "usageMetadata": {"promptTokenCount": tokens}}
 
-    requests = BatchRequest.read(body).requests
+    requests = (batch := BatchRequest.read(body)).requests
     if len({request.truncation for request in requests}) > 1:
         raise invalid("requests", "`autoTruncate` must be the same in all")
     items = [request.item(f"requests[{index}].content") for index, request in enumerate(requests)]
-    return Batch(items, reply, requests[0].truncation, _HOW_TO_TRUNCATE)
+    return Batch(items, reply, Truncation() if batch.auto_truncate else requests[0].truncation, _HOW_TO_TRUNCATE)

@@ -60,7 +60,10 @@ class InputBuilder:
             extra = len(before) + len(between) + len(after)
             first, second = query, self._encode(item, facts)
             if batch.truncation:
+                has_text = bool(second)
                 first, second = _truncated(first, second, batch.truncation, facts.window, extra)
+                if has_text and not second:
+                    raise invalid("truncate_prompt_tokens", "it leaves no room for the text")
             if not (token_ids := [*before, *first, *between, *second, *after]):
                 raise invalid(item.param, "it has no tokens")
             if len(token_ids) > facts.window:

@@ -4,6 +4,7 @@ import struct
 import uuid
 from typing import Annotated, Any
 
+import orjson
 from pydantic import AliasChoices, BeforeValidator, Field
 
 from gateway.errors import GatewayError, invalid
@@ -13,6 +14,8 @@ from gateway.protocols.fields import ModelName
 
 
 def _as_object(document: Any) -> Any:
+    if not isinstance(document, str | dict):
+        raise ValueError("it should be a string or an object")
     return {"text": document} if isinstance(document, str) else document
 
 
@@ -32,6 +35,8 @@ class RerankRequest(TruncationFields):
     def text_of(self, index: int) -> str:
         document, names = self.documents[index], self.rank_fields or ["text"]
         texts = {name: document[name] for name in names if isinstance(document.get(name), str)}
+        others = (name for name in self.rank_fields if name not in texts and document.get(name) is not None)
+        texts |= {name: orjson.dumps(document[name]).decode() for name in others}
         if not texts:
             raise invalid(f"documents[{index}]", "it needs a string under `text`, or under one of `rank_fields`")
         return "\n".join(f"{name}: {text}" if len(names) > 1 else text for name, text in texts.items())

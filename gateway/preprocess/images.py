@@ -7,10 +7,12 @@ from typing import Annotated
 from pydantic import BeforeValidator, Field, field_validator
 from yarl import URL
 
+from gateway.conversation import Image as Sent
 from gateway.errors import invalid
 from gateway.protocols.fields import listed
 from gateway.validation import Section
 
+_LARGEST_AT_ONCE = 8
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 
 
@@ -37,7 +39,13 @@ class ImageRules(Section):
         if size > self.max_bytes:
             raise invalid(param, f"an image may have up to {self.max_bytes} bytes")
 
-    def check(self, data: bytes, param: str) -> None:
+    def check_all(self, images: list[Sent]) -> None:
+        """A replica holds a request's images decoded, all at once."""
+        if sum(self.check(each.data, each.param) for each in images) > (limit := _LARGEST_AT_ONCE * self.max_pixels):
+            raise invalid(images[-1].param, f"a request's images may have up to {limit} pixels together")
+
+    def check(self, data: bytes, param: str) -> int:
+        """Returns its pixels."""
         from PIL import Image  # it comes with vLLM, so a relay lacks it
 
         self.check_size(len(data), param)
@@ -49,3 +57,4 @@ class ImageRules(Section):
             raise invalid(param, f"it is no image in one of the formats {', '.join(_FORMATS)}") from None
         if width * height > self.max_pixels:
             raise invalid(param, f"an image may have up to {self.max_pixels} pixels")
+        return int(width * height)

@@ -5,7 +5,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from gateway.conversation import Dialogue, Infill, Input, Prompt
-from gateway.errors import GatewayError, unsupported
+from gateway.errors import GatewayError
 from gateway.preprocess.infill import InfillFormat
 from gateway.preprocess.limits import check_token_ids, too_long
 from gateway.preprocess.renderer import JinjaRenderer, Renderer
@@ -14,6 +14,7 @@ from gateway.tokenizer import Tokenizer
 
 MAX_PROMPT_TOKENS = 1 << 21  # of one request, whatever the model's window
 
+_NO_INFILL = "This model cannot complete code in a gap: its tokenizer has no fill-in-the-middle tokens."
 _SLICE_CHARACTERS, _TOKENS_OF_A_CUT, _USUAL_TOKEN_BYTES = 1 << 16, 64, 6
 
 
@@ -109,7 +110,7 @@ class PromptBuilder:
 
     def _from_infill(self, infill: Infill, prefix: str, room: int | None) -> Prompt:
         if self.infill is None:
-            raise unsupported(infill.param, "This model's tokenizer has no fill-in-the-middle tokens.")
+            raise GatewayError(_NO_INFILL, 400, "unsupported_parameter", infill.param)
         token_ids, is_cut = self.infill.build(infill, prefix, room)
         return Prompt(self.decode(token_ids, infill.param), token_ids, is_cut=is_cut)
 

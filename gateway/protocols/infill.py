@@ -19,7 +19,6 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "grammar": ("",),
     "json_schema": (),
     "lora": ([],),
-    "n_cmpl": (1,),
     "n_probs": (0,),
 }
 

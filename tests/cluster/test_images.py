@@ -116,6 +116,7 @@ def test_urls_are_fetched_only_from_listed_hosts_and_within_limits(http, gallery
     assert ("`images.hosts`" in answer("/red").text, gallery.paths) == (True, [])
     set_user_config(images={"hosts": [f"127.0.0.1:{gallery.server_port}"], "timeout_s": 1, "max_bytes": 5000})
     assert "red" in answer("/moved").json()["choices"][0]["message"]["content"].lower()
+    assert (answer("/a é%2F").status_code, gallery.paths[-1]) == (200, "/a%20%C3%A9%2F")
     problems = {
         "/away": "that it redirects to is not in",
         "/loop": "redirects more than",

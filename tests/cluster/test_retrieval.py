@@ -48,6 +48,9 @@ def test_gemini(gemini, http):
     assert least_cosine([one["embedding"]["values"]], TEXTS[:1]) > 0.999
     with pytest.raises(gemini_errors.ClientError, match=r"INVALID_ARGUMENT.*requests\[1\]"):
         gemini.models.embed_content(model="embed", contents=["a", LONG])
+    cutting = {"http_options": {"extra_body": {"autoTruncate": True}}}
+    (cut,) = gemini.models.embed_content(model="embed", contents=LONG, config=cutting).embeddings
+    assert least_cosine([cut.values], [LONG]) > 0.999
 
 
 def test_input_over_the_window_is_named_or_truncated(sdk):

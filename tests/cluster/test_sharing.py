@@ -32,9 +32,7 @@ def test_private_caches_and_a_keys_own_models(http, set_user_config):
 def test_another_keys_request_goes_ahead_of_a_flood(http, set_user_config, probe):
     set_user_config(keys=KEYS)
     with ThreadPoolExecutor(96) as pool:
-        flood = [
-            pool.submit(completion, http, "ann", max_tokens=50, ignore_eos=True, temperature=0) for _ in range(96)
-        ]
+        flood = [pool.submit(completion, http, "ann", max_tokens=50, ignore_eos=True, temperature=0) for _ in range(96)]
         eventually(lambda: probe("org/tiny")["running"] >= 48)
         assert completion(http, "bob").status_code == 200
         ahead = sum(each.done() for each in flood)

@@ -42,7 +42,6 @@ def _only_400s():
 def _reader(protocol, chance):
     result = showing_in_result(protocol, "Done", picture("red"))
     plain = [asking(protocol, "Hi", {"forecast": FORECAST}), showing(protocol, "Look", picture("red")), result]
-    plain.append(showing_in_result(protocol, "Done"))
     samples = [{"model": "m", "stream": stream} | each for each in plain for stream in (False, True)]
     schemas = openapi([])["components"]["schemas"].values()
     mutator = Mutator(chance, [*samples, list(schemas)[::9]], [name for each in schemas for name in each["properties"]])

@@ -4,6 +4,7 @@ import json
 import struct
 import zlib
 from itertools import permutations
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -108,3 +109,11 @@ def test_only_listed_hosts_are_allowed():
     allowed = ["https://EXAMPLE.com/a", "http://a.cdn.test:81", "http://10.0.0.5:9000", "http://[::1]:5/"]
     others = ["http://example.com.a.test", "http://example.com@a.test", "http://xcdn.test", "http://10.0.0.5"]
     assert [url for url in [*allowed, *others, "ftp://example.com"] if rules.allows(URL(url))] == allowed
+
+
+def test_a_requests_pixels_are_limited_together():
+    rules = ImageRules(max_pixels=ImageRules().check(data := picture("red"), "a"))
+    images = [SimpleNamespace(data=data, param="a")] * 9
+    rules.check_all(images[:8])
+    with pytest.raises(GatewayError, match="pixels together"):
+        rules.check_all(images)

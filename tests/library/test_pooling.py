@@ -88,3 +88,13 @@ def test_documents_are_ranked_by_their_fields_and_come_back_whole():
         {"index": 1, "relevance_score": 2, "document": documents[1]},
         {"index": 0, "relevance_score": -1, "document": {"text": "plain"}},
     ]
+
+
+def test_a_ranked_field_need_not_be_a_string():
+    request = {
+        "model": "m",
+        "query": "a",
+        "documents": [{"title": "Tea", "year": 1999}],
+        "rank_fields": ["title", "year"],
+    }
+    assert POOLING_ROUTES["rerank"].read(request).items[0].content == "title: Tea\nyear: 1999"
