@@ -137,4 +137,5 @@ def _wait_while_cluster_lives() -> None:
     vital = [child for child in psutil.Process().children() if child.name() in ("gcs_server", "raylet")]
     while all(process.is_running() and process.status() != psutil.STATUS_ZOMBIE for process in vital):
         time.sleep(1)
+        psutil.wait_procs(psutil.Process().children(), timeout=0)  # reaps the engines of replicas that died
     raise ConfigError("Ray stopped; its logs say why")

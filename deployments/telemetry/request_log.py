@@ -1,14 +1,30 @@
 """One line of JSON for each request."""
 
 import json
+import logging
+import time
+from functools import cache
+from logging.handlers import RotatingFileHandler
+
+from ray import serve
+from ray.serve._private.logging_utils import get_serve_logs_dir
 
 from deployments.ingress.visit import Visit
-from deployments.log import logger
+
+_FILE_BYTES, _OLD_FILES = 256 << 20, 5
+
+
+@cache
+def _file() -> logging.Handler:
+    """Its own, since Serve starts each line of its logs with the client's request id, unescaped."""
+    path = f"{get_serve_logs_dir()}/requests_{serve.get_replica_context().replica_id.unique_id}.jsonl"
+    return RotatingFileHandler(path, maxBytes=_FILE_BYTES, backupCount=_OLD_FILES)
 
 
 def log_request(visit: Visit, now: float, trace_id: str | None) -> None:
     moments = {"queue_s": visit.started_at, "first_token_s": visit.first_token_at, "total_s": now}
     fields = {
+        "time": round(time.time(), 3),
         "id": visit.id,
         "key": visit.key.name,
         "route": visit.route,
@@ -27,4 +43,4 @@ def log_request(visit: Visit, now: float, trace_id: str | None) -> None:
         "repairs": visit.repairs,
         "trace_id": trace_id,
     }
-    logger.info("request %s", json.dumps(fields))  # in ASCII, so that a client's text cannot break the line
+    _file().handle(logging.makeLogRecord({"msg": json.dumps(fields)}))  # in ASCII, so no text can break the line

@@ -8,7 +8,7 @@ from typing import NamedTuple
 MINUTE_S = 60
 SILENCE_S = 10  # an ingress that has not reported for this long has died, and its requests with it
 _NEWEST_WEIGHT = 0.2
-_TOLERANCE = 1.25
+_CREDIT_S = 75  # how far ahead of its rate a key may get, through requests that were guessed too small
 
 
 class Allowance(NamedTuple):
@@ -35,24 +35,24 @@ class _Minute:
 
     def __init__(self) -> None:
         self._charges: deque[_Charge] = deque()
-        self.total = 0
+        self._total = 0
 
     def charge(self, amount: int, now: float) -> _Charge:
         self._expire(now)
         self._charges.append(charge := _Charge(now, amount))
-        self.total += amount
+        self._total += amount
         return charge
 
     def correct(self, charge: _Charge, amount: int, now: float) -> None:
         if charge.at + MINUTE_S > now:
-            self.total += amount - charge.amount
+            self._total += amount - charge.amount
             charge.amount = amount
         else:  # a credit is bounded, or a request that never ran would raise the limit
             self.charge(max(amount - charge.amount, -amount), now)
 
     def wait_s(self, at_most: float, now: float) -> float:
         self._expire(now)
-        total, due = self.total, now
+        total, due = self._total, now
         for charge in self._charges:
             if total <= at_most:
                 break
@@ -61,7 +61,7 @@ class _Minute:
 
     def _expire(self, now: float) -> None:
         while self._charges and self._charges[0].at + MINUTE_S <= now:
-            self.total -= self._charges.popleft().amount
+            self._total -= self._charges.popleft().amount
 
 
 @dataclass(slots=True)
@@ -69,7 +69,7 @@ class _Account:
     requests: _Minute = field(default_factory=_Minute)
     tokens: _Minute = field(default_factory=_Minute)
     usual_tokens: float | None = None  # of one request
-    owes_until: float = 0  # for requests that turned out far larger than expected
+    paid_at: float = 0  # when its rate will have covered all tokens so far
 
 
 class _Ticket(NamedTuple):
@@ -107,8 +107,8 @@ class Ledger:
         if tokens:
             usual = account.usual_tokens or tokens
             account.usual_tokens = usual + _NEWEST_WEIGHT * (tokens - usual)
-        if allowance.tokens and (minutes := account.tokens.total / allowance.tokens) > _TOLERANCE:
-            account.owes_until = max(account.owes_until, held.charge.at + MINUTE_S * minutes)
+        if allowance.tokens:
+            account.paid_at = max(account.paid_at, now) + MINUTE_S * tokens / allowance.tokens
 
     def report(self, ingress: str, held: dict[int, Allowance | None], now: float) -> None:
         """A sign of life, which also mends what lost calls left. A ticket is None while it awaits its answer."""
@@ -130,7 +130,9 @@ class Ledger:
             waits.append(("requests_per_minute", requests, account.requests.wait_s(requests - 1, now)))
         if tokens:
             room = min(tokens - expected / 2, tokens - 1)  # so that it errs as often under the limit as over it
-            waits.append(("tokens_per_minute", tokens, max(account.tokens.wait_s(room, now), account.owes_until - now)))
+            waits.append(
+                ("tokens_per_minute", tokens, max(account.tokens.wait_s(room, now), account.paid_at - now - _CREDIT_S))
+            )
         if concurrent:
             waits.append(("concurrent_requests", concurrent, float(self._open[key] >= concurrent)))
         return [Refusal(setting, limit, math.ceil(wait_s)) for setting, limit, wait_s in waits if wait_s > 0]

@@ -11,8 +11,8 @@ from tests.support.upstream_replies import chunk, sse, usage_in
 
 def logged(server, response):
     def lines():
-        text = "".join(file.read_text() for file in server.logs.glob("serve/replica*ingress*"))
-        records = (json.loads(line.partition(" request ")[2]) for line in text.splitlines() if " request {" in line)
+        text = "".join(file.read_text() for file in server.logs.glob("serve/requests_*.jsonl"))
+        records = map(json.loads, text.splitlines())
         return [each for each in records if each["id"] == response.headers["x-request-id"]]
 
     (line,) = eventually(lines)

@@ -21,7 +21,7 @@ from tests.support.families import FORECAST, new_tokenizer, template
 from tests.support.pictures import picture, showing, showing_in_result
 from tests.support.protocols import NAMES, asking
 from tests.support.relaying import across, new_relay, prepared
-from tests.support.upstream_replies import reply, stream_of
+from tests.support.upstream_replies import reply, stream
 
 _HANG_S = 120
 
@@ -67,7 +67,7 @@ def _sse(chance):
         upstream = chance.choice(NAMES)
         events = [each for each in mutator.value(replies[upstream]) if isinstance(each, dict)]
         wire = b"".join(b"data: %b\n\n" % orjson.dumps(each) for each in events)
-        wire = wire if chance.random() < 0.6 else mutator.bytes(stream_of(upstream, replies[upstream]))
+        wire = wire if chance.random() < 0.6 else mutator.bytes(stream(upstream))
         yield partial(_relay, upstream, chance.choice(NAMES), mutator.pieces(wire))
 
 

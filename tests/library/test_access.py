@@ -77,7 +77,7 @@ def test_a_burst_that_was_guessed_too_small_is_paid_off():
     assert [bool(ledger.admit("one", ticket, allowance, 10, 0)) for ticket in range(10)] == [False] * 10
     for ticket in range(10):
         ledger.settle("one", ticket, 500, 1)
-    assert ledger.admit("one", 10, allowance, 10, 100).wait_s == 200
+    assert ledger.admit("one", 10, allowance, 10, 100).wait_s == 126
 
 
 def test_a_report_releases_a_ticket_whose_end_was_lost():
@@ -101,7 +101,7 @@ def test_a_huge_request_is_paid_off_and_a_dead_ingress_holds_nothing():
     ledger, allowance = Ledger(), Allowance("a", None, 100, 1)
     ledger.admit("one", 0, allowance, 1, 0)
     ledger.settle("one", 0, 500, 1)
-    assert ledger.admit("one", 1, allowance, 1, 100).wait_s == 200
+    assert ledger.admit("one", 1, allowance, 1, 100).wait_s == 126
     assert ledger.admit("one", 2, allowance, 1, 300) is None
     ledger.report("two", {}, 301 + SILENCE_S)
     assert ledger.open_requests() == 0

@@ -74,7 +74,7 @@ def test_a_replica_that_is_killed_inside_text_json_and_a_call_changes_no_reply(h
         assert dict(zip(requests, disturbed, strict=True)) == undisturbed
     assert len(json.loads(undisturbed["json"][0][1])["coats"]) == 150
     assert (undisturbed["call"][0][3], undisturbed["stop"][0][1]) == ("tool_calls", "a")
-    eventually(lambda: not alive(its_processes))
+    eventually(lambda: not any(each.is_running() for each in its_processes))
 
 
 def test_a_dead_engine_takes_its_replica_out_and_another_is_started(http):
