@@ -31,7 +31,7 @@ def _places(value):
 class Mutator:
     """It draws on the names and values of `samples`."""
 
-    def __init__(self, chance, samples, names=()):
+    def __init__(self, chance, samples, names=("",)):
         self._chance = chance
         places = list(_places(samples))
         self._names = sorted({*names, *(step for _, step in places if isinstance(step, str))})

@@ -61,7 +61,7 @@ def _read(protocol, upstream, body):
 
 
 def _sse(chance):
-    replies = {name: reply(name) for name in NAMES}
+    replies = {name: reply(name)[0] for name in NAMES}
     mutator = Mutator(chance, replies)
     while True:
         upstream = chance.choice(NAMES)

@@ -4,6 +4,7 @@ import orjson
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import astuple
 
 from gateway import GatewayError
 from gateway.access.exposure import exposure
@@ -17,7 +18,7 @@ from gateway.relay.meter import Meter
 from tests.support.keys import key
 from tests.support.protocols import NAMES
 from tests.support.replies import user
-from tests.support.upstream_replies import reply
+from tests.support.upstream_replies import reply, usage_in
 
 
 @pytest.mark.parametrize(
@@ -109,13 +110,12 @@ def test_a_huge_request_is_paid_off_and_a_dead_ingress_holds_nothing():
 
 @pytest.mark.parametrize("protocol", NAMES)
 def test_an_upstreams_usage_is_read_alike_in_every_protocol(protocol):
-    def usage(name):
+    events, body = reply(protocol)
+    for values in (events, [body]):
         meter = Meter()
-        for event in reply(name):
-            meter.read(event)
-        return meter.usage
-
-    assert usage(protocol) == usage("chat") is not None
+        for value in values:
+            meter.read(value)
+        assert astuple(meter.usage)[:3] == usage_in("chat", reply("chat")[1])
 
 
 _texts = st.text('"\\[]{},a')
