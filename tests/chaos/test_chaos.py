@@ -88,7 +88,7 @@ class Load(threading.Thread):
 
 
 def pids(deployment="scripted"):
-    return {replica["pid"] for replica in details(deployment)["replicas"]}
+    return {replica.get("pid") for replica in details(deployment)["replicas"]} - {None}
 
 
 def recovered(gone):

@@ -61,7 +61,7 @@ def test_a_tensor_parallel_model_wakes_for_a_stream_and_goes_back_to_zero(server
 
 def test_a_rolling_update_and_a_scale_down_cut_no_stream(server, http):
     def pids():
-        return {replica["pid"] for replica in details("scripted")["replicas"]}
+        return {replica.get("pid") for replica in details("scripted")["replicas"]} - {None}
 
     old = pids()
     with steady_load(http):

@@ -87,6 +87,6 @@ def test_a_dead_engine_takes_its_replica_out_and_another_is_started(http):
     eventually(lambda: not alive(processes), timeout=10)
 
     def pids():
-        return {each["pid"] for each in details("thinker")["replicas"]}
+        return {each.get("pid") for each in details("thinker")["replicas"]}
 
     eventually(lambda: replica.pid not in pids() and len(pids()) == 2)
