@@ -39,7 +39,7 @@ test: lint
 	$(BIN)/pytest $(ARGS)
 
 test-slow: install
-	$(BIN)/pytest tests/pairs tests/fleet tests/launch $(ARGS)
+	$(BIN)/pytest tests/heavy tests/fleet tests/launch $(ARGS)
 
 chaos: install
 	$(BIN)/pytest -s tests/chaos/test_chaos.py $(ARGS)

@@ -25,7 +25,6 @@ def server(tmp_path_factory):
     with_infill(new_tokenizer(family_template("hermes", "qwen3"))).save_pretrained(folder / "agent")
     (folder / "agent/config.json").write_text("{}")
     embedder, reranker, _ = example_models("retrieval")
-    (vision,) = example_models("vision")
     models = [
         *SERVE_YAML["applications"][0]["args"]["models"],
         {
@@ -38,7 +37,6 @@ def server(tmp_path_factory):
         {"name": "scripted", "source": SMOL, "chat_template": str(template), "engine": {"max_model_len": 10**7}},
         embedder | {"engine": {"hf_overrides": {"matryoshka_dimensions": [64]}}},
         reranker,
-        vision | {"engine": vision["engine"] | SMALL_CACHE | {"max_model_len": 1024}},
     ]
     aliases = {"tiny": "org/tiny", "gpt-4o-mini": "chat", "claude-*": "scripted", "*-embedding-*": "embed"}
     user_config = {"aliases": aliases}

@@ -8,7 +8,7 @@ from tests.support.replies import user
 from tests.support.scripted import script
 from tests.support.server import ROOT
 
-MODELS = ["chat", "org/tiny", "thinker", "scripted-agent", "scripted", "embed", "rerank", "vision"]
+MODELS = ["chat", "org/tiny", "thinker", "scripted-agent", "scripted", "embed", "rerank"]
 
 
 def test_models_lists_models_and_exact_aliases(sdk):

@@ -1,4 +1,4 @@
-"""One `make serve` with two real replicas of each model. The tests kill them."""
+"""One `make serve` with a vision model, and two real replicas of two others, which the tests kill."""
 
 import pytest
 
@@ -9,11 +9,14 @@ from tests.support.tiny_model import SMALL_CACHE, write_tiny_model
 
 @pytest.fixture(scope="package")
 def server(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("pairs")
+    folder = tmp_path_factory.mktemp("heavy")
     source = write_tiny_model(folder / "thinker", new_tokenizer(template("qwen3_coder", "qwen3")))
     thinker = {"name": "thinker", "source": source, "engine": {"max_model_len": 2048, "max_num_seqs": 16} | SMALL_CACHE}
     models = [thinker, example_models("retrieval")[0]]
     deployments = [{"name": model["name"], "num_replicas": 2} for model in models]
+    deployments.insert(0, {"name": "ingress", "user_config": {}})
+    (vision,) = example_models("vision")
+    models.append(vision | {"engine": vision["engine"] | SMALL_CACHE | {"max_model_len": 1024}})
     config = serve_config(import_path="tests.support.scripted:build", args={"models": models}, deployments=deployments)
     with connected(Server(config, folder)) as server:
         yield server

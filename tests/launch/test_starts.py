@@ -1,4 +1,9 @@
-"""`make serve` off its usual path. Each test has a cluster of its own."""
+"""`make serve` as a user runs it. Each test has a cluster of its own."""
+
+import json
+import re
+import subprocess
+from pathlib import Path
 
 import httpx
 import ray
@@ -11,6 +16,32 @@ from tests.support.replies import events_of, text_of
 from tests.support.scripted import script
 from tests.support.server import eventually, serve_config
 from tests.support.tiny_model import SMOL
+
+
+def test_the_default_file_serves_its_own_curl_command_and_leaves_only_its_stored_responses(start):
+    server = start(serve_config()).wait_until_ready()
+    assert f"Starting chat ({SMOL})" in server.output
+    server.wait_for(lambda: "curl" in server.output)
+    reply = json.loads(
+        subprocess.check_output(re.search(r"curl .*", server.output)[0] + " -s --noproxy '*'", shell=True)
+    )
+    assert reply["choices"][0]["message"]["content"].strip()
+    request = {"model": "chat", "input": "Hi", "max_output_tokens": 2}
+    stored = httpx.post(f"{server.url}/v1/responses", json=request, trust_env=False, timeout=60).json()
+    processes = server.tree()
+    (raylet,) = [each for each in processes if each.name() == "raylet"]
+    environment = raylet.environ()
+    assert Path(environment["HOME"], "ray_bootstrap_config.yaml").exists()
+    assert environment["HOME"] != str(Path.home())
+    assert (environment["RAY_USAGE_STATS_ENABLED"], environment["VLLM_NO_USAGE_STATS"]) == ("0", "1")
+    assert any("EngineCore" in each.name() for each in processes)
+    server.interrupt()
+    assert alive(processes) == []
+    assert "Traceback" not in server.output
+
+    # With no models, the gateway starts at once and still has the store.
+    again = start(serve_config(args={}, deployments=[])).wait_until_ready()
+    assert httpx.get(f"{again.url}/v1/responses/{stored['id']}", trust_env=False).json() == stored
 
 
 def test_an_engine_that_cannot_start_is_explained_once(start):

@@ -91,11 +91,11 @@ def test_an_image_that_was_only_counted_can_be_sent(http):
 
 
 def test_only_a_model_that_sees_says_so(http):
-    assert [http.get(f"/props?model={name}").json()["modalities"]["vision"] for name in ("vision", "chat")] == [
+    assert [http.get(f"/props?model={name}").json()["modalities"]["vision"] for name in ("vision", "thinker")] == [
         True,
         False,
     ]
-    refused = ask(http, "chat", showing("chat", RED), model="chat")
+    refused = ask(http, "chat", showing("chat", RED), model="thinker")
     assert (refused.status_code, "reads only text" in refused.text) == (400, True)
 
 
