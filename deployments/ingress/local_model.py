@@ -4,6 +4,7 @@ import asyncio
 from abc import ABC, abstractmethod
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from msgspec import msgpack
@@ -14,6 +15,7 @@ from deployments.adapter.actor import AdapterModel
 from deployments.engine.settings import EnginePlan
 from deployments.ingress.gate import Gate, overloaded
 from deployments.ingress.grammars import GrammarTrials
+from deployments.ingress.merging import Merger
 from deployments.ingress.replicas import ReplicaCounts, Replicas
 from deployments.ingress.suspects import Suspects
 from deployments.link.messages import Fault
@@ -21,7 +23,7 @@ from deployments.log import logger
 from deployments.tasks import spawn
 from gateway.errors import ConfigError, GatewayError, unavailable
 from gateway.formats.families import format_of
-from gateway.pooling.inputs import InputBuilder
+from gateway.pooling.inputs import InputBuilder, PoolingInput
 from gateway.preprocess.limits import ModelFacts
 from gateway.preprocess.output import OutputPlanner
 from gateway.preprocess.prompts import PromptBuilder
@@ -146,6 +148,12 @@ class PoolingModel(LocalModel):
     def _load(self, tokenizer: Tokenizer, grammars: GrammarTrials) -> None:
         self.prompts = PromptBuilder(tokenizer)
         self.inputs = InputBuilder(tokenizer, takes_pairs=self.spec.task == "rerank")
+        self._mergers: dict[tuple[int, str | None], Merger] = {}
+
+    async def pool(self, shard: list[PoolingInput], failovers: int, key: str | None) -> list[bytes]:
+        if (failovers, key) not in self._mergers:
+            self._mergers[failovers, key] = Merger(partial(self.ask, "pool", failovers=failovers, key=key))
+        return await self._mergers[failovers, key].pool(shard)
 
 
 @dataclass(frozen=True)

@@ -66,9 +66,7 @@ class Pooling:
 
         async def pooled(shard: list[PoolingInput]) -> list[bytes]:
             async with turns:
-                vectors: list[bytes] = await self.model.ask(
-                    "pool", shard, self.patience.config.max_failovers, self.patience.contender
-                )
+                vectors = await self.model.pool(shard, self.patience.config.max_failovers, self.patience.contender)
             watch.cancel()
             self.visit.add(Tally(0, Usage(sum(len(each.token_ids) for each in shard), 0, 0)))
             return vectors
