@@ -4,6 +4,7 @@ import json
 import openai
 import pytest
 
+from tests.support.replicas import alive
 from tests.support.replies import user
 from tests.support.scripted import script
 from tests.support.server import ROOT
@@ -61,8 +62,9 @@ def test_health_and_the_fast_path(http, server):
         "store": "ok",
         "upstreams": {},
     }
-    (proxy,) = [process for process in server.tree() if process.name() == "haproxy"]
-    assert server.config["http_options"]["port"] in {each.laddr.port for each in proxy.net_connections("tcp")}
+    proxies = [process for process in alive(server.tree()) if process.name() == "haproxy"]  # an old one may still drain
+    ports = {each.laddr.port for proxy in proxies for each in proxy.net_connections("tcp")}
+    assert server.config["http_options"]["port"] in ports
 
 
 @pytest.mark.parametrize("content_type", ["text/plain", "application/x-www-form-urlencoded", None])

@@ -48,7 +48,7 @@ def test_ordinary_variations():
     [
         ({"aliases": {"a": "nope"}}, "'a' points to 'nope'"),
         ({"aliases": {"chat": "chat"}}, "already the name of a model"),
-        ({"keys": []}, "keys: there is no such setting"),
+        ({"kees": []}, "kees: there is no such setting"),
         ({"heartbeat_s": 0}, "heartbeat_s"),
         ({"upstreams": {"chat": CLOUD}}, "already the name of a model"),
         ({"upstreams": {"a": CLOUD | {"protocol": "openai"}}}, "upstreams.a.protocol: it should be 'openai-chat'"),
