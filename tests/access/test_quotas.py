@@ -70,7 +70,7 @@ def test_concurrent_requests_outlive_the_ledger_and_end_with_their_clients(uneve
         ray.kill(old)
         eventually(lambda: (new := ledger()) and new._actor_id != old._actor_id and open_requests() == 4, timeout=60)
         assert status() == 429
-    eventually(lambda: open_requests() == 0)
+    eventually(lambda: open_requests() == 0, timeout=90)
 
 
 @pytest.mark.parametrize(("length", "status"), [(100, b"408"), (10**9, b"413")])

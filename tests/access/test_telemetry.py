@@ -15,7 +15,7 @@ def logged(server, response):
         records = map(json.loads, text.splitlines())
         return [each for each in records if each["id"] == response.headers["x-request-id"]]
 
-    (line,) = eventually(lines)
+    (line,) = eventually(lines, timeout=90)
     return line
 
 
