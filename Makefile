@@ -78,6 +78,7 @@ install-peers: $(PEERS)/installed
 $(PEERS)/installed: benchmarks/peers.txt | install
 	$(UV) venv --quiet --clear --python $(BIN)/python $(PEERS)
 	$(UV) pip install --quiet --python $(PEERS)/bin/python --compile-bytecode -r $<
+	$(UV) pip install --quiet --python $(BIN)/python --target $(PEERS)/ray-llm pyarrow==27.0.0
 	touch $@
 
 bench: install-peers

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import sys
 import time
 
 import ray
@@ -14,6 +15,7 @@ from gateway.routing.affinity import Bulletin
 from tests.support.agent_traffic import INGRESSES, REPLICAS, PrefixCache, agents, busy_s, score
 from tests.support.server import ROOT
 
+_RAY_LLM_NEEDS = f"{sys.prefix}/peers/ray-llm"
 _PREFIX_AWARE = "ray.serve.llm.request_router.PrefixCacheAffinityRouter"
 _ROUTERS = {
     "raygate": router_config,
@@ -84,7 +86,8 @@ def _measure(name, router, traffic):
 
 def run(options, folder):
     turn_off_reports()
-    environment = {"env_vars": {"PYTHONPATH": str(ROOT)}}
+    sys.path.append(_RAY_LLM_NEEDS)
+    environment = {"env_vars": {"PYTHONPATH": f"{ROOT}:{_RAY_LLM_NEEDS}"}}
     with private_home(), ray.init("local", include_dashboard=False, log_to_driver=False, runtime_env=environment):
         logging.getLogger("ray.serve").setLevel(logging.ERROR)
         serve.start(proxy_location="Disabled")
