@@ -39,7 +39,7 @@ def test_unrelated_prompts_one_at_a_time_spread_over_both(sdk):
     assert min(each["served"] - before[each["pid"]] for each in probes("thinker", 2)) >= 10
 
 
-def test_a_replica_that_is_killed_inside_text_json_and_a_call_changes_no_reply(http):
+def test_a_replica_that_is_killed_inside_text_json_and_a_call_changes_no_reply(server, http):
     shared = {"model": "thinker", "messages": user("Go"), "tools": [function("paint", PAINTS)], "tool_choice": "none"}
     shared |= {"temperature": 0, "max_tokens": 900, "stream": True, "stream_options": {"include_usage": True}}
     unthinking = {"reasoning_effort": "none"}
@@ -62,16 +62,19 @@ def test_a_replica_that_is_killed_inside_text_json_and_a_call_changes_no_reply(h
         return folded(events), second, events[-2]["usage"]["prompt_tokens"], events[-2]["usage"]["completion_tokens"]
 
     with ThreadPoolExecutor(len(requests)) as pool:
+        before = {each["pid"]: each["served"] for each in probes("thinker", 2)}
         undisturbed = dict(zip(requests, pool.map(ask, requests), strict=True))
-        begun = threading.Semaphore(0)
+        # Found now, since a probe goes to an idle replica. The conversation will come back to this one.
+        replica = psutil.Process(
+            max(probes("thinker", 2), key=lambda each: each["served"] - before[each["pid"]])["pid"]
+        )
+        its_processes, begun = replica.children(recursive=True), threading.Semaphore(0)
         disturbed = pool.map(ask, requests)
         assert all(begun.acquire(timeout=60) for _ in requests)
-        busy = max(probes("thinker", 2), key=lambda probe: probe["running"])
-        replica = psutil.Process(busy["pid"])
-        its_processes = replica.children(recursive=True)
         replica.kill()
-        assert busy["running"] == len(requests) + 1, "all were in the middle, on this replica"
         assert dict(zip(requests, disturbed, strict=True)) == undisturbed
+    (log,) = server.logs.glob("serve/replica*ingress*")
+    assert log.read_text().count("lost its replica") == len(requests)
     assert len(json.loads(undisturbed["json"][0][1])["coats"]) == 150
     assert (undisturbed["call"][0][3], undisturbed["stop"][0][1]) == ("tool_calls", "a")
     eventually(lambda: not any(each.is_running() for each in its_processes))
