@@ -35,19 +35,11 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# Serve remembers its first cluster, so a process connects to only one.
 test: lint
-ifdef ARGS
 	$(BIN)/pytest $(ARGS)
-else
-	$(BIN)/pytest --ignore tests/cluster
-	$(BIN)/pytest tests/cluster
-endif
 
 test-slow: install
-	$(BIN)/pytest tests/heavy $(ARGS)
-	$(BIN)/pytest tests/fleet $(ARGS)
-	$(BIN)/pytest tests/launch $(ARGS)
+	$(BIN)/pytest tests/heavy tests/fleet tests/launch $(ARGS)
 
 chaos: install
 	$(BIN)/pytest -s tests/chaos/test_chaos.py $(ARGS)

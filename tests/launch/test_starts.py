@@ -6,7 +6,6 @@ import subprocess
 from pathlib import Path
 
 import httpx
-import ray
 import yaml
 from ray import serve
 from ray.serve.scripts import run as serve_run
@@ -14,7 +13,7 @@ from ray.serve.scripts import run as serve_run
 from tests.support.replicas import alive
 from tests.support.replies import events_of, text_of
 from tests.support.scripted import script
-from tests.support.server import eventually, serve_config
+from tests.support.server import attached, eventually, serve_config
 from tests.support.tiny_model import SMOL
 
 
@@ -80,7 +79,7 @@ def test_the_slow_path_works_and_a_new_ingress_refuses_a_bad_config(start):
         "deployments": [{"name": "ingress", "user_config": {"aliases": {"a": "b"}}}],
     }
     server.path.write_text(yaml.safe_dump(config))
-    with ray.init(server.ray_address, log_to_driver=False):
+    with attached(server.ray_address):
         serve_run.main([str(server.path), "--non-blocking"], standalone_mode=False)
 
         def message():

@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
-import ray
 
 from deployments.client import Client
 from gateway import GatewayError
@@ -16,7 +15,7 @@ from tests.support.mock_upstream import HANG, RESET
 from tests.support.protocols import NAMES, Seen, ask, seen_by_client, seen_whole
 from tests.support.relaying import KEY
 from tests.support.replies import user
-from tests.support.server import eventually
+from tests.support.server import attached, eventually
 from tests.support.upstream_replies import (
     CALLS,
     DONE,
@@ -207,7 +206,7 @@ def test_tokens_are_counted_by_an_upstream_of_the_same_protocol(claude, mock):
 
 
 def test_python_gets_the_same(server, mock):
-    with ray.init(server.ray_address, log_to_driver=False):
+    with attached(server.ray_address):
         client = Client()
         mock.answer("chat", stream("chat"))
         expected = values_in(stream("chat").replace(b"big-7", b"fast"))

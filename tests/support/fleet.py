@@ -5,14 +5,13 @@ import io
 import tempfile
 from pathlib import Path
 
-import ray
 import yaml
 from ray import serve
 from ray.cluster_utils import Cluster
 from ray.serve.scripts import run as serve_run
 
 from deployments.cli.environment import private_home
-from tests.support.server import serve_config
+from tests.support.server import attached, serve_config
 
 
 class Fleet(contextlib.ExitStack):
@@ -25,7 +24,7 @@ class Fleet(contextlib.ExitStack):
         self.cluster = Cluster()
         self.callback(self.cluster.shutdown)
         self.add_node(resources={"front": 9}, include_dashboard=False)
-        self.enter_context(ray.init(self.cluster.address, log_to_driver=False))
+        self.enter_context(attached(self.cluster.address))
         self.config = serve_config(import_path="tests.support.scripted:build") | {"proxy_location": "HeadOnly"}
         self.url = f"http://127.0.0.1:{self.config['http_options']['port']}"
         return self

@@ -142,8 +142,18 @@ class Server(Process):
 
 
 @contextlib.contextmanager
-def connected(server):
-    import ray
+def attached(address):
+    """Makes this process a driver of the cluster at `address`."""
+    import ray.serve
 
-    with server, ray.init(server.wait_until_ready().ray_address, log_to_driver=False):
+    with ray.init(address, log_to_driver=False):
+        try:
+            yield
+        finally:
+            ray.serve.context._disconnect()  # Serve tells clusters apart by job id, which repeats in the next one
+
+
+@contextlib.contextmanager
+def connected(server):
+    with server, attached(server.wait_until_ready().ray_address):
         yield server
