@@ -7,14 +7,13 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, field_validator, model_validator
+from pydantic import AfterValidator, Field, ValidationError, field_validator, model_validator
 
 from gateway.access.keys import Key
 from gateway.errors import ConfigError
 from gateway.preprocess.images import ImageRules
-from gateway.protocols.fields import listed
 from gateway.relay.config import Seconds, UpstreamConfig
-from gateway.validation import Section, by_name, dotted, first_problem
+from gateway.validation import ONE_OR_MANY, Section, by_name, dotted, first_problem
 
 INGRESS = "ingress"
 _SHIPPED_TEMPLATE = "raygate:"
@@ -156,7 +155,7 @@ class Limits(Section):
 
 
 class CorsConfig(Section):
-    origins: Annotated[list[str], BeforeValidator(lambda origins: listed(origins or []))] = []
+    origins: Annotated[list[str], ONE_OR_MANY] = []
 
     @field_validator("origins")
     @classmethod
@@ -180,7 +179,7 @@ class LiveConfig(Section):
     adapters: dict[Name, AdapterConfig] = {}
     aliases: dict[str, str] = {}
     upstreams: dict[Name, UpstreamConfig] = {}
-    fallbacks: dict[str, Annotated[list[str], BeforeValidator(lambda names: listed(names or []))]] = {}
+    fallbacks: dict[str, Annotated[list[str], ONE_OR_MANY]] = {}
     first_token_s: float = Field(30, gt=0, le=86400)  # after this, a local model gives way to its fallback
     queue_timeout_s: float = Field(600, gt=0, le=86400)
     max_failovers: int = Field(2, ge=0, le=16)

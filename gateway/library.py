@@ -101,7 +101,7 @@ class Preprocessor:
         conversation = PROTOCOLS[protocol].read(body)
         if self._parsers:
             self._output.check_tools(conversation)
-        prompts = self._builder.build(conversation.input)
+        prompts = self._builder.build(conversation.input, salt=conversation.cache_salt)
         parsing = self._output.parsing(conversation, prompts[0].token_ids)
         return Prepared(prompts, self._output.constraint(conversation), conversation, protocol, parsing, self._parsers)
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections.abc import Iterable
 from functools import cache
 from typing import Any, TypeAlias
 
@@ -36,6 +37,11 @@ def as_tokenizer(tokenizer: str | os.PathLike[str] | Tokenizer) -> Tokenizer:
 def tokenizer_of(model: ModelSpec) -> Tokenizer:
     """The tokenizer that the model's engine uses."""
     return as_tokenizer(_load(model.tokenizer_source, model.tokenizer_revision, model.trusts_remote_code))
+
+
+def encode_all(backend: Any, texts: Iterable[str]) -> list[list[int]]:
+    """With a `tokenizers.Tokenizer`, adding no tokens. Unlike its `encode`, this lets other threads run."""
+    return [each.ids for each in backend.encode_batch_fast(list(texts), add_special_tokens=False)]
 
 
 def fingerprint(tokenizer: Tokenizer) -> str:

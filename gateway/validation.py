@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, field_validator
 
 Path = tuple[int | str, ...]
 
@@ -27,6 +27,9 @@ _PLAIN = {
     "dict_type": "it should be an object",
     "list_type": "it should be a list",
 }
+
+# For a setting that may also be given as its only item, or left bare.
+ONE_OR_MANY = BeforeValidator(lambda value: value if isinstance(value, list) else [value] * bool(value))
 
 
 class Section(BaseModel):

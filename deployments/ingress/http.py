@@ -105,9 +105,9 @@ def route(method: str, path: str, work: Callable[[Request], Awaitable[Any]], pro
 
 def _headers(answer: Answer, visit: Visit) -> list[tuple[bytes, bytes]]:
     """Anthropic's SDKs look for the id under a name of their own. An upstream's own id there is kept."""
-    headers = dict(answer.headers)
-    own = [] if "request-id" in headers else [("request-id", visit.id)]
-    return [(name.encode(), value.encode("latin-1")) for name, value in [*answer.headers, *own]]
+    headers = answer.headers
+    own = [] if "request-id" in dict(headers) else [("request-id", visit.id)]
+    return [(name.encode(), value.encode("latin-1")) for name, value in [*headers, *own]]
 
 
 async def _send_stream(answer: Answer, visit: Visit, send: Send) -> None:

@@ -12,7 +12,6 @@ from deployments.ingress.local_model import PoolingModel
 from deployments.ingress.patience import Patience
 from deployments.ingress.threads import compute
 from deployments.ingress.visit import Visit
-from deployments.link.messages import Tally
 from deployments.log import logger
 from deployments.tasks import spawn
 from gateway.conversation import ReplyPlan
@@ -68,7 +67,7 @@ class Pooling:
             async with turns:
                 vectors = await self.model.pool(shard, self.patience.config.max_failovers, self.patience.contender)
             watch.cancel()
-            self.visit.add(Tally(0, Usage(sum(len(each.token_ids) for each in shard), 0, 0)))
+            self.visit.use(Usage(sum(len(each.token_ids) for each in shard), 0, 0))
             return vectors
 
         async with asyncio.TaskGroup() as group:

@@ -67,7 +67,9 @@ class Preparation:
         if not isinstance(model, Upstream):
             assert isinstance(model, GenerativeModel), "only their routes count"
             conversation = await compute(is_small, lambda: self._read(model, request))
-            (prompt,) = await compute(is_small, lambda: model.prompts.build(conversation.input))
+            (prompt,) = await compute(
+                is_small, lambda: model.prompts.build(conversation.input, salt=conversation.cache_salt)
+            )
             return PROTOCOLS[self.incoming.kind].count_body(len(await with_images(prompt, model, self.config)))
         outgoing, relay = model.endpoint.prepare_count(self._as_relayed(model, request), self._bare_plan(None))
         attempt = Relaying(
@@ -124,10 +126,11 @@ class Preparation:
             with suppress(GatewayError):
                 await model.facts()
         if (facts := model.known_facts()) is None:
-            return await compute(is_small, lambda: model.prompts.build(source))
+            return await compute(is_small, lambda: model.prompts.build(source, salt=conversation.cache_salt))
         model.prompts.check_length(source, facts.window, param)
         room = facts.window - min(conversation.sampling.max_tokens or facts.window, facts.window // 4)
-        prompts = await compute(is_small, lambda: model.prompts.build(source, room, Bound(facts.window, param)))
+        bound = Bound(facts.window, param)
+        prompts = await compute(is_small, lambda: model.prompts.build(source, room, bound, conversation.cache_salt))
         check_fit([prompt.token_ids for prompt in prompts], conversation.sampling, facts, param)
         if images := prompts[0].images:
             check_image_count(len(images), facts, images[-1].param)

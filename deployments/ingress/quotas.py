@@ -14,6 +14,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from deployments.ingress.visit import Visit
 from deployments.ledger import LedgerActor
 from deployments.tasks import spawn
+from gateway.access.guess import guess_tokens
 from gateway.access.keys import Key
 from gateway.access.ledger import Allowance, Refusal
 from gateway.errors import GatewayError, unavailable
@@ -44,9 +45,10 @@ class Quotas:
         if self._reporting:
             self._reporting.cancel()
 
-    async def admit(self, visit: Visit, guessed_tokens: int) -> None:
+    async def admit(self, visit: Visit, prompt: bytes) -> None:
         if not (key := visit.key).is_limited:
             return
+        guessed_tokens = guess_tokens(prompt)
         allowance = Allowance(key.name, key.requests_per_minute, key.tokens_per_minute, key.concurrent_requests)
         ticket = self._tickets[visit] = next(self._ticket_numbers)
         self._held[ticket] = None

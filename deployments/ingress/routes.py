@@ -1,7 +1,8 @@
 """The table of HTTP routes."""
 
+import asyncio
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import orjson
@@ -25,10 +26,13 @@ _NO_WEBSOCKET = GatewayError("Responses are not served over WebSocket. POST to t
 def router(service: Service) -> Router:
     routes = [*_generation_routes(service), *_stored_routes(service), *_other_routes(service)]
     listed = [(method, each.path) for each in routes for method in sorted((each.methods or set()) - {"HEAD"})]
-    description = orjson.dumps(openapi([*listed, ("GET", "/health"), ("GET", "/openapi.json")]))
+
+    @cache
+    def description() -> bytes:
+        return orjson.dumps(openapi([*listed, ("GET", "/health"), ("GET", "/openapi.json")]))
 
     async def describe(_: Request) -> bytes:
-        return description
+        return await asyncio.to_thread(description)
 
     routes.append(route("GET", "/openapi.json", describe))
     no_websocket = WebSocketRoute("/{path:path}", _NoWebSocket())

@@ -19,7 +19,6 @@ from deployments.ingress.threads import INLINE_BODY_BYTES, compute
 from deployments.ingress.upstream import Upstreams
 from deployments.ingress.visit import Visit
 from deployments.log import logger
-from gateway.access.guess import guess_tokens
 from gateway.access.keys import Key
 from gateway.config import LiveConfig, read_live_config
 from gateway.errors import ConfigError
@@ -94,7 +93,10 @@ class Service:
 
     async def tokenize(self, visit: Visit, body: bytes) -> Json:
         request, model = await self._for_tokenizer(visit, body)
-        (prompt,) = await compute(_is_small(body), lambda: model.prompts.build(tokens.read_tokenize(request)))
+        salt = visit.key.salted(None)
+        (prompt,) = await compute(
+            _is_small(body), lambda: model.prompts.build(tokens.read_tokenize(request), salt=salt)
+        )
         return tokens.tokenize_body(await with_images(prompt, model, self.config))
 
     async def detokenize(self, visit: Visit, body: bytes) -> Json:
@@ -153,7 +155,7 @@ class Service:
         self, visit: Visit, kind: str, body: bytes, implied: Json, headers: Headers
     ) -> tuple[Preparation, dict[str, Model]]:
         """The models are the one asked for and its fallbacks."""
-        await self.reception.quotas.admit(visit, guess_tokens(body))
+        await self.reception.quotas.admit(visit, body)
         content_type = headers.get("content-type", "") if kind == "image_edits" else ""
         form = await compute(_is_small(body), lambda: Form(body, content_type)) if is_form(content_type) else None
         fields = (form.fields if form else await compute(_is_small(body), lambda: parse_body(body))) | implied
@@ -177,7 +179,7 @@ class Service:
         return preparation, models
 
     async def _for_tokenizer(self, visit: Visit, body: bytes) -> tuple[Json, LocalModel]:
-        await self.reception.quotas.admit(visit, 0)
+        await self.reception.quotas.admit(visit, b"")
         request = await compute(_is_small(body), lambda: parse_body(body))
         visit.asked = tokens.OptionalModel.read(request).model
         model = self._directory.local(visit.asked, visit.key)

@@ -61,14 +61,17 @@ class Visit:
         if not self._holds:
             self.on_end(self)
 
+    def use(self, more: Usage) -> None:
+        so_far = self.usage
+        self.usage = Usage(
+            so_far.prompt_tokens + more.prompt_tokens,
+            so_far.cached_tokens + more.cached_tokens,
+            so_far.output_tokens + more.output_tokens,
+        )
+
     def add(self, tally: Tally) -> None:
-        if more := tally.usage:
-            so_far = self.usage
-            self.usage = Usage(
-                so_far.prompt_tokens + more.prompt_tokens,
-                so_far.cached_tokens + more.cached_tokens,
-                so_far.output_tokens + more.output_tokens,
-            )
+        if tally.usage:
+            self.use(tally.usage)
         self.started_at, self.first_token_at = tally.started_at, tally.first_token_at
         self.failovers += tally.failovers
         self.repairs += tally.repairs

@@ -5,11 +5,10 @@ import secrets
 from collections.abc import Iterable
 from typing import Annotated
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import Field, field_validator
 
 from gateway.errors import GatewayError
-from gateway.protocols.fields import listed
-from gateway.validation import Section
+from gateway.validation import ONE_OR_MANY, Section
 
 Rate = Annotated[int, Field(ge=1, lt=2**63)]
 
@@ -17,7 +16,7 @@ Rate = Annotated[int, Field(ge=1, lt=2**63)]
 class Key(Section):
     name: str = Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.@+-]*$", max_length=64)
     sha256: str = Field(repr=False)
-    models: Annotated[list[str] | None, BeforeValidator(lambda names: listed(names or []))] = None  # None for all
+    models: Annotated[list[str] | None, ONE_OR_MANY] = None  # None for all
     requests_per_minute: Rate | None = None
     tokens_per_minute: Rate | None = None
     concurrent_requests: Rate | None = None

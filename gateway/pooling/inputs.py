@@ -8,7 +8,7 @@ from gateway.errors import GatewayError, invalid
 from gateway.pooling.batch import Batch, Item, Truncation
 from gateway.preprocess.limits import ModelFacts, check_token_ids
 from gateway.preprocess.markers import blind_copy
-from gateway.tokenizer import Tokenizer
+from gateway.tokenizer import Tokenizer, encode_all
 
 MAX_ITEM_CHARACTERS = 1 << 20
 # Small enough to spread a batch over replicas, and for a shard's vectors to fit in one of Serve's messages.
@@ -77,10 +77,7 @@ class InputBuilder:
             return text
         if len(text) > MAX_ITEM_CHARACTERS:
             raise invalid(item.param, f"it may have up to {MAX_ITEM_CHARACTERS} characters")
-        (encoding,) = self._tokenizer.encode_batch_fast(
-            [text.lower() if facts.lowercases else text], add_special_tokens=False
-        )
-        return list(encoding.ids)
+        return encode_all(self._tokenizer, [text.lower() if facts.lowercases else text])[0]
 
 
 def _truncated(

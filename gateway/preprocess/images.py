@@ -4,20 +4,19 @@ from fnmatch import fnmatchcase
 from io import BytesIO
 from typing import Annotated
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import Field, field_validator
 from yarl import URL
 
 from gateway.conversation import Image as Sent
 from gateway.errors import invalid
-from gateway.protocols.fields import listed
-from gateway.validation import Section
+from gateway.validation import ONE_OR_MANY, Section
 
 _LARGEST_AT_ONCE = 8
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 
 
 class ImageRules(Section):
-    hosts: Annotated[list[str], BeforeValidator(lambda hosts: listed(hosts or []))] = []
+    hosts: Annotated[list[str], ONE_OR_MANY] = []
     max_bytes: int = Field(20 << 20, ge=1, le=1 << 30)
     max_pixels: int = Field(36_000_000, ge=1, le=89_000_000)  # beyond this, Pillow has a limit of its own
     max_count: int = Field(100, ge=0, le=1000)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from gateway.conversation import Infill
 from gateway.preprocess.markers import blind_copy
-from gateway.tokenizer import Tokenizer
+from gateway.tokenizer import Tokenizer, encode_all
 
 
 class _TokenSet(NamedTuple):
@@ -68,5 +68,4 @@ class InfillFormat:
         return heading + self._encode(text)
 
     def _encode(self, text: str) -> list[int]:
-        (encoding,) = self._plain.encode_batch_fast([text], add_special_tokens=False)
-        return list(encoding.ids)
+        return encode_all(self._plain, [text])[0]

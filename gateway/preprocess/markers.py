@@ -13,7 +13,8 @@ from typing import Any
 import orjson
 import tokenizers
 
-from gateway.tokenizer import Tokenizer
+from gateway.preprocess.pieces import sure_splits
+from gateway.tokenizer import Tokenizer, encode_all
 
 
 def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
@@ -58,6 +59,11 @@ class MarkerGuard:
         self._blind = blind_copy(backend, self._markers.keys())
         self._real_ids = self._add_stand_ins(tokenizer.unk_token_id)
 
+        # Where a prompt can be cut, with or without stand-ins.
+        sure = sure_splits(backend, {marker for marker in self._ids if marker in plain_prompt})
+        stand_ins = {self._stand_in_for(self._ids[marker]): marker for marker in sure}
+        self.cut_markers = [stand_ins[each] for each in sure_splits(self._blind, stand_ins)]
+
     def mask(self, value: Any, from_model: bool = False) -> Any:
         """Masks every string in a JSON value.
 
@@ -83,10 +89,12 @@ class MarkerGuard:
     def is_needed(self, rendered: str) -> bool:
         return self._has_look_alikes or self._mask in rendered
 
-    def encode(self, rendered: str) -> list[int]:
-        text = self._any_marker.sub(lambda found: self._stand_in_for(self._ids[found[0]]), rendered)
-        (encoding,) = self._blind.encode_batch_fast([self.unmask(text)], add_special_tokens=False)
-        return [real for token_id in encoding.ids for real in self._real_ids.get(token_id, (token_id,))]
+    def encode(self, rendered: list[str]) -> list[list[int]]:
+        texts = [self._any_marker.sub(lambda found: self._stand_in_for(self._ids[found[0]]), each) for each in rendered]
+        return [
+            [real for token_id in token_ids for real in self._real_ids.get(token_id, (token_id,))]
+            for token_ids in encode_all(self._blind, map(self.unmask, texts))
+        ]
 
     def _stand_in_for(self, token_id: int) -> str:
         return f"<{self._stand_in}{token_id}>"

@@ -8,6 +8,7 @@ from gateway.conversation import Dialogue, Infill, Input, Prompt
 from gateway.errors import GatewayError
 from gateway.preprocess.infill import InfillFormat
 from gateway.preprocess.limits import check_token_ids, too_long
+from gateway.preprocess.pieces import PieceCache, reads_pieces_alone
 from gateway.preprocess.renderer import JinjaRenderer, Renderer
 from gateway.preprocess.template import ChatTemplate
 from gateway.tokenizer import Tokenizer
@@ -41,23 +42,30 @@ class PromptBuilder:
         if renderer is None and (chat_template or tokenizer.chat_template):
             renderer = JinjaRenderer(tokenizer, chat_template)
         self.template = ChatTemplate(tokenizer, renderer) if renderer else None
+        cuts = self.template.guard.cut_markers if self.template and reads_pieces_alone(tokenizer) else []
+        self._pieces = PieceCache(cuts) if cuts else None
         self._vocab_size = len(tokenizer)
         self._longest_token = max(map(len, tokenizer.get_vocab()))
         self._adds_bos = self._encode("", add_special_tokens=True)[:1] == [tokenizer.bos_token_id]
         self.infill = InfillFormat.of(tokenizer, [tokenizer.bos_token_id] * self._adds_bos)
 
-    def build(self, source: Input, room: int | None = None, bound: Bound = _ANY_WINDOW) -> list[Prompt]:
-        """Only code with a gap is ever cut to `room`. A prompt far over `bound` is refused half read."""
+    def build(
+        self, source: Input, room: int | None = None, bound: Bound = _ANY_WINDOW, salt: str | None = None
+    ) -> list[Prompt]:
+        """Only code with a gap is ever cut to `room`. A prompt far over `bound` is refused half read.
+
+        Like the engine's cache, that of tokenized pieces is shared only under the same `salt`.
+        """
         prompts, total = [], 0
-        for prompt in self._each(source, room, bound):
+        for prompt in self._each(source, room, bound, salt):
             prompts.append(prompt)
             if (total := total + len(prompt.token_ids)) > MAX_PROMPT_TOKENS:
                 raise _ANY_WINDOW.error(total)
         return prompts
 
-    def _each(self, source: Input, room: int | None, bound: Bound) -> Iterator[Prompt]:
+    def _each(self, source: Input, room: int | None, bound: Bound, salt: str | None) -> Iterator[Prompt]:
         if isinstance(source, Dialogue):
-            yield self._from_dialogue(source, bound)
+            yield self._from_dialogue(source, bound, salt)
         elif isinstance(source, Infill):
             for prefix in source.prefixes:
                 self._check_count("".join([prefix, source.suffix, *chain(*source.files)]), _ANY_WINDOW)
@@ -96,17 +104,20 @@ class PromptBuilder:
         check_token_ids(token_ids, self._vocab_size, param)
         return str(self.tokenizer.backend_tokenizer.decode(token_ids, skip_special_tokens=False))
 
-    def _from_dialogue(self, dialogue: Dialogue, bound: Bound) -> Prompt:
+    def _from_dialogue(self, dialogue: Dialogue, bound: Bound, salt: str | None) -> Prompt:
         if self.template is None:
             message = "This model has no chat template. Use /v1/completions, or set `chat_template` in its config."
             raise GatewayError(message, 400, "no_chat_template", "messages")
         (rendered, images), guard = self.template.render(dialogue), self.template.guard
         if isinstance(rendered, list):
             return Prompt(self.decode(rendered, "messages"), rendered)
-        self._check_count(guard.unmask(rendered), bound)
-        if guard.is_needed(rendered):
-            return Prompt(guard.unmask(rendered), guard.encode(rendered), images)
-        return Prompt(rendered, self._encode(rendered, add_special_tokens=False), images)
+        is_guarded = guard.is_needed(rendered)
+        text = guard.unmask(rendered) if is_guarded else rendered
+        self._check_count(text, bound)
+        if self._pieces:
+            encode_all = guard.encode if is_guarded else self._encode_all
+            return Prompt(text, self._pieces.encode(rendered, encode_all, (is_guarded, salt)), images)
+        return Prompt(text, guard.encode([rendered])[0] if is_guarded else self._encode(text, False), images)
 
     def _from_infill(self, infill: Infill, prefix: str, room: int | None) -> Prompt:
         if self.infill is None:
@@ -123,3 +134,6 @@ class PromptBuilder:
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         return list(self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+
+    def _encode_all(self, texts: list[str]) -> list[list[int]]:
+        return list(self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"])
