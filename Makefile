@@ -9,7 +9,7 @@ UV_VERSION := 0.13.15
 INSTALLED := .venv/installed-$(DEVICE)
 RAYGATE := exec $(BIN)/python -m deployments.cli
 
-.PHONY: serve check apply key install models lint test test-slow chaos soak fuzz agents install-agents bench install-peers lock
+.PHONY: wheel serve check apply key install models lint test test-slow chaos soak fuzz agents install-agents bench install-peers lock
 
 serve check apply: install
 	@$(RAYGATE) $@ "$(CONFIG)"
@@ -67,7 +67,7 @@ agents: install-agents
 PEERS := .venv/peers
 install-peers: $(PEERS)/installed
 
-$(PEERS)/installed: benchmarks/peers.txt | install
+$(PEERS)/installed: benchmarks/peers/requirements.txt | install
 	$(UV) venv --quiet --clear --python $(BIN)/python $(PEERS)
 	$(UV) pip install --quiet --python $(PEERS)/bin/python --compile-bytecode -r $<
 	$(UV) pip install --quiet --python $(BIN)/python --target $(PEERS)/ray-llm pyarrow==27.0.0
@@ -75,6 +75,9 @@ $(PEERS)/installed: benchmarks/peers.txt | install
 
 bench: install-peers
 	@exec $(BIN)/python -m benchmarks $(ARGS)
+
+wheel: install
+	$(UV) build --quiet --wheel
 
 LOCK := $(UV) pip compile pyproject.toml --quiet --group dev --python-version 3.11 --universal --no-header --no-annotate
 lock:

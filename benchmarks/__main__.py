@@ -1,27 +1,45 @@
-"""`make bench`: raygate beside its peers, in turns, within one run."""
+"""`make bench`: raygate beside its peers, within one run."""
 
 import argparse
 import importlib
+import json
 import os
+import resource
+import subprocess
+import sys
 import tempfile
+from pathlib import Path
 
-PARTS = ["generation", "parsing", "relay", "routing", "embeddings", "sharing"]
+PARTS = ["generation", "protocols", "streams", "turns", "parsing", "relay", "routing", "embeddings", "sharing"]
+
+
+class Options(argparse.Namespace):
+    def chosen(self, peers):
+        return {name: peer for name, peer in peers.items() if self.peers is None or name in self.peers}
 
 
 def main():
     parser = argparse.ArgumentParser(prog="make bench ARGS=")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--peers", nargs="*", help="by their names in the tables; all by default")
     parser.add_argument("--streams", type=int, default=256)
     parser.add_argument("--tokens", type=int, default=400)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--pace-ms", type=float, default=10, help="between two tokens of a synthetic stream")
-    options = parser.parse_args()
+    parser.add_argument("--out", type=Path, default="build/bench", help="for each part's rounds, and the plot")
+    options = parser.parse_args(namespace=Options())
+    options.out.mkdir(parents=True, exist_ok=True)
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+
     print(f"{options.streams} streams of {options.tokens} tokens, on {len(os.sched_getaffinity(0))} cores")
     for name in options.only:
         part = importlib.import_module(f"benchmarks.{name}")
         print(f"\n{part.__doc__}", flush=True)
         with tempfile.TemporaryDirectory() as folder:
-            part.run(options, folder)
+            if rounds := part.run(options, folder):
+                (options.out / f"{name}.json").write_text(json.dumps(rounds))
+    subprocess.run([Path(sys.prefix, "peers/bin/python"), "-m", "benchmarks.plot", options.out], check=True)
 
 
 if __name__ == "__main__":

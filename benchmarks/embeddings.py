@@ -43,4 +43,4 @@ def run(options, folder):
             asyncio.run(_rate(server.url, 32, 2, 2))
         for server in [raygate, vllm] * options.rounds:
             rounds[server].append({row: asyncio.run(_rate(server.url, *load)) for row, load in _LOADS.items()})
-    compare(*rounds.values(), "vllm serve")
+    return compare({"raygate": rounds[raygate], "vllm serve": rounds[vllm]})

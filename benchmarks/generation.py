@@ -1,47 +1,66 @@
-"""raygate beside `vllm serve`, on one tiny model."""
+"""raygate beside other front ends to vLLM, on one tiny model."""
 
 import contextlib
 import statistics
+from functools import partial
 
-from benchmarks.cpu import costs
+from benchmarks.front_end import costs
 from benchmarks.load import run_load
-from benchmarks.protocols import PROTOCOLS
+from benchmarks.peers.on_ray import OnRay
 from benchmarks.report import compare, spread
 from tests.support.server import Server, serve_config
 from tests.support.tiny_model import write_tiny_model
 from tests.support.vllm_serve import VllmServe
 
-CPU = "front-end CPU, µs a token"
-FIRST = "first token at 1 stream, ms"
+_REPLICA = "  replica, µs"
+_RAY_LLM = partial(OnRay, "benchmarks.peers.ray_llm")
+_RAY_PEERS = {
+    "handles": partial(OnRay, "benchmarks.peers.hops"),
+    "Ray Serve LLM": _RAY_LLM,
+    "Ray Serve LLM, direct": partial(_RAY_LLM, RAY_SERVE_LLM_ENABLE_DIRECT_STREAMING="1"),
+}
 
 
-def _measure(server, options, protocol="Chat"):
-    lone, _ = run_load(server.url, streams=1, tokens=16, repeats=50, name=protocol)
-    rows = costs(server, CPU, lambda: run_load(server.url, options.streams, options.tokens, name=protocol))
-    return rows | {FIRST: 1e3 * statistics.median(reply.first_text_s for reply in lone)}
+def tiny_model(options, folder):
+    # On a GPU two engines share the card.
+    engine = {"max_num_seqs": options.streams, "max_model_len": 2048, "gpu_memory_utilization": 0.4}
+    return {"name": "tiny", "source": write_tiny_model(f"{folder}/tiny"), "engine": engine}
 
 
-def _start_raygate(model, folder):
+def raygate(model, folder):
     return Server(serve_config(args={"models": [model]}, deployments=[]), folder)
 
 
-def run(options, folder):
-    # On a GPU the two engines share the card.
-    engine = {"max_num_seqs": options.streams, "max_model_len": 2048, "gpu_memory_utilization": 0.4}
-    model = {"name": "tiny", "source": write_tiny_model(f"{folder}/tiny"), "engine": engine}
+def warmed(server, options):
+    run_load(server.wait_until_ready().url, options.streams, tokens=16)
+    return server
+
+
+def measure(server, options, protocol="Chat"):
+    lone, _ = run_load(server.url, streams=1, tokens=4, repeats=100, name=protocol)
+    rows = costs(server, partial(run_load, server.url, options.streams, options.tokens, name=protocol))
+    return rows | {"first token at 1 stream, ms": 1e3 * statistics.median(reply.first_text_s for reply in lone)}
+
+
+def _in_turns(starts, model, options, folder):
     with contextlib.ExitStack() as running:
-        raygate, vllm = (
-            running.enter_context(start(model, folder)).wait_until_ready() for start in (_start_raygate, VllmServe)
-        )
-        for server in (raygate, vllm):
-            run_load(server.url, options.streams, tokens=32)
-        ours, theirs = {name: [] for name in PROTOCOLS}, []
-        for _ in range(options.rounds):
-            theirs.append(_measure(vllm, options))
-            for name, rounds in ours.items():
-                rounds.append(_measure(raygate, options, name))
-    compare(ours["Chat"], theirs, "vllm serve")
-    print(f"\n{'against vllm serve, Chat':30}{'CPU, µs a token':28}{'CPU ratio':28}first token ratio")
-    for name, rounds in ours.items():
-        cpu, first = ([a[row] / b[row] for a, b in zip(rounds, theirs, strict=True)] for row in (CPU, FIRST))
-        print(f"{name:30}{spread([each[CPU] for each in rounds], 1):28}{spread(cpu, 2):28}{spread(first, 2)}")
+        servers = {name: running.enter_context(start(model, folder)) for name, start in starts.items()}
+        rounds = {name: [] for name, server in servers.items() if warmed(server, options)}
+        for name, server in [*servers.items()] * options.rounds:
+            rounds[name].append(measure(server, options))
+    return rounds
+
+
+def run(options, folder):
+    model = tiny_model(options, folder)
+    rounds = compare(
+        _in_turns({"raygate": raygate} | options.chosen({"vllm serve": VllmServe}), model, options, folder)
+    )
+    if theirs := rounds.get("vllm serve"):
+        ratios = [a[_REPLICA] / b[_REPLICA] for a, b in zip(rounds["raygate"], theirs, strict=True)]
+        print(f"{'CPU of the replica alone':94}{spread(ratios)}")
+    # One at a time, since an idle Ray would take CPU from the others.
+    for name, start in options.chosen(_RAY_PEERS).items():
+        rounds |= _in_turns({name: start}, model, options, folder)
+        compare({each: rounds[each] for each in ("raygate", name)})
+    return rounds

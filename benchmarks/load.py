@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import aiohttp
 import orjson
 
-from benchmarks.protocols import PROTOCOLS
+from benchmarks.wire import PROTOCOLS
 
 KEY = f"sk-{secrets.token_hex(32)}"  # for a peer that insists on one
 
@@ -20,8 +20,8 @@ class Reply:
     events: int
 
 
-async def _stream(session, url, protocol, index, tokens):
-    request = protocol.request(f"Tell me story number {index}.", tokens)
+async def _stream(session, url, protocol, question, tokens):
+    request = protocol.request(question, tokens)
     started, first_text_s, body = time.perf_counter(), None, bytearray()
     async with session.post(url + protocol.path, json=request) as response:
         response.raise_for_status()
@@ -44,7 +44,7 @@ def _checked(protocol, first_text_s, body, tokens):
     return Reply(first_text_s, made, len(events))
 
 
-async def _run(url, protocol, streams, tokens, repeats):
+async def _run(url, protocol, streams, tokens, repeats, script):
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0),
         timeout=aiohttp.ClientTimeout(total=900),
@@ -54,14 +54,17 @@ async def _run(url, protocol, streams, tokens, repeats):
         for repeat in range(repeats):
             first = repeat * streams
             results += await asyncio.gather(
-                *(_stream(session, url, protocol, first + i, tokens) for i in range(streams))
+                *(
+                    _stream(session, url, protocol, f"Tell me story number {first + i}.{script}", tokens)
+                    for i in range(streams)
+                )
             )
         return results
 
 
-def run_load(url, streams, tokens, repeats=1, name="Chat"):
+def run_load(url, streams, tokens, repeats=1, name="Chat", script=""):
     """Returns the replies, and the seconds until the last one ended."""
     protocol, started = PROTOCOLS[name], time.perf_counter()
-    results = asyncio.run(_run(url, protocol, streams, tokens, repeats))
+    results = asyncio.run(_run(url, protocol, streams, tokens, repeats, script))
     elapsed = time.perf_counter() - started
     return [_checked(protocol, *result, tokens) for result in results], elapsed

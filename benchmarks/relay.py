@@ -1,35 +1,15 @@
-"""raygate beside LiteLLM, each relaying Chat from one paced upstream."""
+"""raygate beside other gateways, each relaying Chat from one paced upstream. An event holds one token."""
 
-import sys
+import contextlib
 from functools import partial
-from pathlib import Path
 
-import yaml
-
-from benchmarks.cpu import costs
-from benchmarks.load import KEY, run_load
+from benchmarks.front_end import costs
+from benchmarks.load import run_load
+from benchmarks.peers.relays import LiteLlm, Smg
 from benchmarks.report import compare
 from tests.support.mock_upstream import MockUpstream
-from tests.support.server import Process, Server, answers, free_port, serve_config
+from tests.support.server import Server, serve_config
 from tests.support.upstream_replies import DONE, MODEL, chunk, sse
-
-CPU = "CPU, µs an event"
-
-
-class LiteLlm(Process):
-    def __init__(self, upstream_url, folder):
-        route = {"model": f"openai/{MODEL}", "api_base": upstream_url, "api_key": "unused"}
-        config, port = Path(folder, "litellm.yaml"), free_port()
-        config.write_text(yaml.safe_dump({"model_list": [{"model_name": "tiny", "litellm_params": route}]}))
-        self.url = f"http://127.0.0.1:{port}"
-        command = [Path(sys.prefix, "peers/bin/litellm"), "--config", config, "--host", "127.0.0.1"]
-        quiet = {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "LITELLM_LOG": "ERROR", "LITELLM_MODE": "PRODUCTION"}
-        command += ["--port", str(port), "--telemetry", "False"]
-        super().__init__(command, Path(folder, "litellm.log"), quiet | {"LITELLM_MASTER_KEY": KEY})
-
-    def wait_until_ready(self):
-        self.wait_for(lambda: answers(f"{self.url}/health/liveliness"))
-        return self
 
 
 def _script(tokens, pace_s=0):
@@ -39,20 +19,22 @@ def _script(tokens, pace_s=0):
     return [*steps, sse(chunk(reason="length"), chunk() | {"choices": [], "usage": usage}) + DONE]
 
 
+def _raygate(upstream_url, folder):
+    upstream = {"protocol": "openai-chat", "base_url": upstream_url, "model": MODEL}
+    ingress = {"name": "ingress", "user_config": {"upstreams": {"tiny": upstream}}}
+    return Server(serve_config(args={}, deployments=[ingress]), folder)
+
+
 def run(options, folder):
-    with MockUpstream() as mock:
-        upstream = {"protocol": "openai-chat", "base_url": mock.url("up"), "model": MODEL}
-        ingress = {"name": "ingress", "user_config": {"upstreams": {"tiny": upstream}}}
-        with (
-            Server(serve_config(args={}, deployments=[ingress]), folder) as raygate,
-            LiteLlm(mock.url("up"), folder) as litellm,
-        ):
-            rounds = {raygate: [], litellm: []}
-            mock.answer("up", *_script(8))
-            for server in rounds:
-                run_load(server.wait_until_ready().url, options.streams, tokens=8)
-            mock.answer("up", *_script(options.tokens, options.pace_ms / 1000))
-            for server in [raygate, litellm] * options.rounds:
-                load = partial(run_load, server.url, options.streams, options.tokens)
-                rounds[server].append(costs(server, CPU, load))
-    compare(*rounds.values(), "LiteLLM")
+    starts = {"raygate": _raygate} | options.chosen({"LiteLLM": LiteLlm, "SMG": Smg})
+    with MockUpstream() as mock, contextlib.ExitStack() as running:
+        mock.models = ["tiny"]
+        servers = {name: running.enter_context(start(mock.url("up"), folder)) for name, start in starts.items()}
+        mock.answer("up", *_script(8))
+        for server in servers.values():
+            run_load(server.wait_until_ready().url, options.streams, tokens=8)
+        mock.answer("up", *_script(options.tokens, options.pace_ms / 1000))
+        rounds = {name: [] for name in servers}
+        for name, server in [*servers.items()] * options.rounds:
+            rounds[name].append(costs(server, partial(run_load, server.url, options.streams, options.tokens)))
+    return compare(rounds)

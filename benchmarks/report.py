@@ -3,18 +3,34 @@
 import statistics
 
 
-def spread(values, digits):
+def spread(values):
     if not values:
         return ""
-    return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
+    median = statistics.median(values)
+    digits = 0 if median >= 100 else 1 if median >= 10 else 2 if median >= 0.2 else 3
+    return f"{median:.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
 
 
-def compare(ours, theirs, peer):
-    """Each round is a dict of rows. An indented row is a part of the first, and gets no ratio."""
-    print(f"\n{'median (range)':30}{'raygate':28}{peer:32}ratio")
-    parts = sorted({row for each in ours + theirs for row in each if row.startswith(" ")})
-    first, *others = (row for row in ours[0] if row not in parts)
-    for row in [first, *parts, *others]:
-        columns = [[each[row] for each in rounds if row in each] for rounds in (ours, theirs)]
-        ratios = [] if row in parts else [a / b for a, b in zip(*columns, strict=True)]
-        print(f"{row:30}{spread(columns[0], 1):28}{spread(columns[1], 1):32}{spread(ratios, 3)}")
+def compare(rounds):
+    """Prints the first side against each other one, and returns `rounds`.
+
+    Each side has a list of rounds, and each round is a dict of rows. An indented row is a part of the one above.
+    """
+    (name, ours), *peers = rounds.items()
+    for peer, theirs in peers:
+        print(f"\n{'median (range)':34}{name:28}{peer:32}ratio")
+        for row in _rows(ours + theirs):
+            columns = [[each[row] for each in side if row in each] for side in (ours, theirs)]
+            ratios = [] if row.startswith(" ") else [a / b for a, b in zip(*columns, strict=False)]
+            print(f"{row:34}{spread(columns[0]):28}{spread(columns[1]):32}{spread(ratios)}", flush=True)
+    return rounds
+
+
+def _rows(rounds):
+    parts, whole = {}, None
+    for row in (row for each in rounds for row in each):
+        if row.startswith(" "):
+            parts[whole].add(row)
+        else:
+            parts.setdefault(whole := row, set())
+    return [row for whole in parts for row in [whole, *sorted(parts[whole])]]

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import runpy
 import sys
 import time
 
@@ -9,19 +10,18 @@ import ray
 from ray import serve
 from ray.serve.config import RequestRouterConfig
 
+from benchmarks.peers.on_ray import RAY_LLM_NEEDS
 from deployments.cli.environment import private_home, turn_off_reports
 from deployments.router import router_config
 from gateway.routing.affinity import Bulletin
 from tests.support.agent_traffic import INGRESSES, REPLICAS, PrefixCache, agents, busy_s, score
 from tests.support.server import ROOT
 
-_RAY_LLM_NEEDS = f"{sys.prefix}/peers/ray-llm"
 _PREFIX_AWARE = "ray.serve.llm.request_router.PrefixCacheAffinityRouter"
 _ROUTERS = {
-    "raygate": router_config,
     "Serve's default": RequestRouterConfig,
     "Serve's prefix-aware": lambda: RequestRouterConfig(request_router_class=_PREFIX_AWARE),
-    "  with imbalanced_threshold 8": lambda: RequestRouterConfig(
+    "Serve's prefix-aware, threshold 8": lambda: RequestRouterConfig(
         request_router_class=_PREFIX_AWARE, request_router_kwargs={"imbalanced_threshold": 8}
     ),
 }
@@ -86,13 +86,14 @@ def _measure(name, router, traffic):
 
 def run(options, folder):
     turn_off_reports()
-    sys.path.append(_RAY_LLM_NEEDS)
-    environment = {"env_vars": {"PYTHONPATH": f"{ROOT}:{_RAY_LLM_NEEDS}"}}
+    sys.path += RAY_LLM_NEEDS
+    runpy.run_module("benchmarks.peers.shim.sitecustomize")
+    environment = {"env_vars": {"PYTHONPATH": ":".join([str(ROOT), *RAY_LLM_NEEDS])}}
     with private_home(), ray.init("local", include_dashboard=False, log_to_driver=False, runtime_env=environment):
         logging.getLogger("ray.serve").setLevel(logging.ERROR)
         serve.start(proxy_location="Disabled")
         for system_prompts in (1, 12):
             print(f"\n{f'{system_prompts} system prompts':34}{'cached share':16}{'of the ideal':16}busiest / mean")
-            for place, (name, router) in enumerate(_ROUTERS.items()):
+            for place, (name, router) in enumerate(({"raygate": router_config} | options.chosen(_ROUTERS)).items()):
                 result = _measure(f"routing-{system_prompts}-{place}", router(), agents(system_prompts))
                 print(f"{name:34}" + "".join(f"{value:<16.3f}" for value in result.values()), flush=True)

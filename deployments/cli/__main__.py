@@ -8,7 +8,7 @@ from gateway.errors import ConfigError
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m deployments.cli")
+    parser = argparse.ArgumentParser(prog="raygate")
     choices = parser.add_subparsers(dest="command", required=True)
     for command in ("serve", "check", "apply", "models"):
         choices.add_parser(command).add_argument("config", type=Path, nargs="+")
@@ -31,4 +31,5 @@ def main() -> None:
             sys.exit(130)
 
 
-main()
+if __name__ == "__main__":
+    main()

@@ -40,6 +40,7 @@ class MockUpstream:
         self._port = free_port()
         self._scripts = defaultdict(_Script)
         self.received = defaultdict(list)
+        self.models = []
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
 
@@ -66,9 +67,13 @@ class MockUpstream:
     async def _start(self):
         app = web.Application(client_max_size=64 << 20)
         app.router.add_post("/{name}/base/{path:.*}", self._serve)
+        app.router.add_get("/{name}/base/v1/models", self._list_models)
         self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1, access_log=None)
         await self._runner.setup()
         await web.TCPSite(self._runner, "127.0.0.1", self._port, backlog=4096).start()
+
+    async def _list_models(self, _):
+        return web.json_response({"object": "list", "data": [{"id": id, "object": "model"} for id in self.models]})
 
     async def _serve(self, request):
         name = request.match_info["name"]

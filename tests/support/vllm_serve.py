@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import sys
+from functools import cache
 from pathlib import Path
 
 import orjson
@@ -11,33 +12,41 @@ from gateway.config import ModelSpec
 from tests.support.server import Process, answers, free_port
 
 
+@cache
+def _distribution():
+    return importlib.metadata.packages_distributions()["vllm"][0]
+
+
+def plan_of(model):
+    return EnginePlan(ModelSpec(**model), "gpu" if _distribution() == "vllm" else "cpu")
+
+
+def plain_settings(plan):
+    return {name: value for name, value in plan.settings.items() if name != "scheduler_cls"}
+
+
+def plain_environment(model, folder):
+    """The CPU build's command asks for the version of a distribution called vllm, so a folder stands in for one."""
+    stubs = Path(folder, "stubs")
+    if (installed := _distribution()) != "vllm":
+        version = f"{importlib.metadata.version(installed)}+cpu"
+        (info := stubs / f"vllm-{version}.dist-info").mkdir(parents=True, exist_ok=True)
+        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: vllm\nVersion: {version}\n")
+    return plan_of(model).environment() | {"VLLM_HOST_IP": "127.0.0.1", "PYTHONPATH": str(stubs)}
+
+
 class VllmServe(Process):
     def __init__(self, model, folder):
-        installed = importlib.metadata.packages_distributions()["vllm"][0]
-        plan = EnginePlan(ModelSpec(**model), "gpu" if installed == "vllm" else "cpu", cpu_workers=1)
         port = free_port()
         self.url = f"http://127.0.0.1:{port}"
         command = [str(Path(sys.executable).with_name("vllm")), "serve", model["source"]]
         command += ["--served-model-name", model["name"], "--host", "127.0.0.1", "--port", str(port)]
         command += ["--disable-uvicorn-access-log"]
-        for name, value in plan.settings.items():
-            if name == "scheduler_cls":
-                continue
+        for name, value in plain_settings(plan_of(model)).items():
             text = value if isinstance(value, str) else orjson.dumps(value).decode()
             command += [f"--{name}"] if value is True else [f"--{name}", text]
-        environment = plan.environment() | {"VLLM_HOST_IP": "127.0.0.1"}
-        if installed != "vllm":
-            environment["PYTHONPATH"] = _named_vllm(folder, importlib.metadata.version(installed))
-        super().__init__(command, Path(folder, "vllm.log"), environment)
+        super().__init__(command, Path(folder, "vllm.log"), plain_environment(model, folder))
 
     def wait_until_ready(self):
         self.wait_for(lambda: answers(f"{self.url}/health"))
         return self
-
-
-def _named_vllm(folder, version):
-    """The CPU build's command asks for the version of a distribution called vllm."""
-    info = Path(folder, "stub", f"vllm-{version}+cpu.dist-info")
-    info.mkdir(parents=True)
-    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: vllm\nVersion: {version}+cpu\n")
-    return str(info.parent)

@@ -1,0 +1,69 @@
+"""CPU and memory of the front end: all processes of a command, but the engine's and Ray's control processes."""
+
+import collections
+import contextlib
+
+import psutil
+
+_NOT_FRONT_END = (
+    "VLLM::EngineCore",
+    "VLLM::Worker",
+    "/gcs_server ",
+    "/raylet/raylet ",
+    "ray::ServeController",
+    "ray::DashboardAgent",
+    "ray-dashboard-",
+    "/dashboard.py ",
+    "/monitor.py ",
+    "/log_monitor.py ",
+)
+_ROLES = {
+    ":ingress": "ingress",
+    "OpenAiIngress": "ingress",
+    "LLMRouter": "router",
+    ":adapter": "adapter",
+    "deployments.grammar_helper": "grammar helper",
+    "ray::ServeReplica:": "replica",
+    "ray::StreamAdapter": "adapter",
+    "/haproxy ": "HAProxy",
+    "/vllm serve ": "replica",  # the process beside the engine
+}
+CPU, MEMORY, RATE = "front-end CPU, µs a token", "front-end memory, MiB", "tokens a second"
+
+
+def _by_role(server, measure):
+    totals = collections.Counter()
+    for process in server.tree():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            command = " ".join(process.cmdline()[:4]) + " "
+            if not any(mark in command for mark in _NOT_FRONT_END):
+                totals[next((role for mark, role in _ROLES.items() if mark in command), "other")] += measure(process)
+    return totals
+
+
+def seconds(server):
+    """User and system time so far."""
+    return _by_role(server, lambda process: sum(process.cpu_times()[:2]))
+
+
+def memory(server):
+    """In bytes, without the pages of files, which processes share."""
+    return _by_role(server, lambda process: (pages := process.memory_info()).rss - pages.shared)
+
+
+def rows(label, by_role, scale):
+    parts = {f"  {role}, {label.split(', ')[1].split()[0]}": scale * value for role, value in by_role.items()}
+    return {label: scale * by_role.total(), **parts}
+
+
+def costs(server, load):
+    """The rows of one round. `load` returns the replies and its seconds."""
+    before = seconds(server)
+    replies, elapsed = load()
+    spent, made = seconds(server) - before, sum(reply.tokens for reply in replies)
+    return {
+        **rows(CPU, spent, 1e6 / made),
+        RATE: made / elapsed,
+        "tokens an event": made / sum(reply.events for reply in replies),
+        **rows(MEMORY, memory(server), 2**-20),
+    }
