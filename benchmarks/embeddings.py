@@ -12,7 +12,7 @@ from tests.support.server import Server, example_models, serve_config
 from tests.support.vllm_serve import VllmServe
 
 # Clients, inputs in a request, and requests of each client.
-_LOADS = {"singles a second, 32 clients": (32, 1, 32), "a second, in batches of 256": (1, 256, 4)}
+_LOADS = {"singles a second, 32 clients": (32, 1, 64), "a second, in batches of 256": (1, 256, 4)}
 _VECTOR_BYTES = 4 * 384
 _numbers = itertools.count()
 

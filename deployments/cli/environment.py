@@ -15,8 +15,12 @@ _QUIET = {
 }
 # With these, Ray and vLLM do not look for a route out to learn their own address.
 _ONE_MACHINE = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "VLLM_HOST_IP": "127.0.0.1"}
-# On a busy machine the proxy can take longer to start than Serve allows, which would fail the whole start.
-_PATIENT = {"RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60"}
+_BUSY_MACHINE = {
+    # The proxy can take longer to start than Serve allows, which would fail the whole start.
+    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
+    # Ray would run replicas and their engines at a lower priority than its own dashboard.
+    "RAY_worker_niceness": "0",
+}
 # Serve would share these ports with another cluster on the machine, and get some of its requests.
 _SIDE_PORTS = {
     "RAY_SERVE_FALLBACK_PROXY_HTTP_PORT": 8500,
@@ -35,7 +39,7 @@ def avoid_busy_ports() -> None:
 
 
 def turn_off_reports() -> None:
-    for name, value in (_QUIET if "RAY_ADDRESS" in os.environ else _QUIET | _ONE_MACHINE | _PATIENT).items():
+    for name, value in (_QUIET if "RAY_ADDRESS" in os.environ else _QUIET | _ONE_MACHINE | _BUSY_MACHINE).items():
         os.environ.setdefault(name, value)
 
 

@@ -8,6 +8,7 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
 
+from vllm.envs import enable_envs_cache
 from vllm.exceptions import GracefulHTTPError, VLLMClientError
 from vllm.inputs import tokens_input
 from vllm.lora.request import LoRARequest
@@ -39,7 +40,9 @@ def start_llm(args: Any, device: str) -> Any:
         )
     loggers = [] if args.disable_log_stats else [EngineMetrics]
     args.disable_log_stats = True  # which leaves only the loggers that are given
-    return AsyncLLM.from_engine_args(args, stat_loggers=loggers)
+    llm = AsyncLLM.from_engine_args(args, stat_loggers=loggers)
+    enable_envs_cache()  # or every token reads the environment
+    return llm
 
 
 class Engine:

@@ -23,6 +23,7 @@ class Inbox:
         """`before_end` gets the last bytes of a reply that succeeded, and decides what the reader sees of them."""
         self._before_end = before_end
         self._pieces: list[bytes] = []
+        self._loop = asyncio.get_running_loop()  # asking costs a system call
         self._wakeup: asyncio.Future[None] | None = None
         self.backlog_bytes = 0
         self.is_open = False
@@ -69,7 +70,7 @@ class Inbox:
         return data
 
     def _changed(self) -> asyncio.Future[None]:
-        self._wakeup = asyncio.get_running_loop().create_future()
+        self._wakeup = self._loop.create_future()
         return self._wakeup
 
     def _wake(self) -> None:

@@ -14,7 +14,7 @@ from gateway.pooling.inputs import PoolingInput
 Send = Callable[[list[PoolingInput]], Awaitable[list[bytes]]]
 _Waiter = tuple[PoolingInput, asyncio.Future[bytes]]
 
-_CALLS_AT_ONCE = 3  # that are not full
+_CALLS_AT_ONCE = 2  # that are not full
 _FULL_CALL, _SMALL_TOKENS = 64, 256
 
 

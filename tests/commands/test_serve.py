@@ -10,7 +10,7 @@ from tests.support.tiny_model import SMOL
 
 
 def test_with_the_hub_out_of_reach_the_cache_serves():
-    program = "import os, runpy; runpy.run_module('deployments.cli', run_name='__main__'); print(os.environ['HF_HUB_OFFLINE'])"
+    program = "import os; from deployments.cli.__main__ import main; main(); print(os.environ['HF_HUB_OFFLINE'])"
     environment = os.environ | {"HF_ENDPOINT": f"http://127.0.0.1:{free_port()}", "HF_HUB_OFFLINE": "0"}
     command = [sys.executable, "-c", program, "models", "serve.yaml"]
     output = subprocess.check_output(command, cwd=ROOT, env=environment, text=True)
