@@ -1,6 +1,5 @@
 """Preprocessing the next turn of a long conversation, beside transformers' template and tokenizer."""
 
-import random
 import time
 
 from transformers import AutoTokenizer
@@ -20,20 +19,22 @@ def _timed(work, *arguments, **options):
     return work(*arguments, **options), {TIME: 1e3 * (time.perf_counter() - started)}
 
 
-def _turns():
+def _turns(markers):
     """An agent's short steps, each followed by a file of this project."""
-    chance = random.Random(0)
-    for file in sorted((ROOT / "gateway").rglob("*.py")):
-        text = file.read_text().replace("<|", "<")  # transformers would read a typed marker as a real one
+    for file in sorted(file for folder in ("gateway", "deployments") for file in (ROOT / folder).rglob("*.py")):
+        text = file.read_text()
+        if any(marker in text for marker in markers):  # transformers would read it as a real one
+            continue
         yield [
-            {"role": "assistant", "content": f"Next I will read {file.name}, up to byte {chance.randrange(3000)}."},
+            {"role": "assistant", "content": f"Next I will read {file.name}."},
             {"role": "user", "content": text},
         ]
 
 
 def run(options, folder):
     fill_model_cache()
-    tokenizer, turns = AutoTokenizer.from_pretrained(SMOL, model_max_length=10**9), _turns()
+    tokenizer = AutoTokenizer.from_pretrained(SMOL, model_max_length=10**9)
+    turns = _turns(tokenizer.get_added_vocab())
     preprocessor, request = Preprocessor(tokenizer), {"model": "m", "messages": [{"role": "user", "content": "Go"}]}
     while (count := preprocessor.prepare(request).token_count) < _TOKENS:
         request["messages"] += next(turns)
