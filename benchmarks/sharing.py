@@ -24,8 +24,12 @@ def _chat(**fields):
 
 
 def _conversation(turns):
-    turn = [*user(_TEXT * 10), {"role": "assistant", "content": _TEXT * 10}]
-    return _chat(messages=[*turn * turns, *user(script("a"))])
+    """No two messages are alike, so none is tokenized from the cache."""
+    texts = (f"{turns}.{number} {_TEXT * 10}" for number in range(2 * turns))
+    messages = [
+        {"role": role, "content": text} for role, text in zip(["user", "assistant"] * turns, texts, strict=True)
+    ]
+    return _chat(messages=[*messages, *user(script("a"))])
 
 
 def _requests():
@@ -35,9 +39,10 @@ def _requests():
         "25,000 tokens": _conversation(50),
         "250,000 tokens": _conversation(500),
         "30 MiB of text": _chat(messages=user("a1 " * (10 << 20))),
-        "two million numbers": _chat(extra=[1234] * 2_000_000),
+        "590,000 numbers": _chat(extra=[1234] * 590_000),
         "ten million arrays": _chat(extra=[[]] * 10**7),
-        "a million bad messages": _chat(messages=[1] * 10**6),
+        "590,000 bad messages": _chat(messages=[1] * 590_000),
+        "240,000 arrays": _chat(extra=[[]] * 240_000),
         "16,000 messages": _chat(messages=user("a") * 16_000 + user(script("a"))),
         "a grammar of 200,000 words": _chat(model="tiny", max_tokens=1, structured_outputs={"json": {"enum": words}}),
         "a grammar of 2,000 words": _chat(

@@ -127,7 +127,6 @@ class Preparation:
                 await model.facts()
         if (facts := model.known_facts()) is None:
             return await compute(is_small, lambda: model.prompts.build(source, salt=conversation.cache_salt))
-        model.prompts.check_length(source, facts.window, param)
         room = facts.window - min(conversation.sampling.max_tokens or facts.window, facts.window // 4)
         bound = Bound(facts.window, param)
         prompts = await compute(is_small, lambda: model.prompts.build(source, room, bound, conversation.cache_salt))

@@ -45,7 +45,6 @@ class PromptBuilder:
         cuts = self.template.guard.cut_markers if self.template and reads_pieces_alone(tokenizer) else []
         self._pieces = PieceCache(cuts) if cuts else None
         self._vocab_size = len(tokenizer)
-        self._longest_token = max(map(len, tokenizer.get_vocab()))
         self._adds_bos = self._encode("", add_special_tokens=True)[:1] == [tokenizer.bos_token_id]
         self.infill = InfillFormat.of(tokenizer, [tokenizer.bos_token_id] * self._adds_bos)
 
@@ -68,37 +67,28 @@ class PromptBuilder:
             yield self._from_dialogue(source, bound, salt)
         elif isinstance(source, Infill):
             for prefix in source.prefixes:
-                self._check_count("".join([prefix, source.suffix, *chain(*source.files)]), _ANY_WINDOW)
+                texts = [prefix, source.suffix, *chain(*source.files)]
+                self._check_count(texts, _ANY_WINDOW if source.may_cut else bound)
                 yield self._from_infill(source, prefix, room if source.may_cut else None)
         else:
             for prompt in source.prompts:
                 if isinstance(prompt, str):
-                    self._check_count(prompt, bound)
+                    self._check_count([prompt], bound)
                     yield self._from_text(prompt, source.add_special_tokens)
                 else:
                     yield Prompt(self.decode(prompt, "prompt"), prompt)
 
-    def _check_count(self, text: str, bound: Bound) -> None:
-        """Tokenizing takes a hundred times the text's memory, so a doubtful one is first counted in slices."""
-        if len(text.encode()) <= min(_USUAL_TOKEN_BYTES * bound.tokens, MAX_PROMPT_TOKENS):
+    def _check_count(self, texts: list[str], bound: Bound) -> None:
+        """Tokenizing takes a hundred times the text's memory, so doubtful text is first counted in slices."""
+        size = sum(len(text) if text.isascii() else len(text.encode()) for text in texts)
+        if size <= min(_USUAL_TOKEN_BYTES * bound.tokens, MAX_PROMPT_TOKENS):
             return
         fewest = 0
-        for start in range(0, len(text), _SLICE_CHARACTERS):
-            fewest += len(self._encode(text[start : start + _SLICE_CHARACTERS], False)) - _TOKENS_OF_A_CUT
-            if fewest > bound.tokens:
-                raise bound.error(fewest)
-
-    def check_length(self, source: Input, window: int, param: str) -> None:
-        """Refuses, without the seconds and gigabytes of tokenizing it, text that no tokenizing could fit."""
-        if isinstance(source, Dialogue):
-            texts = [message.text for message in source.messages if message.role != "assistant"]
-            length = sum(len(text.strip()) for text in texts)  # a template may trim, and drop old reasoning
-        elif isinstance(source, Infill):
-            length = 0 if source.may_cut else max(map(len, source.prefixes)) + len(source.suffix)
-        else:
-            length = max(map(len, source.prompts))
-        if (fewest := length // self._longest_token) > window:
-            raise too_long(window, f"at least {fewest}", param)
+        for text in texts:
+            for start in range(0, len(text), _SLICE_CHARACTERS):
+                fewest += max(len(self._encode(text[start : start + _SLICE_CHARACTERS], False)) - _TOKENS_OF_A_CUT, 0)
+                if fewest > bound.tokens:
+                    raise bound.error(fewest)
 
     def decode(self, token_ids: list[int], param: str) -> str:
         check_token_ids(token_ids, self._vocab_size, param)
@@ -108,12 +98,14 @@ class PromptBuilder:
         if self.template is None:
             message = "This model has no chat template. Use /v1/completions, or set `chat_template` in its config."
             raise GatewayError(message, 400, "no_chat_template", "messages")
+        # Also ahead of rendering, which holds up other threads. A template may trim, and drop old reasoning.
+        self._check_count([each.text.strip() for each in dialogue.messages if each.role != "assistant"], bound)
         (rendered, images), guard = self.template.render(dialogue), self.template.guard
         if isinstance(rendered, list):
             return Prompt(self.decode(rendered, "messages"), rendered)
         is_guarded = guard.is_needed(rendered)
         text = guard.unmask(rendered) if is_guarded else rendered
-        self._check_count(text, bound)
+        self._check_count([text], bound)
         if self._pieces:
             encode_all = guard.encode if is_guarded else self._encode_all
             return Prompt(text, self._pieces.encode(rendered, encode_all, (is_guarded, salt)), images)

@@ -6,7 +6,7 @@ from itertools import accumulate
 from gateway.errors import GatewayError
 
 MAX_DEPTH = 128
-MAX_VALUES = 2_200_000  # room for the longest prompt, as token ids
+MAX_VALUES = 600_000  # twice the token ids that OpenAI takes in one embedding request
 MAX_OBJECTS = 250_000  # strings, names of members, objects and arrays
 
 _SLICE_BYTES = 256 << 10  # other threads run between two slices

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 import orjson
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, ValidationError, model_validator
 
 from gateway.errors import GatewayError, invalid
 from gateway.protocols.shape import check_shape
@@ -15,6 +15,16 @@ DONE = b"data: [DONE]\n\n"
 
 # Legal in JSON, but line breaks to readers that use `str.splitlines`.
 _LINE_BREAKS = [(chr(code).encode(), b"\\u%04x" % code) for code in (0x85, 0x2028, 0x2029)]
+
+
+def _failing_fast(schema: Any) -> Any:
+    """Each list stops at its first bad item: noting a million would hold up every other request."""
+    if isinstance(schema, dict) and schema.get("type") == "list":
+        schema["fail_fast"] = True
+    for part in schema.values() if isinstance(schema, dict) else schema:
+        if isinstance(part, dict | list | tuple):
+            _failing_fast(part)
+    return schema
 
 
 class WireModel(BaseModel):
@@ -28,6 +38,10 @@ class WireModel(BaseModel):
         if isinstance(fields, dict):
             return {name: value for name, value in fields.items() if value is not None}
         return fields
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler, /) -> Any:
+        return _failing_fast(handler(source))
 
     @classmethod
     def read(cls, body: dict[str, Any]) -> Self:

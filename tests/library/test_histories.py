@@ -16,7 +16,7 @@ from gateway.formats.families import ModelFormat, format_of
 from gateway.postprocess.reply import Reply
 from gateway.postprocess.vocabulary import Vocabulary
 from gateway.preprocess.output import OutputPlanner
-from gateway.preprocess.prompts import PromptBuilder
+from gateway.preprocess.prompts import Bound, PromptBuilder
 from gateway.protocols import PROTOCOLS
 from gateway.tokenizer import tokenizer_of
 from tests.support.families import function, marked_tokenizer, new_tokenizer
@@ -204,9 +204,10 @@ def test_the_configs_parsers_win_over_the_familys(smol):
     assert of(tool_parser="pythonic", reasoning_parser="none") == ModelFormat("pythonic")
 
 
-def test_text_far_over_the_window_is_refused_untokenized(smol):
+def test_text_far_over_the_window_is_refused_unrendered(smol):
     builder = PromptBuilder(smol)
     fits, too_long = (PROTOCOLS["chat"].read({"model": "m", "messages": user("-" * n)}).input for n in (800, 10**6))
-    builder.check_length(fits, 100, "messages")
+    assert builder.build(fits, bound=Bound(100, "messages"))
+    builder.template.render = None
     with pytest.raises(GatewayError, match=r"maximum context length is 100 tokens\. The prompt has at least"):
-        builder.check_length(too_long, 100, "messages")
+        builder.build(too_long, bound=Bound(100, "messages"))
