@@ -1,11 +1,14 @@
 """raygate's three stages and their code, joined by streaming handles in place of step frames."""
 
+import asyncio
+
 import orjson
 from ray import serve
 from starlette.responses import StreamingResponse
 
 from deployments.garbage import calm_collector
 from deployments.link.messages import Job
+from deployments.tasks import spawn
 from gateway import Postprocessor, Preprocessor
 from gateway.preprocess.limits import settle_sampling
 
@@ -20,7 +23,11 @@ class Replica:
 
     async def generate(self, token_ids, sampling):
         job = Job(None, 0, 0, [token_ids], "messages", 1, sampling, None, None)
-        async for chunk in self._engine.generate(job, 0, settle_sampling(sampling, len(token_ids), self._engine.facts)):
+        settings, chunks = settle_sampling(sampling, len(token_ids), self._engine.facts), asyncio.Queue()
+        spawn(self._engine.generate(job, 0, settings, chunks.put_nowait)).add_done_callback(
+            lambda _: chunks.put_nowait(None)
+        )
+        while chunk := await chunks.get():
             yield chunk
 
 

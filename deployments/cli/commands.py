@@ -1,11 +1,13 @@
 """One function for each command."""
 
 import os
+import signal
 import socket
 import time
 import urllib.error
 import urllib.request
 from contextlib import suppress
+from multiprocessing import Pool
 from pathlib import Path
 
 import orjson
@@ -80,7 +82,9 @@ def serve(path: Path) -> None:
 def _checked(path: Path) -> ServeFile:
     print(f"Checking {path}")
     file = read_file(path)
-    check_models(file)
+    # In a child, so that `serve` does not hold half a gigabyte of vLLM's modules for as long as it runs.
+    with Pool(1, signal.signal, (signal.SIGINT, signal.SIG_IGN)) as child:
+        child.apply(check_models, (file,))
     if warning := exposure(file.schema.http_options.host, file.live.keys):
         print(f"Warning: {warning}")
     return file

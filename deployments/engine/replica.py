@@ -4,7 +4,6 @@ import asyncio
 import os
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import aclosing
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
@@ -159,10 +158,13 @@ class EngineReplica:
         if not settings["max_tokens"]:  # this replica's window is smaller than the last one's
             link.send(Entry(job.stream, job.attempt, offset, EngineChunk([], choice, "length")))
             return
-        async with aclosing(generate(job, choice, settings)) as chunks:
-            async for chunk in chunks:
-                link.send(Entry(job.stream, job.attempt, offset, chunk))
-                offset += len(chunk.token_ids)
+
+        def deliver(chunk: EngineChunk) -> None:
+            nonlocal offset
+            link.send(Entry(job.stream, job.attempt, offset, chunk))
+            offset += len(chunk.token_ids)
+
+        await generate(job, choice, settings, deliver)
 
     def _blame(self, error: Exception) -> GatewayError:
         if self._engine.is_dead:

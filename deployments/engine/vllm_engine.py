@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import time
 import uuid
-from collections.abc import AsyncGenerator
+from collections.abc import Callable
 from contextlib import aclosing
 from typing import Any
 
@@ -19,6 +19,7 @@ from vllm.sampling_params import RequestOutputKind, SamplingParams
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from deployments.engine.scheduler import MADE_TOKENS, SCHEDULER
+from deployments.engine.shortcut import Shortcut
 from deployments.engine.vllm_metrics import EngineMetrics
 from deployments.link.messages import Job
 from gateway.conversation import Constraint, Image
@@ -49,6 +50,7 @@ class Engine:
     def __init__(self, llm: Any, task: str = "generate") -> None:
         self._llm = llm
         self._task = task
+        self._shortcut = Shortcut(llm.output_processor)
         self._lora_ids = itertools.count(1)
         model, images = llm.model_config, llm.renderer.mm_processor
         self.facts = ModelFacts(
@@ -123,9 +125,15 @@ class Engine:
         return expanded
 
     async def generate(
-        self, job: Job, choice: int, settings: dict[str, Any], lora: Any = None, expanded: dict[str, Any] | None = None
-    ) -> AsyncGenerator[EngineChunk, None]:
-        """One sequence. Closing the generator aborts it."""
+        self,
+        job: Job,
+        choice: int,
+        settings: dict[str, Any],
+        deliver: Callable[[EngineChunk], None],
+        lora: Any = None,
+        expanded: dict[str, Any] | None = None,
+    ) -> None:
+        """One sequence. Cancelling the call aborts it."""
         made = (job.made[choice] if job.made else None) or []
         prompt, constraint, switches = job.prompts[choice // job.n] + made, job.constraint, job.reasoning_switches
         if made and constraint and self._llm.scheduler_config.scheduler_cls != SCHEDULER:
@@ -133,6 +141,7 @@ class Engine:
         given = tokens_input(prompt, cache_salt=job.cache_salt) | (expanded or {}) | {"prompt_token_ids": prompt}
         if constraint and not expanded:
             del given["type"]  # vLLM then checks the request, and so the grammar, in a thread
+        id = uuid.uuid4().hex
         try:
             params = SamplingParams(
                 **settings,
@@ -145,7 +154,7 @@ class Engine:
             outputs = self._llm.generate(
                 given,
                 params,
-                uuid.uuid4().hex,
+                id,
                 lora_request=lora,
                 priority=job.priority,
                 reasoning_ended=switches is None,
@@ -157,12 +166,16 @@ class Engine:
                     chunk = _chunk(output, choice, prompt, params)
                     if is_first and (times := output.metrics):
                         chunk.queued_s = times.scheduled_ts - times.queued_ts
+                    if is_first and params.logprobs is None:
+                        self._shortcut.takers[id] = lambda token_ids: deliver(EngineChunk(token_ids, choice))
                     is_first = False
-                    yield chunk
+                    deliver(chunk)
         except VLLMClientError as error:
             raise _refusal(error, constraint) from None
         except GracefulHTTPError as error:
             raise unavailable(error.message, "overloaded") from None
+        finally:
+            self._shortcut.takers.pop(id, None)
 
 
 def _decoded(image: Image) -> Any:

@@ -16,6 +16,7 @@ from gateway.tokenizer import Tokenizer
 MAX_PROMPT_TOKENS = 1 << 21  # of one request, whatever the model's window
 
 _NO_INFILL = "This model cannot complete code in a gap: its tokenizer has no fill-in-the-middle tokens."
+_WORTH_CACHING = 2000  # characters
 _SLICE_CHARACTERS, _TOKENS_OF_A_CUT, _USUAL_TOKEN_BYTES = 1 << 16, 64, 6
 
 
@@ -106,7 +107,7 @@ class PromptBuilder:
         is_guarded = guard.is_needed(rendered)
         text = guard.unmask(rendered) if is_guarded else rendered
         self._check_count([text], bound)
-        if self._pieces:
+        if self._pieces and len(text) >= _WORTH_CACHING:
             encode_all = guard.encode if is_guarded else self._encode_all
             return Prompt(text, self._pieces.encode(rendered, encode_all, (is_guarded, salt)), images)
         return Prompt(text, guard.encode([rendered])[0] if is_guarded else self._encode(text, False), images)

@@ -34,7 +34,9 @@ def generate(tmp_path_factory):
     async def chunks(prepared, made=(), **settings):
         job = Job(None, 0, 0, [prepared.token_ids], "messages", 1, Sampling(), prepared.constraint, None)
         job.reasoning_switches, job.made = {} if prepared.reasons_first else None, [list(made)]
-        return [chunk async for chunk in engine.generate(job, 0, {"max_tokens": 400, **settings})]
+        await engine.generate(job, 0, {"max_tokens": 400, **settings}, (delivered := []).append)
+        assert not engine._shortcut.takers
+        return delivered
 
     with asyncio.Runner() as runner:
         with patch.dict(os.environ, plan.environment()):

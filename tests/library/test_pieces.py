@@ -10,6 +10,7 @@ from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizer
 from transformers import PreTrainedTokenizerFast
 
 from gateway import Preprocessor
+from gateway.preprocess import prompts
 from gateway.preprocess.pieces import PieceCache
 from tests.support.replies import user
 from tests.support.tokenizers import KINDS, tokenizer_of_kind
@@ -28,6 +29,12 @@ FLAGS = ["lstrip", "rstrip", "single_word", "normalized"]
 flags = st.sets(st.sampled_from(FLAGS), max_size=2)
 others = st.dictionaries(st.sampled_from(["a<", "<t>a", "<t", ">[", " <t>", "b", "  ", "t>["]), flags, max_size=2)
 texts = st.lists(st.lists(st.sampled_from(WORDS), max_size=5).map("".join), min_size=1, max_size=8)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def however_short():
+    with patch.object(prompts, "_WORTH_CACHING", 0):
+        yield
 
 
 def tokenizer_with(style, added, kind=PreTrainedTokenizerFast, dropout=None, **options):

@@ -36,6 +36,7 @@ class ScriptedLLM:
             get_diff_sampling_param=dict,
             encoder_config=None,
         )
+        self.output_processor = SimpleNamespace(process_outputs=None)
         self.renderer = SimpleNamespace(mm_processor=None)
 
     async def get_supported_tasks(self):

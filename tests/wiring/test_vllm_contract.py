@@ -15,13 +15,16 @@ from vllm.outputs import CompletionOutput, RequestOutput
 from vllm.pooling_params import PoolingParams
 from vllm.renderers import BaseRenderer
 from vllm.sampling_params import RequestOutputKind, SamplingParams
+from vllm.v1.engine import EngineCoreOutput, EngineCoreRequest, FinishReason
 from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.engine.output_processor import OutputProcessor
 from vllm.v1.metrics.stats import IterationStats, RequestStateStats
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
 from deployments.engine import vllm_engine
 from deployments.engine.scheduler import MADE_TOKENS, SCHEDULER, resume_grammars
+from deployments.engine.shortcut import Shortcut
 from deployments.engine.vllm_metrics import EngineMetrics
 from gateway import EngineChunk, TokenScore
 from gateway.conversation import Constraint, Image, Sampling
@@ -60,7 +63,7 @@ def test_the_engine_object():
     assert inspect.isasyncgenfunction(AsyncLLM.generate)
     assert inspect.iscoroutinefunction(AsyncLLM.add_lora)
     assert (isinstance(AsyncLLM.errored, property), inspect.iscoroutinefunction(AsyncLLM.shutdown)) == (True, False)
-    assert {"model_config", "scheduler_config"} <= set(AsyncLLM.__init__.__code__.co_names)
+    assert {"model_config", "scheduler_config", "output_processor"} <= set(AsyncLLM.__init__.__code__.co_names)
 
 
 def test_a_request():
@@ -78,6 +81,23 @@ def test_an_output():
     output = RequestOutput("", None, None, None, [delta], True, num_cached_tokens=3)
     expected = EngineChunk([5], 1, "length", 3, [TokenScore(-2.0, [(6, -1.0)])])
     assert vllm_engine._chunk(output, 1, [1], SamplingParams(logprobs=1)) == expected
+
+
+def test_the_shortcut_passes_tokens_and_keeps_vllms_counts():
+    processor, taken, stats = OutputProcessor(None, log_stats=True), [], IterationStats()
+    params = SamplingParams(detokenize=False, output_kind=RequestOutputKind.DELTA)
+    request = EngineCoreRequest("inner", [1], None, params, None, 0.0, None, None, None, external_req_id="ours")
+    processor.add_request(request, None)
+    shortcut = Shortcut(processor)
+
+    def step(token, reason=None):
+        outputs = [EngineCoreOutput("inner", [token], finish_reason=reason), EngineCoreOutput("aborted", [9])]
+        return [each.outputs[0].token_ids for each in processor.process_outputs(outputs, 1.0, stats).request_outputs]
+
+    assert step(5) == [[5]]
+    shortcut.takers["ours"] = taken.append
+    assert (step(6), step(7, FinishReason.LENGTH), taken) == ([], [[7]], [[6]])
+    assert (stats.num_generation_tokens, stats.finished_requests[0].num_generation_tokens) == (3, 3)
 
 
 def test_its_errors():
