@@ -14,6 +14,7 @@ from starlette.types import Receive, Scope, Send
 
 from deployments.ingress.answer import Answer
 from deployments.ingress.service import Service
+from deployments.ingress.threads import compute
 from deployments.ingress.visit import CLIENT_LEFT, Visit
 from deployments.log import logger
 from gateway.config import Limits
@@ -24,6 +25,7 @@ from gateway.routes import protocol_of
 
 _GEMINI_PATH = re.compile(r"/v1beta/|/v1/models/.*:\w+(Contents?|Tokens)$")
 _LARGEST_BODIES_AT_ONCE = 8
+_QUICK_JOIN_BYTES = 1 << 20  # from here on, joining lets other threads run
 _EVENT_STREAM = b"text/event-stream; charset=utf-8"
 _STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 
@@ -78,7 +80,8 @@ async def received(request: Request, service: Service) -> AsyncIterator[bytes]:
                     _check_size(max(size, declared), held[key], limits)
         except TimeoutError:
             raise GatewayError(f"The body did not arrive within {limits.body_s:g} s.", 408, "slow_body") from None
-        body, pieces = b"".join(pieces), []
+        body = await compute(size < _QUICK_JOIN_BYTES, lambda: b"".join(pieces))
+        pieces.clear()
         yield body
     finally:
         held[key] -= size

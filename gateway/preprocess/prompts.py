@@ -1,6 +1,6 @@
 """A conversation's input as token ids."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import NamedTuple
 
@@ -79,7 +79,7 @@ class PromptBuilder:
                 else:
                     yield Prompt(self.decode(prompt, "prompt"), prompt)
 
-    def _check_count(self, texts: list[str], bound: Bound) -> None:
+    def _check_count(self, texts: list[str], bound: Bound, trim: Callable[[str], str] = str) -> None:
         """Tokenizing takes a hundred times the text's memory, so doubtful text is first counted in slices."""
         size = sum(len(text) if text.isascii() else len(text.encode()) for text in texts)
         if size <= min(_USUAL_TOKEN_BYTES * bound.tokens, MAX_PROMPT_TOKENS):
@@ -87,7 +87,8 @@ class PromptBuilder:
         fewest = 0
         for text in texts:
             for start in range(0, len(text), _SLICE_CHARACTERS):
-                fewest += max(len(self._encode(text[start : start + _SLICE_CHARACTERS], False)) - _TOKENS_OF_A_CUT, 0)
+                count = len(self._encode(trim(text[start : start + _SLICE_CHARACTERS]), False))
+                fewest += max(count - _TOKENS_OF_A_CUT, 0)
                 if fewest > bound.tokens:
                     raise bound.error(fewest)
 
@@ -100,7 +101,7 @@ class PromptBuilder:
             message = "This model has no chat template. Use /v1/completions, or set `chat_template` in its config."
             raise GatewayError(message, 400, "no_chat_template", "messages")
         # Also ahead of rendering, which holds up other threads. A template may trim, and drop old reasoning.
-        self._check_count([each.text.strip() for each in dialogue.messages if each.role != "assistant"], bound)
+        self._check_count([each.text for each in dialogue.messages if each.role != "assistant"], bound, str.strip)
         (rendered, images), guard = self.template.render(dialogue), self.template.guard
         if isinstance(rendered, list):
             return Prompt(self.decode(rendered, "messages"), rendered)
