@@ -92,8 +92,7 @@ def run(options, folder):
     with private_home(), ray.init("local", include_dashboard=False, log_to_driver=False, runtime_env=environment):
         logging.getLogger("ray.serve").setLevel(logging.ERROR)
         serve.start(proxy_location="Disabled")
-        for system_prompts in (1, 12):
-            print(f"\n{f'{system_prompts} system prompts':34}{'cached share':16}{'of the ideal':16}busiest / mean")
-            for place, (name, router) in enumerate(({"raygate": router_config} | options.chosen(_ROUTERS)).items()):
-                result = _measure(f"routing-{system_prompts}-{place}", router(), agents(system_prompts))
-                print(f"{name:34}" + "".join(f"{value:<16.3f}" for value in result.values()), flush=True)
+        print(f"\n{'one system prompt for all':34}{'cached share':16}{'of the ideal':16}busiest / mean")
+        for place, (name, router) in enumerate(({"raygate": router_config} | options.chosen(_ROUTERS)).items()):
+            result = _measure(f"routing-{place}", router(), agents(system_prompts=1))
+            print(f"{name:34}" + "".join(f"{value:<16.3f}" for value in result.values()), flush=True)

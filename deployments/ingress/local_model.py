@@ -43,6 +43,7 @@ class LocalModel(ABC):
         self.spec = plan.model
         self._plan = plan
         self._handle = handle
+        self._replicas = replicas
         self.gate = Gate(self.name, plan.settings["max_num_seqs"], replicas)
         try:
             self._load(tokenizer_of(self.spec), grammars)
@@ -152,7 +153,8 @@ class PoolingModel(LocalModel):
 
     async def pool(self, shard: list[PoolingInput], failovers: int, key: str | None) -> list[bytes]:
         if (failovers, key) not in self._mergers:
-            self._mergers[failovers, key] = Merger(partial(self.ask, "pool", failovers=failovers, key=key))
+            send = partial(self.ask, "pool", failovers=failovers, key=key)
+            self._mergers[failovers, key] = Merger(send, lambda: self._replicas.recent()[self.name].ready)
         return await self._mergers[failovers, key].pool(shard)
 
 

@@ -14,13 +14,13 @@ from gateway.pooling.inputs import PoolingInput
 Send = Callable[[list[PoolingInput]], Awaitable[list[bytes]]]
 _Waiter = tuple[PoolingInput, asyncio.Future[bytes]]
 
-_CALLS_AT_ONCE = 2  # that are not full
 _FULL_CALL, _SMALL_TOKENS = 64, 256
 
 
 class Merger:
-    def __init__(self, send: Send) -> None:
+    def __init__(self, send: Send, replicas: Callable[[], int]) -> None:
         self._send = send
+        self._replicas = replicas
         self._waiting: dict[asyncio.Future[bytes], PoolingInput] = {}
         self._calls: dict[asyncio.Task[None], list[_Waiter]] = {}
 
@@ -44,7 +44,9 @@ class Merger:
             return await self._send(shard)  # it may have been another's input that failed
 
     def _dispatch(self) -> None:
-        while self._waiting and (len(self._calls) < _CALLS_AT_ONCE or len(self._waiting) >= _FULL_CALL):
+        # More calls than replicas would only make the engines' batches smaller.
+        at_once = max(self._replicas(), 1)
+        while self._waiting and (len(self._calls) < at_once or len(self._waiting) >= _FULL_CALL):
             waiters = [(self._waiting.pop(each), each) for each in list(islice(self._waiting, _FULL_CALL))]
             self._calls[call := spawn(self._call(waiters), detached=True)] = waiters
             call.add_done_callback(self._ended)

@@ -11,7 +11,7 @@ from ray.serve.context import _get_global_client
 from deployments.placement import Nodes
 from gateway.errors import unavailable
 
-_FRESH_S = 0.5
+_FRESH_S, _RECENT_S = 0.5, 30
 _TIMEOUT_S = 5
 
 
@@ -41,13 +41,21 @@ class ReplicaCounts:
 
     async def read(self) -> dict[str, Replicas]:
         """Callers share a recent reading, so that a flood of health checks does not load the controller."""
-        if self._reading is None or (self._reading.done() and time.monotonic() - self._read_at > _FRESH_S):
-            self._reading = asyncio.get_running_loop().run_in_executor(self._thread, self._ask_controller)
-            self._read_at = time.monotonic()
         try:
-            return await asyncio.wait_for(asyncio.shield(self._reading), _TIMEOUT_S)
+            return await asyncio.wait_for(asyncio.shield(self._reading_within(_FRESH_S)), _TIMEOUT_S)
         except Exception as error:
             raise unavailable("Serve's controller does not answer.", "controller_unavailable") from error
+
+    def recent(self) -> dict[str, Replicas]:
+        """The last reading. If that is old, another begins."""
+        self._reading_within(_RECENT_S)
+        return self.last
+
+    def _reading_within(self, age_s: float) -> asyncio.Future[dict[str, Replicas]]:
+        if self._reading is None or (self._reading.done() and time.monotonic() - self._read_at > age_s):
+            self._reading = asyncio.get_running_loop().run_in_executor(self._thread, self._ask_controller)
+            self._read_at = time.monotonic()
+        return self._reading
 
     def _ask_controller(self) -> dict[str, Replicas]:
         # While Serve builds a changed application it lists no deployments, though their replicas run on.

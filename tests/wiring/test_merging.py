@@ -8,8 +8,8 @@ from gateway import GatewayError
 from gateway.pooling.inputs import PoolingInput
 
 
-@given(st.integers(20, 150), st.sets(st.integers(0, 19)), st.integers(-1, 19))
-def test_each_gets_its_own_result_whoever_leaves_or_fails(count, leaving, bad):
+@given(st.integers(20, 150), st.sets(st.integers(0, 19)), st.integers(-1, 19), st.integers(0, 3))
+def test_each_gets_its_own_result_whoever_leaves_or_fails(count, leaving, bad, replicas):
     async def send(inputs):
         calls.append(numbers := [each.token_ids[0] for each in inputs])
         await asyncio.sleep(0)
@@ -18,7 +18,7 @@ def test_each_gets_its_own_result_whoever_leaves_or_fails(count, leaving, bad):
         return [bytes([number]) for number in numbers]
 
     async def play():
-        merger = Merger(send)
+        merger = Merger(send, lambda: replicas)
         tasks = [asyncio.create_task(merger.pool([PoolingInput([number])])) for number in range(count)]
         await asyncio.sleep(0)
         for number in leaving:
@@ -29,4 +29,4 @@ def test_each_gets_its_own_result_whoever_leaves_or_fails(count, leaving, bad):
     results = [each if isinstance(each, list) else type(each) for each in asyncio.run(play())]
     others = {bad: GatewayError} | dict.fromkeys(leaving, asyncio.CancelledError)
     assert results == [others.get(number, [bytes([number])]) for number in range(count)]
-    assert bad >= 0 or len(calls) <= 6
+    assert bad >= 0 or len(calls) <= max(replicas, 1) + 3
