@@ -125,9 +125,9 @@ def test_a_running_ingress_keeps_its_last_good_config(http, set_user_config):
 
 
 def test_a_job_over_grpcs_message_cap_gets_through(sdk, smol):
-    prompt = [40000] * 1_500_000 + smol.encode(script("arrived"))
-    reply = sdk.completions.create(model="scripted", prompt=[0], extra_body={"prompt": prompt})
-    assert (reply.choices[0].text, reply.usage.prompt_tokens) == ("arrived", len(prompt))
+    words, last = 1_420_000, script("arrived")  # each word's id takes three bytes
+    reply = sdk.completions.create(model="scripted", prompt=" tea" * words + last)
+    assert (reply.choices[0].text, reply.usage.prompt_tokens) == ("arrived", words + len(smol.encode(last)))
 
 
 def test_prompts_are_not_logged(server, http):
