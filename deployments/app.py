@@ -11,7 +11,7 @@ from deployments.ingress.deployment import Ingress
 from deployments.log import logger
 from deployments.placement import CPU_SHARE, Nodes, place, resource_options
 from deployments.router import router_config
-from gateway.config import INGRESS, ModelSpec, read_chat_template, read_models
+from gateway.models import INGRESS, ModelSpec, read_chat_template, read_models
 
 __all__ = ["build"]
 

@@ -9,6 +9,7 @@ import ray
 from ray import serve
 from ray.exceptions import RayTaskError
 
+from gateway.conversation import Json
 from gateway.errors import GatewayError
 from gateway.protocols.openai.results import ChatChunk, ChatCompletion, Completion, CompletionChunk
 
@@ -17,7 +18,6 @@ __all__ = ["AsyncClient", "AsyncStream", "Client", "Stream"]
 Chunk = TypeVar("Chunk")
 Messages = Sequence[Mapping[str, Any]]
 Prompt = str | Sequence[str] | Sequence[int] | Sequence[Sequence[int]]
-Json = dict[str, Any]
 CountedProtocol = Literal["responses", "anthropic", "gemini"]
 
 

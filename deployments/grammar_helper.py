@@ -6,8 +6,8 @@ import sys
 from typing import Any
 
 from deployments.sandbox import serve
-from gateway.config import ModelSpec
 from gateway.conversation import Constraint
+from gateway.models import ModelSpec
 from gateway.tokenizer import tokenizer_of
 
 

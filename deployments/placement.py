@@ -7,8 +7,8 @@ import ray
 
 from deployments.engine.settings import EnginePlan
 from deployments.log import logger
-from gateway.config import ModelSpec
 from gateway.errors import ConfigError
+from gateway.models import ModelSpec
 
 # A token share, so that several models and the user's own deployments fit on a small machine.
 CPU_SHARE = 0.1

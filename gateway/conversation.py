@@ -9,7 +9,12 @@ from msgspec import Struct
 
 from gateway.errors import GatewayError
 
+Json = dict[str, Any]
 Role = Literal["system", "developer", "user", "assistant", "tool"]
+INSTRUCTING_ROLES = ("system", "developer")
+# What follows the last message: the start of an assistant turn, more of that message, or nothing.
+Ending = Literal["new_turn", "continue", "none"]
+ToolMode = Literal["none", "auto", "required"]
 # A model sees every tool as a function. The kind says how a call goes back to the client.
 ToolKind = Literal["function", "free_text", "tool_search"]
 FREE_TEXT_KEY = "input"
@@ -34,6 +39,15 @@ class ToolCall(Struct, frozen=True):
     id: str
     name: str
     arguments: str  # JSON as the model wrote it, so perhaps cut off
+
+    @property
+    def input(self) -> Json:
+        """Empty for cut-off JSON, which templates and upstreams cannot take."""
+        return arguments_object(self.arguments) or {}
+
+    @property
+    def valid_arguments(self) -> str:
+        return self.arguments if self.input else "{}"
 
 
 class Image(Struct, frozen=True):
@@ -92,7 +106,7 @@ class Tool(Struct, frozen=True):
 
 
 class ToolChoice(Struct, frozen=True):
-    mode: Literal["none", "auto", "required"] = "auto"
+    mode: ToolMode = "auto"
     among: list[str] | None = None  # full names; None for all of the tools
     parallel: bool = True
 
@@ -102,8 +116,7 @@ class Dialogue(Struct, frozen=True):
 
     messages: list[Message]
     tools: list[Tool] = []
-    # What follows the last message: the start of an assistant turn, more of that message, or nothing.
-    ending: Literal["new_turn", "continue", "none"] = "new_turn"
+    ending: Ending = "new_turn"
     template_kwargs: dict[str, Any] = {}
     tool_choice: ToolChoice = ToolChoice()
     thinking_budget: int | None = None  # in tokens; only an upstream keeps to it

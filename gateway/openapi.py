@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
+from gateway.conversation import Json
 from gateway.pooling.embeddings import EmbeddingsRequest
 from gateway.pooling.gemini import BatchRequest, EmbedRequest
 from gateway.pooling.rerank import RerankRequest
@@ -19,8 +20,6 @@ from gateway.protocols.openai.chat import ChatRequest
 from gateway.protocols.openai.completions import CompletionRequest
 from gateway.protocols.responses.request import ResponsesRequest
 from gateway.routes import MODEL_ROUTES
-
-Json = dict[str, Any]
 
 _REQUESTS: dict[str, type[BaseModel]] = {
     "chat": ChatRequest,

@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 
 import orjson
 
-from gateway.config import ModelSpec
 from gateway.errors import ConfigError
+from gateway.models import ModelSpec
 
 # One of transformers' tokenizers. Naming the class would cost every process the import.
 Tokenizer: TypeAlias = Any
@@ -42,6 +42,10 @@ def tokenizer_of(model: ModelSpec) -> Tokenizer:
 def encode_all(backend: Any, texts: Iterable[str]) -> list[list[int]]:
     """With a `tokenizers.Tokenizer`, adding no tokens. Unlike its `encode`, this lets other threads run."""
     return [each.ids for each in backend.encode_batch_fast(list(texts), add_special_tokens=False)]
+
+
+def special_ids(tokenizer: Tokenizer) -> set[int]:
+    return {token_id for token_id, token in tokenizer.added_tokens_decoder.items() if token.special}
 
 
 def fingerprint(tokenizer: Tokenizer) -> str:

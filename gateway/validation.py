@@ -1,8 +1,10 @@
 """Pydantic's complaints as one path and one problem, and the base of every part of the config."""
 
-from typing import Any
+from typing import Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, field_validator
+
+from gateway.errors import ConfigError
 
 Path = tuple[int | str, ...]
 
@@ -39,6 +41,19 @@ class Section(BaseModel):
     @classmethod
     def _read_bare_key_as_empty(cls, value: Any, info: Any) -> Any:
         return cls.model_fields[info.field_name].default if value is None else value
+
+    @classmethod
+    def read(cls, raw: Any, where: str) -> Self:
+        try:
+            return cls.model_validate({} if raw is None else raw)
+        except ValidationError as error:
+            path, problem = first_problem(error)
+        match path:
+            case ("models" | "keys" as entries, int(index), *rest):
+                place = by_name(entries.removesuffix("s"), raw[entries][index], (where, *path), tuple(rest))
+            case _:
+                place = dotted((where, *path))
+        raise ConfigError(f"{place}: {problem}")
 
 
 def first_problem(error: ValidationError) -> tuple[Path, str]:

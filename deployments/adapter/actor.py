@@ -17,9 +17,9 @@ from deployments.link.channel import GREETING_TIMEOUT_S, MAX_GREETING_BYTES, Cha
 from deployments.link.messages import FRAME_VERSION, AdapterAddress, Feed, Hello, Open, Order, Step, Welcome
 from deployments.log import logger
 from deployments.tasks import spawn
-from gateway.config import ModelSpec
 from gateway.conversation import ReplyPlan
 from gateway.formats.families import ModelFormat
+from gateway.models import ModelSpec
 from gateway.postprocess.reply import Reply
 from gateway.postprocess.vocabulary import Vocabulary
 from gateway.tokenizer import tokenizer_of

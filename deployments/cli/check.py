@@ -20,9 +20,10 @@ from ray.serve.schema import (
     ServeDeploySchema,
 )
 
-from gateway.config import INGRESS, LiveConfig, ModelSpec, read_chat_template, read_live_config, read_models
+from gateway.config import LiveConfig, read_live_config
 from gateway.errors import ConfigError
 from gateway.formats.families import named_parsers
+from gateway.models import INGRESS, ModelSpec, read_chat_template, read_models
 from gateway.preprocess.renderer import check_template_syntax
 from gateway.validation import by_name, dotted, first_problem
 

@@ -4,15 +4,13 @@ import os
 import signal
 import socket
 import time
-import urllib.error
-import urllib.request
 from contextlib import suppress
 from multiprocessing import Pool
 from pathlib import Path
 
-import orjson
 import psutil
 
+from deployments.cli.announce import announce
 from deployments.cli.check import ServeFile, check_models, read_file
 from deployments.cli.cluster import borrowed_cluster, own_cluster, running_cluster
 from deployments.cli.deploy import check_same_address, deploy
@@ -21,13 +19,6 @@ from deployments.client import Client
 from deployments.placement import Nodes, place
 from gateway.access.exposure import exposure
 from gateway.errors import ConfigError
-
-_FIRST_ANSWER_S = 60
-_FIRST_REQUESTS: dict[str, tuple[str, dict[str, object]]] = {
-    "generate": ("/v1/chat/completions", {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 40}),
-    "embed": ("/v1/embeddings", {"input": "Hello"}),
-    "rerank": ("/v1/rerank", {"query": "A drink", "documents": ["A brick", "Tea"]}),
-}
 
 
 def check(path: Path) -> None:
@@ -74,7 +65,7 @@ def serve(path: Path) -> None:
         print(f"Ray is at {info['gcs_address']}. Logs are in {info['session_dir']}/logs")
         _check_room(file, may_grow=not is_local)
         deploy(file)
-        _announce(file, is_local)
+        announce(file, is_local)
         _wait_while_cluster_lives()
     print("Stopped.")
 
@@ -108,33 +99,6 @@ def _check_room(file: ServeFile, may_grow: bool) -> None:
             raise ConfigError(f"model '{plan.model.name}': device: {shortfall}")
         if shortfall:
             print(f"Model '{plan.model.name}' waits for nodes: {shortfall}")
-
-
-def _announce(file: ServeFile, is_local: bool) -> None:
-    http = file.schema.http_options
-    host = "127.0.0.1" if http.host in ("0.0.0.0", "::") else f"[{http.host}]" if ":" in http.host else http.host
-    url = f"http://{host}:{http.port}{(file.app.route_prefix or '').rstrip('/')}"
-    if is_local and not _first_health_report(url)["fast_path"]:
-        print("This is the slow path. For the fast one, copy `controller_options` from serve.yaml.")
-    print(f"\nraygate is ready at {url} (Ctrl-C stops it)")
-    if file.served_names:
-        path, fields = _FIRST_REQUESTS[file.models[0].task if file.models else "generate"]
-        key = "" if file.live.keys is None else ' -H "Authorization: Bearer $RAYGATE_KEY"'
-        print(f"\n  curl {url}{path}{key} -d '{orjson.dumps({'model': file.served_names[0]} | fields).decode()}'\n")
-
-
-def _first_health_report(url: str) -> dict[str, object]:
-    """The proxy learns of the ingress a moment after Serve calls it running."""
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    deadline = time.monotonic() + _FIRST_ANSWER_S
-    while True:
-        try:
-            with opener.open(f"{url}/health", timeout=10) as response:
-                return dict(orjson.loads(response.read()))
-        except OSError as error:
-            if time.monotonic() > deadline:
-                raise ConfigError(f"{url}/health does not answer: {error}") from None
-        time.sleep(0.2)
 
 
 def _wait_while_cluster_lives() -> None:

@@ -6,8 +6,8 @@ from pathlib import Path
 from huggingface_hub import model_info, snapshot_download
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 
-from gateway.config import ModelSpec
 from gateway.errors import ConfigError
+from gateway.models import ModelSpec
 
 _NEEDED = ["*.json", "*.safetensors", "*.txt", "*.model", "*.model.v*", "*.jinja", "*.py"]
 _COPIES = ["[!0-9]*/*", "consolidated*"]  # the same weights in other formats, but not an embedder's 1_Pooling

@@ -21,11 +21,11 @@ from deployments.garbage import calm_collector
 from deployments.link.messages import Entry, Fault, Job
 from deployments.log import logger
 from deployments.tasks import spawn
-from gateway.config import ModelSpec
 from gateway.conversation import Image, Prompt
 from gateway.errors import ConfigError, GatewayError, internal, unavailable
 from gateway.events import EngineChunk
 from gateway.formats.families import format_of
+from gateway.models import ModelSpec
 from gateway.pooling.inputs import PoolingInput
 from gateway.preprocess.limits import ModelFacts, check_fit, check_image_count, resumed, settle_sampling
 from gateway.routing.affinity import Bulletin

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import psutil
 
 from deployments.engine.scheduler import SCHEDULER
-from gateway.config import ModelSpec
+from gateway.models import ModelSpec
 
 _DEFAULTS = {"max_num_seqs": 256, "scheduling_policy": "priority"}
 _GENERATION_DEFAULTS = {

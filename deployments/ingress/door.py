@@ -35,10 +35,8 @@ class Door:
         connection, reception = HTTPConnection(scope), self._service.reception
         headers, offered = connection.headers, _offered_keys(connection)
         key = reception.keyring.find(offered)
-        if scope["path"].removeprefix(scope.get("root_path", "")) == "/health" and scope.get("method") in (
-            "GET",
-            "HEAD",
-        ):
+        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        if path == "/health" and scope.get("method") in ("GET", "HEAD"):
             await self._health(key, connection, receive, send)
             return
         id = (headers.get("x-request-id") or uuid.uuid4().hex)[:_MAX_ID_CHARACTERS]  # Serve puts it in the reply

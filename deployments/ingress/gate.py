@@ -13,8 +13,8 @@ from contextlib import asynccontextmanager, suppress
 
 from deployments.ingress.replicas import ReplicaCounts
 from deployments.tasks import spawn
-from gateway.config import INGRESS
 from gateway.errors import GatewayError, unavailable
+from gateway.models import INGRESS
 
 _FILLED_SHARE = 0.75  # of Serve's places
 # A key that holds every place goes behind the requests that come in this much time. So none waits for ever.

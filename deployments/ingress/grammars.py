@@ -13,9 +13,10 @@ from typing import Any, TypeVar
 from cachetools import TTLCache
 
 from deployments.sandbox import MEMORY_BYTES, OverLimit, Sandbox
-from gateway.config import Limits, ModelSpec
+from gateway.config import Limits
 from gateway.conversation import Constraint
 from gateway.errors import GatewayError
+from gateway.models import ModelSpec
 
 Result = TypeVar("Result")
 

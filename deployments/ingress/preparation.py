@@ -24,7 +24,7 @@ from deployments.ingress.threads import compute
 from deployments.ingress.upstream import Upstream
 from deployments.ingress.visit import Visit
 from gateway.config import LiveConfig
-from gateway.conversation import Conversation, Infill, Opened, Prompt, ReplyPlan, plan_reply
+from gateway.conversation import Conversation, Infill, Json, Opened, Prompt, ReplyPlan, plan_reply
 from gateway.errors import GatewayError
 from gateway.pooling.routes import POOLING_ROUTES
 from gateway.preprocess.limits import check_fit, check_image_count
@@ -33,7 +33,7 @@ from gateway.protocols import PROTOCOLS
 from gateway.relay.outgoing import Incoming
 from gateway.routes import TASKS, protocol_of, wrong_route
 from gateway.routing.trail import trail_of
-from gateway.sse.payloads import Json, load
+from gateway.sse.payloads import load
 
 _OTHER_MODELS = ("models", "fallbacks")  # by these, OpenRouter and LiteLLM let a request pick them
 
@@ -179,11 +179,7 @@ class Preparation:
         conversation = structs.replace(conversation, cache_salt=self.visit.key.salted(conversation.cache_salt))
         model.output.check_tools(conversation)
         if isinstance(conversation.input, Infill) and (infill := model.prompts.infill):
-            ends = [
-                *(conversation.sampling.stop_token_ids or ()),
-                *infill.end_ids * (not conversation.sampling.ignore_eos),
-            ]
-            return structs.replace(conversation, sampling=structs.replace(conversation.sampling, stop_token_ids=ends))
+            return structs.replace(conversation, sampling=infill.with_end_tokens(conversation.sampling))
         return conversation
 
     def _bare_plan(self, opened: Opened | None) -> ReplyPlan:

@@ -21,6 +21,7 @@ from deployments.ingress.visit import Visit
 from deployments.log import logger
 from gateway.access.keys import Key
 from gateway.config import LiveConfig, read_live_config
+from gateway.conversation import Json
 from gateway.errors import ConfigError
 from gateway.protocols import catalog, tokens
 from gateway.protocols.fields import ModelName
@@ -28,7 +29,6 @@ from gateway.protocols.wire import WireModel, parse_body
 from gateway.relay.form import Form, is_form
 from gateway.relay.outgoing import Incoming
 
-Json = dict[str, Any]
 Headers = Mapping[str, str]
 
 

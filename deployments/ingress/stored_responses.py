@@ -3,7 +3,6 @@
 import asyncio
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 from deployments.ingress.inbox import BeforeEnd, Ending
 from deployments.ingress.replicas import ReplicaCounts
@@ -11,11 +10,11 @@ from deployments.log import logger
 from deployments.store.store import Store
 from deployments.tasks import spawn
 from gateway.access.keys import Key
-from gateway.config import INGRESS, StoreConfig
+from gateway.config import StoreConfig
+from gateway.conversation import Json
 from gateway.errors import GatewayError, unsupported
+from gateway.models import INGRESS
 from gateway.protocols.responses.stored import Closing, Page, Record, StoreFields, record_of
-
-Json = dict[str, Any]
 
 _UPKEEP_PERIOD_S = 60
 _SPLIT_STORE = (

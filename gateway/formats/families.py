@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from jinja2 import TemplateError
 
-from gateway.config import ModelSpec
+from gateway.models import ModelSpec
 from gateway.preprocess.renderer import Renderer
 from gateway.tokenizer import Tokenizer
 

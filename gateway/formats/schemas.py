@@ -50,9 +50,8 @@ def _target(reference: Any, root: dict[str, Any]) -> Any:
 def _types(schema: dict[str, Any]) -> list[str]:
     if stated := [each for each in _listed(schema.get("type")) if isinstance(each, str)]:
         return stated
-    return [_TYPE_OF_VALUE.get(type(value), "null") for value in _values(schema)] + ["object"] * (
-        "properties" in schema
-    )
+    of_values = [_TYPE_OF_VALUE.get(type(value), "null") for value in _values(schema)]
+    return [*of_values, "object"] if "properties" in schema else of_values
 
 
 def _values(schema: dict[str, Any]) -> list[Any]:

@@ -5,8 +5,9 @@ from typing import Any
 from mistral_common.exceptions import MistralCommonException
 from vllm.tokenizers import TokenizerRegistry
 
-from gateway.config import ModelSpec
-from gateway.preprocess.renderer import Ending, Json, Refused, Renderer
+from gateway.conversation import Ending, Json
+from gateway.models import ModelSpec
+from gateway.preprocess.renderer import Refused, Renderer
 
 
 def load_renderer(mode: str, model: ModelSpec) -> Renderer:

@@ -8,7 +8,7 @@ from gateway.errors import GatewayError, invalid
 from gateway.pooling.batch import Batch, Item, Truncation
 from gateway.preprocess.limits import ModelFacts, check_token_ids
 from gateway.preprocess.markers import blind_copy
-from gateway.tokenizer import Tokenizer, encode_all
+from gateway.tokenizer import Tokenizer, encode_all, special_ids
 
 MAX_ITEM_CHARACTERS = 1 << 20
 # Small enough to spread a batch over replicas, and for a shard's vectors to fit in one of Serve's messages.
@@ -25,8 +25,7 @@ class InputBuilder:
     """In a pair, a separator that the caller types stays text. A lone text is the caller's own to lay out."""
 
     def __init__(self, tokenizer: Tokenizer, takes_pairs: bool) -> None:
-        special = [token_id for token_id, token in tokenizer.added_tokens_decoder.items() if token.special]
-        self._tokenizer = blind_copy(tokenizer.backend_tokenizer, special if takes_pairs else ())
+        self._tokenizer = blind_copy(tokenizer.backend_tokenizer, special_ids(tokenizer) if takes_pairs else ())
         probe = self._tokenizer.encode("a", "b" if takes_pairs else None)
         # What the tokenizer puts ahead of the texts, between them and behind them.
         self._frame: list[list[int]] = [[], [], []]

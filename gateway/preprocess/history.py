@@ -10,9 +10,7 @@ from itertools import groupby
 
 from msgspec.structs import replace
 
-from gateway.conversation import Image, Message, Piece, ToolCall
-
-_INSTRUCTIONS = ("system", "developer")
+from gateway.conversation import INSTRUCTING_ROLES, Image, Message, Piece, ToolCall
 
 
 @dataclass(frozen=True)
@@ -70,8 +68,8 @@ def reshape(messages: list[Message], can: Abilities) -> list[Message]:
     if not can.result_images:
         messages = with_images_behind_results(messages)
     for message in _one_call_a_turn(messages) if not can.parallel_calls else messages:
-        is_opening = not shaped or shaped[-1].role in _INSTRUCTIONS
-        if message.role in _INSTRUCTIONS and not (can.system and (is_opening or can.late_system)):
+        is_opening = not shaped or shaped[-1].role in INSTRUCTING_ROLES
+        if message.role in INSTRUCTING_ROLES and not (can.system and (is_opening or can.late_system)):
             message = replace(message, role="user")
         if not can.any_call_id:
             message = _with_short_ids(message)
@@ -104,7 +102,7 @@ def with_images_behind_results(messages: list[Message]) -> list[Message]:
 
 
 def _must_join(last: Message, message: Message, can: Abilities) -> bool:
-    if last.role in _INSTRUCTIONS and message.role in _INSTRUCTIONS:
+    if last.role in INSTRUCTING_ROLES and message.role in INSTRUCTING_ROLES:
         return not can.two_systems
     if last.role == "tool":
         return message.role == "user" and not can.user_after_tool

@@ -2,9 +2,11 @@
 
 from typing import NamedTuple
 
-from gateway.conversation import Infill
+from msgspec.structs import replace
+
+from gateway.conversation import Infill, Sampling
 from gateway.preprocess.markers import blind_copy
-from gateway.tokenizer import Tokenizer, encode_all
+from gateway.tokenizer import Tokenizer, encode_all, special_ids
 
 
 class _TokenSet(NamedTuple):
@@ -36,8 +38,7 @@ class InfillFormat:
             [added[token]] if token else [] for token in tokens
         )
         self.end_ids = [added[token] for token in (*tokens, *_ENDS) if token in added]
-        special = {token_id for token_id, token in tokenizer.added_tokens_decoder.items() if token.special}
-        self._plain = blind_copy(tokenizer.backend_tokenizer, special.union(self.end_ids))
+        self._plain = blind_copy(tokenizer.backend_tokenizer, special_ids(tokenizer).union(self.end_ids))
 
     @classmethod
     def of(cls, tokenizer: Tokenizer, start: list[int]) -> "InfillFormat | None":
@@ -62,6 +63,11 @@ class InfillFormat:
             before = before[max(len(before) + len(after) - room, 0) :]
         context = [token for part in (opening, *files, own_name) for token in part] if files else []
         return [*self._start, *context, *self._prefix, *before, *self._suffix, *after, *self._middle], is_cut
+
+    def with_end_tokens(self, sampling: Sampling) -> Sampling:
+        if sampling.ignore_eos:
+            return sampling
+        return replace(sampling, stop_token_ids=[*(sampling.stop_token_ids or ()), *self.end_ids])
 
     def _other_file(self, name: str, text: str) -> list[int]:
         heading = self._file + self._encode(f"{name}\n") if self._file else self._encode("\n\n--- snippet ---\n\n")

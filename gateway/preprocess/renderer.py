@@ -2,15 +2,12 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from typing import Any, Literal
 
 from jinja2 import TemplateError, TemplateSyntaxError
 
+from gateway.conversation import Ending, Json
 from gateway.errors import ConfigError
 from gateway.tokenizer import Tokenizer
-
-Json = dict[str, Any]
-Ending = Literal["new_turn", "continue", "none"]
 
 
 class Refused(Exception):

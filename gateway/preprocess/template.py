@@ -4,12 +4,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from gateway.conversation import Dialogue, Image, Message, Tool, ToolCall, arguments_object
+from gateway.conversation import Dialogue, Ending, Image, Json, Message, Tool, ToolCall
 from gateway.errors import GatewayError, invalid
 from gateway.preprocess.history import find_abilities, reshape
 from gateway.preprocess.limits import text_only
 from gateway.preprocess.markers import MarkerGuard
-from gateway.preprocess.renderer import Ending, Json, Refused, Renderer
+from gateway.preprocess.renderer import Refused, Renderer
 from gateway.tokenizer import Tokenizer
 
 _PROBE = "probetext"
@@ -103,6 +103,4 @@ def _tool(tool: Tool) -> dict[str, Any]:
 
 
 def _call(call: ToolCall) -> dict[str, Any]:
-    # Templates iterate over the arguments, so cut-off JSON must still become an object.
-    function = {"name": call.name, "arguments": arguments_object(call.arguments) or {}}
-    return {"id": call.id, "type": "function", "function": function}
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.input}}

@@ -3,9 +3,9 @@
 from datetime import UTC, datetime
 from typing import Any, Literal
 
+from gateway.conversation import Json
 from gateway.preprocess.limits import ModelFacts
 
-Json = dict[str, Any]
 Style = Literal["openai", "anthropic", "gemini"]
 _GEMINI_METHODS = {
     "generate": ["generateContent", "streamGenerateContent", "countTokens"],

@@ -1,10 +1,10 @@
 """The rules for tools that every protocol's reader follows."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import BeforeValidator
 
-from gateway.conversation import FREE_TEXT_KEY, Tool, ToolChoice
+from gateway.conversation import FREE_TEXT_KEY, Tool, ToolChoice, ToolMode
 from gateway.errors import invalid
 from gateway.protocols.shape import check_shape
 from gateway.protocols.wire import WireModel, to_json
@@ -42,7 +42,7 @@ def free_text_arguments(text: str) -> str:
 
 def choose_tools(
     tools: list[Tool],
-    mode: Literal["none", "auto", "required"],
+    mode: ToolMode,
     among: list[str] | None = None,
     parallel: bool = True,
     param: str = "tool_choice",

@@ -28,9 +28,8 @@ class UpstreamConfig(Section):
         Literal["openai-chat", "openai-responses", "anthropic", "gemini"], BeforeValidator(_protocol_name)
     ]
     base_url: str = Field(repr=False)
-    model: Annotated[str, AfterValidator(str.strip)] | None = Field(
-        None, min_length=1
-    )  # by default, the upstream's name
+    # By default, the upstream's name.
+    model: Annotated[str, AfterValidator(str.strip)] | None = Field(None, min_length=1)
     api_key_env: str | None = Field(None, repr=False)
     timeouts: Timeouts = Timeouts()
     rest_s: float = Field(15, ge=0, le=86400)

@@ -7,8 +7,9 @@ from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from typing import Any
 
+from gateway.conversation import Json
 from gateway.errors import GatewayError
-from gateway.sse.payloads import Json, Payload, count_at, dump, load, object_at, objects_at, text_at
+from gateway.sse.payloads import Payload, count_at, dump, encodable, load, object_at, objects_at, text_at
 
 _MAX_DELAY_S = 7 * 86400
 # An error inside a stream has no status, but its type or code implies one.
@@ -56,7 +57,7 @@ def error_in(value: Any, status: int | None = None) -> GatewayError:
     if status is None:
         number = count_at(body, "code") or 0
         status = number if 400 <= number < 600 else _STATUSES.get(code) or _STATUSES.get(kind, 502)
-    message = _as_text(message) or f"The upstream failed with status {status}."
+    message = encodable(message) or f"The upstream failed with status {status}."
     if any(detail.get("reason") == "API_KEY_INVALID" for detail in objects_at(body, "details")):
         code = "invalid_api_key"  # Gemini's, which comes as a 400
     if status == 404 and code != "model_not_found" and not _STORED_THING.search(message):
@@ -67,7 +68,7 @@ def error_in(value: Any, status: int | None = None) -> GatewayError:
         code = "context_length_exceeded"
         message = message if _KNOWN_OVERFLOW.search(message) else f"prompt is too long: {message}"
     code = code or ("overloaded" if kind == "overloaded_error" else "upstream_error")
-    return GatewayError(message, status, _as_text(code), _as_text(text_at(body, "param")) or None, _delay_in(body))
+    return GatewayError(message, status, encodable(code), encodable(text_at(body, "param")) or None, _delay_in(body))
 
 
 def http_error(status: int, headers: Mapping[str, str], body: bytes, now: float) -> GatewayError:
@@ -94,10 +95,6 @@ def _message_in(value: Any, body: Json) -> str:
 
 def _is_overflow(message: str) -> bool:
     return bool(_KNOWN_OVERFLOW.search(message) or _OVERFLOW.search(message))
-
-
-def _as_text(text: str) -> str:
-    return text.encode(errors="replace").decode()
 
 
 def _whole_seconds(delay: float) -> int:

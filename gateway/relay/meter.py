@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from gateway.conversation import Json
 from gateway.events import Usage
-from gateway.sse.payloads import Json, count_at, object_at
+from gateway.sse.payloads import count_at, object_at
 
 
 class Meter:

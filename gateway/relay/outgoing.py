@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from pydantic import Field
 from yarl import URL
 
-from gateway.conversation import Conversation, Delivery, Dialogue, ReplyPlan
+from gateway.conversation import Conversation, Delivery, Dialogue, Json, ReplyPlan
 from gateway.errors import GatewayError, invalid, unsupported
 from gateway.protocols import PROTOCOLS
 from gateway.protocols.openai.options import MAX_CHOICES
@@ -19,7 +19,7 @@ from gateway.relay.form import Form
 from gateway.relay.plan import RelayPlan
 from gateway.relay.requests import anthropic, chat, gemini, responses, same
 from gateway.relay.requests.base import Target
-from gateway.sse.payloads import Json, object_at
+from gateway.sse.payloads import object_at
 
 # What an `openai-*` upstream serves, under its base URL.
 _OPENAI_PATHS = {

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from gateway.conversation import Conversation, Dialogue
+from gateway.conversation import INSTRUCTING_ROLES, Conversation, Dialogue
 
 _RAW_BLOCK_TOKENS = 64
 _WORTHY_PREAMBLE_BYTES = 1000
@@ -28,7 +28,7 @@ def trail_of(conversation: Conversation, prompt: list[int], lora: str | None = N
     preamble, turns = so_far.digest() if lora else None, []
     if isinstance(dialogue := conversation.input, Dialogue):
         messages = dialogue.messages
-        start = next((i for i, each in enumerate(messages) if each.role not in ("system", "developer")), len(messages))
+        start = next((i for i, each in enumerate(messages) if each.role not in INSTRUCTING_ROLES), len(messages))
         so_far.update(shared := msgspec.json.encode([dialogue.tools, messages[:start]]))
         preamble = so_far.digest() if len(shared) >= _WORTHY_PREAMBLE_BYTES else preamble
         for place, message in enumerate(messages[start:]):

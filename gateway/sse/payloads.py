@@ -9,10 +9,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from gateway.conversation import Json
 from gateway.errors import GatewayError
 from gateway.sse.framing import Frame, frames_of
-
-Json = dict[str, Any]
 
 _decode = json.JSONDecoder().decode
 _encode = json.JSONEncoder(separators=(",", ":")).encode
@@ -86,3 +85,8 @@ def is_whole_object(pieces: list[str]) -> bool:
         return isinstance(_decode("".join(pieces)), dict)
     except (ValueError, RecursionError):
         return False
+
+
+def encodable(text: str) -> str:
+    """JSON can hold half of a surrogate pair, and UTF-8 cannot."""
+    return text.encode(errors="replace").decode()

@@ -10,8 +10,8 @@ from deployments.engine.arguments import engine_args
 from deployments.engine.settings import EnginePlan
 from deployments.engine.vllm_engine import Engine, start_llm
 from deployments.link.messages import Job
-from gateway.config import ModelSpec
 from gateway.conversation import Sampling
+from gateway.models import ModelSpec
 from tests.support.families import marked_tokenizer
 from tests.support.tiny_model import write_tiny_model
 

@@ -8,7 +8,7 @@ from ray import serve
 
 from deployments.app import _engine
 from deployments.placement import Nodes, place
-from gateway.config import ModelSpec
+from gateway.models import ModelSpec
 from tests.support.replicas import running
 from tests.support.scripted import script
 

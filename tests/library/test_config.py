@@ -1,8 +1,9 @@
 import pytest
 
 from gateway import GatewayError
-from gateway.config import read_live_config, read_models
+from gateway.config import read_live_config
 from gateway.errors import ConfigError
+from gateway.models import read_models
 from gateway.names import ModelNames
 
 CLOUD = {"protocol": "openai-chat", "base_url": "http://h/v1"}

@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway import EngineChunk, GatewayError, Preprocessor
-from gateway.config import ModelSpec, read_chat_template
 from gateway.conversation import plan_reply
 from gateway.formats.families import ModelFormat, format_of
+from gateway.models import ModelSpec, read_chat_template
 from gateway.postprocess.reply import Reply
 from gateway.postprocess.vocabulary import Vocabulary
 from gateway.preprocess.output import OutputPlanner

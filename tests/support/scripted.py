@@ -11,7 +11,7 @@ from types import SimpleNamespace
 from deployments.app import _assemble
 from deployments.engine.replica import EngineReplica
 from deployments.engine.scheduler import MADE_TOKENS
-from gateway.config import read_models
+from gateway.models import read_models
 from gateway.tokenizer import tokenizer_of
 
 _START = "SCRIPT:"

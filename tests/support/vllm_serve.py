@@ -8,7 +8,7 @@ from pathlib import Path
 import orjson
 
 from deployments.engine.settings import EnginePlan
-from gateway.config import ModelSpec
+from gateway.models import ModelSpec
 from tests.support.server import Process, answers, free_port
 
 

@@ -2,8 +2,8 @@ import pytest
 
 from deployments.engine.arguments import engine_args
 from deployments.engine.settings import EnginePlan
-from gateway.config import ModelSpec
 from gateway.errors import ConfigError
+from gateway.models import ModelSpec
 from tests.support.tiny_model import SMOL
 
 

@@ -3,8 +3,8 @@
 import pytest
 
 from deployments.placement import Nodes, place
-from gateway.config import ModelSpec
 from gateway.errors import ConfigError
+from gateway.models import ModelSpec
 
 NODES = Nodes([{"CPU": 4}, {"GPU": 4, "accelerator_type:H100": 1}, {"GPU": 8, "accelerator_type:L4": 1}])
 

@@ -1,14 +1,10 @@
 """Anthropic's replies, streamed and not, and its errors."""
 
-from typing import Any
-
-from gateway.conversation import ReplyPlan
+from gateway.conversation import Json, ReplyPlan
 from gateway.errors import GatewayError
 from gateway.events import Arguments, Reasoning, Start, Text, Usage
 from gateway.protocols.parts import Part, PartWriter, WholeChoice
 from gateway.protocols.wire import typed_sse
-
-Json = dict[str, Any]
 
 _ERROR_TYPES = {
     401: "authentication_error",

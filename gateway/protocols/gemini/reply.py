@@ -1,16 +1,14 @@
 """Gemini's replies, streamed and not, and its errors."""
 
-from typing import Any, assert_never
+from typing import assert_never
 
-from gateway.conversation import ReplyPlan
+from gateway.conversation import Json, ReplyPlan
 from gateway.errors import GatewayError
 from gateway.events import Arguments, CallStart, End, Event, Failure, Finish, Logprob, Reasoning, Start, Text, Usage
 from gateway.protocols.gemini.signatures import sign
 from gateway.protocols.parts import Part, WholeChoice
 from gateway.protocols.wire import json_line, sse
 from gateway.protocols.writer import Writer
-
-Json = dict[str, Any]
 
 _STATUSES = {
     401: "UNAUTHENTICATED",

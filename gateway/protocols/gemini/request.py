@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 import orjson
 from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field
 
-from gateway.conversation import Constraint, Conversation, Delivery, Dialogue, Message, Tool, ToolChoice
+from gateway.conversation import Constraint, Conversation, Delivery, Dialogue, Message, Tool, ToolChoice, ToolMode
 from gateway.errors import invalid, unsupported
 from gateway.protocols.fields import (
     ANY_OBJECT,
@@ -48,9 +48,7 @@ class CallingConfig(GeminiModel):
     allowed_function_names: list[str] = []
 
     def neutral(self, tools: list[Tool]) -> ToolChoice:
-        mode: Literal["none", "auto", "required"] = (
-            "none" if self.mode == "NONE" else "required" if self.mode == "ANY" else "auto"
-        )
+        mode: ToolMode = "none" if self.mode == "NONE" else "required" if self.mode == "ANY" else "auto"
         return choose_tools(tools, mode, self.allowed_function_names or None, param="toolConfig")
 
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field
 
-from gateway.conversation import Dialogue, Message, Piece, Role, Tool, ToolCall, ToolChoice
+from gateway.conversation import Dialogue, Ending, Message, Piece, Role, Tool, ToolCall, ToolChoice
 from gateway.errors import invalid
 from gateway.protocols.fields import Effort, as_parts, template_variables, unread_kind
 from gateway.protocols.images import image_at, only_texts
@@ -160,7 +160,7 @@ class DialogueFields(WireModel):
             case mode:
                 return choose_tools(tools, mode, parallel=self.parallel_tool_calls)
 
-    def _ending(self) -> Literal["new_turn", "continue", "none"]:
+    def _ending(self) -> Ending:
         if not self.continue_final_message:
             return "none" if self.add_generation_prompt is False else "new_turn"
         if self.add_generation_prompt:

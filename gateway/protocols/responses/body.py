@@ -1,16 +1,12 @@
 """A response and its output items."""
 
-from typing import Any
-
 import orjson
 
-from gateway.conversation import ReplyPlan
+from gateway.conversation import Json, ReplyPlan
 from gateway.errors import GatewayError
 from gateway.events import Logprob, Usage
 from gateway.protocols.openai.logprobs import token_scores
 from gateway.protocols.parts import Part, WholeChoice
-
-Json = dict[str, Any]
 
 _REQUIRED: Json = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True}
 _ID_PREFIXES = {"text": "msg", "reasoning": "rs", "function": "fc", "free_text": "ctc", "tool_search": "tsc"}

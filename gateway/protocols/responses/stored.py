@@ -9,9 +9,9 @@ import orjson
 from msgspec import Struct
 from pydantic import Field
 
+from gateway.conversation import Json
 from gateway.errors import GatewayError, invalid
 from gateway.protocols.fields import as_parts
-from gateway.protocols.responses.body import Json
 from gateway.protocols.responses.items import as_items, type_of
 from gateway.protocols.responses.stream import failure_events
 from gateway.protocols.wire import WireModel, json_line

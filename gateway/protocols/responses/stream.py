@@ -5,14 +5,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from gateway.conversation import Opened, ReplyPlan
+from gateway.conversation import Json, Opened, ReplyPlan
 from gateway.errors import GatewayError
 from gateway.events import Arguments, Failure, Reasoning, Start, Text, Usage
 from gateway.protocols.openai.errors import error_body
 from gateway.protocols.openai.logprobs import token_scores
 from gateway.protocols.parts import Part, PartWriter
 from gateway.protocols.responses.body import (
-    Json,
     as_failed,
     content_body,
     item_body,

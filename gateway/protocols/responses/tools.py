@@ -1,11 +1,11 @@
 """A Responses request's tools."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import BeforeValidator
 
-from gateway.conversation import Tool, ToolChoice, qualified
+from gateway.conversation import Tool, ToolChoice, ToolMode, qualified
 from gateway.errors import invalid
 from gateway.protocols.tools import FreeTextFormat, choose_tools, free_text_tool
 from gateway.protocols.wire import WireModel
@@ -49,7 +49,7 @@ def _as_object(choice: Any) -> Any:
 
 
 class ChoiceObject(WireTool):
-    mode: Literal["none", "auto", "required"] = "auto"
+    mode: ToolMode = "auto"
 
     def neutral(self, tools: list[Tool], parallel: bool) -> ToolChoice:
         if self.type == "mode":

@@ -1,10 +1,11 @@
 """Anthropic's events."""
 
+from gateway.conversation import Json
 from gateway.events import FinishReason, Usage
 from gateway.protocols.seals import seal
 from gateway.relay.ordering import OrderedReply
 from gateway.relay.readers.base import Reader
-from gateway.sse.payloads import Json, count_at, dump, object_at, text_at
+from gateway.sse.payloads import count_at, dump, encodable, object_at, text_at
 
 _REASONS: dict[str, FinishReason] = {
     "max_tokens": "length",
@@ -43,7 +44,7 @@ class AnthropicReader(Reader):
                 if reason := text_at(object_at(event, "delta"), "stop_reason"):
                     self._choice.reason = _REASONS.get(reason, "stop")
                     stop = text_at(object_at(event, "delta"), "stop_sequence")
-                    self._choice.stop_string = stop.encode(errors="replace").decode() or None
+                    self._choice.stop_string = encodable(stop) or None
             case "message_stop":
                 self._choice.reason = self._choice.reason or "stop"
 

@@ -2,9 +2,9 @@
 
 from abc import ABC, abstractmethod
 
+from gateway.conversation import Json
 from gateway.errors import GatewayError
 from gateway.relay.ordering import OrderedReply
-from gateway.sse.payloads import Json
 
 BAD_FINISH = "upstream_bad_finish"  # one reply went wrong, which says nothing of the upstream's health
 

@@ -1,8 +1,9 @@
 """Chat's chunks."""
 
+from gateway.conversation import Json
 from gateway.events import FinishReason, Usage
 from gateway.relay.readers.base import Reader, ended_badly
-from gateway.sse.payloads import Json, count_at, object_at, objects_at, text_at
+from gateway.sse.payloads import count_at, encodable, object_at, objects_at, text_at
 
 _REASONS: dict[str, FinishReason] = {
     "length": "length",
@@ -44,4 +45,4 @@ class ChatReader(Reader):
 def _stop_string(choice: Json) -> str | None:
     """Only vLLM and SGLang say which one matched."""
     text = text_at(choice, "stop_reason") or text_at(choice, "matched_stop")
-    return text.encode(errors="replace").decode() or None
+    return encodable(text) or None

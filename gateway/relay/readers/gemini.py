@@ -1,10 +1,11 @@
 """Gemini's chunks."""
 
+from gateway.conversation import Json
 from gateway.events import FinishReason, Usage
 from gateway.protocols.seals import seal
 from gateway.relay.ordering import OrderedChoice
 from gateway.relay.readers.base import Reader, ended_badly
-from gateway.sse.payloads import Json, count_at, dump, object_at, objects_at, text_at
+from gateway.sse.payloads import count_at, dump, object_at, objects_at, text_at
 
 _FILTERS = ["SAFETY", "RECITATION", "LANGUAGE", "BLOCKLIST", "PROHIBITED_CONTENT", "SPII"]
 _REASONS: dict[str, FinishReason] = {"STOP": "stop", "MAX_TOKENS": "length"}

@@ -1,10 +1,11 @@
 """Responses' events."""
 
+from gateway.conversation import Json
 from gateway.events import Usage
 from gateway.protocols.seals import seal
 from gateway.relay.ordering import OrderedReply
 from gateway.relay.readers.base import Reader, ended_badly
-from gateway.sse.payloads import Json, count_at, object_at, text_at
+from gateway.sse.payloads import count_at, object_at, text_at
 
 
 class ResponsesReader(Reader):

@@ -3,10 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from gateway.conversation import Json
 from gateway.relay.failures import cut_off
 from gateway.relay.plan import RelayPlan
 from gateway.relay.repair.base import Repair
-from gateway.sse.payloads import Json, Payload, count_at, dump, is_whole_object, object_at, objects_at, text_at
+from gateway.sse.payloads import Payload, count_at, dump, is_whole_object, object_at, objects_at, text_at
 
 _HEAD = ("id", "object", "created", "model")
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from gateway.conversation import Json
 from gateway.errors import GatewayError
 from gateway.protocols.responses.body import open_body
 from gateway.protocols.responses.stream import failure_values
@@ -9,7 +10,7 @@ from gateway.relay.failures import ReportedFailure, cut_off, error_in, is_error
 from gateway.relay.plan import RelayPlan
 from gateway.relay.repair.base import Repair
 from gateway.relay.repair.responses_lifecycle import ITEM_EVENTS, Lifecycle
-from gateway.sse.payloads import Json, Payload, count_at, object_at, text_at
+from gateway.sse.payloads import Payload, count_at, object_at, text_at
 
 _CREATED, _IN_PROGRESS = "response.created", "response.in_progress"
 _OPENINGS = (_CREATED, "response.queued", _IN_PROGRESS)

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from enum import IntEnum, auto
 
-from gateway.sse.payloads import Json, is_whole_object, objects_at, text_at
+from gateway.conversation import Json
+from gateway.sse.payloads import is_whole_object, objects_at, text_at
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,8 +2,9 @@
 
 from copy import copy
 
+from gateway.conversation import Json
 from gateway.relay.repair.responses_items import CALL_KINDS, KINDS, Clue, Item, Items, Kind, Part, Stage, texts_in
-from gateway.sse.payloads import Json, Payload, count_at, object_at, objects_at, text_at
+from gateway.sse.payloads import Payload, count_at, object_at, objects_at, text_at
 
 _BLANKS: dict[str, Json] = {
     "message": {"role": "assistant", "content": []},

@@ -1,14 +1,13 @@
 """An Anthropic Messages request."""
 
-from itertools import takewhile
-
-from gateway.conversation import Conversation, Dialogue, Message, Piece, arguments_object
+from gateway.conversation import Conversation, Dialogue, Json, Message, Piece
 from gateway.protocols.images import base64_of
 from gateway.protocols.seals import unseal
 from gateway.relay.requests.base import (
     Target,
     Thinking,
     json_schema_of,
+    leading_instructions,
     not_relayed,
     offered_tools,
     only_tool,
@@ -19,7 +18,6 @@ from gateway.relay.requests.base import (
     sampling_fields,
     schema_of,
 )
-from gateway.sse.payloads import Json
 
 _DEFAULT_MAX_TOKENS = 8192  # the protocol demands a limit
 _MIN_BUDGET = 1024
@@ -30,7 +28,7 @@ def write(conversation: Conversation, dialogue: Dialogue, target: Target) -> Jso
     schema = json_schema_of(conversation.constraint)
     if conversation.n > 1 or (conversation.constraint and schema is None):
         raise not_relayed("n" if conversation.n > 1 else conversation.constraint_param)
-    system = list(takewhile(lambda message: message.role in ("system", "developer"), dialogue.messages[:-1]))
+    system = leading_instructions(dialogue)
     limit = output_limit(conversation, target) or _DEFAULT_MAX_TOKENS
     thinking = Thinking.of(dialogue)
     sampling = sampling_fields(conversation.sampling, {"temperature", "top_p", "top_k"})
@@ -77,12 +75,7 @@ def _blocks(message: Message) -> list[Json]:
         content = said if message.mixed else message.text
         return [{"type": "tool_result", "tool_use_id": plain_id(message.tool_call_id or ""), "content": content}]
     calls = [
-        {
-            "type": "tool_use",
-            "id": plain_id(call.id),
-            "name": call.name,
-            "input": arguments_object(call.arguments) or {},
-        }
+        {"type": "tool_use", "id": plain_id(call.id), "name": call.name, "input": call.input}
         for call in message.tool_calls
     ]
     return [*unseal("anthropic", message.seals), *said, *calls]

@@ -2,14 +2,14 @@
 
 import re
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 import orjson
 from msgspec.structs import asdict
 
-from gateway.conversation import Constraint, Conversation, Dialogue, Sampling, Tool
+from gateway.conversation import INSTRUCTING_ROLES, Constraint, Conversation, Dialogue, Json, Message, Sampling, Tool
 from gateway.errors import GatewayError, unsupported
-from gateway.sse.payloads import Json
 
 # At these values a setting changes nothing, so no upstream need know it.
 _NEUTRAL: Json = {
@@ -91,6 +91,11 @@ def refuse_extensions(conversation: Conversation, dialogue: Dialogue) -> None:
         raise not_relayed("add_generation_prompt")
     if conversation.delivery.include_stop:
         raise not_relayed("include_stop_str_in_output")
+
+
+def leading_instructions(dialogue: Dialogue) -> list[Message]:
+    """Never the last message, since an upstream needs one turn."""
+    return list(takewhile(lambda message: message.role in INSTRUCTING_ROLES, dialogue.messages[:-1]))
 
 
 def schema_of(tool: Tool) -> Json:

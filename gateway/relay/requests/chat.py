@@ -1,6 +1,6 @@
 """A Chat request."""
 
-from gateway.conversation import Conversation, Dialogue, Message, Piece, arguments_object
+from gateway.conversation import Conversation, Dialogue, Json, Message, Piece
 from gateway.preprocess.history import with_images_behind_results
 from gateway.protocols.fields import ANY_OBJECT
 from gateway.protocols.images import url_of
@@ -17,7 +17,6 @@ from gateway.relay.requests.base import (
     schema_of,
     structured_outputs,
 )
-from gateway.sse.payloads import Json
 
 # Their reasoning models refuse `max_tokens`, which is the only limit that many others read.
 _OPENAI_HOSTS = (".openai.com", ".azure.com")
@@ -53,12 +52,7 @@ def write(conversation: Conversation, dialogue: Dialogue, target: Target) -> Jso
 
 def _message(message: Message) -> Json:
     calls = [
-        {
-            "id": call.id,
-            "type": "function",
-            # Servers refuse a history with cut-off JSON.
-            "function": {"name": call.name, "arguments": call.arguments if arguments_object(call.arguments) else "{}"},
-        }
+        {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.valid_arguments}}
         for call in message.tool_calls
     ]
     optional = {

@@ -1,12 +1,11 @@
 """A Gemini request. The model and the choice of a stream go in the URL."""
 
 import mimetypes
-from itertools import takewhile
 
 import orjson
 from pydantic.alias_generators import to_camel
 
-from gateway.conversation import Conversation, Dialogue, Message, Piece, arguments_object
+from gateway.conversation import Conversation, Dialogue, Json, Message, Piece
 from gateway.preprocess.history import with_images_behind_results
 from gateway.protocols.fields import ANY_OBJECT
 from gateway.protocols.images import base64_of
@@ -15,6 +14,7 @@ from gateway.relay.requests.base import (
     Target,
     Thinking,
     json_schema_of,
+    leading_instructions,
     not_relayed,
     offered_tools,
     output_limit,
@@ -22,7 +22,6 @@ from gateway.relay.requests.base import (
     refuse_extensions,
     sampling_fields,
 )
-from gateway.sse.payloads import Json
 
 _SAMPLING = {"temperature", "top_p", "top_k", "presence_penalty", "frequency_penalty", "seed"}
 # What Gemini takes on a call that it did not make, in place of its signature.
@@ -31,7 +30,7 @@ UNSIGNED = "skip_thought_signature_validator"
 
 def write(conversation: Conversation, dialogue: Dialogue, target: Target) -> Json:
     refuse_extensions(conversation, dialogue)
-    system = list(takewhile(lambda message: message.role in ("system", "developer"), dialogue.messages[:-1]))
+    system = leading_instructions(dialogue)
     config = {to_camel(name): value for name, value in sampling_fields(conversation.sampling, _SAMPLING).items()}
     config |= _format(conversation) | {
         "maxOutputTokens": output_limit(conversation, target),
@@ -86,8 +85,7 @@ def _parts(message: Message, names: dict[str | None, str]) -> list[Json]:
         result = {"id": id, "name": names.get(id, "unknown"), "response": {"output": message.text}}
         return [{"functionResponse": present(result)}]
     calls: list[Json] = [
-        {"functionCall": {"id": call.id, "name": call.name, "args": arguments_object(call.arguments) or {}}}
-        for call in message.tool_calls
+        {"functionCall": {"id": call.id, "name": call.name, "args": call.input}} for call in message.tool_calls
     ]
     if calls:
         signed = next(iter(unseal("gemini", message.seals)), {})

@@ -1,6 +1,6 @@
 """A Responses request. It holds the whole history, so the upstream need store nothing."""
 
-from gateway.conversation import Conversation, Dialogue, Message, Piece, arguments_object
+from gateway.conversation import Conversation, Dialogue, Json, Message, Piece
 from gateway.protocols.fields import ANY_OBJECT
 from gateway.protocols.images import url_of
 from gateway.protocols.seals import unseal
@@ -18,7 +18,6 @@ from gateway.relay.requests.base import (
     schema_of,
     structured_outputs,
 )
-from gateway.sse.payloads import Json
 
 
 def write(conversation: Conversation, dialogue: Dialogue, target: Target) -> Json:
@@ -62,7 +61,7 @@ def _items(message: Message, place: int) -> list[Json]:
     if message.text or message.role != "assistant":
         items.append({"role": message.role, "content": said})
     for call in message.tool_calls:
-        arguments = call.arguments if arguments_object(call.arguments) else "{}"
+        arguments = call.valid_arguments
         items.append({"type": "function_call", "call_id": call.id, "name": call.name, "arguments": arguments})
     return items
 

@@ -2,13 +2,14 @@
 
 from typing import Any
 
+from gateway.conversation import Json
 from gateway.protocols.gemini.signatures import is_ours, read_signature
 from gateway.protocols.responses.stored import is_own_item
 from gateway.protocols.seals import seals_in, unseal
 from gateway.relay.requests.base import Target
 from gateway.relay.requests.chat import limit_name
 from gateway.relay.requests.gemini import UNSIGNED
-from gateway.sse.payloads import Json, count_at, object_at, objects_at, text_at
+from gateway.sse.payloads import count_at, object_at, objects_at, text_at
 
 _LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "maxOutputTokens")
 
