@@ -1,7 +1,9 @@
-"""Tasks that nobody awaits."""
+"""Work that its starter does not await."""
 
 import asyncio
-from collections.abc import Coroutine
+import types
+from collections.abc import Awaitable, Coroutine, Generator
+from contextlib import closing
 from contextvars import Context
 from typing import Any
 
@@ -15,3 +17,22 @@ def spawn(work: Coroutine[Any, Any, None], detached: bool = False) -> asyncio.Ta
     _running.add(task)
     task.add_done_callback(_running.discard)
     return task
+
+
+def begin(work: Coroutine[Any, Any, None]) -> Awaitable[None] | None:
+    """Runs `work` here and now. If it waits or fails, the rest of it is returned. Python 3.11 has no eager tasks."""
+    try:
+        return _rest_of(work, work.send(None))
+    except StopIteration:
+        return None
+    except Exception as error:
+        failure = asyncio.get_running_loop().create_future()
+        failure.set_exception(error)
+        return failure
+
+
+@types.coroutine
+def _rest_of(work: Coroutine[Any, Any, None], awaited: Any) -> Generator[Any, None, None]:
+    with closing(work):
+        yield awaited
+        yield from work.__await__()

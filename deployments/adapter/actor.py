@@ -43,6 +43,8 @@ class StreamAdapter:
         self._fingerprints = {name: model.fingerprint for name, model in models.items()}
         self._replies = {name: model.replies() for name, model in models.items()}
         self._secret = secrets.token_hex(32)
+        self._newest_stream = -1  # the ingress numbers them upward
+        self._stream_opened = asyncio.Event()
         calm_collector()
 
     async def start(self, ingress_socket: str, host: str) -> AdapterAddress:
@@ -65,6 +67,9 @@ class StreamAdapter:
                     self._relays.take_order(order)
                 else:
                     self._streams.take_order(order)
+                if isinstance(order, Open):
+                    self._newest_stream = order.stream
+                    self._stream_opened.set()
         finally:
             ingress.close()  # the ingress then starts another adapter
             self._server.close()
@@ -75,10 +80,17 @@ class StreamAdapter:
         try:
             if await self._greet(link):
                 async for step in link.frames(Step):
+                    await self._until_open(max([entry.stream for entry in step], default=-1))
                     self._streams.take_step(step, link)
         finally:
             link.close()
             self._streams.link_lost(link)
+
+    async def _until_open(self, stream: int) -> None:
+        """The ingress calls the model as soon as it has sent its order, which a token may overtake."""
+        while stream > self._newest_stream:
+            self._stream_opened.clear()
+            await self._stream_opened.wait()
 
     async def _greet(self, link: Channel) -> bool:
         try:

@@ -14,10 +14,6 @@ class Outbox:
         self._size = 0
         self._flusher = Flusher(self._flush)
 
-    def opened(self, stream: int) -> None:
-        self._ready.opened.append(stream)
-        self._flusher.request()
-
     def flowing(self, stream: int) -> None:
         self._ready.flowing.append(stream)
         self._flusher.request()

@@ -33,7 +33,6 @@ class Outlet:
         if self._streams:
             wait = min(HEADER_WAIT_S, order.heartbeat_s or HEADER_WAIT_S) - order.quiet_s
             self._timer = self._loop.call_later(wait, self._beat, 0.0)
-        outbox.opened(order.stream)
 
     def send(self, data: bytes, now: float | None) -> None:
         """Without `now`, the bytes do not count as a sign of life."""

@@ -20,6 +20,8 @@ _BUSY_MACHINE = {
     "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
     # Ray would run replicas and their engines at a lower priority than its own dashboard.
     "RAY_worker_niceness": "0",
+    # Ray would keep a spare worker for each core, and each takes about 1% of one.
+    "RAY_num_workers_soft_limit": "0",
 }
 # Serve would share these ports with another cluster on the machine, and get some of its requests.
 _SIDE_PORTS = {

@@ -108,9 +108,6 @@ class AdapterLink:
             self._fed, self._fed_bytes = [], 0
 
     def _deliver(self, ready: Ready) -> None:
-        for stream in ready.opened:
-            if route := self._routes.get(stream):
-                route.inbox.open()
         for stream, data in ready.output:
             if route := self._routes.get(stream):
                 if route.backlog_limit and route.inbox.backlog_bytes > route.backlog_limit:

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from deployments.ingress.attempt import Attempt
 from deployments.ingress.directory import Model
+from deployments.ingress.inbox import Write
 from deployments.ingress.pooling import Pooling
 from deployments.ingress.preparation import Preparation
 from deployments.ingress.upstream import Upstream
@@ -62,18 +63,22 @@ class Answer:
         async with aclosing(self.pieces()) as pieces:
             return b"".join([data async for data in pieces])
 
-    async def pieces(self, heartbeats: bool = True) -> AsyncGenerator[bytes, None]:
-        """An empty piece releases the headers. Closing it aborts the model's work."""
-        quiet_since = time.monotonic()
+    async def pieces(self, heartbeats: bool = True, write: Write | None = None) -> AsyncGenerator[bytes, None]:
+        """An empty piece releases the headers. Closing it aborts the model's work.
+
+        After the first piece, any other may go to `write` instead, in its order.
+        """
+        quiet_since, direct = time.monotonic(), None
         while True:
             async with self._attempt.running(heartbeats, time.monotonic() - quiet_since, bool(self._untried)) as inbox:
                 has_ended = False
                 while not has_ended:
-                    data = await inbox.take()
+                    data = await inbox.take(direct)
                     has_ended = inbox.has_ended
                     if data or not (has_ended and inbox.error):
                         yield data
-                        quiet_since = time.monotonic()
+                        direct = write
+            quiet_since = inbox.last_put_at or quiet_since
             self._note(inbox.error)
             if inbox.error is None:
                 return

@@ -44,10 +44,8 @@ class Attempt(ABC):
         self.visit.choices = self.plan.choices
         self.link.on_tally(stream, self._take_tally)
         self._has_fallback = has_fallback
+        self._calling = spawn(self._call(stream))
         try:
-            await inbox.until_open()
-            if not inbox.has_ended:
-                self._calling = spawn(self._call(stream))
             yield inbox
         finally:
             self.link.close(stream)

@@ -115,16 +115,20 @@ def _headers(answer: Answer, visit: Visit) -> list[tuple[bytes, bytes]]:
 
 async def _send_stream(answer: Answer, visit: Visit, send: Send) -> None:
     """Raises only before the headers, so that an early failure gets its true status."""
+
+    def write(data: bytes) -> Any:
+        return send({"type": "http.response.body", "body": data, "more_body": True})
+
     has_begun, failure = False, b""
     try:
-        async with aclosing(answer.pieces()) as pieces:
+        async with aclosing(answer.pieces(write=write)) as pieces:
             async for data in pieces:
                 if not has_begun:
                     has_begun = True
                     kind = b"application/json" if answer.plan.delivery.as_json_array else _EVENT_STREAM
                     headers = [(b"content-type", kind), *_STREAM_HEADERS, *_headers(answer, visit)]
                     await send({"type": "http.response.start", "status": 200, "headers": headers})
-                await send({"type": "http.response.body", "body": data, "more_body": True})
+                await write(data)
     except GatewayError as error:
         if not has_begun:
             raise

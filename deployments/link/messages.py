@@ -1,6 +1,7 @@
 """Every message between our processes.
 
-Fields travel by position. Add them only at the end, with a default; any other change raises FRAME_VERSION.
+Fields travel by position. A replica may be of another release, so in its messages add them only at the end, with a
+default; any other change raises FRAME_VERSION.
 """
 
 from typing import Any
@@ -173,7 +174,6 @@ class Tally(_Plain):
 class Ready(_Plain):
     """Read in the order of its fields."""
 
-    opened: list[int] = []
     output: list[tuple[int, bytes]] = []
     ended: list[Ended] = []
     flowing: list[int] = []  # an attempt's first token has come

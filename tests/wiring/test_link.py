@@ -42,7 +42,6 @@ class Rig:
         inbox = Inbox()
         plan = ReplyPlan("chat", "1", 0, "m", [3], delivery=Delivery(stream=stream, stop=list(stop)))
         stream_id = self.ingress.open("m", plan, LiveConfig(**config), inbox)
-        await inbox.until_open()
         return stream_id, inbox
 
     async def connect(self, **changes):
@@ -112,10 +111,24 @@ async def test_a_gap_a_repeat_or_an_exception_ends_only_its_stream(bad):
 @in_event_loop
 async def test_tokens_of_another_attempt_or_a_closed_stream_are_stopped():
     async with rig() as r:
+        closed, _ = await r.open()
+        r.ingress.close(closed)
         stream, inbox = await r.open()
-        r.replica.send([tea(stream, 0, attempt=3), tea(99, 0), tea(stream, 0, "length")])
-        assert [await r.replica.receive(Stop) for _ in range(2)] == [Stop(stream, 3, None), Stop(99, 0, None)]
+        r.replica.send([tea(stream, 0, attempt=3), tea(closed, 0), tea(stream, 0, "length")])
+        assert [await r.replica.receive(Stop) for _ in range(2)] == [Stop(stream, 3, None), Stop(closed, 0, None)]
         assert text_of(events_of(await read_all(inbox))) == " tea"
+
+
+@in_event_loop
+async def test_tokens_that_overtake_their_streams_opening_wait_for_it():
+    async with rig() as r:
+        r.replica.send([tea(0, 0), tea(1, 0, "length")])
+        r.replica.send([tea(0, 1, "length")])
+        inboxes = []
+        for _ in range(2):
+            await asyncio.sleep(0.05)
+            inboxes.append((await r.open())[1])
+        assert [text_of(events_of(await read_all(inbox))) for inbox in inboxes] == [" tea tea", " tea"]
 
 
 @in_event_loop
@@ -233,7 +246,6 @@ async def open_resumable(r, failovers, n=1, stop=()):
     inbox, resumes = Inbox(), Resumes()
     plan = ReplyPlan("chat", "1", 0, "m", [3], n, Delivery(stream=True, stream_usage=True, stop=list(stop)))
     stream = r.ingress.open("m", plan, LiveConfig(), inbox, resumes, failovers=failovers)
-    await inbox.until_open()
     return stream, inbox, resumes
 
 
