@@ -1,6 +1,5 @@
 """raygate beside other front ends to vLLM, on one tiny model."""
 
-import contextlib
 import statistics
 from functools import partial
 
@@ -14,7 +13,8 @@ from tests.support.vllm_serve import VllmServe
 
 _REPLICA = "  replica, µs"
 _RAY_LLM = partial(OnRay, "benchmarks.peers.ray_llm")
-_RAY_PEERS = {
+_PEERS = {
+    "vllm serve": VllmServe,
     "handles": partial(OnRay, "benchmarks.peers.hops"),
     "Ray Serve LLM": _RAY_LLM,
     "Ray Serve LLM, direct": partial(_RAY_LLM, RAY_SERVE_LLM_ENABLE_DIRECT_STREAMING="1"),
@@ -36,31 +36,29 @@ def warmed(server, options):
     return server
 
 
-def measure(server, options, protocol="Chat"):
-    lone, _ = run_load(server.url, streams=1, tokens=4, repeats=100, name=protocol)
-    rows = costs(server, partial(run_load, server.url, options.streams, options.tokens, name=protocol))
-    return rows | {"first token at 1 stream, ms": 1e3 * statistics.median(reply.first_text_s for reply in lone)}
-
-
-def _in_turns(starts, model, options, folder):
-    with contextlib.ExitStack() as running:
-        servers = {name: running.enter_context(start(model, folder)) for name, start in starts.items()}
-        rounds = {name: [] for name, server in servers.items() if warmed(server, options)}
-        for name, server in [*servers.items()] * options.rounds:
-            rounds[name].append(measure(server, options))
+def in_turns(sides, options):
+    """Each side is a server and a protocol. They take turns, since a machine's speed drifts."""
+    rounds = {name: [] for name in sides}
+    for _ in range(options.rounds):
+        waits = {name: [] for name in sides}
+        for name, (server, protocol) in [*sides.items()] * 8:
+            lone, _ = run_load(server.url, streams=1, tokens=4, repeats=15, name=protocol)
+            waits[name] += [reply.first_text_s for reply in lone]
+        for name, (server, protocol) in sides.items():
+            rows = costs(server, partial(run_load, server.url, options.streams, options.tokens, name=protocol))
+            rounds[name].append(rows | {"first token at 1 stream, ms": 1e3 * statistics.median(waits[name])})
     return rounds
 
 
 def run(options, folder):
-    model = tiny_model(options, folder)
-    rounds = compare(
-        _in_turns({"raygate": raygate} | options.chosen({"vllm serve": VllmServe}), model, options, folder)
-    )
-    if theirs := rounds.get("vllm serve"):
-        ratios = [a[_REPLICA] / b[_REPLICA] for a, b in zip(rounds["raygate"], theirs, strict=True)]
-        print(f"{'CPU of the replica alone':94}{spread(ratios)}")
-    # One at a time, since an idle Ray would take CPU from the others.
-    for name, start in options.chosen(_RAY_PEERS).items():
-        rounds |= _in_turns({name: start}, model, options, folder)
-        compare({each: rounds[each] for each in ("raygate", name)})
-    return rounds
+    model, rounds = tiny_model(options, folder), {"raygate": []}
+    with raygate(model, folder) as ours:
+        warmed(ours, options)
+        for name, start in options.chosen(_PEERS).items():
+            with start(model, folder) as peer:
+                pair = compare(in_turns({"raygate": (ours, "Chat"), name: (warmed(peer, options), "Chat")}, options))
+            ratios = [a[_REPLICA] / b[_REPLICA] for a, b in zip(*pair.values(), strict=True)]
+            print(f"{'CPU of the replica alone':94}{spread(ratios)}", flush=True)
+            rounds["raygate"] += pair["raygate"]
+            rounds[name] = pair[name]
+    return rounds if rounds["raygate"] else None
