@@ -77,6 +77,7 @@ bench: install-peers
 	@exec $(BIN)/python -m benchmarks $(ARGS)
 
 wheel: install
+	rm -rf build/lib
 	$(UV) build --quiet --wheel
 
 LOCK := $(UV) pip compile pyproject.toml --quiet --group dev --python-version 3.11 --universal --no-header --no-annotate

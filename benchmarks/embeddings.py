@@ -7,6 +7,7 @@ import time
 
 import aiohttp
 
+from benchmarks.alone import alone
 from benchmarks.report import compare
 from tests.support.server import Server, example_models, serve_config
 from tests.support.vllm_serve import VllmServe
@@ -42,5 +43,6 @@ def run(options, folder):
         for server in rounds:
             asyncio.run(_rate(server.url, 32, 2, 2))
         for server in [raygate, vllm] * options.rounds:
-            rounds[server].append({row: asyncio.run(_rate(server.url, *load)) for row, load in _LOADS.items()})
+            with alone(server, rounds):
+                rounds[server].append({row: asyncio.run(_rate(server.url, *load)) for row, load in _LOADS.items()})
     return compare({"raygate": rounds[raygate], "vllm serve": rounds[vllm]})

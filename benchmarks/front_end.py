@@ -5,9 +5,8 @@ import contextlib
 
 import psutil
 
-_NOT_FRONT_END = (
-    "VLLM::EngineCore",
-    "VLLM::Worker",
+_ENGINE = ("VLLM::EngineCore", "VLLM::Worker")
+_RAY_CONTROL = (
     "/gcs_server ",
     "/raylet/raylet ",
     "ray::ServeController",
@@ -31,24 +30,25 @@ _ROLES = {
 CPU, MEMORY, RATE = "front-end CPU, µs a token", "front-end memory, MiB", "tokens a second"
 
 
-def _by_role(server, measure):
+def _by_role(server, measure, of_control=False):
     totals = collections.Counter()
     for process in server.tree():
         with contextlib.suppress(psutil.NoSuchProcess):
             command = " ".join(process.cmdline()[:4]) + " "
-            if not any(mark in command for mark in _NOT_FRONT_END):
+            is_engine, is_control = (any(mark in command for mark in marks) for marks in (_ENGINE, _RAY_CONTROL))
+            if not is_engine and is_control == of_control:
                 totals[next((role for mark, role in _ROLES.items() if mark in command), "other")] += measure(process)
     return totals
 
 
-def seconds(server):
+def seconds(server, of_control=False):
     """User and system time so far."""
-    return _by_role(server, lambda process: sum(process.cpu_times()[:2]))
+    return _by_role(server, lambda process: sum(process.cpu_times()[:2]), of_control)
 
 
-def memory(server):
+def memory(server, of_control=False):
     """In bytes, without the pages of files, which processes share."""
-    return _by_role(server, lambda process: (pages := process.memory_info()).rss - pages.shared)
+    return _by_role(server, lambda process: (pages := process.memory_info()).rss - pages.shared, of_control)
 
 
 def rows(label, by_role, scale):
@@ -58,12 +58,16 @@ def rows(label, by_role, scale):
 
 def costs(server, load):
     """The rows of one round. `load` returns the replies and its seconds."""
-    before = seconds(server)
+    before, control_before = seconds(server), seconds(server, of_control=True).total()
     replies, elapsed = load()
     spent, made = seconds(server) - before, sum(reply.tokens for reply in replies)
+    control = seconds(server, of_control=True).total() - control_before
     return {
         **rows(CPU, spent, 1e6 / made),
+        "with Ray's control, µs a token": (spent.total() + control) * 1e6 / made,
+        "  Ray's control, % of a core": 100 * control / elapsed,
         RATE: made / elapsed,
         "tokens an event": made / sum(reply.events for reply in replies),
         **rows(MEMORY, memory(server), 2**-20),
+        "  Ray's control besides, MiB": memory(server, of_control=True).total() * 2**-20,
     }

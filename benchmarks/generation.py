@@ -3,6 +3,7 @@
 import statistics
 from functools import partial
 
+from benchmarks.alone import alone
 from benchmarks.front_end import costs
 from benchmarks.load import run_load
 from benchmarks.peers.on_ray import OnRay
@@ -38,20 +39,22 @@ def warmed(server, options):
 
 def in_turns(sides, options):
     """Each side is a server and a protocol. They take turns, since a machine's speed drifts."""
-    rounds = {name: [] for name in sides}
+    rounds, servers = {name: [] for name in sides}, [server for server, _ in sides.values()]
     for _ in range(options.rounds):
         waits = {name: [] for name in sides}
         for name, (server, protocol) in [*sides.items()] * 8:
-            lone, _ = run_load(server.url, streams=1, tokens=4, repeats=15, name=protocol)
+            with alone(server, servers):
+                lone, _ = run_load(server.url, streams=1, tokens=4, repeats=15, name=protocol)
             waits[name] += [reply.first_text_s for reply in lone]
         for name, (server, protocol) in sides.items():
-            rows = costs(server, partial(run_load, server.url, options.streams, options.tokens, name=protocol))
+            with alone(server, servers):
+                rows = costs(server, partial(run_load, server.url, options.streams, options.tokens, name=protocol))
             rounds[name].append(rows | {"first token at 1 stream, ms": 1e3 * statistics.median(waits[name])})
     return rounds
 
 
 def run(options, folder):
-    model, rounds = tiny_model(options, folder), {"raygate": []}
+    model, pairs = tiny_model(options, folder), []
     with raygate(model, folder) as ours:
         warmed(ours, options)
         for name, start in options.chosen(_PEERS).items():
@@ -59,6 +62,5 @@ def run(options, folder):
                 pair = compare(in_turns({"raygate": (ours, "Chat"), name: (warmed(peer, options), "Chat")}, options))
             ratios = [a[_REPLICA] / b[_REPLICA] for a, b in zip(*pair.values(), strict=True)]
             print(f"{'CPU of the replica alone':94}{spread(ratios)}", flush=True)
-            rounds["raygate"] += pair["raygate"]
-            rounds[name] = pair[name]
-    return rounds if rounds["raygate"] else None
+            pairs.append(pair)
+    return pairs

@@ -25,17 +25,19 @@ def _draw(axes, title, rounds):
 
 
 def main(folder):
-    parts = {
-        title: json.loads(file.read_text())
+    """A panel for each group of servers that took turns."""
+    panels = [
+        ("" if index else title, rounds)
         for name, title in _TITLES.items()
         if (file := folder / f"{name}.json").exists()
-    }
-    if not parts:
+        for index, rounds in enumerate(json.loads(file.read_text()))
+    ]
+    if not panels:
         return
     rcParams["svg.fonttype"] = "none"
-    figure = Figure((7.5, 4), layout="constrained")
-    grid = figure.subplots(len(parts), sharex=True, squeeze=False, height_ratios=list(map(len, parts.values())))
-    for (axes,), (title, rounds) in zip(grid, parts.items(), strict=True):
+    figure = Figure((7.5, 5), layout="constrained")
+    grid = figure.subplots(len(panels), sharex=True, squeeze=False, height_ratios=[len(each) for _, each in panels])
+    for (axes,), (title, rounds) in zip(grid, panels, strict=True):
         _draw(axes, title, rounds)
     figure.supxlabel(f"{_CPU}: median and range; less is better", fontsize="medium")
     figure.savefig(folder / "cpu.svg", metadata={"Date": None, "Creator": None})

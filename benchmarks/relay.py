@@ -3,6 +3,7 @@
 import contextlib
 from functools import partial
 
+from benchmarks.alone import alone
 from benchmarks.front_end import costs
 from benchmarks.load import run_load
 from benchmarks.peers.relays import LiteLlm, Smg
@@ -36,5 +37,6 @@ def run(options, folder):
         mock.answer("up", *_script(options.tokens, options.pace_ms / 1000))
         rounds = {name: [] for name in servers}
         for name, server in [*servers.items()] * options.rounds:
-            rounds[name].append(costs(server, partial(run_load, server.url, options.streams, options.tokens)))
-    return compare(rounds)
+            with alone(server, servers.values()):
+                rounds[name].append(costs(server, partial(run_load, server.url, options.streams, options.tokens)))
+    return [compare(rounds)]

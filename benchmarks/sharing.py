@@ -56,7 +56,7 @@ async def _first_token_s(session, name, tokens):
     request = {"model": "tiny", "prompt": [7], "max_tokens": tokens, "ignore_eos": True, "stream": True}
     started = time.perf_counter()
     async with session.post("/v1/completions", json=request, headers=bearer(name), raise_for_status=True) as response:
-        await response.content.readany()
+        await response.content.readuntil(b"data:")  # heartbeats may come first
         first = time.perf_counter() - started
         await response.read()
     return first

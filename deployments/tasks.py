@@ -20,7 +20,10 @@ def spawn(work: Coroutine[Any, Any, None], detached: bool = False) -> asyncio.Ta
 
 
 def begin(work: Coroutine[Any, Any, None]) -> Awaitable[None] | None:
-    """Runs `work` here and now. If it waits or fails, the rest of it is returned. Python 3.11 has no eager tasks."""
+    """Runs `work` here and now. If it waits or fails, the rest of it is returned. Python 3.11 has no eager tasks.
+
+    If its first wait fails or is cancelled, `work` is closed, and the error goes to whoever awaits the rest.
+    """
     try:
         return _rest_of(work, work.send(None))
     except StopIteration:

@@ -36,7 +36,7 @@ class Relaying(Attempt):
 
     def _take_tally(self, tally: Tally) -> None:
         """A stream that was cut, or whose client asked for no usage, must still count against its key."""
-        has_run = tally.first_token_at or (self._calling and self._inbox and not self._inbox.error)
+        has_run = tally.first_token_at or (self._inbox and not self._inbox.error)
         said = tally.usage or Usage(0, 0, 0)
         if has_run and self.relay.dialect in TASKS and (not tally.usage or self.visit.status != 200):
             prompt = said.prompt_tokens or guess_tokens(self.outgoing.body)
