@@ -21,6 +21,6 @@ class Geographer:
 ray.init(address="auto", log_to_driver=False)
 geographer = serve.run(Geographer.bind(), name="geographer", route_prefix=None)
 try:
-    print("".join(geographer.options(stream=True).capital.remote("France")))
+    print("".join(geographer.options(stream=True).capital.remote("France")), flush=True)
 finally:
-    serve.delete("geographer")
+    serve.delete("geographer")  # Serve lets it drain for half a minute

@@ -6,13 +6,20 @@ from deployments.cli.environment import turn_off_reports
 from deployments.cli.key import print_key
 from gateway.errors import ConfigError
 
+_FILE_COMMANDS = {
+    "serve": "start Ray and serve a config file",
+    "check": "validate a config file, and start nothing",
+    "apply": "replace what is running with a config file",
+    "models": "download a config file's models",
+}
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="raygate")
     choices = parser.add_subparsers(dest="command", required=True)
-    for command in ("serve", "check", "apply", "models"):
-        choices.add_parser(command).add_argument("config", type=Path, nargs="+")
-    choices.add_parser("key").add_argument("name")
+    for command, purpose in _FILE_COMMANDS.items():
+        choices.add_parser(command, help=purpose).add_argument("config", type=Path, nargs="+")
+    choices.add_parser("key", help="print a new API key and its config line").add_argument("name")
     arguments = parser.parse_args()
     if arguments.command == "key":
         print_key(arguments.name)

@@ -13,7 +13,7 @@ import psutil
 from deployments.cli.announce import announce
 from deployments.cli.check import ServeFile, check_models, read_file
 from deployments.cli.cluster import borrowed_cluster, own_cluster, running_cluster
-from deployments.cli.deploy import check_same_address, deploy
+from deployments.cli.deploy import check_same_address, deploy, warn_of_losses
 from deployments.cli.download import fetch
 from deployments.client import Client
 from deployments.placement import Nodes, place
@@ -42,6 +42,7 @@ def apply(path: Path) -> None:
     with running_cluster():
         check_same_address(file)
         _check_room(file, may_grow="RAY_ADDRESS" in os.environ)
+        warn_of_losses(file)
         try:
             deploy(file)
         except ConfigError as error:

@@ -12,6 +12,7 @@ from ray.serve.scripts import run as serve_run
 
 from deployments.cli.check import ServeFile
 from gateway.errors import ConfigError
+from gateway.models import INGRESS
 
 _POLL_S = 1
 _REMINDER_S = 30
@@ -29,6 +30,18 @@ def check_same_address(file: ServeFile) -> None:
             raise ConfigError(
                 f"http_options.{setting}: Serve is running with {now}, and a change takes a new `make serve`"
             )
+
+
+def warn_of_losses(file: ServeFile) -> None:
+    """A file replaces all that runs, and `make apply` with no CONFIG sends serve.yaml."""
+    if (client := _get_global_client(raise_if_no_controller_running=False)) is None:
+        return
+    running = client.get_serve_details()["applications"].get(file.app.name, {}).get("deployments", {})
+    for name in sorted(running.keys() - {INGRESS, *(model.name for model in file.models)}):
+        print(f"Warning: model '{name}' is not in {file.path}, and is being removed.")
+    live = running.get(INGRESS, {}).get("deployment_config", {}).get("user_config") or {}
+    if live.get("keys") is not None and file.live.keys is None:
+        print(f"Warning: {file.path} has no `keys`, so the gateway is being opened to all.")
 
 
 def deploy(file: ServeFile) -> None:

@@ -14,5 +14,5 @@ def print_key(name: str) -> None:
     except ValidationError:
         sys.exit("error: give the key a name of letters, digits and _.@+-, as in: make key NAME=team-a")
     print(f"The key, which is shown only now:\n\n  {secret}\n")
-    print("Put this line under `keys:` in the ingress's `user_config`, and run `make apply`:\n")
+    print("Put this line under `keys:` in the ingress's `user_config`, and apply the file that you serve:\n")
     print(f'  - {{name: "{key.name}", sha256: "{key.sha256}"}}')

@@ -101,9 +101,8 @@ class Endpoint:
 
     def prepare_count(self, incoming: Incoming, reply: ReplyPlan) -> tuple[Outgoing, RelayPlan]:
         if incoming.kind != self.protocol:
-            raise unsupported(
-                "model", f"'{reply.model}' is relayed to another protocol, so its tokens cannot be counted."
-            )
+            message = f"The model '{reply.model}' is relayed to another protocol, so its tokens cannot be counted."
+            raise GatewayError(message, code="unsupported_parameter", param="model")
         body = to_json(same.write(incoming.kind, incoming.fields, self._target, is_mixed=False))
         url = self._url(incoming.kind, counts=True)
         return Outgoing(url, self._headers(incoming), body), RelayPlan(reply, "count", self._disguise(reply.model))

@@ -1,3 +1,4 @@
+import copy
 import re
 
 import anthropic
@@ -115,3 +116,13 @@ def test_a_refusal_is_each_protocols_own_429(server, as_):
             call()
         assert 1 <= int(delay := raised.value.response.headers["retry-after"]) <= 60
     assert raised.value.details["error"]["details"][0]["retryDelay"] == f"{delay}s"
+
+
+def test_apply_warns_when_a_file_opens_the_gateway(server):
+    keyless = copy.deepcopy(server.config)
+    (ingress,) = [each for each in keyless["applications"][0]["deployments"] if each["name"] == "ingress"]
+    del ingress["user_config"]["keys"]
+    opened, closed = server.apply(keyless), server.apply(server.config)
+    assert (opened.returncode, closed.returncode) == (0, 0)
+    assert "opened to all" in opened.stdout
+    assert "Warning" not in closed.stdout
