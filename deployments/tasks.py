@@ -15,8 +15,18 @@ def spawn(work: Coroutine[Any, Any, None], detached: bool = False) -> asyncio.Ta
     """A `detached` task is outside the current request, so Serve does not cancel its calls with that request."""
     task = asyncio.create_task(work, context=Context() if detached else None)
     _running.add(task)
-    task.add_done_callback(_running.discard)
+    task.add_done_callback(_forget)
     return task
+
+
+def _forget(task: asyncio.Task[None]) -> None:
+    _running.discard(task)
+    if task.cancelled():
+        try:
+            task.result()
+        except asyncio.CancelledError as error:
+            # Its frames lead back to the task's owner, and that cycle would hold a prompt until the next collection.
+            error.__traceback__ = None
 
 
 def begin(work: Coroutine[Any, Any, None]) -> Awaitable[None] | None:

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 from deployments.ingress.adapter_link import AdapterLink
 from deployments.ingress.inbox import BeforeEnd, Inbox
@@ -16,12 +16,12 @@ from gateway.config import LiveConfig
 from gateway.conversation import ReplyPlan
 from gateway.errors import GatewayError
 
-# After a whole reply its call is about to return, and should: Serve then counts a success, and a connection is kept.
-_GRACE_S = 2
-
 
 @dataclass(slots=True)
 class Attempt(ABC):
+    # After a whole reply its call is about to return, and should: Serve counts a success, and a connection is kept.
+    _GRACE_S: ClassVar[float] = 2
+
     plan: ReplyPlan
     link: AdapterLink
     config: LiveConfig
@@ -54,7 +54,8 @@ class Attempt(ABC):
             if call and (inbox.error or not inbox.has_ended):
                 call.cancel()
             elif call and not call.done():
-                asyncio.get_running_loop().call_later(_GRACE_S, call.cancel)
+                timer = asyncio.get_running_loop().call_later(self._GRACE_S, call.cancel)
+                call.add_done_callback(lambda _: timer.cancel())
 
     def _call_again(self, work: Coroutine[Any, Any, None]) -> None:
         if self._calling:

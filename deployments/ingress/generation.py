@@ -22,6 +22,9 @@ _FULL_QUEUE_PAUSE_S = 0.5
 
 @dataclass(slots=True)
 class Generation(Attempt):
+    # gRPC tells a saturated event loop of a call's end seconds late, and leaks memory for each call that is cancelled.
+    _GRACE_S = 30
+
     model: GenerativeModel
     lora: str | None
     conversation: Conversation
