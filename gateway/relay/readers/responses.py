@@ -15,23 +15,23 @@ class ResponsesReader(Reader):
 
     def take(self, event: Json) -> None:
         choice, item, index = self._choice, object_at(event, "item"), count_at(event, "output_index")
-        match text_at(event, "type").removeprefix("response."), item.get("type"):
-            case "output_text.delta" | "refusal.delta", _:
+        match text_at(event, "type"), item.get("type"):
+            case "response.output_text.delta" | "response.refusal.delta", _:
                 choice.text(event["delta"])
-            case "reasoning_text.delta" | "reasoning_summary_text.delta", _:
+            case "response.reasoning_text.delta" | "response.reasoning_summary_text.delta", _:
                 choice.reasoning(event["delta"])
-            case "reasoning_summary_part.added", _ if event.get("summary_index"):
+            case "response.reasoning_summary_part.added", _ if event.get("summary_index"):
                 choice.reasoning("\n\n")
-            case "function_call_arguments.delta", _:
+            case "response.function_call_arguments.delta", _:
                 choice.call(index, arguments=event["delta"])
-            case "output_item.added", "function_call":
+            case "response.output_item.added", "function_call":
                 choice.call(index, item["call_id"], item["name"])
-            case "output_item.done", "function_call":
+            case "response.output_item.done", "function_call":
                 choice.end_call(index)
-            case "output_item.done", "reasoning" if item.get("encrypted_content"):
+            case "response.output_item.done", "reasoning" if item.get("encrypted_content"):
                 kept = {name: item[name] for name in ("type", "summary", "encrypted_content")}
                 choice.reasoning("", seal("responses", kept))
-            case "completed" | "incomplete", _:
+            case "response.completed" | "response.incomplete", _:
                 self._finish(object_at(event, "response"))
 
     def _finish(self, response: Json) -> None:
