@@ -20,6 +20,8 @@ Messages = Sequence[Mapping[str, Any]]
 Prompt = str | Sequence[str] | Sequence[int] | Sequence[Sequence[int]]
 CountedProtocol = Literal["responses", "anthropic", "gemini"]
 
+_ACCEPTANCE_S = 1  # a call that takes longer is in a queue, where cancelling is safe
+
 
 def _connect(app_name: str, address: str) -> Any:
     if not ray.is_initialized():
@@ -45,25 +47,21 @@ def _chunks(method: Any, request: Json) -> Generator[Any, None, None]:
         yield from response
 
 
-async def _next_item(response: Any, step: Any) -> Any:
-    """Serve loses a cancellation that comes between assigning a call and the first wait on it."""
-    waiting = asyncio.ensure_future(step)
+async def _accepted(response: Any) -> None:
+    """Holds a cancellation back until the ingress has begun the call, since Ray may lose one that comes as it does."""
+    accepting = asyncio.ensure_future(response._fetch_future_result_async())
     try:
-        return await asyncio.shield(waiting)
+        await asyncio.shield(accepting)
     except asyncio.CancelledError:
-        await asyncio.sleep(0)  # lets `waiting` pick up the assignment
-        response.cancel()
-        waiting.cancel()
-        with suppress(BaseException):
-            await waiting
+        with suppress(Exception):
+            await asyncio.wait_for(accepting, _ACCEPTANCE_S)
         raise
 
 
 async def _async_chunks(method: Any, request: Json) -> AsyncGenerator[Any, None]:
     response = method.remote(request)
     with _cancelled_on_exit(response):
-        chunk = await _next_item(response, anext(response))
-        yield chunk
+        await _accepted(response)
         async for chunk in response:
             yield chunk
 
@@ -319,4 +317,5 @@ class AsyncClient:
     async def _call(method: Any, *args: Any) -> Any:
         response = method.remote(*args)
         with _cancelled_on_exit(response):
-            return await _next_item(response, response)
+            await _accepted(response)
+            return await response

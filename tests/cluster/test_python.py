@@ -5,10 +5,11 @@ import sys
 
 import pytest
 from ray import serve
+from ray.serve._private.replica_result import ActorReplicaResult
 
 from deployments.client import AsyncClient, Client
 from gateway import GatewayError
-from tests.support.callers import Canceller
+from tests.support.callers import Canceller, Recorder
 from tests.support.replies import events_of, text_of, user
 from tests.support.scripted import script
 from tests.support.server import ROOT, eventually
@@ -105,9 +106,30 @@ def test_leaving_an_async_stream_cancels(idle):
     asyncio.run(leave())
 
 
-def test_cancelling_before_the_first_chunk_leaks_nothing(idle):
+def test_cancelling_before_the_first_chunk_leaks_nothing(idle, monkeypatch):
+    """Ray loses a few cancellations of calls that are not yet accepted. Here it loses them all."""
+    cancel = ActorReplicaResult.cancel
+    monkeypatch.setattr(ActorReplicaResult, "cancel", lambda call: call._rejection_response and cancel(call))
+    monkeypatch.setattr("deployments.client._ACCEPTANCE_S", 60)
     asyncio.run(Canceller().run())
     idle()
+
+
+def test_a_cancelled_call_does_not_stay_in_the_queue(http):
+    async def cancel_behind_another():
+        client = AsyncClient("narrow")
+        async with client.chat_stream(model="first", messages=[]) as first:
+            await anext(first)
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(client.model("cancelled"), 0.1)
+        return await client.model("last")
+
+    narrow = serve.deployment(Recorder, max_ongoing_requests=1, ray_actor_options={"num_cpus": 0})
+    try:
+        serve.run(narrow.bind(), name="narrow", route_prefix=None)
+        assert asyncio.run(asyncio.wait_for(cancel_behind_another(), 60)) == ["last"]
+    finally:
+        serve.delete("narrow")
 
 
 def test_cancelling_inside_a_deployment_leaks_nothing(idle):

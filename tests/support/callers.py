@@ -19,3 +19,18 @@ class Canceller:
                 await asyncio.wait([task])
                 assert task.cancelled()
         await asyncio.sleep(1)  # a leaked call has reached the engine by now
+
+
+class Recorder:
+    """An application whose stream never ends, and which tells the names that `model` was called with."""
+
+    def __init__(self):
+        self._names = []
+
+    async def chat_stream(self, request):
+        yield {}
+        await asyncio.Event().wait()
+
+    async def model(self, name):
+        self._names.append(name)
+        return self._names
