@@ -1,6 +1,5 @@
 """What every HTTP request passes before any route: CORS and its key. A new route is guarded without being listed."""
 
-import asyncio
 import uuid
 
 from starlette.middleware.cors import CORSMiddleware
@@ -44,11 +43,7 @@ class Door:
         traceparent = {name: headers[name] for name in ("traceparent", "tracestate") if name in headers}
         with reception.visit(id, key, traceparent) as scope["visit"]:
             app = refusal(unauthorized(bool(offered)), connection) if key is STRANGER else self._router
-            try:
-                await app(scope, receive, send)
-            except asyncio.CancelledError as error:
-                error.__traceback__ = None  # Serve keeps it in a cycle, and its frames hold the prompt
-                raise
+            await app(scope, receive, send)
 
     async def _health(self, key: Key, connection: HTTPConnection, receive: Receive, send: Send) -> None:
         try:

@@ -1,5 +1,6 @@
 """One request, from its arrival until all that it used is known."""
 
+import asyncio
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -47,6 +48,8 @@ class Visit:
             self.fail(error if isinstance(error, GatewayError) else internal())
         elif error and self.status == 200:
             self.status = CLIENT_LEFT
+        if isinstance(error, asyncio.CancelledError):
+            error.__traceback__ = None  # Serve keeps it in a cycle, and its frames hold the prompt
         self.release()
 
     def fail(self, error: GatewayError) -> None:

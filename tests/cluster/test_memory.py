@@ -4,6 +4,7 @@ import gc
 
 import pytest
 import ray
+from ray import serve
 
 from tests.support.replicas import running
 from tests.support.replies import user
@@ -41,4 +42,14 @@ def test_a_client_that_leaves_frees_its_prompt(server, held, probe):
     with server.send_raw("/v1/completions", model="scripted", prompt=script("a", then="hang"), stream=True):
         eventually(lambda: probe("scripted")["running"] == 1)
         assert held("Generation") == 1
+    eventually(lambda: held("Generation") == 0, timeout=5)
+
+
+@pytest.mark.parametrize("method", ["completions", "completions_stream"])
+def test_a_cancelled_python_call_frees_its_prompt(held, probe, method):
+    handle = serve.get_app_handle("raygate").options(stream=method.endswith("stream"))
+    call = getattr(handle, method).remote({"model": "scripted", "prompt": script("a", wait_s=600)})
+    eventually(lambda: probe("scripted")["running"] == 1)
+    assert held("Generation") == 1
+    call.cancel()
     eventually(lambda: held("Generation") == 0, timeout=5)
