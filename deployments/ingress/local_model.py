@@ -21,6 +21,7 @@ from deployments.ingress.suspects import Suspects
 from deployments.link.messages import Fault
 from deployments.log import logger
 from deployments.tasks import spawn
+from gateway.access.keys import Key
 from gateway.errors import ConfigError, GatewayError, unavailable
 from gateway.formats.families import format_of
 from gateway.pooling.inputs import InputBuilder, PoolingInput
@@ -70,13 +71,15 @@ class LocalModel(ABC):
         if self.known_facts() is None and self._asking:
             await asyncio.wait([self._asking], timeout=wait_s)
         if self.last_facts is None:
-            raise unavailable(f"The model '{self.name}' has no replica free to describe it.", "model_unavailable")
+            raise unavailable("The model has no replica free to describe it.", "model_unavailable")
         return self.last_facts
 
     def shortfall(self, replicas: Replicas) -> str | None:
         return replicas.cluster.shortfall(self._plan) if replicas.cluster else None
 
-    def absence(self, replicas: Replicas) -> str:
+    def absence(self, replicas: Replicas, key: Key) -> str:
+        if not key.may_use(self.name):  # such as a key that has only a LoRA adapter of it
+            return "A model is down."
         cause = f": {shortfall}" if (shortfall := self.shortfall(replicas)) else ""
         return f"The model '{self.name}' has no ready replica{cause}."
 

@@ -36,7 +36,7 @@ class Patience:
             await asyncio.sleep(min(left, _EAGER_WATCH_S if has_fallback else _PATIENT_WATCH_S))
             with suppress(GatewayError):
                 replicas = (await self.replicas.read())[model.name]
-                reason = None if replicas.ready else model.absence(replicas)
+                reason = None if replicas.ready else model.absence(replicas, self.key)
                 # A model that scales needs the waiting call, which is what brings it a node.
                 is_hopeless = model.shortfall(replicas) and not (replicas.scales or is_resumed)
                 if reason and (has_fallback or is_hopeless):

@@ -126,7 +126,7 @@ class Service:
         """The status is the whole gateway's. The rest names only the key's own models."""
         counts = await self._replicas.read()
         down = [model for name, model in self._models.items() if counts[name].wanted and not counts[name].ready]
-        problems = [each.absence(counts[each.name]) if key.may_use(each.name) else "A model is down." for each in down]
+        problems = [each.absence(counts[each.name], key) for each in down]
         if not self.adapter.is_up:
             problems.append("The stream adapter is starting again.")
         upstreams = {name: each for name, each in self._upstreams.named.items() if key.may_use(name)}

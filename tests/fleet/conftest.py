@@ -23,7 +23,7 @@ def server(tmp_path_factory):
     split = {"tensor_parallel_size": 2, "max_model_len": 256, "max_num_seqs": 4, "kv_cache_memory_bytes": 1 << 26}
     models = [
         {"name": "scripted", "accelerator_type": "L4", "gpus": 0.5, **scripted},
-        {"name": "scripted-homeless", "accelerator_type": "B200", **scripted},
+        {"name": "scripted-homeless", "accelerator_type": "B200", **scripted, "engine": {"enable_lora": True}},
         {"name": "split", "source": write_tiny_model(folder / "tiny"), "device": "cpu", "engine": split},
     ]
     ingress = {

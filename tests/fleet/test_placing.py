@@ -9,8 +9,10 @@ from ray import serve
 from deployments.app import _engine
 from deployments.placement import Nodes, place
 from gateway.models import ModelSpec
+from tests.support.keys import bearer, key
 from tests.support.replicas import running
 from tests.support.scripted import script
+from tests.support.server import answers, eventually
 
 
 def gpus_by_node(**model):
@@ -49,3 +51,22 @@ def test_a_model_that_no_node_can_hold_says_so(http):
     cause = "'scripted-homeless' has no ready replica: it needs 1 B200 GPU on one node, and the largest live node has 0"
     refused = http.post("/v1/completions", json={"model": "scripted-homeless", "prompt": "a", "stream": False})
     assert [(each.status_code, cause in each.text) for each in (refused, http.get("/health"))] == [(503, True)] * 2
+
+
+def test_a_key_of_an_adapter_alone_is_not_told_of_its_absent_base(server, http):
+    def change(user_config, is_open):
+        server.change(ingress={"user_config": user_config})
+        eventually(lambda: all(answers(f"{server.url}/v1/models") == is_open for _ in range(20)), timeout=120)
+        eventually(lambda: server.statuses().get("ingress") == "HEALTHY", timeout=120)
+
+    before = server.deployments["ingress"]["user_config"]
+    adapters = {"tuned": {"model": "scripted-homeless", "source": "org/tuned"}}
+    try:
+        change(before | {"adapters": adapters, "keys": [key("ann", models=["tuned"])]}, is_open=False)
+        replies = [
+            http.post("/v1/completions", json={"model": "tuned", "prompt": "a"}, headers=bearer("ann")),
+            http.get("/props", params={"model": "tuned"}, headers=bearer("ann")),
+        ]
+        assert [(each.status_code, "homeless" in each.text) for each in replies] == [(503, False)] * 2
+    finally:
+        change(before, is_open=True)
