@@ -8,9 +8,10 @@ from pydantic import Field, field_validator
 
 from gateway.access.keys import Key
 from gateway.errors import ConfigError
-from gateway.models import ModelSpec, Name, Source
+from gateway.models import ModelSpec, Name
 from gateway.preprocess.images import ImageRules
 from gateway.relay.config import Seconds, UpstreamConfig
+from gateway.sources import Source
 from gateway.validation import ONE_OR_MANY, Section
 
 _STORE_DRIVERS = {"sqlite": "sqlite"} | dict.fromkeys(

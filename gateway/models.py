@@ -1,13 +1,13 @@
 """The local models, as the application's `args` give them. A change to one replaces its replicas."""
 
 import math
-import os
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from gateway.errors import ConfigError
+from gateway.sources import Source, hub_options
 from gateway.validation import Section
 
 INGRESS = "ingress"
@@ -26,7 +26,6 @@ _RESERVED_ENGINE_ARGS = {
 
 
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.:/@+-]*$", max_length=128)]
-Source = Annotated[str, Field(min_length=1), AfterValidator(os.path.expanduser)]  # a hub id or a folder
 
 
 class ModelSpec(Section):
@@ -97,6 +96,11 @@ class ModelSpec(Section):
     def tokenizer_revision(self) -> str | None:
         revision: str | None = self.engine.get("tokenizer_revision", self.engine.get("revision"))
         return revision
+
+    @property
+    def hub_options(self) -> dict[str, Any]:
+        """The `token` and `cache_dir` for every download of this model's files."""
+        return hub_options(self.engine)
 
     @property
     def trusts_remote_code(self) -> bool:

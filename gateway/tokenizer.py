@@ -16,13 +16,11 @@ Tokenizer: TypeAlias = Any
 
 
 @cache
-def _load(source: str, revision: str | None = None, trust_remote_code: bool = False) -> Tokenizer:
+def _load(source: str, **options: Any) -> Tokenizer:
     from transformers import AutoTokenizer
 
     # Mistral's own format then comes converted to a fast tokenizer, with the same ids.
-    return AutoTokenizer.from_pretrained(
-        source, revision=revision, trust_remote_code=trust_remote_code, mistral_format=False
-    )
+    return AutoTokenizer.from_pretrained(source, mistral_format=False, **{"trust_remote_code": False} | options)
 
 
 def as_tokenizer(tokenizer: str | os.PathLike[str] | Tokenizer) -> Tokenizer:
@@ -36,7 +34,8 @@ def as_tokenizer(tokenizer: str | os.PathLike[str] | Tokenizer) -> Tokenizer:
 
 def tokenizer_of(model: ModelSpec) -> Tokenizer:
     """The tokenizer that the model's engine uses."""
-    return as_tokenizer(_load(model.tokenizer_source, model.tokenizer_revision, model.trusts_remote_code))
+    options = {"revision": model.tokenizer_revision, "trust_remote_code": model.trusts_remote_code} | model.hub_options
+    return as_tokenizer(_load(model.tokenizer_source, **options))
 
 
 def encode_all(backend: Any, texts: Iterable[str]) -> list[list[int]]:
