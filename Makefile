@@ -9,7 +9,7 @@ UV_VERSION := 0.13.15
 INSTALLED := .venv/installed-$(DEVICE)
 RAYGATE := exec $(BIN)/python -m deployments.cli
 
-.PHONY: wheel serve check apply key install models lint test test-slow chaos soak fuzz agents install-agents bench install-peers lock
+.PHONY: wheel serve check apply key install install-cuda models lint test test-slow test-cuda test-gpu chaos soak fuzz agents install-agents bench install-peers lock
 
 serve check apply: install
 	@$(RAYGATE) $@ "$(CONFIG)"
@@ -18,7 +18,7 @@ key: install
 	@$(RAYGATE) key "$(NAME)"
 
 models: install
-	@$(RAYGATE) models serve.yaml examples/retrieval.yaml examples/vision.yaml "$(CONFIG)"
+	@$(RAYGATE) models serve.yaml examples/retrieval.yaml examples/vision.yaml examples/tools.yaml "$(CONFIG)"
 
 install: $(INSTALLED)
 
@@ -40,6 +40,21 @@ test: lint
 
 test-slow: install
 	$(BIN)/pytest tests/heavy tests/fleet tests/launch $(ARGS)
+
+# The wheels that a GPU machine gets. They need no card and no driver to install.
+CUDA := .venv/cuda
+install-cuda: $(CUDA)/installed
+
+$(CUDA)/installed: requirements/gpu.txt pyproject.toml | install
+	test -e $@ || $(UV) venv --quiet --clear --python $(BIN)/python $(CUDA)
+	$(UV) pip install --quiet --python $(CUDA)/bin/python --compile-bytecode --no-deps -r $< -e .
+	touch $@
+
+test-cuda: install-cuda
+	$(CUDA)/bin/pytest tests/cuda $(ARGS)
+
+test-gpu: install
+	$(BIN)/pytest tests/gpu $(ARGS)
 
 chaos: install
 	$(BIN)/pytest -s tests/chaos/test_chaos.py $(ARGS)
