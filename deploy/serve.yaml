@@ -1,4 +1,4 @@
-# The Serve config for ../cluster.yaml. docs/cluster.md says what to change.
+# The Serve config for ../cluster.yaml. docs/deploy.md says what to change.
 controller_options:
   runtime_env:
     env_vars:
