@@ -9,9 +9,9 @@ UV_VERSION := 0.13.15
 INSTALLED := .venv/installed-$(DEVICE)
 RAYGATE := exec $(BIN)/python -m deployments.cli
 
-.PHONY: wheel serve check apply key install install-cuda models lint test test-slow test-cuda test-gpu chaos soak fuzz agents install-agents bench install-peers lock
+.PHONY: wheel serve check apply doctor key install install-cuda models lint test test-slow test-cuda test-gpu chaos soak fuzz agents install-agents bench install-peers lock
 
-serve check apply: install
+serve check apply doctor: install
 	@$(RAYGATE) $@ "$(CONFIG)"
 
 key: install

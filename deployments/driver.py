@@ -8,7 +8,7 @@ import os
 import sys
 
 NEEDED_CUDA = (13, 0)
-_FIRST_DRIVER = 580  # the first that has that CUDA
+FIRST_DRIVER = 580  # the first that has that CUDA
 
 
 def cuda_version() -> tuple[int, int] | None:
@@ -33,7 +33,7 @@ def old_driver_message() -> str | None:
         return None
     return (
         f"The NVIDIA driver runs CUDA up to {version[0]}.{version[1]}, and vLLM's wheels need {NEEDED_CUDA[0]}. "
-        f"Install driver {_FIRST_DRIVER} or newer. On a data-centre card you can instead install NVIDIA's "
+        f"Install driver {FIRST_DRIVER} or newer. On a data-centre card you can instead install NVIDIA's "
         f"cuda-compat-{NEEDED_CUDA[0]}-{NEEDED_CUDA[1]} and put its folder on LD_LIBRARY_PATH."
     )
 

@@ -14,7 +14,8 @@ applications:
   - name: raygate
     import_path: deployments.app:build
     args:
+      # On a machine with GPUs the three share one. With none, `gpus` has no effect.
       models:
-        - {name: embed, task: embed, source: sentence-transformers/all-MiniLM-L6-v2}
-        - {name: rerank, task: rerank, source: cross-encoder/ms-marco-MiniLM-L6-v2}
-        - {name: chat, source: HuggingFaceTB/SmolLM2-135M-Instruct}
+        - {name: embed, task: embed, source: sentence-transformers/all-MiniLM-L6-v2, gpus: 0.2}
+        - {name: rerank, task: rerank, source: cross-encoder/ms-marco-MiniLM-L6-v2, gpus: 0.2}
+        - {name: chat, source: HuggingFaceTB/SmolLM2-135M-Instruct, gpus: 0.6}

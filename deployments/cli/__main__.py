@@ -1,4 +1,5 @@
 import argparse
+import logging
 import sys
 from pathlib import Path
 
@@ -19,6 +20,8 @@ def main() -> None:
     choices = parser.add_subparsers(dest="command", required=True)
     for command, purpose in _FILE_COMMANDS.items():
         choices.add_parser(command, help=purpose).add_argument("config", type=Path, nargs="+")
+    purpose = "check that this machine can start a model, or a config file's models"
+    choices.add_parser("doctor", help=purpose).add_argument("config", type=Path, nargs="*")
     choices.add_parser("key", help="print a new API key and its config line").add_argument("name")
     arguments = parser.parse_args()
     if arguments.command == "key":
@@ -29,7 +32,8 @@ def main() -> None:
     turn_off_reports()
     from deployments.cli import commands
 
-    for path in dict.fromkeys(arguments.config):
+    logging.getLogger("ray.serve").setLevel(logging.ERROR)
+    for path in dict.fromkeys(arguments.config or [None]):
         try:
             getattr(commands, arguments.command)(path)
         except ConfigError as error:

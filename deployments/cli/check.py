@@ -25,6 +25,7 @@ from gateway.errors import ConfigError
 from gateway.formats.families import named_parsers
 from gateway.models import INGRESS, ModelSpec, read_chat_template, read_models
 from gateway.preprocess.renderer import check_template_syntax
+from gateway.sources import read_source
 from gateway.validation import by_name, dotted, first_problem
 
 _IMPORT_PATHS = ("deployments.app:build", "deployments.app.build")
@@ -65,6 +66,11 @@ def read_file(path: Path) -> ServeFile:
         raw = yaml.load(path.read_bytes(), _Loader)
     except OSError as error:
         raise ConfigError(error.strerror) from None
+    except yaml.MarkedYAMLError as error:
+        # Its own text quotes the line, which may hold a token.
+        marks = [(error.context, error.context_mark), (error.problem, error.problem_mark)]
+        said = [f"{what} at line {at.line + 1}, column {at.column + 1}" for what, at in marks if what and at]
+        raise ConfigError("it is not valid YAML: " + ", ".join(said)) from None
     except yaml.YAMLError as error:
         raise ConfigError("it is not valid YAML: " + " ".join(str(error).split())) from None
     schema = _read_schema(raw)
@@ -84,6 +90,7 @@ def check_models(file: ServeFile) -> None:
         template = read_chat_template(model)
         try:
             _check_source(model.source, "config.json", "params.json")
+            _check_tokenizer(model)
             _check_engine(model)
             if template is not None:
                 check_template_syntax(template)
@@ -91,6 +98,8 @@ def check_models(file: ServeFile) -> None:
             raise ConfigError(f"model '{model.name}': {error}") from None
     for name, adapter in file.live.adapters.items():
         try:
+            if "://" in adapter.source:
+                raise ConfigError("source: an adapter cannot be loaded from object storage")
             _check_source(adapter.source, "adapter_config.json")
         except ConfigError as error:
             raise ConfigError(f"user_config.adapters.{name}.{error}") from None
@@ -168,6 +177,15 @@ def _check_source(source: str, *configs: str) -> None:
     is_path |= source.count("/") > 1 and "://" not in source  # no hub id has two
     if is_path and "RAY_ADDRESS" not in os.environ and not any(Path(source, name).is_file() for name in configs):
         raise ConfigError(f"source: there is no {configs[0]} in {source}")
+
+
+def _check_tokenizer(model: ModelSpec) -> None:
+    try:
+        source = read_source(model.tokenizer_source)
+    except ValueError as error:
+        raise ConfigError(f"engine.tokenizer: {error}") from None
+    if "://" in source:
+        raise ConfigError("engine.tokenizer: object storage gives only weights, so set this to a hub id or a folder")
 
 
 def _check_engine(model: ModelSpec) -> None:

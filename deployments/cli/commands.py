@@ -2,7 +2,7 @@
 
 import os
 import signal
-import socket
+import sys
 import time
 from contextlib import suppress
 from multiprocessing import Pool
@@ -11,12 +11,16 @@ from pathlib import Path
 import psutil
 
 from deployments.cli.announce import announce
+from deployments.cli.capacity import cannot_wake, demands_of, shortfalls, this_machine
 from deployments.cli.check import ServeFile, check_models, read_file
 from deployments.cli.cluster import borrowed_cluster, own_cluster, running_cluster
 from deployments.cli.deploy import check_same_address, deploy, warn_of_losses
+from deployments.cli.doctor.report import print_report
 from deployments.cli.download import fetch
+from deployments.cli.environment import check_port
 from deployments.client import Client
-from deployments.placement import Nodes, place
+from deployments.driver import old_driver_message
+from deployments.placement import Nodes
 from gateway.access.exposure import exposure
 from gateway.errors import ConfigError
 
@@ -29,19 +33,23 @@ def check(path: Path) -> None:
     print(f"{path} is valid. Models: {', '.join(file.served_names) or 'none'}.")
 
 
+def doctor(path: Path | None) -> None:
+    if not print_report(path):
+        sys.exit(1)
+
+
 def models(path: Path) -> None:
-    for model in read_file(path).models:
-        fetch(model)
+    fetch(read_file(path))
 
 
 def apply(path: Path) -> None:
     file = _checked(path)
-    if "RAY_ADDRESS" not in os.environ:
-        for model in file.models:
-            fetch(model)  # a wrong id must not take the running models down
+    is_local = "RAY_ADDRESS" not in os.environ
     with running_cluster():
         check_same_address(file)
-        _check_room(file, may_grow="RAY_ADDRESS" in os.environ)
+        _check_gpus(file, Nodes.live(), is_local)
+        if is_local:
+            fetch(file)  # a wrong id must not take the running models down
         warn_of_losses(file)
         try:
             deploy(file)
@@ -57,14 +65,15 @@ def serve(path: Path) -> None:
     file = _checked(path)
     is_local = "RAY_ADDRESS" not in os.environ
     if is_local:
-        _claim_port(file)
-        for model in file.models:
-            fetch(model)
+        check_port(file.schema.http_options.host, file.schema.http_options.port)
+        _check_gpus(file, this_machine(), is_local)
+        fetch(file)
     print("Starting Ray" if is_local else "Connecting to Ray")
     with suppress(KeyboardInterrupt), own_cluster() if is_local else borrowed_cluster() as ray_context:
         info = ray_context.address_info
         print(f"Ray is at {info['gcs_address']}. Logs are in {info['session_dir']}/logs")
-        _check_room(file, may_grow=not is_local)
+        if not is_local:
+            _check_gpus(file, Nodes.live(), is_local)
         deploy(file)
         announce(file, is_local)
         _wait_while_cluster_lives()
@@ -82,24 +91,18 @@ def _checked(path: Path) -> ServeFile:
     return file
 
 
-def _claim_port(file: ServeFile) -> None:
-    """HAProxy would share a port with another HAProxy, and each would get half of the requests."""
-    http = file.schema.http_options
-    try:
-        socket.create_server((http.host, http.port), family=socket.getaddrinfo(http.host, None)[0][0]).close()
-    except OSError as error:
-        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
-        raise ConfigError(f"http_options: cannot listen on {http.host}:{http.port}: {reason}") from None
-
-
-def _check_room(file: ServeFile, may_grow: bool) -> None:
-    """Serve would wait in silence for the cluster to grow."""
-    nodes = Nodes.live()
-    for plan in place(file.models, [None] * len(file.models), nodes):
-        if (shortfall := nodes.shortfall(plan)) and not may_grow:
-            raise ConfigError(f"model '{plan.model.name}': device: {shortfall}")
-        if shortfall:
-            print(f"Model '{plan.model.name}' waits for nodes: {shortfall}")
+def _check_gpus(file: ServeFile, nodes: Nodes, is_local: bool) -> None:
+    """Serve would wait in silence for the cluster to grow. One that is not ours may do so."""
+    demands = demands_of(file, nodes)
+    if is_local and any(each.plan.device == "gpu" for each in demands) and (message := old_driver_message()):
+        raise ConfigError(message)
+    if lines := "\n  ".join(shortfalls(demands, nodes)):
+        if is_local:
+            raise ConfigError(f"the models do not fit the GPUs:\n  {lines}")
+        print(f"Some models wait for nodes:\n  {lines}")
+    elif is_local:
+        for name in cannot_wake(demands, nodes):
+            print(f"Warning: model '{name}' starts with no replica, and has no room for one while the others run.")
 
 
 def _wait_while_cluster_lives() -> None:

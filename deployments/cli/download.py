@@ -1,47 +1,51 @@
 """Fetches models ahead of their replicas, so that the user sees progress and a wrong id fails at once."""
 
+import glob
 import os
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from huggingface_hub import model_info, snapshot_download
-from huggingface_hub.errors import HfHubHTTPError, HFValidationError
+from huggingface_hub import snapshot_download
 
+from deployments.cli.check import ServeFile
+from deployments.cli.hub import Listing, explained, look_up
+from deployments.cli.repos import Repo, repos_of
 from gateway.errors import ConfigError
-from gateway.models import ModelSpec
-
-_NEEDED = ["*.json", "*.safetensors", "*.txt", "*.model", "*.model.v*", "*.jinja", "*.py"]
-_COPIES = ["[!0-9]*/*", "consolidated*"]  # the same weights in other formats, but not an embedder's 1_Pooling
 
 
-def fetch(model: ModelSpec) -> None:
-    if Path(model.source).exists() or "://" in model.source:
-        return
-    is_online = _hub_answers(model.source)
-    if not is_online:
+def fetch(file: ServeFile) -> None:
+    """Every id is looked up first, so that a wrong one does not wait behind another model's download."""
+    listings = []
+    for repo in repos_of(file):
+        with _lora_may_fail(repo):
+            listings.append(look_up(repo))
+    for listing in listings:
+        with _lora_may_fail(listing.repo):
+            _download(listing)
+
+
+@contextmanager
+def _lora_may_fail(repo: Repo) -> Iterator[None]:
+    try:
+        yield
+    except ConfigError as error:
+        if repo.kind != "lora":
+            raise
+        print(f"Warning: {error} Requests for this adapter will fail.")
+
+
+def _download(listing: Listing) -> None:
+    repo = listing.repo
+    if listing.origin == "offline":
         # Replicas would retry the hub for minutes and then fail, even with the model in the cache.
         os.environ["HF_HUB_OFFLINE"] = "1"
-    print(f"Fetching {model.source}" if is_online else f"The hub is out of reach: using the cached {model.source}")
-    try:
-        snapshot_download(
-            model.source,
-            revision=model.engine.get("revision"),
-            cache_dir=model.engine.get("download_dir"),
-            allow_patterns=_NEEDED,
-            ignore_patterns=_COPIES,
-            local_files_only=not is_online,
-        )
-    except Exception as error:
-        reason = " ".join(str(error).split())
-        raise ConfigError(
-            f"model '{model.name}': source: '{model.source}' is no folder, and the hub says: {reason}"
-        ) from None
-
-
-def _hub_answers(source: str) -> bool:
-    try:
-        model_info(source, timeout=10)
-    except (HfHubHTTPError, HFValidationError):
-        return True  # the download reports it
-    except Exception:
-        return False
-    return True
+        print(f"The hub is out of reach: using the cached {repo.source}")
+    elif listing.origin == "refused":
+        print(f"The hub does not give {repo.source}, so the cached one is used. Check the token.")
+    elif listing.origin == "hub":
+        print(f"Fetching {repo.source}")
+        try:
+            names = [glob.escape(name) for name in listing.needed]
+            snapshot_download(repo.source, revision=repo.revision, allow_patterns=names, **repo.model.hub_options)
+        except Exception as error:
+            raise explained(repo, error) from None

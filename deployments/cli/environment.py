@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from gateway.errors import ConfigError
+
 _QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "VLLM_NO_USAGE_STATS": "1",
@@ -29,6 +31,15 @@ _SIDE_PORTS = {
     "RAY_SERVE_HAPROXY_METRICS_PORT": 9101,
     "RAY_SERVE_HAPROXY_STATS_PORT": 8404,
 }
+
+
+def check_port(host: str, port: int) -> None:
+    """HAProxy would share a port with another HAProxy, and each would get half of the requests."""
+    try:
+        socket.create_server((host, port), family=socket.getaddrinfo(host, None)[0][0]).close()
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+        raise ConfigError(f"http_options: cannot listen on {host}:{port}: {reason}") from None
 
 
 def avoid_busy_ports() -> None:

@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.families import new_tokenizer
 from tests.support.families import template as family_template
+from tests.support.one_gpu import GPU_BUILD, sharing_one_gpu
 from tests.support.server import SERVE_YAML, Server, connected, example_models, serve_config
 from tests.support.tiny_model import SMALL_CACHE, SMOL, write_tiny_model
 
@@ -15,15 +16,8 @@ def with_infill(tokenizer):
     return tokenizer
 
 
-@pytest.fixture(scope="package")
-def server(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("cluster")
-    tiny = write_tiny_model(folder / "tiny", eos_token_id=[2, SECOND_END_TOKEN], do_sample=True, top_k=1)
-    template = folder / "plain.jinja"
-    template.write_text("{% for message in messages %}{{ message.content }}{% endfor %}")
-    thinker = write_tiny_model(folder / "thinker", with_infill(new_tokenizer(family_template("qwen3_coder", "qwen3"))))
-    with_infill(new_tokenizer(family_template("hermes", "qwen3"))).save_pretrained(folder / "agent")
-    (folder / "agent/config.json").write_text("{}")
+def config_in(folder, gpu=GPU_BUILD):
+    tiny, thinker, template = (str(folder / name) for name in ("tiny", "thinker", "plain.jinja"))
     embedder, reranker, _ = example_models("retrieval")
     models = [
         *SERVE_YAML["applications"][0]["args"]["models"],
@@ -34,7 +28,7 @@ def server(tmp_path_factory):
         },
         {"name": "thinker", "source": thinker, "engine": {"max_model_len": 2048, "max_num_seqs": 16} | SMALL_CACHE},
         {"name": "scripted-agent", "source": str(folder / "agent"), "engine": {"max_model_len": 4096}},
-        {"name": "scripted", "source": SMOL, "chat_template": str(template), "engine": {"max_model_len": 10**7}},
+        {"name": "scripted", "source": SMOL, "chat_template": template, "engine": {"max_model_len": 10**7}},
         embedder | {"engine": {"hf_overrides": {"matryoshka_dimensions": [64]}}},
         reranker,
     ]
@@ -44,6 +38,17 @@ def server(tmp_path_factory):
         {"name": "ingress", "user_config": user_config},
         {"name": "scripted", "max_ongoing_requests": 40, "max_queued_requests": 40},
     ]
-    config = serve_config(import_path="tests.support.scripted:build", args={"models": models}, deployments=deployments)
-    with connected(Server(config, folder)) as server:
+    args = {"models": sharing_one_gpu(models, deployments, gpu)}
+    return serve_config(import_path="tests.support.scripted:build", args=args, deployments=deployments)
+
+
+@pytest.fixture(scope="package")
+def server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cluster")
+    write_tiny_model(folder / "tiny", eos_token_id=[2, SECOND_END_TOKEN], do_sample=True, top_k=1)
+    (folder / "plain.jinja").write_text("{% for message in messages %}{{ message.content }}{% endfor %}")
+    write_tiny_model(folder / "thinker", with_infill(new_tokenizer(family_template("qwen3_coder", "qwen3"))))
+    with_infill(new_tokenizer(family_template("hermes", "qwen3"))).save_pretrained(folder / "agent")
+    (folder / "agent/config.json").write_text("{}")
+    with connected(Server(config_in(folder), folder)) as server:
         yield server

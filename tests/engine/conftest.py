@@ -13,20 +13,18 @@ from deployments.link.messages import Job
 from gateway.conversation import Sampling
 from gateway.models import ModelSpec
 from tests.support.families import marked_tokenizer
+from tests.support.one_gpu import with_share
 from tests.support.tiny_model import write_tiny_model
 
 
 @pytest.fixture(scope="package")
 def generate(tmp_path_factory):
     """Returns the chunks for a prepared request, going on from the tokens `made`."""
-    from vllm.platforms import current_platform
-
     source = write_tiny_model(tmp_path_factory.mktemp("marked"), marked_tokenizer())
     settings = {"max_model_len": 1024, "max_num_seqs": 4, "reasoning_parser": "qwen3", "dtype": "float32"}
     settings["kv_cache_memory_bytes"] = 1 << 26
-    plan = EnginePlan(
-        ModelSpec(name="m", source=source, engine=settings), "cpu" if current_platform.is_cpu() else "gpu"
-    )
+    model = ModelSpec(**with_share({"name": "m", "source": source, "engine": settings}))
+    plan = EnginePlan(model, model.device)
 
     async def start():
         return Engine(start_llm(engine_args(source, plan.settings), plan.device))

@@ -4,6 +4,7 @@ import httpx
 import pytest
 
 from tests.support.mock_upstream import MockUpstream
+from tests.support.one_gpu import with_share
 from tests.support.relaying import KEY, UPSTREAM_PROTOCOLS
 from tests.support.server import Server, free_port, serve_config
 from tests.support.tiny_model import write_tiny_model
@@ -28,7 +29,7 @@ def vllm_serve(tmp_path_factory):
     """It is not waited for here, so that it starts while other tests run."""
     folder = tmp_path_factory.mktemp("vllm")
     model = {"name": "org/real-7", "source": write_tiny_model(folder / "tiny"), "engine": {"max_model_len": 256}}
-    with VllmServe(model, folder) as process:
+    with VllmServe(with_share(model), folder) as process:
         yield process
 
 

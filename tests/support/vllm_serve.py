@@ -1,6 +1,7 @@
 """`vllm serve`, with the engine settings that raygate would use."""
 
 import importlib.metadata
+import os
 import sys
 from functools import cache
 from pathlib import Path
@@ -32,7 +33,8 @@ def plain_environment(model, folder):
         version = f"{importlib.metadata.version(installed)}+cpu"
         (info := stubs / f"vllm-{version}.dist-info").mkdir(parents=True, exist_ok=True)
         (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: vllm\nVersion: {version}\n")
-    return plan_of(model).environment() | {"VLLM_HOST_IP": "127.0.0.1", "PYTHONPATH": str(stubs)}
+    path = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])  # FlashInfer runs a bare `ninja`
+    return plan_of(model).environment() | {"VLLM_HOST_IP": "127.0.0.1", "PYTHONPATH": str(stubs), "PATH": path}
 
 
 class VllmServe(Process):
