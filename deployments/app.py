@@ -6,7 +6,7 @@ from typing import Any
 from ray import serve
 
 from deployments.engine.replica import EngineReplica
-from deployments.engine.settings import EnginePlan
+from deployments.engine.settings import PLACES_PER_SLOT, EnginePlan
 from deployments.ingress.deployment import Ingress
 from deployments.log import logger
 from deployments.placement import CPU_SHARE, Nodes, place, resource_options
@@ -46,8 +46,7 @@ def _engine(plan: EnginePlan, replica_class: type) -> serve.Application:
     deployment = serve.deployment(
         replica_class,
         name=plan.model.name,
-        # The surplus waits inside the engine, so a slot that frees is filled in the next step.
-        max_ongoing_requests=2 * plan.settings["max_num_seqs"],
+        max_ongoing_requests=PLACES_PER_SLOT * plan.slots,
         max_queued_requests=_MAX_QUEUED_REQUESTS,
         request_router_config=router_config(),
         graceful_shutdown_timeout_s=_LONGEST_REQUEST_S,

@@ -73,8 +73,6 @@ def _spans_nodes(model: ModelSpec, nodes: Nodes) -> bool:
     spans = model.workers > per_node or (model.engine.get("distributed_executor_backend") == "ray" and not model.gpus)
     if spans and model.engine.get("distributed_executor_backend", "ray") != "ray":
         raise ConfigError(f"model '{model.name}': engine.distributed_executor_backend: across nodes it must be `ray`")
-    if spans and model.engine.get("data_parallel_size", 1) > 1:
-        raise ConfigError(f"model '{model.name}': engine.data_parallel_size: across nodes, use `num_replicas`")
     return spans
 
 

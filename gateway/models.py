@@ -12,7 +12,12 @@ from gateway.validation import Section
 
 INGRESS = "ingress"
 _SHIPPED_TEMPLATE = "raygate:"
-_PARALLEL_SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
+_PARALLEL_SIZES = (
+    "tensor_parallel_size",
+    "pipeline_parallel_size",
+    "prefill_context_parallel_size",
+    "data_parallel_size",
+)
 
 # Engine arguments that would break the gateway, and what to do instead.
 _RESERVED_ENGINE_ARGS = {
@@ -62,6 +67,8 @@ class ModelSpec(Section):
             engine[key] = int(engine[key])
         if isinstance(share := engine.get("gpu_memory_utilization"), int | float) and not 0 < share <= 1:
             raise ValueError("`gpu_memory_utilization` should be a share, above 0 and at most 1")
+        if engine.get("data_parallel_backend") == "ray":
+            raise ValueError("`data_parallel_backend` cannot be `ray`: leave it out, and Serve places the ranks")
         return engine
 
     @model_validator(mode="after")
@@ -105,6 +112,11 @@ class ModelSpec(Section):
     @property
     def trusts_remote_code(self) -> bool:
         return self.engine.get("trust_remote_code") is True
+
+    @property
+    def ranks(self) -> int:
+        """Data-parallel ones, in one replica."""
+        return int(self.engine.get("data_parallel_size", 1))
 
     @property
     def workers(self) -> int:

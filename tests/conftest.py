@@ -20,7 +20,7 @@ settings.load_profile("seeded")
 
 # Quick tests first, and one cluster at a time.
 _ORDER = ["library", "wiring", "store", "engine", "relay", "access", "cluster", "commands"]
-_ORDER += ["heavy", "fleet", "launch", "agents", "chaos", "soak"]
+_ORDER += ["heavy", "fleet", "launch", "cuda", "gpu", "agents", "chaos", "soak"]
 
 
 def pytest_collection_modifyitems(items):

@@ -6,6 +6,8 @@ from typing import NoReturn
 
 import psutil
 
+_EXIT_TIMEOUT_S = 10
+
 
 class EngineProcesses:
     def __init__(self) -> None:
@@ -17,8 +19,15 @@ class EngineProcesses:
                 if "resource_tracker" not in " ".join(child.cmdline()):
                     self._processes.append(child)
 
+    def kill_and_wait(self) -> None:
+        self._kill()
+        psutil.wait_procs(self._processes, timeout=_EXIT_TIMEOUT_S)
+
     def kill_and_exit(self) -> NoReturn:
+        self._kill()
+        os._exit(1)
+
+    def _kill(self) -> None:
         for process in self._processes:
             with suppress(psutil.Error):
                 process.kill()
-        os._exit(1)

@@ -1,18 +1,18 @@
 """The Serve deployment of one model."""
 
 import asyncio
-import os
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
-import ray
 from huggingface_hub import snapshot_download
 from msgspec import msgpack
 from ray import serve
 
+from deployments.engine.card_lock import card_lock
+from deployments.engine.environment import own_cards, prepare_process
 from deployments.engine.processes import EngineProcesses
 from deployments.engine.settings import LOADED_LORAS, EnginePlan
 from deployments.engine.startup import root_cause
@@ -29,7 +29,8 @@ from gateway.models import ModelSpec
 from gateway.pooling.inputs import PoolingInput
 from gateway.preprocess.limits import ModelFacts, check_fit, check_image_count, resumed, settle_sampling
 from gateway.routing.affinity import Bulletin
-from gateway.routing.trail import Trail
+from gateway.routing.ranks import Ranks
+from gateway.routing.trail import NO_TRAIL, Trail
 from gateway.tokenizer import fingerprint, tokenizer_of
 
 Result = TypeVar("Result")
@@ -41,11 +42,11 @@ class EngineReplica:
         self._plan = plan
         model = plan.model
         try:
-            _prepare_process(plan)
+            prepare_process(plan)
             from deployments.engine.vllm_engine import Engine
 
             self._uplinks = Uplinks(model.name, fingerprint(tokenizer_of(model)))
-            self._engine = Engine(self._start_llm(), model.task)
+            self._engine = Engine(self._start_alone(), model.task)
             await self._engine.check_task()
         except Exception as error:
             logger.exception("Model '%s' did not start.", model.name)
@@ -53,8 +54,17 @@ class EngineReplica:
             raise ConfigError(f"model '{model.name}': {root_cause(error)}") from None
         self._processes = EngineProcesses()
         self._bulletin = Bulletin()
+        self._ranks = Ranks(model.ranks)
         calm_collector()
         self._watchdog = spawn(self._exit_when_engine_dies())
+
+    def _start_alone(self) -> Any:
+        with card_lock(own_cards()):
+            try:
+                return self._start_llm()
+            except Exception:
+                EngineProcesses().kill_and_wait()  # or their memory would come free while the next engine measures
+                raise
 
     def _start_llm(self) -> Any:
         from deployments.engine.arguments import engine_args
@@ -78,7 +88,7 @@ class EngineReplica:
         """Stays open while tokens travel on the link."""
         job = msgpack.decode(encoded_job, type=Job)
         job.priority = priority
-        return await self._serve(self._run(job), trail)
+        return await self._serve(self._run(job, trail), trail)
 
     async def pool(self, shard: bytes, trail: Trail, priority: int) -> list[bytes] | Fault:
         return await self._serve(self._pool(msgpack.decode(shard, type=list[PoolingInput]), priority), trail)
@@ -109,7 +119,7 @@ class EngineReplica:
         check_image_count(len(images), self._engine.facts, images[-1].param)
         return await self._engine.expand(token_ids, images)
 
-    async def _run(self, job: Job) -> None:
+    async def _run(self, job: Job, trail: Trail) -> None:
         if expanded := await self._expand(job.prompts[0], job.images) if job.images else None:
             job.prompts = [expanded["prompt_token_ids"]]
         check_fit(job.prompts, job.sampling, self._engine.facts, job.input_param)
@@ -117,7 +127,7 @@ class EngineReplica:
         link.send(Entry(job.stream, job.attempt, 0, None, None, len(job.prompts[0]) if expanded else 0))
         lora = await self._lora(job.lora) if job.lora else None
         try:
-            await self._run_choices(job, link, partial(self._engine.generate, lora=lora, expanded=expanded))
+            await self._run_choices(job, link, partial(self._generate, trail, lora=lora, expanded=expanded))
         except ExceptionGroup as errors:
             error = self._blame(errors)
             link.send(Entry(job.stream, job.attempt, 0, None, Fault.of(error)))
@@ -125,14 +135,17 @@ class EngineReplica:
         if not link.is_open:
             raise unavailable("The link to the stream adapter was lost.", "link_failed")
 
+    async def _generate(self, trail: Trail, job: Job, choice: int, *others: Any, **named: Any) -> None:
+        with self._ranks.take(trail if choice < job.n else NO_TRAIL) as rank:  # the trail is the first prompt's
+            await self._engine.generate(job, choice, *others, **named | {"rank": rank})
+
     @serve.multiplexed(max_num_models_per_replica=LOADED_LORAS)  # type: ignore[untyped-decorator]
     async def _lora(self, source: str) -> Any:
         """The source is the job's. Serve's own model id could have come from a client's header."""
         try:
             is_folder = await asyncio.to_thread(Path(source).is_dir)
-            folder = (
-                source if is_folder else await asyncio.to_thread(snapshot_download, source, allow_patterns="adapter_*")
-            )
+            download = partial(snapshot_download, source, allow_patterns="adapter_*", **self._plan.model.hub_options)
+            folder = source if is_folder else await asyncio.to_thread(download)
             return await self._engine.load_lora(source, folder)
         except Exception:
             logger.exception("The LoRA adapter at %s did not load.", source)
@@ -189,16 +202,3 @@ class EngineReplica:
         if hasattr(self, "_watchdog"):
             self._watchdog.cancel()
             self._engine.shutdown()
-
-
-def _prepare_process(plan: EnginePlan) -> None:
-    context = ray.get_runtime_context()
-    if plan.gpus and not plan.spans_nodes and not context.get_accelerator_ids().get("GPU"):
-        raise ConfigError(
-            f"its replica has no GPU. `ray_actor_options` replaces the built options whole: add `num_gpus: {plan.gpus}`"
-        )
-    # Ray sets OMP_NUM_THREADS from the actor's CPU share, which is not the user's choice unless the file says so.
-    if plan.device == "cpu" and "OMP_NUM_THREADS" not in context.runtime_env.get("env_vars", {}):
-        os.environ.pop("OMP_NUM_THREADS", None)
-    for name, value in plan.environment().items():
-        os.environ.setdefault(name, value)

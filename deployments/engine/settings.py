@@ -1,21 +1,25 @@
 """The engine settings and environment that are chosen for the user."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import orjson
 import psutil
 
+from deployments.engine.kernels import kernel_environment
 from deployments.engine.scheduler import SCHEDULER
+from deployments.engine.toolkit import Toolkit
 from gateway.models import ModelSpec
 
-_DEFAULTS = {"max_num_seqs": 256, "scheduling_policy": "priority"}
-_GENERATION_DEFAULTS = {
-    "scheduler_cls": SCHEDULER,
-    # With free whitespace a model can pad JSON until the output limit.
-    "structured_outputs_config": {"backend": "xgrammar", "disable_any_whitespace": True},
-}
+# vLLM's default `max_num_seqs` on the cards that are known to be small, and on the largest.
+_SMALL_CARDS = frozenset({"T4", "V100", "A10G", "L4", "L40S", "A100", "A100-40G", "A100-80G"})
+_FEW_SEQUENCES, _MANY_SEQUENCES = 256, 1024
+# A replica takes this many requests for each slot. The surplus waits in the engine, to fill a free slot at once.
+PLACES_PER_SLOT = 2
 _CPU_DEFAULTS = {
+    "max_num_seqs": _FEW_SEQUENCES,
     "dtype": "float32",
     "enforce_eager": True,
     "kv_cache_memory_bytes": 1 << 30,
@@ -24,7 +28,7 @@ _CPU_DEFAULTS = {
 LOADED_LORAS = 16
 _LORAS_IN_A_STEP = 4
 _CPU_STEP_TOKENS = 256
-_GPU_MEMORY_SHARE = 0.9
+_GPU_MEMORY_SHARE = 0.92  # vLLM's default
 
 
 @dataclass(frozen=True)
@@ -40,9 +44,18 @@ class EnginePlan:
         return 0 if self.device == "cpu" else self.model.gpus or self.model.workers
 
     @property
+    def slots(self) -> int:
+        """The most sequences that a replica can run at once, on any card that it may get."""
+        if (given := self.settings.get("max_num_seqs")) is not None:
+            return int(given) * self.model.ranks
+        usual = _FEW_SEQUENCES if self.model.accelerator_type in _SMALL_CARDS else _MANY_SEQUENCES
+        return usual * (2 if self.model.engine.get("performance_mode") == "throughput" else 1) * self.model.ranks
+
+    @property
     def settings(self) -> dict[str, Any]:
         generates = self.model.task == "generate"
-        settings: dict[str, Any] = {**_DEFAULTS, **(_GENERATION_DEFAULTS if generates else {"runner": "pooling"})}
+        settings: dict[str, Any] = {"scheduling_policy": "priority"}
+        settings |= {"scheduler_cls": SCHEDULER} if generates else {"runner": "pooling"}
         if self.device == "cpu":
             settings |= _CPU_DEFAULTS
             # A step cannot be interrupted, so a long one would stall other streams and outlast an abort.
@@ -58,7 +71,13 @@ class EnginePlan:
         elif self.model.workers > 1:
             # Inside a Ray actor vLLM would pick Ray's executor, which looks for GPUs beyond those the actor holds.
             settings["distributed_executor_backend"] = "mp"
-        return settings | self.model.engine
+        settings |= self.model.engine
+        settings.pop("hf_token", None)  # vLLM gets it as a variable, which all of its downloads read
+        if folder := self.model.hub_options["cache_dir"]:
+            settings["download_dir"] = folder
+        if generates:
+            settings["structured_outputs_config"] = _grammar_settings(settings.get("structured_outputs_config", {}))
+        return settings
 
     def environment(self) -> dict[str, str]:
         """Defaults for the replica's own node."""
@@ -67,9 +86,11 @@ class EnginePlan:
             # A fork of a Ray worker inherits its threads' locks.
             "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
             # vLLM hands out a step in slices of this many requests, and each slice would be a frame.
-            "VLLM_V1_OUTPUT_PROC_CHUNK_SIZE": str(self.settings["max_num_seqs"]),
+            "VLLM_V1_OUTPUT_PROC_CHUNK_SIZE": str(self.slots),
         }
-        if self.device == "cpu":
+        if self.device == "gpu":
+            environment |= kernel_environment(Toolkit.find())
+        else:
             cores = min(len(os.sched_getaffinity(0)), psutil.cpu_count(logical=False) or 1)
             environment["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"
             # Keeps a lone worker inside the engine's process. Apart, the two spin on each other and take two cores.
@@ -82,3 +103,15 @@ class EnginePlan:
                 # The sampler would still compile on first use: a stall of 20 s, or a crash with no C++ compiler.
                 environment["TORCH_COMPILE_DISABLE"] = "1"
         return environment
+
+
+def _grammar_settings(given: Any) -> Any:
+    """The user's keys over ours. What is not a mapping is left for vLLM's parser to refuse."""
+    if isinstance(given, str):
+        with suppress(orjson.JSONDecodeError):
+            given = orjson.loads(given)
+    if not isinstance(given, dict):
+        return given
+    backend = given.get("backend", "xgrammar")
+    # With free whitespace a model can pad JSON until the output limit. Only these two can forbid it.
+    return {"backend": backend, "disable_any_whitespace": backend in ("xgrammar", "guidance")} | given

@@ -19,7 +19,9 @@ class Shortcut:
         states, others = self._processor.request_states, []
         for output in outputs:
             state = states.get(output.request_id)
-            if state and output.finish_reason is None and (take := self.takers.get(state.external_req_id)):
+            # With a longer interval vLLM may be holding earlier tokens, which these would overtake.
+            is_middle = state and output.finish_reason is None and state.stream_interval == 1
+            if is_middle and (take := self.takers.get(state.external_req_id)):
                 self._processor._update_stats_from_output(state, output, timestamp, iteration_stats)
                 take(output.new_token_ids)
             else:

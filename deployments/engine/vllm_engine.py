@@ -2,6 +2,8 @@
 
 import asyncio
 import itertools
+import os
+import sysconfig
 import time
 import uuid
 from collections.abc import Callable
@@ -16,10 +18,15 @@ from vllm.multimodal.media import ImageMediaIO
 from vllm.platforms import current_platform
 from vllm.pooling_params import PoolingParams
 from vllm.sampling_params import RequestOutputKind, SamplingParams
+from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.executor import Executor
 
+from deployments.engine.kernels import check_model_kernels, choose_kernels
 from deployments.engine.scheduler import MADE_TOKENS, SCHEDULER
 from deployments.engine.shortcut import Shortcut
+from deployments.engine.toolkit import Toolkit
+from deployments.engine.vllm_executor import BundleExecutor, prepare_for_ray
 from deployments.engine.vllm_metrics import EngineMetrics
 from deployments.link.messages import Job
 from gateway.conversation import Constraint, Image
@@ -32,16 +39,37 @@ from gateway.preprocess.limits import ModelFacts
 _VLLM_TASKS = {"generate": "generate", "embed": "embed", "rerank": "classify"}
 
 
-def start_llm(args: Any, device: str) -> Any:
+def engine_config(args: Any, device: str) -> Any:
+    """vLLM's whole config for the card in this machine."""
     built_for = "cpu" if current_platform.is_cpu() else "gpu"
     if built_for != device:
         raise ConfigError(
             f"device: it is placed on a {device.upper()}, but the installed vLLM is the {built_for.upper()} build. "
             f"Set `device: {built_for}`, or run `make install DEVICE={device}`"
         )
-    loggers = [] if args.disable_log_stats else [EngineMetrics]
-    args.disable_log_stats = True  # which leaves only the loggers that are given
-    llm = AsyncLLM.from_engine_args(args, stat_loggers=loggers)
+    if toolkit := Toolkit.find() if device == "gpu" else None:
+        choose_kernels(args, toolkit)
+    config = args.create_engine_config(UsageContext.OPENAI_API_SERVER)  # which sizes a step as `vllm serve` does
+    if toolkit:
+        check_model_kernels(config.model_config.hf_text_config, toolkit)
+    return config
+
+
+def start_llm(args: Any, device: str) -> Any:
+    # FlashInfer runs a bare `ninja`, and nothing has activated the environment that holds it.
+    os.environ["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
+    config = engine_config(args, device)
+    executor = Executor.get_class(config)
+    if config.parallel_config.distributed_executor_backend == "ray" and config.parallel_config.placement_group:
+        prepare_for_ray(config.parallel_config)
+        executor = BundleExecutor
+    llm = AsyncLLM(
+        config,
+        executor,
+        log_stats=False,  # which leaves only the loggers that are given
+        log_requests=args.enable_log_requests,
+        stat_loggers=[] if args.disable_log_stats else [EngineMetrics],
+    )
     enable_envs_cache()  # or every token reads the environment
     return llm
 
@@ -56,7 +84,7 @@ class Engine:
         self.facts = ModelFacts(
             window=model.max_model_len,
             vocab_size=model.get_vocab_size(),
-            slots=llm.scheduler_config.max_num_seqs,
+            slots=llm.scheduler_config.max_num_seqs * llm.vllm_config.parallel_config.data_parallel_size,
             sampling_defaults=model.get_diff_sampling_param(),
             max_images=images.info.allowed_mm_limits.get("image", 0) if images else 0,
             lowercases=bool((model.encoder_config or {}).get("do_lower_case")),
@@ -132,6 +160,7 @@ class Engine:
         deliver: Callable[[EngineChunk], None],
         lora: Any = None,
         expanded: dict[str, Any] | None = None,
+        rank: int | None = None,
     ) -> None:
         """One sequence. Cancelling the call aborts it."""
         made = (job.made[choice] if job.made else None) or []
@@ -157,6 +186,7 @@ class Engine:
                 id,
                 lora_request=lora,
                 priority=job.priority,
+                data_parallel_rank=rank,
                 reasoning_ended=switches is None,
                 reasoning_parser_kwargs={"chat_template_kwargs": switches} if switches else None,
             )

@@ -11,6 +11,7 @@ from collections import Counter, deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
+from deployments.engine.settings import PLACES_PER_SLOT
 from deployments.ingress.replicas import ReplicaCounts
 from deployments.tasks import spawn
 from gateway.errors import GatewayError, unavailable
@@ -29,7 +30,8 @@ def overloaded() -> GatewayError:
 class Gate:
     def __init__(self, model: str, slots: int, replicas: ReplicaCounts) -> None:
         self._model = model
-        self._slots = slots
+        self.slots = slots  # of a replica: the most that it can have, until its engine has said
+        self._built_limit = PLACES_PER_SLOT * slots
         self._replicas = replicas
         self._inside: Counter[str] = Counter()
         self._waiting: dict[str, deque[asyncio.Future[int]]] = {}
@@ -76,8 +78,10 @@ class Gate:
     def _places(self) -> int:
         """This ingress replica's part of them."""
         model, ingresses = self._replicas.last[self._model], self._replicas.last[INGRESS].ready
-        most = model.max_ongoing or self._slots
-        return math.ceil(max(min(most, self._slots), _FILLED_SHARE * most) * max(model.ready, 1) / max(ingresses, 1))
+        most = model.max_ongoing or self.slots
+        if most == self._built_limit:  # which allows for a larger card than the engine may have got
+            most = PLACES_PER_SLOT * self.slots
+        return math.ceil(max(min(most, self.slots), _FILLED_SHARE * most) * max(model.ready, 1) / max(ingresses, 1))
 
     async def _recount(self) -> None:
         while self._waiting:

@@ -45,7 +45,7 @@ class LocalModel(ABC):
         self._plan = plan
         self._handle = handle
         self._replicas = replicas
-        self.gate = Gate(self.name, plan.settings["max_num_seqs"], replicas)
+        self.gate = Gate(self.name, plan.slots, replicas)
         try:
             self._load(tokenizer_of(self.spec), grammars)
         except (OSError, ValueError) as error:
@@ -121,7 +121,7 @@ class LocalModel(ABC):
             logger.warning("Model '%s' did not describe itself: %s", self.name, type(error).__name__)
             return
         if spec == self.spec:  # during an update, a replica of the last config may answer
-            self.last_facts = facts
+            self.last_facts, self.gate.slots = facts, facts.slots
 
     def _blame(self, error: Exception) -> GatewayError:
         if isinstance(error, BackPressureError):

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from gateway.conversation import Conversation, Delivery, Dialogue, Message, RawPrompts, Sampling
 from gateway.routing.affinity import Affinity, Bulletin
+from gateway.routing.ranks import Ranks
 from gateway.routing.trail import trail_of
 from tests.support.agent_traffic import INGRESSES, REPLICAS, PrefixCache, agents, busy_s, score
 
@@ -114,3 +115,17 @@ def test_what_keeps_caches_apart_keeps_trails_apart():
 def test_a_raw_prompt_is_known_by_its_whole_blocks():
     short, long = (trail_of(Conversation("m", RawPrompts([]), Sampling(), Delivery()), [*range(n)]) for n in (150, 400))
     assert short.turns[-1] in long.turns
+
+
+def test_a_conversation_returns_to_its_rank_unless_that_is_crowded():
+    def rank_for(*messages):
+        with ranks.take(trail(*messages)) as rank:
+            return rank
+
+    ranks, openings = Ranks(4), [[SYSTEM, Message("user", f"Task {number}")] for number in range(80)]
+    first = [rank_for(*opening) for opening in openings]
+    assert [rank_for(*opening, Message("assistant", "Done"), Message("user", "More")) for opening in openings] == first
+    assert (set(first), min(Counter(first).values()) >= 10) == ({0, 1, 2, 3}, True)
+    with contextlib.ExitStack() as running:
+        crowd = Counter(running.enter_context(ranks.take(trail(*openings[0]))) for _ in range(100))
+    assert max(crowd.values()) <= 1.5 * 25 + 4

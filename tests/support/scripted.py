@@ -6,6 +6,8 @@ The script is JSON in the prompt, made by `script(...)`.
 import asyncio
 import json
 import os
+from collections import Counter
+from dataclasses import replace
 from types import SimpleNamespace
 
 from deployments.app import _assemble
@@ -29,7 +31,8 @@ class ScriptedLLM:
     def __init__(self, plan):
         self._tokenizer = tokenizer_of(plan.model)
         self._running = 0
-        self.scheduler_config = SimpleNamespace(**plan.settings)
+        self.scheduler_config = SimpleNamespace(**{"max_num_seqs": 256} | plan.settings)
+        self.vllm_config = SimpleNamespace(parallel_config=SimpleNamespace(data_parallel_size=plan.model.ranks))
         self.model_config = SimpleNamespace(
             max_model_len=plan.settings["max_model_len"],
             get_vocab_size=lambda: len(self._tokenizer),
@@ -108,8 +111,35 @@ class ScriptedReplica(ProbedReplica):
         return ScriptedLLM(self._plan)
 
 
+class LogicalReplica(ProbedReplica):
+    """Placed on logical GPUs, while real vLLM computes on the processor."""
+
+    async def __init__(self, plan):
+        self._tokens_by_rank, self._most_in_a_step = Counter(), 0
+        await super().__init__(replace(plan, device="cpu", cpu_workers=99))
+
+    def _start_llm(self):
+        llm = super()._start_llm()
+        receive = llm.engine_core.get_output_async
+
+        async def receive_and_count():
+            step = await receive()
+            for output in step.outputs:
+                self._tokens_by_rank[step.engine_index] += len(output.new_token_ids)
+                self._most_in_a_step = max(self._most_in_a_step, len(output.new_token_ids))
+            return step
+
+        llm.engine_core.get_output_async = receive_and_count
+        return llm
+
+    async def probe(self):
+        seen = {"tokens_by_rank": self._tokens_by_rank, "most_in_a_step": self._most_in_a_step}
+        return await super().probe() | seen | {"is_async": self._engine._llm.scheduler_config.async_scheduling}
+
+
 def build(args):
-    """`deployments.app:build`, with a scripted engine in each model whose name starts with "scripted"."""
+    """`deployments.app:build`, in which the start of a model's name picks its kind of replica."""
+    kinds = {"scripted": ScriptedReplica, "logical": LogicalReplica, "": ProbedReplica}
     return _assemble(
-        read_models(args), lambda model: ScriptedReplica if model.name.startswith("scripted") else ProbedReplica
+        read_models(args), lambda model: next(kinds[each] for each in kinds if model.name.startswith(each))
     )

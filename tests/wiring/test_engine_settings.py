@@ -1,5 +1,6 @@
 import pytest
 
+from deployments.app import _engine
 from deployments.engine.arguments import engine_args
 from deployments.engine.settings import EnginePlan
 from gateway.errors import ConfigError
@@ -21,7 +22,42 @@ def test_a_gpu_engine_gets_none_of_the_cpu_settings():
 def test_gpus_follow_from_the_model():
     assert plan("gpu", engine={"tensor_parallel_size": 2, "pipeline_parallel_size": 2}).gpus == 4
     half = plan("gpu", gpus=0.5)
-    assert (half.gpus, half.settings["gpu_memory_utilization"]) == (0.5, 0.45)
+    assert (half.gpus, half.settings["gpu_memory_utilization"]) == (0.5, 0.46)
+    assert plan("gpu", engine={"prefill_context_parallel_size": 2, "data_parallel_size": 3}).gpus == 6
+
+
+@pytest.mark.parametrize(
+    ("device", "fields", "slots"),
+    [
+        ("gpu", {}, 1024),
+        ("gpu", {"accelerator_type": "a card of next year"}, 1024),
+        ("gpu", {"accelerator_type": "L40S", "engine": {"data_parallel_size": 2}}, 512),
+        ("gpu", {"engine": {"performance_mode": "throughput"}}, 2048),
+        ("gpu", {"engine": {"max_num_seqs": 10, "data_parallel_size": 4}}, 40),
+        ("cpu", {}, 256),
+    ],
+)
+def test_serves_limit_and_a_frame_allow_for_every_slot_that_a_replica_can_have(device, fields, slots):
+    planned = plan(device, **fields)
+    assert _engine(planned, object)._bound_deployment.max_ongoing_requests == 2 * slots
+    assert planned.environment()["VLLM_V1_OUTPUT_PROC_CHUNK_SIZE"] == str(slots)
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({"enable_in_reasoning": True}, ("xgrammar", True, True)),
+        ('{"enable_in_reasoning": true}', ("xgrammar", True, True)),
+        ({"disable_any_whitespace": False}, ("xgrammar", False, False)),
+        ({"backend": "guidance"}, ("guidance", True, False)),
+        ({"backend": "outlines"}, ("outlines", False, False)),
+    ],
+)
+def test_one_grammar_setting_leaves_the_others(given, expected):
+    ours = engine_args(
+        SMOL, plan("gpu", engine={"structured_outputs_config": given}).settings
+    ).structured_outputs_config
+    assert (ours.backend, ours.disable_any_whitespace, ours.enable_in_reasoning) == expected
 
 
 def test_the_users_settings_win_and_are_read_as_vllm_reads_them():

@@ -48,6 +48,20 @@ def test_no_place_is_idle_no_key_under_its_share_waits_and_none_leaks(steps):
     asyncio.run(play())
 
 
+@pytest.mark.parametrize(("limit", "places"), [(2048, 384), (1000, 750), (100, 100)])
+def test_places_follow_the_engines_own_slots_unless_the_file_sets_the_limit(limit, places):
+    async def play():
+        counts = {"m": Replicas(1, True, max_ongoing=limit), "ingress": Replicas(1, True)}
+        gate = Gate("m", 1024, SimpleNamespace(last=counts, read=lambda: asyncio.sleep(0)))
+        gate.slots = 256
+        turns = [gate.turn("flood") for _ in range(800)]
+        flood = [asyncio.create_task(turn.__aenter__()) for turn in turns]
+        await settle()
+        assert sum(task.done() for task in flood) == places
+
+    asyncio.run(play())
+
+
 def test_a_flood_fills_only_its_own_queue_and_goes_behind_in_the_engine():
     async def play():
         gate = new_gate(max_queued=2)

@@ -21,6 +21,9 @@ def planned(nodes=NODES, device="gpu", tensor=1, pipeline=1, engine=(), **fields
         ({}, None, None),
         ({"tensor": 4, "pipeline": 2}, "mp", None),
         ({"tensor": 4, "pipeline": 3}, "ray", None),
+        ({"tensor": 2, "engine": {"data_parallel_size": 4}}, "mp", None),
+        ({"tensor": 2, "engine": {"data_parallel_size": 6}}, "ray", None),
+        ({"tensor": 4, "engine": {"prefill_context_parallel_size": 3}}, "ray", None),
         ({"tensor": 8, "pipeline": 2}, "ray", "it needs 16 GPU, and all live nodes together have 12"),
         ({"tensor": 8, "accelerator_type": "H100"}, "ray", "it needs 8 H100 GPU, and all live nodes together have 4"),
         ({"accelerator_type": "B200"}, None, "it needs 1 B200 GPU on one node, and the largest live node has 0"),
@@ -41,3 +44,5 @@ def test_with_no_gpu_node_yet_gpus_per_node_decides():
 def test_an_executor_that_cannot_span_nodes_is_named():
     with pytest.raises(ConfigError, match="distributed_executor_backend: across nodes"):
         planned(tensor=12, engine={"distributed_executor_backend": "mp"})
+    with pytest.raises(ValueError, match="`data_parallel_backend` cannot be `ray`"):
+        planned(engine={"data_parallel_backend": "ray"})

@@ -38,6 +38,8 @@ from tests.support.tiny_model import SMOL
 COVERED = {
     "deployments/engine/vllm_engine.py": "tests/wiring/test_vllm_contract.py",
     "deployments/engine/vllm_metrics.py": "tests/wiring/test_vllm_contract.py",
+    "deployments/engine/vllm_executor.py": "tests/fleet/test_engines.py",
+    "deployments/engine/vllm_worker.py": "tests/cuda/test_kernels.py",
     "deployments/engine/arguments.py": "tests/wiring/test_engine_settings.py",
     "gateway/formats/vllm_grammars.py": "tests/wiring/test_vllm_contract.py",
     "gateway/formats/vllm_parsers.py": "tests/library/test_formats.py",
@@ -57,13 +59,14 @@ def test_no_other_file_imports_vllm():
 
 
 def test_the_engine_object():
-    named = {"priority", "lora_request", "reasoning_ended", "reasoning_parser_kwargs"}
+    named = {"priority", "data_parallel_rank", "lora_request", "reasoning_ended", "reasoning_parser_kwargs"}
     arguments = list(inspect.signature(AsyncLLM.generate).parameters)
     assert (arguments[1:4], named <= set(arguments)) == (["prompt", "sampling_params", "request_id"], True)
     assert inspect.isasyncgenfunction(AsyncLLM.generate)
     assert inspect.iscoroutinefunction(AsyncLLM.add_lora)
     assert (isinstance(AsyncLLM.errored, property), inspect.iscoroutinefunction(AsyncLLM.shutdown)) == (True, False)
-    assert {"model_config", "scheduler_config", "output_processor"} <= set(AsyncLLM.__init__.__code__.co_names)
+    attributes = {"vllm_config", "model_config", "scheduler_config", "output_processor"}
+    assert attributes <= set(AsyncLLM.__init__.__code__.co_names)
 
 
 def test_a_request():
@@ -83,21 +86,22 @@ def test_an_output():
     assert vllm_engine._chunk(output, 1, [1], SamplingParams(logprobs=1)) == expected
 
 
-def test_the_shortcut_passes_tokens_and_keeps_vllms_counts():
-    processor, taken, stats = OutputProcessor(None, log_stats=True), [], IterationStats()
+@pytest.mark.parametrize(("interval", "last", "expected"), [(1, [8], [[6, 7]]), (4, [6, 7, 8], [])])
+def test_the_shortcut_passes_tokens_in_order_and_keeps_vllms_counts(interval, last, expected):
+    processor, taken, stats = OutputProcessor(None, log_stats=True, stream_interval=interval), [], IterationStats()
     params = SamplingParams(detokenize=False, output_kind=RequestOutputKind.DELTA)
     request = EngineCoreRequest("inner", [1], None, params, None, 0.0, None, None, None, external_req_id="ours")
     processor.add_request(request, None)
     shortcut = Shortcut(processor)
 
-    def step(token, reason=None):
-        outputs = [EngineCoreOutput("inner", [token], finish_reason=reason), EngineCoreOutput("aborted", [9])]
+    def step(*tokens, reason=None):
+        outputs = [EngineCoreOutput("inner", list(tokens), finish_reason=reason), EngineCoreOutput("aborted", [9])]
         return [each.outputs[0].token_ids for each in processor.process_outputs(outputs, 1.0, stats).request_outputs]
 
     assert step(5) == [[5]]
     shortcut.takers["ours"] = taken.append
-    assert (step(6), step(7, FinishReason.LENGTH), taken) == ([], [[7]], [[6]])
-    assert (stats.num_generation_tokens, stats.finished_requests[0].num_generation_tokens) == (3, 3)
+    assert (step(6, 7), step(8, reason=FinishReason.LENGTH), taken) == ([], [last], expected)
+    assert (stats.num_generation_tokens, stats.finished_requests[0].num_generation_tokens) == (4, 4)
 
 
 def test_its_errors():
@@ -130,7 +134,7 @@ def test_images():
 
 
 def test_metrics():
-    assert "stat_loggers" in inspect.signature(AsyncLLM.from_engine_args).parameters
+    assert "stat_loggers" in inspect.signature(AsyncLLM).parameters
     assert list(inspect.signature(EngineMetrics.__base__.record).parameters)[1:3] == [
         "scheduler_stats",
         "iteration_stats",

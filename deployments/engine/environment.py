@@ -1,0 +1,46 @@
+"""Readying a replica's process before it imports vLLM."""
+
+import os
+
+import ray
+from huggingface_hub import constants as hub
+
+from deployments.driver import old_driver_message
+from deployments.engine.settings import EnginePlan
+from gateway.errors import ConfigError
+from gateway.models import ModelSpec
+
+
+def own_cards() -> list[str]:
+    """A replica that spans nodes has none: its workers hold them."""
+    return ray.get_runtime_context().get_accelerator_ids().get("GPU", [])
+
+
+def prepare_process(plan: EnginePlan) -> None:
+    if plan.gpus and not plan.spans_nodes and not own_cards():
+        raise ConfigError(
+            f"its replica has no GPU. `ray_actor_options` replaces the built options whole: add `num_gpus: {plan.gpus}`"
+        )
+    if plan.gpus and (message := old_driver_message()):
+        raise ConfigError(message)
+    # Ray sets OMP_NUM_THREADS from the actor's CPU share, which is not the user's choice unless the file says so.
+    if "OMP_NUM_THREADS" not in ray.get_runtime_context().runtime_env.get("env_vars", {}):
+        os.environ.pop("OMP_NUM_THREADS", None)
+    for name, value in plan.environment().items():
+        os.environ.setdefault(name, value)
+    _set_hub_defaults(plan.model)
+
+
+def _set_hub_defaults(model: ModelSpec) -> None:
+    """vLLM uses `hf_token` only for the config, and `download_dir` only for the weights.
+
+    The hub's client has read its variables in this process already, so its constants are set as well.
+    """
+    token, folder = model.hub_options["token"], model.hub_options["cache_dir"]
+    if isinstance(token, str):
+        os.environ["HF_TOKEN"] = token
+    if token is not None:
+        hub.HF_HUB_DISABLE_IMPLICIT_TOKEN = not token
+        os.environ["HF_HUB_DISABLE_IMPLICIT_TOKEN"] = "0" if token else "1"
+    if folder:
+        os.environ["HF_HUB_CACHE"] = hub.HF_HUB_CACHE = folder

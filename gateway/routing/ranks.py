@@ -1,0 +1,27 @@
+"""A replica's choice among its data-parallel ranks, each of which has a cache of its own."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from gateway.routing.affinity import Affinity
+from gateway.routing.trail import Trail
+
+
+class Ranks:
+    def __init__(self, count: int) -> None:
+        self._ranks = [str(rank) for rank in range(count)]
+        self._affinity = Affinity()
+        self._affinity.hear({rank: {} for rank in self._ranks})
+
+    @contextmanager
+    def take(self, trail: Trail) -> Iterator[int | None]:
+        """The rank for one sequence, by the rules that chose the replica. None if there is no choice."""
+        if len(self._ranks) == 1:
+            yield None
+            return
+        rank = self._affinity.choose(trail, self._ranks)
+        self._affinity.began(trail, rank)
+        try:
+            yield int(rank)
+        finally:
+            self._affinity.ended(rank)
