@@ -1,7 +1,7 @@
 CONFIG ?= serve.yaml
 PYTHON ?= python3
-# Which build of vLLM to install: gpu or cpu.
-DEVICE ?= $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo gpu || echo cpu)
+# Which build of vLLM to install: gpu or cpu. A cluster's head has no card, and must keep the build that it was given.
+DEVICE ?= $(shell test -e .venv/installed-gpu || nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo gpu || echo cpu)
 
 BIN := .venv/bin
 UV := UV_SYSTEM_CERTS=1 $(BIN)/uv
@@ -9,7 +9,7 @@ UV_VERSION := 0.13.15
 INSTALLED := .venv/installed-$(DEVICE)
 RAYGATE := exec $(BIN)/python -m deployments.cli
 
-.PHONY: wheel serve check apply doctor key install install-cuda models lint test test-slow test-cuda test-gpu chaos soak fuzz agents install-agents bench install-peers lock
+.PHONY: wheel serve check apply doctor key install install-cuda models lint test test-slow test-cuda test-gpu chaos soak fuzz agents install-agents bench install-peers lock check-lock aws-token
 
 serve check apply doctor: install
 	@$(RAYGATE) $@ "$(CONFIG)"
@@ -19,6 +19,11 @@ key: install
 
 models: install
 	@$(RAYGATE) models serve.yaml examples/retrieval.yaml examples/vision.yaml examples/tools.yaml "$(CONFIG)"
+
+# Through a file, since Ray prints the commands that it runs. cluster.yaml passes it on to workers that start later.
+aws-token: install
+	@token=$$(mktemp) && trap 'rm -f $$token' EXIT && $(BIN)/hf auth token > $$token && \
+	  $(BIN)/ray rsync-up --all-nodes cluster.yaml $$token '~/.cache/huggingface/token'
 
 install: $(INSTALLED)
 
@@ -100,3 +105,12 @@ LOCK := $(UV) pip compile pyproject.toml --quiet --group dev --python-version 3.
 lock:
 	$(LOCK) --extra cpu --override requirements/cpu-overrides.txt -o requirements/cpu.txt
 	$(LOCK) --extra gpu -o requirements/gpu.txt
+	@$(MAKE) --no-print-directory check-lock
+
+# A universal lock can still pin a version that has no wheel for some machine. This installs nothing.
+check-lock:
+	@set -e; for build in cpu gpu; do for machine in x86_64 aarch64; do \
+	  echo "requirements/$$build.txt on $$machine"; \
+	  $(UV) pip install --quiet --dry-run --python $(BIN)/python --reinstall --no-deps --only-binary :all: \
+	    --python-platform $$machine-manylinux_2_35 -r requirements/$$build.txt; \
+	done; done

@@ -39,12 +39,14 @@ available_node_types:
 # raygate is on no package index, so every node installs this checkout.
 file_mounts:
   ~/raygate: .
-cluster_synced_files: []
+# From the head to each new worker, if it is there. `make aws-token` puts it on the head.
+cluster_synced_files: [~/.cache/huggingface/token]
 rsync_exclude: [.git, .venv]
 rsync_filter: [.gitignore]
 
 setup_commands:
-  - sudo apt-get update -qq && sudo apt-get install -y -qq -o DPkg::Lock::Timeout=600 gcc make python3-dev python3-venv
+  - sudo apt-get update -qq && sudo apt-get install -y -qq -o DPkg::Lock::Timeout=600 g++ make python3-dev python3-venv
+  - mkdir -p ~/.cache/huggingface
   # The head too, since the ingress uses vLLM's parsers.
   - make -C ~/raygate install DEVICE=gpu
   - grep -q raygate/.venv ~/.bashrc || echo 'export PATH=~/raygate/.venv/bin:$PATH' >> ~/.bashrc

@@ -45,11 +45,20 @@ spec:
         resources: '"{\"ingress\": 8}"'
       template:
         spec:
+          securityContext: &owner {fsGroup: 1000, fsGroupChangePolicy: OnRootMismatch}  # the image's user
+          volumes: &volumes
+            # From model-cache.yaml. Without it, every new pod would download its model again.
+            - {name: models, persistentVolumeClaim: {claimName: raygate-models}}
+            # Ray and an engine's workers talk through /dev/shm, of which a container gets only 64 MiB.
+            - {name: shared-mem, emptyDir: {medium: Memory}}
           containers:
             - name: head
               image: &image registry.example.com/raygate:0.1.0
               envFrom: &secrets  # PGPASSWORD, HF_TOKEN and upstreams' keys
                 - secretRef: {name: raygate, optional: true}
+              volumeMounts: &mounts
+                - {name: models, mountPath: /home/ray/.cache/huggingface}
+                - {name: shared-mem, mountPath: /dev/shm}
               ports:
                 - {name: gcs-server, containerPort: 6379}
                 - {name: dashboard, containerPort: 8265}
@@ -64,11 +73,14 @@ spec:
         rayStartParams: {}
         template:
           spec:
+            securityContext: *owner
+            volumes: *volumes
             tolerations:
               - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
             containers:
               - name: worker
                 image: *image
                 envFrom: *secrets
+                volumeMounts: *mounts
                 resources:
                   limits: {cpu: "6", memory: 48Gi, nvidia.com/gpu: "1"}

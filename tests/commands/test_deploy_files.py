@@ -1,20 +1,28 @@
 """The files that put raygate on a cluster, each against its reader's own rules."""
 
 import json
+import os
+import re
 import shlex
+import subprocess
+import sys
 from importlib.metadata import version
+from pathlib import Path
+from unittest.mock import Mock
 
-import dockerfile
 import jsonschema
 import kubernetes_validate
 import pytest
 import yaml
 from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscaling_config_from_ray_cr
+from ray.autoscaler._private.updater import NodeUpdater
 from ray.autoscaler._private.util import validate_config
+from ray.scripts.scripts import rsync_up as ray_rsync_up
 from ray.scripts.scripts import start as ray_start
 
 from deployments.cli.check import check_models, read_file
 from deployments.placement import Nodes, place
+from tests.support.mock_hub import TOKEN
 from tests.support.server import ROOT
 
 CLUSTER = yaml.safe_load((ROOT / "cluster.yaml").read_text())
@@ -46,6 +54,49 @@ def test_ray_knows_the_start_commands_flags(role):
     assert ray_start.make_context("start", words).params["head"] == (role == "head")
 
 
+def test_the_token_goes_to_the_head_as_a_private_file_and_on_to_workers(tmp_path, monkeypatch):
+    (tmp_path / "hf").symlink_to(Path(sys.executable).with_name("hf"))
+    # In place of `ray rsync-up --all-nodes cluster.yaml SOURCE TARGET`, with HOME as the head's.
+    (tmp_path / "ray").write_text('#!/bin/sh\necho "$@"; cp -p "$4" "$HOME/${5#"~/"}"\n')
+    (tmp_path / "ray").chmod(0o755)
+    (tmp_path / ".cache/huggingface").mkdir(parents=True)
+    on_head = tmp_path / ".cache/huggingface/token"
+    monkeypatch.setenv("HOME", str(tmp_path))
+
+    def sent_to_a_worker():
+        named = {"cluster_synced_files": CLUSTER["cluster_synced_files"], "is_head_node": False}
+        updater = NodeUpdater("worker", {}, Mock(), {}, "raygate", {}, [], [], [], "", "", **named)
+        updater.sync_file_mounts(rsync := Mock())
+        return [call.args for call in rsync.call_args_list]
+
+    assert sent_to_a_worker() == []
+    command = ["make", "--assume-old=install", "aws-token", f"BIN={tmp_path}"]
+    environment = os.environ | {"HF_TOKEN": TOKEN, "HF_HUB_OFFLINE": "1"}
+    output = subprocess.check_output(command, cwd=ROOT, env=environment, text=True, stderr=subprocess.STDOUT)
+    assert (TOKEN in output, on_head.read_text().strip(), on_head.stat().st_mode & 0o077) == (False, TOKEN, 0)
+    words = re.search(r"rsync-up (.*)", output)[1].split()
+    assert ray_rsync_up.make_context("rsync-up", words).params["all_nodes"]
+    assert sent_to_a_worker() == [(str(on_head), str(on_head))]
+
+
+def test_every_pod_has_the_model_cache_and_shared_memory():
+    claim = yaml.safe_load((ROOT / "deploy/model-cache.yaml").read_text())
+    kubernetes_validate.validate(claim, kubernetes_validate.latest_version(), strict=True)
+    uid, user = re.search(r"useradd .*--uid (\d+) (\w+)", (ROOT / "Dockerfile").read_text()).groups()
+    cluster = SERVICE["spec"]["rayClusterConfig"]
+    for group in [cluster["headGroupSpec"], *cluster["workerGroupSpecs"]]:
+        pod = group["template"]["spec"]
+        volumes = {each["name"]: each for each in pod["volumes"]}
+        mounted = {each["mountPath"]: volumes[each["name"]] for each in pod["containers"][0]["volumeMounts"]}
+        cache = mounted[f"/home/{user}/.cache/huggingface"]["persistentVolumeClaim"]["claimName"]
+        assert (cache, pod["securityContext"]["fsGroup"]) == (claim["metadata"]["name"], int(uid))
+        assert mounted["/dev/shm"]["emptyDir"] == {"medium": "Memory"}
+
+
+def test_the_locks_name_no_registry():
+    assert [file.name for file in ROOT.glob("requirements/*") if re.search("://|--.*index", file.read_text())] == []
+
+
 def test_the_ray_service_is_valid_and_holds_its_serve_config(tmp_path):
     cluster = SERVICE["spec"]["rayClusterConfig"]
     for group in [cluster["headGroupSpec"], *cluster["workerGroupSpecs"]]:
@@ -58,6 +109,7 @@ def test_the_ray_service_is_valid_and_holds_its_serve_config(tmp_path):
 
 
 def test_the_dockerfile_parses_and_copies_what_there_is():
+    dockerfile = pytest.importorskip("dockerfile", reason="Docker's parser has no wheel for this machine")
     commands = dockerfile.parse_file(str(ROOT / "Dockerfile"))
     assert {command.cmd.lower() for command in commands} <= set(dockerfile.all_cmds())
     copied = [source for command in commands if command.cmd == "COPY" for source in command.value[:-1]]
