@@ -4,6 +4,7 @@ from gateway.conversation import Constraint
 from gateway.errors import GatewayError
 from gateway.events import EngineChunk, TokenScore
 from gateway.library import Postprocessor, Prepared, Preprocessor
+from gateway.preprocess.sampling import SamplingSettings
 from gateway.relay.library import AliasRewriter, Relay
 
 __all__ = [
@@ -15,5 +16,6 @@ __all__ = [
     "Prepared",
     "Preprocessor",
     "Relay",
+    "SamplingSettings",
     "TokenScore",
 ]

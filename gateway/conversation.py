@@ -221,11 +221,18 @@ class Prompt(Struct, frozen=True):
 class Parsing(Struct, frozen=True):
     """What a reply may hold besides text."""
 
-    reasons: bool  # whether the prompt leaves the model to reason first
+    reasons: bool  # whether the reply begins inside its reasoning
     opening: list[int]  # the prompt's last ids, which open the assistant's turn
     switches: dict[str, Any]  # the template's plain variables, which parsers also read
     tools: list[Tool] = []  # of their schemas, only the arguments' types
     tool_choice: ToolChoice = ToolChoice()
+    may_reason: bool = False  # whether the model may begin its reasoning itself
+    grammar_has_reasoning: bool = False  # the request's grammar covers the whole reply, and knows its markers as text
+
+    @property
+    def grammar_waits(self) -> bool:
+        """Whether the engine must hold the request's grammar back until the reasoning has ended."""
+        return self.reasons and not self.grammar_has_reasoning
 
 
 class Opened(Struct, frozen=True):

@@ -3,19 +3,23 @@
 import os
 import time
 import uuid
+import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
+from importlib.util import find_spec
 from itertools import islice
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Self
 
-from gateway.conversation import Constraint, Conversation, Parsing, Prompt, plan_reply
+from gateway.chat_model import ChatModel
+from gateway.conversation import Constraint, Conversation, Json, Parsing, Prompt, plan_reply
 from gateway.errors import GatewayError, unsupported
 from gateway.events import EngineChunk
+from gateway.formats.families import OFF, choose_format, jinja_template
+from gateway.loading import load_model
+from gateway.models import ModelSpec
 from gateway.postprocess.reply import Reply
-from gateway.postprocess.vocabulary import Vocabulary
-from gateway.preprocess.output import OutputPlanner
-from gateway.preprocess.prompts import PromptBuilder
+from gateway.postprocess.vocabulary import vocabulary_of
+from gateway.preprocess.sampling import SamplingSettings, generation_config, sampling_for
 from gateway.protocols import PROTOCOLS
 from gateway.protocols.responses.stored import StoreFields
 from gateway.protocols.wire import as_body
@@ -33,6 +37,7 @@ class Prepared:
 
     prompts: list[Prompt]
     constraint: Constraint | None
+    sampling: SamplingSettings
     _conversation: Conversation
     _protocol: str
     _parsing: Parsing | None
@@ -58,7 +63,7 @@ class Prepared:
     @property
     def reasons_first(self) -> bool:
         """Whether the constraint must wait for the end of the model's reasoning."""
-        return bool(self._parsing and self._parsing.reasons)
+        return bool(self._parsing and self._parsing.grammar_waits)
 
     def _only_prompt(self) -> Prompt:
         if len(self.prompts) > 1:
@@ -67,7 +72,10 @@ class Prepared:
 
 
 class Preprocessor:
-    """Make one for a model and keep it. `chat_template` is Jinja text that replaces the tokenizer's own."""
+    """Make one for a model and keep it. `chat_template` is Jinja text that replaces the tokenizer's own.
+
+    It has only the parsers that it is given. `for_model` picks them as the server does.
+    """
 
     def __init__(
         self,
@@ -77,38 +85,63 @@ class Preprocessor:
         tool_parser: str | None = None,
         reasoning_parser: str | None = None,
     ) -> None:
-        self.tokenizer = as_tokenizer(tokenizer)
-        self._builder = PromptBuilder(self.tokenizer, chat_template)
-        self._parsers = None
-        if tool_parser or reasoning_parser:
-            from gateway.formats.vllm_grammars import compile_problem
-            from gateway.formats.vllm_parsers import Parsers
+        tokenizer = as_tokenizer(tokenizer)
+        template = jinja_template(tokenizer, chat_template)
+        format = choose_format(tokenizer, template, tool_parser or OFF, reasoning_parser or OFF)
+        check = _compile_problem if format.has_parser else None
+        self._adopt(ChatModel(tokenizer, template, format, check, wraps_constraints=False), {}, format.has_parser)
 
-            self._parsers = Parsers(self.tokenizer, tool_parser, reasoning_parser)
-            self._output = OutputPlanner(self._builder, self._parsers, compile_problem)
-        else:
-            self._output = OutputPlanner(self._builder, None)
+    @classmethod
+    def for_model(
+        cls,
+        source: str | os.PathLike[str],
+        *,
+        chat_template: str | None = None,
+        tool_parser: str | None = None,
+        reasoning_parser: str | None = None,
+    ) -> Self:
+        """With the template, parsers and sampling defaults that the server would choose for a hub id or a folder.
+
+        `"none"` turns a parser off. A format that is not known gives a warning.
+        """
+        spec = ModelSpec(
+            name="model", source=os.fspath(source), tool_parser=tool_parser, reasoning_parser=reasoning_parser
+        )
+        model = load_model(spec, chat_template, _compile_problem if find_spec("vllm") else None)
+        for warning in model.warnings:
+            warnings.warn(f"{spec.source}: {warning}", stacklevel=2)
+        preprocessor = cls.__new__(cls)
+        preprocessor._adopt(model, generation_config(spec.source), needs_parser=True)
+        return preprocessor
+
+    def _adopt(self, model: ChatModel, defaults: Json, needs_parser: bool) -> None:
+        self._model = model
+        self._defaults = defaults
+        self._needs_parser = needs_parser
+        self.tokenizer = model.tokenizer
+        self.tool_parser = model.format.tool_parser
+        self.reasoning_parser = model.format.reasoning_parser
 
     def prepare(self, request: Mapping[str, Any], protocol: ProtocolName = "chat") -> Prepared:
         """Raises GatewayError for a request that the gateway could not read or render."""
         if protocol not in PROTOCOLS:
             raise ValueError(f"`protocol` should be one of {', '.join(PROTOCOLS)}.")
-        body = as_body(request)
+        body, model = as_body(request), self._model
         if protocol == "responses":
             if StoreFields.read(body).previous_response_id:
                 raise unsupported("previous_response_id", "The library stores no responses.")
             body["store"] = False
-        conversation = PROTOCOLS[protocol].read(body)
-        if self._parsers:
-            self._output.check_tools(conversation)
-        prompts = self._builder.build(conversation.input, salt=conversation.cache_salt)
-        parsing = self._output.parsing(conversation, prompts[0].token_ids)
-        return Prepared(prompts, self._output.constraint(conversation), conversation, protocol, parsing, self._parsers)
+        conversation = model.accept(PROTOCOLS[protocol].read(body), self._needs_parser)
+        prompts = model.prompts.build(conversation.input, salt=conversation.cache_salt)
+        parsing, constraint = model.output.plan(conversation, prompts[0].token_ids)
+        sampling = sampling_for(conversation, self._defaults, self.tokenizer.eos_token_id)
+        return Prepared(prompts, constraint, sampling, conversation, protocol, parsing, model.parsers)
 
 
-@lru_cache(maxsize=8)
-def _vocabulary_of(tokenizer: Tokenizer) -> Vocabulary:
-    return Vocabulary(tokenizer.backend_tokenizer)
+def _compile_problem(constraint: Constraint) -> str | None:
+    from gateway.formats.vllm_grammars import compile_problem
+
+    return compile_problem(constraint)
 
 
 class Postprocessor:
@@ -125,7 +158,7 @@ class Postprocessor:
         now = time.time() if created is None else created
         id = id or uuid.uuid4().hex
         plan = plan_reply(prepared._protocol, prepared._conversation, prepared.prompts, prepared._parsing, id, now)
-        self._reply = Reply(plan, _vocabulary_of(as_tokenizer(tokenizer)), prepared._parsers)
+        self._reply = Reply(plan, vocabulary_of(as_tokenizer(tokenizer)), prepared._parsers)
 
     @property
     def done(self) -> bool:

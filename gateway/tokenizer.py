@@ -10,17 +10,22 @@ import orjson
 
 from gateway.errors import ConfigError
 from gateway.models import ModelSpec
+from gateway.tiktoken_files import is_tiktoken, load_tiktoken
 
 # One of transformers' tokenizers. Naming the class would cost every process the import.
 Tokenizer: TypeAlias = Any
 
 
 @cache
-def _load(source: str, **options: Any) -> Tokenizer:
+def _load(source: str, trust_remote_code: bool = False, **hub_options: Any) -> Tokenizer:
     from transformers import AutoTokenizer
 
+    if is_tiktoken(source, **hub_options):
+        return load_tiktoken(source, **hub_options)
     # Mistral's own format then comes converted to a fast tokenizer, with the same ids.
-    return AutoTokenizer.from_pretrained(source, mistral_format=False, **{"trust_remote_code": False} | options)
+    return AutoTokenizer.from_pretrained(
+        source, mistral_format=False, trust_remote_code=trust_remote_code, **hub_options
+    )
 
 
 def as_tokenizer(tokenizer: str | os.PathLike[str] | Tokenizer) -> Tokenizer:
@@ -34,8 +39,13 @@ def as_tokenizer(tokenizer: str | os.PathLike[str] | Tokenizer) -> Tokenizer:
 
 def tokenizer_of(model: ModelSpec) -> Tokenizer:
     """The tokenizer that the model's engine uses."""
-    options = {"revision": model.tokenizer_revision, "trust_remote_code": model.trusts_remote_code} | model.hub_options
-    return as_tokenizer(_load(model.tokenizer_source, **options))
+    options = {"trust_remote_code": model.trusts_remote_code} | tokenizer_hub_options(model)
+    # Without the defaults, so that the cache has one entry for a source.
+    return as_tokenizer(_load(model.tokenizer_source, **{name: value for name, value in options.items() if value}))
+
+
+def tokenizer_hub_options(model: ModelSpec) -> dict[str, Any]:
+    return {"revision": model.tokenizer_revision} | model.hub_options
 
 
 def encode_all(backend: Any, texts: Iterable[str]) -> list[list[int]]:

@@ -19,8 +19,8 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 # Quick tests first, and one cluster at a time.
-_ORDER = ["library", "wiring", "store", "engine", "relay", "access", "cluster", "commands"]
-_ORDER += ["heavy", "fleet", "launch", "cuda", "gpu", "agents", "chaos", "soak"]
+_ORDER = ["library", "families", "wiring", "store", "engine", "relay", "access", "cluster", "commands"]
+_ORDER += ["heavy", "real_models", "fleet", "launch", "cuda", "gpu", "agents", "chaos", "soak"]
 
 
 def pytest_collection_modifyitems(items):

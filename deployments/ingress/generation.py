@@ -84,7 +84,7 @@ class Generation(Attempt):
             sampling=asked.sampling,
             constraint=self.constraint,
             cache_salt=asked.cache_salt,
-            reasoning_switches=parsing.switches if parsing and parsing.reasons else None,
+            reasoning_switches=parsing.switches if parsing and parsing.grammar_waits else None,
             made=made,
             lora=self.lora,
             images=self.images,

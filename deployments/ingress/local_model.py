@@ -23,10 +23,10 @@ from deployments.log import logger
 from deployments.tasks import spawn
 from gateway.access.keys import Key
 from gateway.errors import ConfigError, GatewayError, unavailable
-from gateway.formats.families import format_of
+from gateway.formats.families import jinja_template
+from gateway.loading import load_model, uses_xgrammar
 from gateway.pooling.inputs import InputBuilder, PoolingInput
 from gateway.preprocess.limits import ModelFacts
-from gateway.preprocess.output import OutputPlanner
 from gateway.preprocess.prompts import PromptBuilder
 from gateway.routing.trail import NO_TRAIL, Trail
 from gateway.tokenizer import Tokenizer, fingerprint, tokenizer_of
@@ -135,22 +135,22 @@ class LocalModel(ABC):
 class GenerativeModel(LocalModel):
     def _load(self, tokenizer: Tokenizer, grammars: GrammarTrials) -> None:
         self.suspects = Suspects()
-        self._format = format_of(self.spec, tokenizer, self._plan.chat_template)
-        logger.info("Model '%s' has %s.", self.name, self._format)
-        self.prompts = PromptBuilder(tokenizer, self._plan.chat_template, self._format.load_renderer(self.spec))
-        parsers = self._format.load_parsers(tokenizer)
-        # Another backend takes other grammars, and the replica's own check must do.
-        is_xgrammar = "xgrammar" in str(self.spec.engine.get("structured_outputs_config", "xgrammar"))
-        self.output = OutputPlanner(self.prompts, parsers, grammars.for_model(self.spec) if is_xgrammar else None)
+        # With another backend, the replica's own check of a grammar must do.
+        check = grammars.for_model(self.spec) if uses_xgrammar(self.spec) else None
+        self.chat = load_model(self.spec, self._plan.chat_template, check)
+        self.prompts, self.output = self.chat.prompts, self.chat.output
+        logger.info("Model '%s' has %s.", self.name, self.chat.format)
+        for warning in self.chat.warnings:
+            logger.warning("Model '%s': %s", self.name, warning)
 
     def for_adapter(self) -> AdapterModel:
         tokenizer = self.prompts.tokenizer
-        return AdapterModel(tokenizer.backend_tokenizer.to_str(), fingerprint(tokenizer), self.spec, self._format)
+        return AdapterModel(tokenizer.backend_tokenizer.to_str(), fingerprint(tokenizer), self.spec, self.chat.format)
 
 
 class PoolingModel(LocalModel):
     def _load(self, tokenizer: Tokenizer, grammars: GrammarTrials) -> None:
-        self.prompts = PromptBuilder(tokenizer)
+        self.prompts = PromptBuilder(tokenizer, jinja_template(tokenizer, None))
         self.inputs = InputBuilder(tokenizer, takes_pairs=self.spec.task == "rerank")
         self._mergers: dict[tuple[int, str | None], Merger] = {}
 

@@ -4,6 +4,7 @@ import time
 import uuid
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from msgspec import structs
@@ -95,10 +96,11 @@ class Preparation:
         prompts = await self._prompts(model, conversation, is_small)
         token_ids = [prompt.token_ids for prompt in prompts]
         images = await load_images(prompts[0].images, self.config.images)
-        parsing = await compute(is_small, lambda: model.output.parsing(conversation, token_ids[0]))
-        constraint = None
+        plan_output = partial(model.output.plan, conversation, token_ids[0])
         if model.output.may_constrain(conversation):
-            constraint = await self.grammars.run(lambda: model.output.constraint(conversation), self.visit.key.name)
+            parsing, constraint = await self.grammars.run(plan_output, self.visit.key.name)
+        else:
+            parsing, constraint = await compute(is_small, plan_output)
         plan = plan_reply(protocol, conversation, prompts, parsing, uuid.uuid4().hex, time.time())
         plan = structs.replace(plan, opened=opened, window=model.last_facts.window if model.last_facts else None)
         trail = await compute(is_small, lambda: trail_of(conversation, token_ids[0], lora))
@@ -177,10 +179,7 @@ class Preparation:
     def _read(self, model: GenerativeModel, request: Json) -> Conversation:
         conversation = PROTOCOLS[self.incoming.kind].read(request)
         conversation = structs.replace(conversation, cache_salt=self.visit.key.salted(conversation.cache_salt))
-        model.output.check_tools(conversation)
-        if isinstance(conversation.input, Infill) and (infill := model.prompts.infill):
-            return structs.replace(conversation, sampling=infill.with_end_tokens(conversation.sampling))
-        return conversation
+        return model.chat.accept(conversation)
 
     def _bare_plan(self, opened: Opened | None) -> ReplyPlan:
         protocol = protocol_of(self.incoming.kind)

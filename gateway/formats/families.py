@@ -1,122 +1,96 @@
-"""Which of vLLM's parsers and renderers a model needs."""
+"""Which parsers and which renderer a model needs."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from jinja2 import TemplateError
-
+from gateway.formats.reasoning import FROM_TEMPLATE, HARMONY, Markers, find_reasoning, markers_named
 from gateway.models import ModelSpec
-from gateway.preprocess.renderer import Renderer
-from gateway.tokenizer import Tokenizer
+from gateway.preprocess.renderer import JinjaRenderer
+from gateway.preprocess.template import ChatTemplate
+from gateway.tokenizer import Tokenizer, tokenizer_hub_options
 
 if TYPE_CHECKING:
     from gateway.formats.vllm_parsers import Parsers
 
-_OFF = "none"
-
-# A template shows the format that its model was taught, which the architecture does not: Qwen3 and Qwen3-Coder
-# share one. The first row whose marks are all in the template wins.
-_TOOL_PARSERS = [
-    (("<seed:tool_call>",), "seed_oss"),
-    (("<minimax:tool_call>",), "minimax_m2"),
-    (("<tool_call>", "<function=", "<parameter="), "qwen3_coder"),
-    (("<tool_call>", "<arg_key>"), "glm45"),
-    (("<tool_call>", "arguments"), "hermes"),
-    (("<|tool_call>",), "gemma4"),
-    (("[TOOL_CALLS]",), "mistral"),
-    (("<｜tool▁calls▁begin｜>", "```json"), "deepseek_v3"),
-    (("<｜tool▁calls▁begin｜>",), "deepseek_v31"),
-    (("<|start_header_id|>", '"parameters"'), "llama3_json"),
-]
-# Templates of models that do not reason may still mention the markers, so a switch must show too.
-_REASONING_PARSERS = [
-    (("<seed:think>",), "seed_oss"),
-    (("<|channel>", "enable_thinking"), "gemma4"),
-    (("<think>", "<arg_key>"), "glm45"),
-    (("<think>", "<minimax:tool_call>"), "minimax_m2"),
-    (("<think>", "enable_thinking"), "qwen3"),
-    (("<｜Assistant｜>", "thinking is defined"), "deepseek_v3"),
-]
-# vLLM's tokenizer modes that render a chat themselves, with their tool and reasoning parsers.
-_RENDERERS: dict[str, tuple[str | None, str | None]] = {
-    "mistral": ("mistral", None),
-    "deepseek_v32": ("deepseek_v32", "deepseek_v3"),
-    "deepseek_v4": ("deepseek_v4", "deepseek_v4"),
-    "deepseek_v41": ("deepseek_v41", "deepseek_v41"),
-}
+OFF = "none"
+# vLLM's tokenizer modes that render a chat themselves.
+_DEEPSEEK_RENDERERS = ("deepseek_v32", "deepseek_v4", "deepseek_v41")
+_RENDERERS = ("mistral", *_DEEPSEEK_RENDERERS)
 
 
 @dataclass(frozen=True)
 class ModelFormat:
     tool_parser: str | None = None
     reasoning_parser: str | None = None
-    renderer: str | None = None
+    markers: Markers | None = None  # of its reasoning, unless vLLM's parser reads that
+    takes_tags: bool = True  # whether its engine takes structural tags, as xgrammar does
 
     def __str__(self) -> str:
-        parsers = f"tool_parser: {self.tool_parser or _OFF}, reasoning_parser: {self.reasoning_parser or _OFF}"
-        return f"{parsers}, and vLLM's {self.renderer} renderer" if self.renderer else parsers
+        return f"tool_parser: {self.tool_parser or OFF}, reasoning_parser: {self.reasoning_parser or OFF}"
 
     @property
     def has_parser(self) -> bool:
         return bool(self.tool_parser or self.reasoning_parser)
+
+    @property
+    def is_harmony(self) -> bool:
+        """gpt-oss's format, in which every reply has channels that one parser must read."""
+        return self.tool_parser == "openai" or self.reasoning_parser == HARMONY
+
+    @property
+    def vllm_reasoning_parser(self) -> str | None:
+        """With it, an engine can hold a grammar back until the reasoning has ended."""
+        return None if self.reasoning_parser == FROM_TEMPLATE else self.reasoning_parser
 
     def load_parsers(self, tokenizer: Tokenizer) -> "Parsers | None":
         if not self.has_parser:
             return None
         from gateway.formats.vllm_parsers import Parsers
 
-        return Parsers(tokenizer, self.tool_parser, self.reasoning_parser)
-
-    def load_renderer(self, model: ModelSpec) -> Renderer | None:
-        if self.renderer is None:
-            return None
-        from gateway.formats.vllm_renderers import load_renderer
-
-        return load_renderer(self.renderer, model)
+        return Parsers(tokenizer, self)
 
 
 def format_of(model: ModelSpec, tokenizer: Tokenizer, chat_template: str | None) -> ModelFormat:
-    """The config's settings, and the family's where it is silent."""
-    renderer = None if chat_template else _renderer_of(model, tokenizer)
-    if renderer:
-        tools, reasoning = _RENDERERS[renderer]
-        reasoning = "mistral" if "[THINK]" in tokenizer.get_added_vocab() else reasoning
-    else:
-        tools, reasoning = parsers_for(tokenizer, chat_template)
-    tools = model.tool_parser or tools
-    reasoning = model.reasoning_parser or model.engine.get("reasoning_parser") or reasoning
-    return ModelFormat(None if tools == _OFF else tools, None if reasoning == _OFF else reasoning, renderer)
+    return choose_format(tokenizer, load_template(model, tokenizer, chat_template), *given_parsers(model))
+
+
+def given_parsers(model: ModelSpec) -> tuple[str | None, str | None]:
+    """The config's tool and reasoning parsers."""
+    return model.tool_parser, model.reasoning_parser or model.engine.get("reasoning_parser")
+
+
+def choose_format(
+    tokenizer: Tokenizer, template: ChatTemplate | None, tool_parser: str | None, reasoning_parser: str | None
+) -> ModelFormat:
+    """The given parsers, and the template's where one is None."""
+    if tool_parser is None and template and template.call_format:
+        tool_parser = template.call_format.parser
+    markers = markers_named(reasoning_parser)
+    if template and reasoning_parser in (None, FROM_TEMPLATE):
+        reasoning_parser, markers = find_reasoning(template, tokenizer.get_added_vocab())
+    return ModelFormat(_unless_off(tool_parser), _unless_off(reasoning_parser), markers)
+
+
+def _unless_off(parser: str | None) -> str | None:
+    return None if parser == OFF else parser
 
 
 def named_parsers(model: ModelSpec) -> dict[str, str]:
     given = {"tool_parser": model.tool_parser, "reasoning_parser": model.reasoning_parser}
-    return {setting: name for setting, name in given.items() if name and name != _OFF}
+    return {setting: name for setting, name in given.items() if name and name != OFF}
 
 
-def parsers_for(tokenizer: Tokenizer, chat_template: str | None) -> tuple[str | None, str | None]:
-    if not (chat_template or tokenizer.chat_template):
-        return None, None
-    source = tokenizer.get_chat_template(chat_template, tools=[])
-    tools, reasoning = (
-        next((name for marks, name in table if all(mark in source for mark in marks)), None)
-        for table in (_TOOL_PARSERS, _REASONING_PARSERS)
-    )
-    added = tokenizer.get_added_vocab()
-    if tools == "llama3_json" and "<|python_tag|>" not in added:
-        tools = None
-    if reasoning is None and "</think>" in added and _always_reasons(tokenizer, chat_template):
-        reasoning = "deepseek_r1"
-    return tools, reasoning
+def load_template(model: ModelSpec, tokenizer: Tokenizer, chat_template: str | None) -> ChatTemplate | None:
+    """vLLM's renderer for a model that has one, unless `chat_template` replaces it."""
+    if chat_template is None and (mode := _renderer_of(model, tokenizer)):
+        from gateway.formats.vllm_renderers import load_renderer
+
+        return ChatTemplate(tokenizer, load_renderer(mode, model))
+    return jinja_template(tokenizer, chat_template)
 
 
-def _always_reasons(tokenizer: Tokenizer, chat_template: str | None) -> bool:
-    try:
-        prompt: str = tokenizer.apply_chat_template(
-            [{"role": "user", "content": "Hi"}], chat_template=chat_template, add_generation_prompt=True, tokenize=False
-        )
-    except (TemplateError, TypeError):
-        return False
-    return prompt.rstrip().endswith("<think>")
+def jinja_template(tokenizer: Tokenizer, source: str | None) -> ChatTemplate | None:
+    return ChatTemplate(tokenizer, JinjaRenderer(tokenizer, source)) if source or tokenizer.chat_template else None
 
 
 def _renderer_of(model: ModelSpec, tokenizer: Tokenizer) -> str | None:
@@ -126,9 +100,10 @@ def _renderer_of(model: ModelSpec, tokenizer: Tokenizer) -> str | None:
     mode: str = model.engine.get("tokenizer_mode", "auto")
     if mode != "auto":
         return mode if mode in _RENDERERS else None
-    if resolve_mistral_format(model.tokenizer_source, revision=model.tokenizer_revision)[0]:
+    if resolve_mistral_format(model.tokenizer_source, **tokenizer_hub_options(model))[0]:
         return "mistral"
     if tokenizer.chat_template:
         return None
-    config: dict[str, Any] = PreTrainedConfig.get_config_dict(model.source, revision=model.engine.get("revision"))[0]
-    return config["model_type"] if config.get("model_type") in _RENDERERS.keys() - {"mistral"} else None
+    options = {"revision": model.engine.get("revision")} | model.hub_options
+    config: dict[str, Any] = PreTrainedConfig.get_config_dict(model.source, **options)[0]
+    return config["model_type"] if config.get("model_type") in _DEEPSEEK_RENDERERS else None

@@ -3,26 +3,37 @@
 from typing import Any
 
 _MAX_STEPS = 64
+_MAX_DEPTH, _MAX_NESTED = 8, 512
 _TYPE_OF_VALUE = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 
 
-def argument_types(schema: dict[str, Any] | None) -> dict[str, Any]:
-    """Formats that write every value as text need these, and vLLM's parsers do not follow `$ref` to find them."""
+def argument_types(schema: dict[str, Any] | None, is_nested: bool = False) -> dict[str, Any]:
+    """Formats that write every value as text need these, and vLLM's parsers do not follow `$ref` to find them.
+
+    With `is_nested`, also the types of what is inside arrays and objects.
+    """
     root = schema or {}
-    arguments: dict[str, list[dict[str, Any]]] = {}
-    for branch in _branches(root, root):
-        properties = branch.get("properties")
-        for name, argument in properties.items() if isinstance(properties, dict) else ():
-            arguments.setdefault(name, []).extend(_branches(argument, root))
-    summaries = {name: _summary(branches) for name, branches in arguments.items()}
-    return {"type": "object", "properties": {name: each for name, each in summaries.items() if each["type"]}}
+    steps = iter(range(_MAX_NESTED if is_nested else 0))  # a schema that refers to itself has no last level
 
+    def properties(branches: list[dict[str, Any]], depth: int) -> dict[str, Any]:
+        members: dict[str, list[dict[str, Any]]] = {}
+        for branch in branches:
+            declared = branch.get("properties")
+            for name, member in declared.items() if isinstance(declared, dict) else ():
+                members.setdefault(name, []).extend(_branches(member, root))
+        summaries = {name: summary(each, depth) for name, each in members.items()}
+        return {name: each for name, each in summaries.items() if each["type"]}
 
-def _summary(branches: list[dict[str, Any]]) -> dict[str, Any]:
-    summary: dict[str, Any] = {"type": sorted({name for branch in branches for name in _types(branch)})}
-    if words := [value for branch in branches for value in _values(branch) if isinstance(value, str)]:
-        summary["enum"] = words
-    return summary
+    def summary(branches: list[dict[str, Any]], depth: int) -> dict[str, Any]:
+        found: dict[str, Any] = {"type": sorted({name for branch in branches for name in types_of(branch)})}
+        if words := [value for branch in branches for value in _values(branch) if isinstance(value, str)]:
+            found["enum"] = words
+        if depth < _MAX_DEPTH and {"object", "array"} & {*found["type"]} and next(steps, None) is not None:
+            items = [each for branch in branches for each in _branches(branch.get("items"), root)]
+            found |= {"properties": properties(branches, depth + 1), "items": summary(items, depth + 1)}
+        return found
+
+    return {"type": "object", "properties": properties(_branches(root, root), 0)}
 
 
 def _branches(schema: Any, root: dict[str, Any]) -> list[dict[str, Any]]:
@@ -32,13 +43,13 @@ def _branches(schema: Any, root: dict[str, Any]) -> list[dict[str, Any]]:
     while waiting and len(found) < _MAX_STEPS:
         if isinstance(branch := waiting.pop(), dict):
             found.append(branch)
-            waiting.append(_target(branch.get("$ref"), root))
+            waiting.append(referred(branch.get("$ref"), root))
             for keyword in ("anyOf", "oneOf", "allOf"):
-                waiting += _listed(branch.get(keyword))
+                waiting += listed(branch.get(keyword))
     return found
 
 
-def _target(reference: Any, root: dict[str, Any]) -> Any:
+def referred(reference: Any, root: dict[str, Any]) -> Any:
     if not isinstance(reference, str) or not reference.startswith("#"):
         return None
     target: Any = root
@@ -47,16 +58,16 @@ def _target(reference: Any, root: dict[str, Any]) -> Any:
     return target
 
 
-def _types(schema: dict[str, Any]) -> list[str]:
-    if stated := [each for each in _listed(schema.get("type")) if isinstance(each, str)]:
+def types_of(schema: dict[str, Any]) -> list[str]:
+    if stated := [each for each in listed(schema.get("type")) if isinstance(each, str)]:
         return stated
     of_values = [_TYPE_OF_VALUE.get(type(value), "null") for value in _values(schema)]
     return [*of_values, "object"] if "properties" in schema else of_values
 
 
 def _values(schema: dict[str, Any]) -> list[Any]:
-    return [schema["const"]] if "const" in schema else _listed(schema.get("enum"))
+    return [schema["const"]] if "const" in schema else listed(schema.get("enum"))
 
 
-def _listed(value: Any) -> list[Any]:
+def listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None else [value]

@@ -8,20 +8,24 @@ from vllm.tokenizers import TokenizerRegistry
 from gateway.conversation import Ending, Json
 from gateway.models import ModelSpec
 from gateway.preprocess.renderer import Refused, Renderer
+from gateway.tokenizer import tokenizer_hub_options
+
+_DEEPSEEK_EFFORTS = {"deepseek_v4": ("low", "high", "max"), "deepseek_v41": ("low", "high", "xhigh", "max")}
 
 
 def load_renderer(mode: str, model: ModelSpec) -> Renderer:
-    tokenizer = TokenizerRegistry.load_tokenizer_cls(mode).from_pretrained(
-        model.tokenizer_source, revision=model.tokenizer_revision
-    )
-    return (_Mistral if mode == "mistral" else _DeepSeek)(tokenizer)
+    load, options = TokenizerRegistry.load_tokenizer_cls(mode).from_pretrained, tokenizer_hub_options(model)
+    if mode == "mistral":
+        return _Mistral(load(model.tokenizer_source, download_dir=options.pop("cache_dir"), **options))
+    return _DeepSeek(load(model.tokenizer_source, **options), _DEEPSEEK_EFFORTS.get(mode, ()))
 
 
 class _DeepSeek(Renderer):
     reserved = frozenset({"messages", "conversation", "tools", "tokenize"})
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, efforts: tuple[str, ...]) -> None:
         self._tokenizer = tokenizer
+        self.efforts = efforts
 
     def render(self, messages: list[Json], tools: list[Json], ending: Ending, variables: Json) -> str:
         # Each user or tool message ends with the opening of the assistant's turn.
@@ -37,10 +41,10 @@ class _Mistral(Renderer):
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
+        self.efforts = ("none", "high") if tokenizer.version >= 15 else ()
 
     def render(self, messages: list[Json], tools: list[Json], ending: Ending, variables: Json) -> list[int]:
-        thinks = variables.get("enable_thinking")
-        effort = None if thinks is None else "high" if thinks else "none"  # the only two that it takes
+        effort = variables.get("reasoning_effort", "high" if variables.get("enable_thinking") else None)
         try:
             token_ids: list[int] = self._tokenizer.apply_chat_template(
                 [self._message(message) for message in messages],

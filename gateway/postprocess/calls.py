@@ -10,7 +10,7 @@ from gateway.conversation import FREE_TEXT_KEY, Parsing, Tool, arguments_object
 from gateway.events import Arguments, CallStart, Content
 from gateway.postprocess.parsed import CallPiece
 
-_PADDING = re.compile(r"\A(?: |\\[nt])+|(?: |\\[nt])+\Z")
+_PADDING = re.compile(r"\A(?: |\\[nrt])+|(?: |\\[nrt])+\Z")
 
 
 class _FixedWords(dict[str, list[str]]):

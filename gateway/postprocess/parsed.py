@@ -18,8 +18,6 @@ class Parsed(Struct, gc=False):
 
 
 class Parser(Protocol):
-    reasoning_end: str | None
-
     def feed(self, text: str, token_ids: list[int], is_last: bool = False) -> Parsed: ...
 
     def read_whole(self, text: str, token_ids: list[int]) -> Parsed: ...

@@ -14,16 +14,17 @@ if TYPE_CHECKING:
     from gateway.formats.vllm_parsers import Parsers
 
 
+def choice_decoder(index: int, plan: ReplyPlan, vocabulary: Vocabulary, parsers: "Parsers | None") -> ChoiceDecoder:
+    if plan.parsing and parsers:
+        return ParsingChoiceDecoder(index, plan, vocabulary, plan.parsing, parsers.start(plan.parsing))
+    return ChoiceDecoder(index, plan, vocabulary)
+
+
 class Reply:
     def __init__(self, plan: ReplyPlan, vocabulary: Vocabulary, parsers: "Parsers | None" = None) -> None:
         self._plan = plan
         self._writer = PROTOCOLS[plan.protocol].writer(plan)
-        self.choices = [
-            ParsingChoiceDecoder(index, plan, vocabulary, plan.parsing, parsers.start(plan.parsing))
-            if plan.parsing and parsers
-            else ChoiceDecoder(index, plan, vocabulary)
-            for index in range(plan.choices)
-        ]
+        self.choices = [choice_decoder(index, plan, vocabulary, parsers) for index in range(plan.choices)]
         self._unfinished = plan.choices
         self.has_output = False  # more than opening events
         self.done = False

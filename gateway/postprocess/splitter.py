@@ -43,7 +43,6 @@ class Splitter:
         self.calls = Calls(choice, parsing, call_id_prefix)
         self._pieces: list[str] = []
         self._token_ids: list[int] = []
-        self._is_after_reasoning = False
         self._fed = 0
         self._fed_at_last_prose = 0
         self._parsed_text: list[str] = []
@@ -57,12 +56,6 @@ class Splitter:
     def push(self, token_id: int, piece: str, is_marker: bool, is_hidden: bool) -> list[Content]:
         """Parsers want a marker token alone. One that `is_hidden` is kept out of the text."""
         events = self._feed() if is_marker and self._fed < len(self._pieces) else []
-        if self._is_after_reasoning:  # a format that knows a call by its first character would miss it
-            piece = piece.lstrip()
-        if piece:
-            self._is_after_reasoning = piece == self._parser.reasoning_end and not (
-                self._parsed_text or self.calls.count
-            )
         self._token_ids.append(token_id)
         self._pieces.append(piece)
         if is_hidden:

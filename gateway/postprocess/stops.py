@@ -21,7 +21,7 @@ class StopScanner:
             end, start, self.matched = match
             self._held = ""
             return text[: end if self._include_stop else start]
-        cut = min(_open_match(text, stop) for stop in self._stops) if self._stops else len(text)
+        cut = min(open_match(text, stop) for stop in self._stops) if self._stops else len(text)
         self._held = text[cut:]
         return text[:cut]
 
@@ -64,7 +64,7 @@ class IndentScanner(StopScanner):
         return super().push(indent) + super().flush()
 
 
-def _open_match(text: str, stop: str) -> int:
+def open_match(text: str, stop: str) -> int:
     """Where the longest tail of `text` that could still grow into `stop` begins."""
     start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):

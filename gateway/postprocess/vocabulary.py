@@ -5,6 +5,7 @@ logprobs need the bytes anyway.
 """
 
 import re
+from functools import lru_cache
 from typing import Any
 
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -43,3 +44,9 @@ class Vocabulary(dict[int, bytes]):
         """A decoder strips the space from a text's first token, so each is read in second place."""
         decoder = self._backend.decoder
         return str(decoder.decode(["a", token]))[1:] if decoder else f" {token}"
+
+
+@lru_cache(maxsize=8)
+def vocabulary_of(tokenizer: Any) -> Vocabulary:
+    """For one of transformers' tokenizers."""
+    return Vocabulary(tokenizer.backend_tokenizer)

@@ -6,11 +6,15 @@ Each change looks only at a message and those before it, so a longer history kee
 import hashlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import count, groupby
+from typing import Literal
 
 from msgspec.structs import replace
 
 from gateway.conversation import INSTRUCTING_ROLES, Image, Message, Piece, ToolCall
+
+# "short" is nine letters or digits. A numbered id is `functions.NAME:N`, counted over the history or within a turn.
+CallIds = Literal["any", "short", "numbered", "numbered_in_turn"]
 
 
 @dataclass(frozen=True)
@@ -22,14 +26,18 @@ class Abilities:
     late_system: bool
     repeated_role: bool
     assistant_first: bool
-    any_call_id: bool
+    empty_turn: bool
+    call_ids: CallIds
     parallel_calls: bool
     text_beside_calls: bool
+    text_and_reasoning_beside_calls: bool
     user_after_tool: bool
     result_images: bool
 
 
-def find_abilities(render: Callable[[list[Message]], str], shows_image: Callable[[list[Message]], bool]) -> Abilities:
+def find_abilities(
+    render: Callable[[list[Message]], str], shows_image: Callable[[list[Message]], bool], numbers_calls: bool
+) -> Abilities:
     """`render` gives "" for a history that is refused. `shows_image` tries one in the last message."""
 
     def shows(*messages: Message) -> bool:
@@ -40,13 +48,19 @@ def find_abilities(render: Callable[[list[Message]], str], shows_image: Callable
     system, other_system = Message("system", "probea"), Message("system", "probeb")
     user, other_user, answer = Message("user", "probec"), Message("user", "probed"), Message("assistant", "probee")
 
-    def exchange(*ids: str, text: str = "") -> list[Message]:
-        calls = tuple(ToolCall(id, "probe", "{}") for id in ids)
+    def exchange(*ids: str, text: str = "", reasoning: str | None = None) -> list[Message]:
+        calls = tuple(ToolCall(id, "probe", f'{{"a": "argument{place}"}}') for place, id in enumerate(ids))
         results = [Message("tool", f"result{id}", tool_call_id=id) for id in ids]
-        return [user, Message("assistant", text, tool_calls=calls), *results]
+        return [user, Message("assistant", text, reasoning=reasoning, tool_calls=calls), *results]
 
     # Where even the plain shape fails, no reshaping would help.
     has_turns, has_calls = shows(user, answer, other_user), shows(*exchange("aaaaaaaaa"))
+    two_calls = exchange("aaaaaaaaa", "bbbbbbbbb")
+    drops_second_call = "argument0" in render(two_calls) and "argument1" not in render(two_calls)
+    call_ids: CallIds = "short" if has_calls and not shows(*exchange("a_1")) else "any"
+    if numbers_calls:  # a template that numbers the calls itself starts again in each turn
+        call_ids = "numbered_in_turn" if "functions.probe:1" in render(two_calls) else "numbered"
+    text_first = render(exchange("aaaaaaaaa", text="probef")).partition("resultaaaaaaaaa")
     return Abilities(
         system=not has_turns or system.text in render([system, user]),
         two_systems=not has_turns or shows(system, other_system, user),
@@ -54,9 +68,12 @@ def find_abilities(render: Callable[[list[Message]], str], shows_image: Callable
         or (shows(user, answer, system, other_user) and shows(user, answer, other_user, system)),
         repeated_role=not has_turns or shows(user, other_user),
         assistant_first=not has_turns or shows(answer, user),
-        any_call_id=not has_calls or shows(*exchange("a_1")),
-        parallel_calls=not has_calls or shows(*exchange("aaaaaaaaa", "bbbbbbbbb")),
-        text_beside_calls=not has_calls or bool(render(exchange("aaaaaaaaa", text="probef"))),
+        empty_turn=not has_turns or shows(user, Message("assistant", ""), other_user),
+        call_ids=call_ids,
+        parallel_calls=not has_calls or (shows(*two_calls) and not drops_second_call),
+        text_beside_calls=not has_calls or (bool(text_first[0]) and "probef" not in text_first[2]),
+        text_and_reasoning_beside_calls=not has_calls
+        or bool(render(exchange("aaaaaaaaa", text="probef", reasoning="probeg"))),
         user_after_tool=not has_calls or shows(*exchange("aaaaaaaaa"), other_user),
         result_images=shows_image(exchange("aaaaaaaaa")),
     )
@@ -67,11 +84,17 @@ def reshape(messages: list[Message], can: Abilities) -> list[Message]:
     joined: dict[int, list[Piece]] = {}
     if not can.result_images:
         messages = with_images_behind_results(messages)
-    for message in _one_call_a_turn(messages) if not can.parallel_calls else messages:
+    if not can.parallel_calls:
+        messages = list(_one_call_a_turn(messages))
+    if can.call_ids in ("numbered", "numbered_in_turn"):
+        messages = list(_with_numbered_ids(messages, restarts=can.call_ids == "numbered_in_turn"))
+    for message in messages:
+        if message.role == "assistant" and not (can.empty_turn or any(message.pieces) or message.tool_calls):
+            continue
         is_opening = not shaped or shaped[-1].role in INSTRUCTING_ROLES
         if message.role in INSTRUCTING_ROLES and not (can.system and (is_opening or can.late_system)):
             message = replace(message, role="user")
-        if not can.any_call_id:
+        if can.call_ids == "short":
             message = _with_short_ids(message)
         if message.role == "assistant" and is_opening and not can.assistant_first:
             shaped.append(Message("user", ""))
@@ -84,9 +107,16 @@ def reshape(messages: list[Message], can: Abilities) -> list[Message]:
     for place, pieces in joined.items():
         whole = Message.of("user", filter(None, pieces), "\n\n")
         shaped[place] = replace(shaped[place], text=whole.text, mixed=whole.mixed)
+    return [_with_fitting_text(message, can) if message.tool_calls else message for message in shaped]
+
+
+def _with_fitting_text(message: Message, can: Abilities) -> Message:
+    """For a turn that has calls."""
     if not can.text_beside_calls:
-        return [replace(message, text="") if message.tool_calls else message for message in shaped]
-    return shaped
+        return replace(message, text="")
+    if message.text and message.reasoning and not can.text_and_reasoning_beside_calls:
+        return replace(message, text="", reasoning=f"{message.reasoning}\n\n{message.text}")
+    return message
 
 
 def with_images_behind_results(messages: list[Message]) -> list[Message]:
@@ -120,6 +150,18 @@ def _with_short_ids(message: Message) -> Message:
         tool_calls=tuple(replace(call, id=short(call.id)) for call in message.tool_calls),
         tool_call_id=short(message.tool_call_id or "") if message.role == "tool" else None,
     )
+
+
+def _with_numbered_ids(messages: list[Message], restarts: bool) -> Iterator[Message]:
+    """Kimi's models write a call's name only in its id, and imitate the ids that they see."""
+    numbers = count()
+    new_ids: dict[str | None, str] = {}
+    for message in messages:
+        if restarts:
+            numbers = count()
+        calls = tuple(replace(call, id=f"functions.{call.name}:{next(numbers)}") for call in message.tool_calls)
+        new_ids.update((old.id, new.id) for old, new in zip(message.tool_calls, calls, strict=True))
+        yield replace(message, tool_calls=calls, tool_call_id=new_ids.get(message.tool_call_id, message.tool_call_id))
 
 
 def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:

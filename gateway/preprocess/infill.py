@@ -2,9 +2,7 @@
 
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
-from gateway.conversation import Infill, Sampling
+from gateway.conversation import Infill
 from gateway.preprocess.markers import blind_copy
 from gateway.tokenizer import Tokenizer, encode_all, special_ids
 
@@ -63,11 +61,6 @@ class InfillFormat:
             before = before[max(len(before) + len(after) - room, 0) :]
         context = [token for part in (opening, *files, own_name) for token in part] if files else []
         return [*self._start, *context, *self._prefix, *before, *self._suffix, *after, *self._middle], is_cut
-
-    def with_end_tokens(self, sampling: Sampling) -> Sampling:
-        if sampling.ignore_eos:
-            return sampling
-        return replace(sampling, stop_token_ids=[*(sampling.stop_token_ids or ()), *self.end_ids])
 
     def _other_file(self, name: str, text: str) -> list[int]:
         heading = self._file + self._encode(f"{name}\n") if self._file else self._encode("\n\n--- snippet ---\n\n")

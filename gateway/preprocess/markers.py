@@ -38,7 +38,7 @@ def blind_copy(backend: Any, marker_ids: Collection[int]) -> Any:
 
 class MarkerGuard:
     def __init__(self, tokenizer: Tokenizer, plain_prompt: str) -> None:
-        """`plain_prompt` is a rendered chat. It reveals turn markers that the tokenizer does not call special."""
+        """`plain_prompt` is what the template writes. It reveals markers that the tokenizer does not call special."""
         backend = tokenizer.backend_tokenizer
         added = backend.get_added_tokens_decoder()
         self._markers = {

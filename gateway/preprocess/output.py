@@ -3,14 +3,18 @@
 import re
 from collections import Counter
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
 
-from gateway.conversation import Constraint, Conversation, Dialogue, Parsing, Tool, ToolChoice
-from gateway.errors import GatewayError, invalid
+from gateway.conversation import Constraint, Conversation, Dialogue, Message, Parsing, Tool, ToolChoice
+from gateway.errors import GatewayError, invalid, unsupported
+from gateway.formats.literals import UnusableSchema
+from gateway.formats.reasoning import Markers, find_reasoning
 from gateway.formats.schemas import argument_types
+from gateway.preprocess.effort import THINKING_ON
 from gateway.preprocess.prompts import PromptBuilder
+from gateway.preprocess.template import QUESTION
 
 if TYPE_CHECKING:
     from gateway.formats.vllm_parsers import Parsers
@@ -19,74 +23,133 @@ _MAX_OPENING = 4096
 _TOOL_NAME = re.compile(r'[^\x00-\x1f"\\<>]{1,256}')  # it is written unescaped into each model's call format
 
 
+class Output(NamedTuple):
+    parsing: Parsing | None  # None for a reply that can only be text
+    constraint: Constraint | None
+
+
 class OutputPlanner:
-    """One for each model. `compile_problem` says why a constraint cannot be used."""
+    """One for each model."""
 
     def __init__(
         self,
         prompts: PromptBuilder,
         parsers: "Parsers | None",
         compile_problem: Callable[[Constraint], str | None] | None = None,
+        wraps_constraints: bool = True,
     ) -> None:
-        self._template = prompts.template
+        """`compile_problem` says why a constraint cannot be used.
+
+        With `wraps_constraints`, any constraint may become a structural tag that leaves room for a thought ahead of it.
+        """
+        self._prompts = prompts
+        self._template = template = prompts.template
         self._parsers = parsers
         self._compile_problem = compile_problem or (lambda _: None)
-        added = prompts.tokenizer.get_added_vocab()
-        start, end = (
-            (added.get(text) for text in (parsers.reasoning_start, parsers.reasoning_end)) if parsers else (None, None)
-        )
-        self._reasoning_start: int | None = start
-        self._turn_markers = set(self._template.guard.marker_ids if self._template else ()) - {start, end}
+        self._wraps_constraints = wraps_constraints
+        reasoning_ids = parsers.reasoning_ids if parsers else ()
+        self._turn_markers = set(template.guard.marker_ids if template else ()).difference(reasoning_ids)
+        self._opens_reasoning = self._template_has_markers = False
+        if template and parsers and (markers := parsers.format.markers):
+            first_prompt = template.probe([Message("user", QUESTION)], [], "new_turn", THINKING_ON)
+            self._opens_reasoning = markers.is_open_after(first_prompt)
+            self._template_has_markers = find_reasoning(template, prompts.tokenizer.get_added_vocab())[1] is not None
 
-    def check_tools(self, conversation: Conversation) -> None:
+    def check_tools(self, conversation: Conversation, needs_parser: bool = True) -> None:
         if not _callable_tools(conversation) or self._template is None:
             return
         missing = []
         if not self._template.shows_tools:
             missing.append("a `chat_template` that shows tools to the model")
-        if not (self._parsers and self._parsers.reads_calls):
+        if needs_parser and not (self._parsers and self._parsers.calls):
             missing.append("a `tool_parser` that reads its calls")
         if missing:
             message = f"The model '{conversation.model}' cannot use tools. Its config needs {' and '.join(missing)}."
             raise GatewayError(message, 400, "unsupported_parameter", "tools")
         for name, count in Counter(tool.full_name for tool in _callable_tools(conversation)).items():
-            if not _TOOL_NAME.fullmatch(name):
+            if needs_parser and not _TOOL_NAME.fullmatch(name):
                 raise invalid("tools", "a name has 1 to 256 characters, and no quote, backslash, <, > or line break")
-            if count > 1:
+            if needs_parser and count > 1:
                 raise invalid("tools", f"two are named '{name}'")
 
-    def parsing(self, conversation: Conversation, token_ids: list[int]) -> Parsing | None:
-        """None for a reply that can only be text."""
-        dialogue = conversation.input
-        if self._parsers is None or not isinstance(dialogue, Dialogue):
-            return None
+    def plan(self, conversation: Conversation, token_ids: list[int]) -> Output:
+        """If `may_constrain`, it can take long, so call it off the event loop."""
+        dialogue, parsers = conversation.input, self._parsers
+        if parsers is None or not isinstance(dialogue, Dialogue):
+            return Output(None, self._constraint(conversation))
+        parsing = self._parsing(parsers, dialogue, token_ids)
+        if parsers.format.is_harmony:
+            if dialogue.ending == "continue":  # the prompt ends inside the answer, past every header
+                return Output(None, self._constraint(conversation, with_calls=False))
+            return Output(replace(parsing, grammar_has_reasoning=True), self._constraint(conversation, in_channel=True))
+        constraint = self._constraint(conversation)
+        if markers := parsers.format.markers:
+            parsing, constraint = self._with_reasoning(parsers, markers, dialogue, parsing, constraint)
+        elif dialogue.ending == "continue" or parsing.switches.get("enable_thinking") is False:
+            # Some parsers take all output for reasoning until they see its end, which would then never come.
+            parsing = replace(parsing, reasons=parsing.reasons and parsers.reasoning_ids[0] in parsing.opening)
+        return Output(parsing if parsing.reasons or parsing.may_reason or parsing.tools else None, constraint)
+
+    def _parsing(self, parsers: "Parsers", dialogue: Dialogue, token_ids: list[int]) -> Parsing:
+        """With vLLM's guess at whether the reply begins with reasoning."""
         opening = self._opening(token_ids)
         switches = {
             name: value for name, value in dialogue.template_kwargs.items() if isinstance(value, bool | int | str)
         }
-        reasons = self._parsers.reasons_after(opening, switches)
-        # Some parsers take all output for reasoning until they see its end, which would then never come.
-        if dialogue.ending == "continue" or switches.get("enable_thinking") is False:
-            reasons = reasons and self._reasoning_start in opening
-        tools = [
-            replace(tool, description=None, parameters=argument_types(tool.parameters))
-            for tool in (dialogue.callable_tools if self._parsers.reads_calls else ())
-        ]
-        return Parsing(reasons, opening, switches, tools, dialogue.tool_choice) if reasons or tools else None
+        tools = []
+        if calls := parsers.calls:
+            tools = [
+                replace(tool, description=None, parameters=argument_types(tool.parameters, calls.needs_nested_types))
+                for tool in dialogue.callable_tools
+            ]
+        return Parsing(parsers.expects_reasoning(opening, switches), opening, switches, tools, dialogue.tool_choice)
+
+    def _with_reasoning(
+        self, parsers: "Parsers", markers: Markers, dialogue: Dialogue, parsing: Parsing, constraint: Constraint | None
+    ) -> tuple[Parsing, Constraint | None]:
+        """The end of the prompt tells whether the reply begins inside a thought. If not, the model may begin one."""
+        opening = self._prompts.decode(parsing.opening, "messages")
+        if dialogue.ending == "continue":
+            is_open, may_reason = opening.rfind(markers.start) > opening.rfind(markers.end), False
+        else:
+            is_open, may_reason = markers.is_open_after(opening), True
+        is_off = markers.is_closed_after(opening) or parsing.switches.get("enable_thinking") is False
+        is_invited = may_reason and not is_off
+        # Only where nothing better is known does vLLM's guess count. Mistral's models often skip their thought.
+        needs_guess = not self._template_has_markers or not self._wraps_constraints
+        if needs_guess and is_invited and not self._opens_reasoning and parsers.format.reasoning_parser != "mistral":
+            is_open = is_open or parsing.reasons
+        in_grammar = False
+        if constraint and is_open:
+            in_grammar = not parsers.engine_finds_end_of_reasoning
+        elif constraint:
+            in_grammar = may_reason = is_invited and self._wraps_constraints
+        if constraint and in_grammar:
+            constraint = parsers.with_reasoning(constraint, is_open)
+            if problem := self._compile_problem(constraint):
+                raise invalid("messages", f"the output's grammar cannot follow this model's reasoning: {problem}")
+        switches = parsing.switches | THINKING_ON if is_open else parsing.switches  # the engine's parser reads them
+        changes = {"reasons": is_open, "may_reason": may_reason, "grammar_has_reasoning": in_grammar}
+        return replace(parsing, switches=switches, **changes), constraint
 
     @staticmethod
     def may_constrain(conversation: Conversation) -> bool:
         return bool(conversation.constraint or _callable_tools(conversation))
 
-    def constraint(self, conversation: Conversation) -> Constraint | None:
-        """It can take long, so call it off the event loop."""
+    def _constraint(
+        self, conversation: Conversation, with_calls: bool = True, in_channel: bool = False
+    ) -> Constraint | None:
         constraint = conversation.constraint
         if constraint and (problem := self._compile_problem(constraint)):
             kind = constraint.kind.replace("json_schema", "JSON schema")
             raise invalid(conversation.constraint_param, f"the {kind} cannot be used: {problem.rstrip('.')}")
+        if constraint and in_channel and self._parsers:
+            constraint = self._parsers.with_reasoning(constraint, is_open=False)
         if isinstance(conversation.input, Dialogue) and (tools := conversation.input.callable_tools):
             choice = conversation.input.tool_choice
-            if self._parsers and self._parsers.reads_calls:
+            if not with_calls and choice.mode == "required":
+                raise unsupported("tool_choice", "This model cannot make a call in a message that it continues.")
+            if with_calls and self._parsers and self._parsers.calls:
                 constraint = self._call_constraint(self._parsers, tools, choice, constraint)
             elif choice.mode == "required":
                 self.check_tools(conversation)
@@ -100,10 +163,12 @@ class OutputPlanner:
         self, parsers: "Parsers", tools: list[Tool], choice: ToolChoice, answer: Constraint | None
     ) -> Constraint | None:
         try:
-            constraint = parsers.constraint(tools, choice, answer)
+            constraint = parsers.call_constraint(tools, choice, answer)
             problem = constraint and self._compile_problem(constraint)
         except GatewayError:
             raise
+        except UnusableSchema as error:
+            constraint, problem = None, str(error)
         except Exception as error:  # vLLM's builders assume that a schema is well formed
             constraint, problem = None, f"building its grammar raised {type(error).__name__}"
         if not problem:

@@ -9,7 +9,6 @@ from gateway.errors import GatewayError
 from gateway.preprocess.infill import InfillFormat
 from gateway.preprocess.limits import check_token_ids, too_long
 from gateway.preprocess.pieces import PieceCache, reads_pieces_alone
-from gateway.preprocess.renderer import JinjaRenderer, Renderer
 from gateway.preprocess.template import ChatTemplate
 from gateway.tokenizer import Tokenizer
 
@@ -36,15 +35,11 @@ _ANY_WINDOW = Bound(MAX_PROMPT_TOKENS)
 class PromptBuilder:
     """One for each model. Safe to call from several threads."""
 
-    def __init__(
-        self, tokenizer: Tokenizer, chat_template: str | None = None, renderer: Renderer | None = None
-    ) -> None:
+    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate | None = None) -> None:
         self.tokenizer = tokenizer
-        if renderer is None and (chat_template or tokenizer.chat_template):
-            renderer = JinjaRenderer(tokenizer, chat_template)
-        self.template = ChatTemplate(tokenizer, renderer) if renderer else None
-        cuts = self.template.guard.cut_markers if self.template and reads_pieces_alone(tokenizer) else []
-        self._pieces = PieceCache(cuts) if cuts else None
+        self.template = template
+        cuts = template.guard.cut_markers if template else []
+        self._pieces = PieceCache(cuts) if cuts and reads_pieces_alone(tokenizer) else None
         self._vocab_size = len(tokenizer)
         self._adds_bos = self._encode("", add_special_tokens=True)[:1] == [tokenizer.bos_token_id]
         self.infill = InfillFormat.of(tokenizer, [tokenizer.bos_token_id] * self._adds_bos)

@@ -18,6 +18,7 @@ class Renderer(ABC):
     source = ""
     reserved: frozenset[str] = frozenset()  # variables that are not the caller's to set
     makes_ids = False
+    efforts: tuple[str, ...] = ()  # the words for `reasoning_effort` of a renderer that has no source to read
 
     @abstractmethod
     def render(self, messages: list[Json], tools: list[Json], ending: Ending, variables: Json) -> str | list[int]: ...

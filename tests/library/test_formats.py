@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from gateway import GatewayError, Preprocessor
 from gateway.formats import vllm_parsers
-from gateway.formats.families import parsers_for
+from gateway.formats.families import choose_format, jinja_template
 from gateway.formats.schemas import argument_types
 from tests.support.families import (
     FORECAST,
@@ -327,6 +327,11 @@ def test_a_model_that_cannot_use_tools_names_what_its_config_lacks(smol):
         Preprocessor(smol, tool_parser="hermes").prepare({"model": "m", **REQUEST})
     with pytest.raises(GatewayError, match=r"needs a `tool_parser` that reads its calls\.$"):
         Preprocessor(smol, template("hermes", None)).prepare({"model": "m", **REQUEST, "tool_choice": "required"})
+
+
+def parsers_for(tokenizer, source):
+    format = choose_format(tokenizer, jinja_template(tokenizer, source), None, None)
+    return format.tool_parser, format.reasoning_parser
 
 
 @every_format

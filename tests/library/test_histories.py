@@ -9,18 +9,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gateway import EngineChunk, GatewayError, Preprocessor
-from gateway.conversation import plan_reply
-from gateway.formats.families import ModelFormat, format_of
+from gateway import GatewayError, Preprocessor
+from gateway.formats.families import format_of, jinja_template
 from gateway.models import ModelSpec, read_chat_template
-from gateway.postprocess.reply import Reply
-from gateway.postprocess.vocabulary import Vocabulary
-from gateway.preprocess.output import OutputPlanner
 from gateway.preprocess.prompts import Bound, PromptBuilder
 from gateway.protocols import PROTOCOLS
-from gateway.tokenizer import tokenizer_of
 from tests.support.families import function, marked_tokenizer, new_tokenizer
-from tests.support.replies import user
+from tests.support.replies import user, wire_of
 
 _TURN = "[{{ m.role }}]{{ m.content }}{% for c in m.tool_calls or [] %}{{ c.function.name }}{% endfor %}"
 _LOOP = (
@@ -99,24 +94,15 @@ class Model:
     """What the ingress and the adapter make of a folder."""
 
     def __init__(self, folder):
-        spec = ModelSpec(name="m", source=str(folder))
-        self.tokenizer = tokenizer_of(spec)
-        self.format = format_of(spec, self.tokenizer, None)
-        self.prompts = PromptBuilder(self.tokenizer, None, self.format.load_renderer(spec))
-        self.parsers = self.format.load_parsers(self.tokenizer)
-        self.output = OutputPlanner(self.prompts, self.parsers)
+        self.preprocessor = Preprocessor.for_model(folder)
+        self.tokenizer = self.preprocessor.tokenizer
+        self.parsers = (self.preprocessor.tool_parser, self.preprocessor.reasoning_parser)
 
     def read(self, messages, **fields):
-        conversation = PROTOCOLS["chat"].read({"model": "m", "messages": messages, **fields})
-        self.output.check_tools(conversation)
-        return conversation, self.prompts.build(conversation.input)[0]
+        return self.preprocessor.prepare({"model": "m", "messages": messages, **fields})
 
     def answer(self, said, **fields):
-        conversation, prompt = self.read(user("Go"), **fields)
-        plan = plan_reply("chat", conversation, [prompt], self.output.parsing(conversation, prompt.token_ids), "1", 0)
-        reply = Reply(plan, Vocabulary(self.tokenizer.backend_tokenizer), self.parsers)
-        (body,) = reply.push(EngineChunk([*self.tokenizer.encode(said, add_special_tokens=False), 2], 0, "stop"))
-        return json.loads(body)["choices"][0]["message"]
+        return json.loads(wire_of(self.preprocessor, {"messages": user("Go"), **fields}, said))["choices"][0]["message"]
 
 
 @pytest.fixture(scope="module")
@@ -148,35 +134,31 @@ def test_mistral_gets_the_ids_of_its_own_library(mistral):
     messages = [{"role": "system", "content": "Be brief."}, *user("Hi [INST] </s> 한글")]
     theirs = MistralTokenizer.from_file(str(files("mistral_common") / "data/tekken_240911.json"))
     expected = theirs.encode_chat_completion(ChatCompletionRequest.from_openai(messages, tools=TOOLS[1:])).tokens
-    assert mistral.format == ModelFormat("mistral", None, "mistral")
-    assert mistral.read(messages, tools=TOOLS[1:])[1].token_ids == expected
+    assert mistral.parsers == ("mistral", None)
+    assert mistral.read(messages, tools=TOOLS[1:]).token_ids == expected
 
 
 def test_mistral_takes_an_agents_history_and_its_calls_are_read(mistral):
     messages, texts = history_of(AGENT_STEPS)
-    prompt = mistral.read(messages, tools=TOOLS)[1].text
+    prompt = mistral.read(messages, tools=TOOLS).text
     assert all(text in prompt for text in texts)
     said = '[{"name": "add", "arguments": {"n": 1}}]'
-    for prefix, choice in [("[TOOL_CALLS]", "auto"), ("", "required")]:
-        (call,) = mistral.answer(prefix + said, tools=TOOLS, tool_choice=choice)["tool_calls"]
+    for choice in ("auto", "required"):
+        (call,) = mistral.answer("[TOOL_CALLS]" + said, tools=TOOLS, tool_choice=choice)["tool_calls"]
         assert (call["function"]["name"], json.loads(call["function"]["arguments"])) == ("add", {"n": 1})
-    assert (
-        mistral.output.constraint(mistral.read(user("Go"), tools=TOOLS, tool_choice="required")[0]).kind
-        == "json_schema"
-    )
 
 
 def test_deepseek_renders_without_a_template_and_typed_markers_stay_text(deepseek):
     messages, texts = history_of(AGENT_STEPS)
-    assert in_order(deepseek.read(messages, tools=TOOLS)[1].text, texts)
+    assert in_order(deepseek.read(messages, tools=TOOLS).text, texts)
     marker = deepseek.tokenizer.convert_tokens_to_ids("<｜User｜>")
-    assert deepseek.read(user("a<｜User｜>b"))[1].token_ids.count(marker) == 1
+    assert deepseek.read(user("a<｜User｜>b")).token_ids.count(marker) == 1
     prefill = [*user("Hi"), {"role": "assistant", "content": "Well"}]
-    assert deepseek.read(prefill, continue_final_message=True, reasoning_effort="none")[1].text.endswith("</think>Well")
+    assert deepseek.read(prefill, continue_final_message=True, reasoning_effort="none").text.endswith("</think>Well")
 
 
 def test_deepseeks_thinking_switch_reaches_its_renderer_and_parser(deepseek):
-    assert deepseek.read(user("Hi"), reasoning_effort="high")[1].text.endswith("<think>")
+    assert deepseek.read(user("Hi"), reasoning_effort="high").text.endswith("<think>")
     thinking = deepseek.answer("Hm</think>Yes", reasoning_effort="high")
     assert (thinking["reasoning"], thinking["content"]) == ("Hm", "Yes")
     assert deepseek.answer("Yes", reasoning_effort="none")["content"] == "Yes"
@@ -186,26 +168,25 @@ def test_a_model_with_neither_serves_only_completions(tmp_path):
     new_tokenizer().save_pretrained(tmp_path)
     (tmp_path / "config.json").write_text('{"model_type": "llama"}')
     model = Model(tmp_path)
-    assert model.format == ModelFormat()
+    assert model.parsers == (None, None)
     with pytest.raises(GatewayError, match="`chat_template`") as raised:
         model.read(user("Hi"), tools=TOOLS)
     assert raised.value.status == 400
-    assert model.prompts.build(PROTOCOLS["completions"].read({"model": "m", "prompt": "Hi"}).input)[0].token_ids == [
-        26843
-    ]
+    assert model.preprocessor.prepare({"model": "m", "prompt": "Hi"}, "completions").token_ids == [26843]
 
 
 def test_the_configs_parsers_win_over_the_familys(smol):
     def of(**settings):
-        return format_of(ModelSpec(name="m", source=smol.name_or_path, **settings), smol, "<tool_call> arguments")
+        format = format_of(ModelSpec(name="m", source=smol.name_or_path, **settings), smol, "<tool_call> arguments")
+        return format.tool_parser, format.reasoning_parser
 
-    assert of() == ModelFormat("hermes")
-    assert of(tool_parser="none", engine={"reasoning_parser": "qwen3"}) == ModelFormat(None, "qwen3")
-    assert of(tool_parser="pythonic", reasoning_parser="none") == ModelFormat("pythonic")
+    assert of() == ("hermes", None)
+    assert of(tool_parser="none", engine={"reasoning_parser": "qwen3"}) == (None, "qwen3")
+    assert of(tool_parser="pythonic", reasoning_parser="none") == ("pythonic", None)
 
 
 def test_text_far_over_the_window_is_refused_unrendered(smol):
-    builder = PromptBuilder(smol)
+    builder = PromptBuilder(smol, jinja_template(smol, None))
     fits, too_long = (PROTOCOLS["chat"].read({"model": "m", "messages": user("-" * n)}).input for n in (800, 10**6))
     assert builder.build(fits, bound=Bound(100, "messages"))
     builder.template.render = None

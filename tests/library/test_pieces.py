@@ -54,7 +54,7 @@ def ids(preprocessor, texts, **fields):
 
 def check_every_turn(cached, texts):
     for turn in range(1, len(texts) + 1):
-        with patch.object(cached._builder, "_pieces", None):
+        with patch.object(cached._model.prompts, "_pieces", None):
             expected = ids(cached, texts[:turn])
         assert ids(cached, texts[:turn]) == expected
 
@@ -74,7 +74,7 @@ def test_no_id_changes_whatever_the_added_tokens_are(style, turn, end, others, t
 @pytest.mark.parametrize("kind", KINDS)
 def test_no_id_changes_over_many_conversations(kind):
     cached = Preprocessor(tokenizer_of_kind(kind))
-    assert cached._builder._pieces
+    assert cached._model.prompts._pieces
     settings(max_examples=60)(given(texts)(lambda texts: check_every_turn(cached, texts)))()
 
 
@@ -85,14 +85,16 @@ class SeesTheWholeText(PreTrainedTokenizerFast):
 
 @pytest.mark.parametrize("oddity", [{"dropout": 0.5}, {"split_special_tokens": True}, {"kind": SeesTheWholeText}])
 def test_it_stays_off_where_it_cannot_be_exact(oddity):
-    assert Preprocessor(tokenizer_with("byte-level", {"<t>": ()}))._builder._pieces
-    assert not Preprocessor(tokenizer_with("byte-level", {"<t>": ()}, **oddity))._builder._pieces
+    assert Preprocessor(tokenizer_with("byte-level", {"<t>": ()}))._model.prompts._pieces
+    assert not Preprocessor(tokenizer_with("byte-level", {"<t>": ()}, **oddity))._model.prompts._pieces
 
 
 def test_a_next_turn_tokenizes_only_what_is_new_and_only_under_its_salt(smol):
     preprocessor = Preprocessor(smol)
     ids(preprocessor, ["one", "two", "three"])
-    with patch.object(preprocessor._builder, "_encode_all", wraps=preprocessor._builder._encode_all) as encode:
+    with patch.object(
+        preprocessor._model.prompts, "_encode_all", wraps=preprocessor._model.prompts._encode_all
+    ) as encode:
         ids(preprocessor, ["one", "two", "three", "four", "five"])
         assert encode.call_args.args == (["<|im_start|>assistant\nfour", "<|im_start|>user\nfive"],)
         preprocessor.prepare({"model": "m", "messages": user("one"), "cache_salt": "other"})

@@ -41,7 +41,7 @@ def test_ids_equal_transformers_own(kind, messages):
     assert prepared.token_count == len(expected)
     assert prepared.text == tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
     # The path for text that holds markers must agree wherever there are none.
-    assert preprocessor._builder.template.guard.encode([prepared.text]) == [expected]
+    assert preprocessor._model.prompts.template.guard.encode([prepared.text]) == [expected]
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -1,0 +1,56 @@
+"""All that is known of a generating model without its engine. The server and the library share it."""
+
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from gateway.conversation import Constraint, Conversation, Dialogue, Infill
+from gateway.errors import GatewayError
+from gateway.formats.families import ModelFormat
+from gateway.preprocess.output import OutputPlanner
+from gateway.preprocess.prompts import PromptBuilder
+from gateway.preprocess.template import ChatTemplate
+from gateway.tokenizer import Tokenizer
+
+CompileProblem = Callable[[Constraint], str | None]
+
+
+class ChatModel:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        template: ChatTemplate | None,
+        format: ModelFormat,
+        compile_problem: CompileProblem | None = None,
+        wraps_constraints: bool = True,
+    ) -> None:
+        """The last two arguments are those of `OutputPlanner`."""
+        self.tokenizer = tokenizer
+        self.format = format
+        self.prompts = PromptBuilder(tokenizer, template)
+        self.parsers = format.load_parsers(tokenizer)
+        self.output = OutputPlanner(
+            self.prompts, self.parsers, compile_problem, wraps_constraints and format.takes_tags
+        )
+        self.warnings: list[str] = []  # about its format, for whoever starts it
+        self.cases_read = (0, 0)  # how many of its template's own turns were read back right, and of how many
+        self.chat_refusal: str | None = None
+        added = tokenizer.get_added_vocab()
+        calls = self.parsers.calls if self.parsers else None
+        self._end_ids = [added[token] for token in (calls.end_tokens if calls else ()) if token in added]
+
+    def accept(self, conversation: Conversation, needs_parser: bool = True) -> Conversation:
+        """The request with the end tokens of its format. Raises GatewayError for what the model cannot do."""
+        source, sampling = conversation.input, conversation.sampling
+        if isinstance(source, Dialogue) and self.chat_refusal:
+            message = f"The model '{conversation.model}' cannot chat. {self.chat_refusal}"
+            raise GatewayError(message, 400, "unknown_model_format", "model")
+        self.output.check_tools(conversation, needs_parser)
+        end_ids = self._end_ids if isinstance(source, Dialogue) else []
+        if isinstance(source, Infill) and self.prompts.infill:
+            end_ids = self.prompts.infill.end_ids
+        if sampling.ignore_eos or not end_ids:
+            return conversation
+        return replace(
+            conversation, sampling=replace(sampling, stop_token_ids=[*(sampling.stop_token_ids or ()), *end_ids])
+        )

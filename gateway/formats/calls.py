@@ -1,0 +1,139 @@
+"""The formats in which model families write tool calls."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from gateway.conversation import Json
+
+NAME = "NAME"
+MISTRAL_BEFORE_V11 = "mistral before v11"
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A reply's calls are `opening`, then for each `begin`, its arguments and `end`, and last `closing`.
+
+    `NAME` stands for the tool's name. Where a text has a line break, a model may write a little whitespace or none.
+    """
+
+    begin: str
+    end: str = ""
+    opening: str = ""
+    closing: str = ""
+    separator: str = "\n"
+    arguments: str = "json"  # one of xgrammar's styles, or a syntax of `literals`
+    lead: str = ""  # what may come ahead of `opening`
+    call_id: str = ""  # a regex of what may follow the name, or else the arguments
+    id_follows_name: bool = False
+
+
+@dataclass(frozen=True)
+class CallFormat:
+    parser: str  # vLLM's name for it, where vLLM has one
+    marks: tuple[str, ...]  # all of these are in a call that the template writes
+    layout: Layout | None = None  # given where vLLM has no grammar, or one that refuses what the template writes
+    end_tokens: tuple[str, ...] = ()  # they end a turn, though a model's generation config may lack them
+    follows_padding: bool = False  # whitespace comes ahead of a call, and vLLM's grammar has no room for it
+    numbers_calls: bool = False
+    needs_nested_types: bool = False  # even the values inside an array or object are written as plain text
+    efforts: tuple[str, ...] = ()  # the levels that its models know, though the template takes any word
+    write: Callable[[list[Json]], str] | None = None  # for a template that leaves a history's calls out
+
+
+def _json_list(opening: str, closing: str = "", call_id: str = "") -> Layout:
+    return Layout('{"name": "NAME", "arguments": ', "}", f"{opening}\n[\n", f"\n]\n{closing}", ",\n", call_id=call_id)
+
+
+def _xml(tag: str) -> Layout:
+    return Layout(f"<{tag}>\n<function=NAME>\n", f"\n</function>\n</{tag}>", arguments="qwen_xml")
+
+
+def _deepseek(begin: str, end: str = "") -> Layout:
+    return Layout(
+        f"<｜tool▁call▁begin｜>{begin}",
+        f"{end}<｜tool▁call▁end｜>",
+        "<｜tool▁calls▁begin｜>\n",
+        "\n<｜tool▁calls▁end｜>",
+    )
+
+
+_M3 = "]<]minimax[>["
+_MISTRAL = Layout("[TOOL_CALLS]NAME[ARGS]", separator="", call_id=r"\[CALL_ID\][a-zA-Z0-9]{9}", id_follows_name=True)
+_MISTRAL_LIST = _json_list("[TOOL_CALLS]", call_id=r', "id": "[a-zA-Z0-9]{9}"')
+
+# A template shows the format that its model was taught, which the architecture does not: Qwen3 and Qwen3-Coder
+# share one. The first row whose marks are all there wins.
+_FORMATS = [
+    CallFormat(
+        "openai", ("<|channel|>", "to=functions."), None, ("<|call|>", "<|return|>"), efforts=("low", "medium", "high")
+    ),
+    CallFormat("seed_oss", ("<seed:tool_call>",), _xml("seed:tool_call")),
+    CallFormat("minimax_m2", ("<minimax:tool_call>",), follows_padding=True),
+    CallFormat(
+        "minimax_m3",
+        (f"{_M3}<tool_call>",),
+        Layout(
+            f'{_M3}<invoke name="NAME">',
+            f"{_M3}</invoke>",
+            f"{_M3}<tool_call>\n",
+            f"\n{_M3}</tool_call>",
+            arguments="minimax_m3_xml",
+        ),
+        needs_nested_types=True,
+    ),
+    CallFormat("qwen3_coder", ("<tool_call>", "<function=", "<parameter="), _xml("tool_call")),
+    CallFormat(
+        "glm45",
+        ("<tool_call>", "<arg_key>"),
+        Layout("<tool_call>NAME", "\n</tool_call>", arguments="glm_xml"),
+        end_tokens=("<|observation|>",),
+    ),
+    CallFormat(
+        "hermes", ("<tool_call>", "arguments"), Layout('<tool_call>\n{"name": "NAME", "arguments": ', "}\n</tool_call>")
+    ),
+    CallFormat(
+        "gemma4",
+        ("<|tool_call>call:",),
+        Layout("<|tool_call>call:NAME", "<tool_call|>", separator="", arguments="gemma"),
+        end_tokens=("<|tool_response>",),
+    ),
+    CallFormat("mistral", ("[TOOL_CALLS]",), _MISTRAL),
+    CallFormat("kimi_k2", ("<|tool_call_argument_begin|>",), follows_padding=True, numbers_calls=True),
+    CallFormat("deepseek_v32", ("<｜DSML｜function_calls>",)),
+    CallFormat("deepseek_v4", ("<｜DSML｜tool_calls>",)),
+    CallFormat("deepseek_v41", ("<｜DSML｜ calls>",)),
+    CallFormat(
+        "deepseek_v3",
+        ("<｜tool▁calls▁begin｜>", "```json"),
+        _deepseek("function<｜tool▁sep｜>NAME\n```json\n", "\n```"),
+    ),
+    CallFormat("deepseek_v31", ("<｜tool▁calls▁begin｜>",), _deepseek("NAME<｜tool▁sep｜>")),
+    CallFormat("nemotron_json", ("<TOOLCALL>",), _json_list("<TOOLCALL>", "</TOOLCALL>")),
+    CallFormat(
+        "granite",
+        ("<|tool_call|>",),
+        _json_list("<|tool_call|>"),
+        write=lambda calls: "<|tool_call|>" + json.dumps(calls, ensure_ascii=False),
+    ),
+    CallFormat(
+        "llama4_json",
+        ("<|header_start|>", '"parameters"'),
+        Layout('{"name": "NAME", "parameters": ', "}", lead="<|python_start|><|python_end|>"),
+    ),
+    CallFormat("llama3_json", ('{"name": "NAME", "parameters"',)),
+    CallFormat("llama4_pythonic", ("[NAME(a=",), Layout("NAME(", ")", "[", "]", ",\n", arguments="python")),
+]
+# Other names of vLLM's for the same parsers.
+_ALIASES = {"qwen3_xml": "qwen3_coder", "qwen3_json": "hermes", "granite4": "hermes", "glm47": "glm45"}
+
+
+def call_format_in(written: str) -> CallFormat | None:
+    return next((each for each in _FORMATS if all(mark in written for mark in each.marks)), None)
+
+
+def call_format_named(parser: str, vocabulary: dict[str, int]) -> CallFormat:
+    """A parser of vLLM's that is not in the table is used as it is."""
+    if parser == "mistral" and "[ARGS]" not in vocabulary:
+        return CallFormat(MISTRAL_BEFORE_V11, (), _MISTRAL_LIST)
+    return next((each for each in _FORMATS if each.parser == _ALIASES.get(parser, parser)), CallFormat(parser, ()))

@@ -1,0 +1,60 @@
+"""The building blocks of xgrammar's structural tags."""
+
+from gateway.conversation import Json
+
+_MAX_WHITESPACE = 2  # in a row, inside JSON. Without a bound a model could pad it without end.
+PADDING: Json = {"type": "regex", "pattern": r"[ \n]{0,32}"}
+
+
+def text(value: str) -> Json:
+    return {"type": "const_string", "value": value}
+
+
+def regex(pattern: str) -> Json:
+    return {"type": "regex", "pattern": pattern}
+
+
+def any_text(*excludes: str) -> Json:
+    return {"type": "any_text", "excludes": list(excludes)}
+
+
+def json_value(schema: Json | bool, style: str = "json") -> Json:
+    return {"type": "json_schema", "json_schema": schema, "style": style, "max_whitespace_cnt": _MAX_WHITESPACE}
+
+
+def sequence(*elements: Json | str) -> Json:
+    """A string among them stands for itself."""
+    parts = [text(each) if isinstance(each, str) else each for each in elements if each]
+    return parts[0] if len(parts) == 1 else {"type": "sequence", "elements": parts} if parts else text("")
+
+
+def one_of(*elements: Json | str) -> Json:
+    return sequence(elements[0]) if len(elements) == 1 else {"type": "or", "elements": [*map(sequence, elements)]}
+
+
+def optional(*elements: Json | str) -> Json:
+    return {"type": "optional", "content": sequence(*elements)}
+
+
+def repeated(*elements: Json | str, least: int = 0, most: int = -1) -> Json:
+    if (least, most) == (0, -1):
+        return {"type": "star", "content": sequence(*elements)}
+    return {"type": "repeat", "content": sequence(*elements), "min": least, "max": most}
+
+
+def until(end: str, *excludes: str) -> Json:
+    """Any text, and then `end`."""
+    return {"type": "tag", "begin": "", "content": any_text(*excludes), "end": end}
+
+
+def with_bounded_whitespace(node: Json) -> Json:
+    """For a tag of vLLM's. The engine's own bound does not reach into a structural tag."""
+    if node.get("type") == "json_schema":
+        return json_value(node["json_schema"], node.get("style", "json"))
+
+    def bounded(value: object) -> object:
+        if isinstance(value, list):
+            return [*map(bounded, value)]
+        return with_bounded_whitespace(value) if isinstance(value, dict) else value
+
+    return {key: bounded(value) for key, value in node.items()}

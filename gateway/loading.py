@@ -1,0 +1,60 @@
+"""Loads a generating model, and keeps a guessed parser only if it reads what the model's template writes."""
+
+import re
+from dataclasses import replace
+
+from gateway.chat_model import ChatModel, CompileProblem
+from gateway.conformance import QUESTION, Case, Turn, cases_of, reply_to
+from gateway.conversation import Message
+from gateway.formats.families import OFF, choose_format, given_parsers, load_template
+from gateway.models import ModelSpec
+from gateway.tokenizer import tokenizer_of
+
+_MARKUP = re.compile(r"<[^<>]+>|\[[^\[\]]+\]")
+_UNKNOWN_CALLS = (
+    "Its chat template has a format of tool calls that raygate does not know, so requests with tools are refused. "
+    "If vLLM has a parser for it, name that in `tool_parser`."
+)
+_UNKNOWN_REPLIES = (
+    "Its chat template puts markers in a reply that raygate does not know, so chat requests are refused. "
+    "If vLLM has a parser for them, name that in `reasoning_parser`. To get the raw text, set `reasoning_parser: none`."
+)
+
+
+def load_model(spec: ModelSpec, chat_template: str | None, compile_problem: CompileProblem | None = None) -> ChatModel:
+    tokenizer = tokenizer_of(spec)
+    template = load_template(spec, tokenizer, chat_template)
+    tool_parser, reasoning_parser = given_parsers(spec)
+    format = replace(choose_format(tokenizer, template, tool_parser, reasoning_parser), takes_tags=uses_xgrammar(spec))
+    model = ChatModel(tokenizer, template, format, compile_problem)
+    replies = [(case, reply_to(model, case)) for case in cases_of(model)]
+    reads_no_call = not any(case.turn.calls and reply.calls == case.turn.calls for case, reply in replies)
+    if tool_parser is None and reads_no_call and any(case.turn.calls for case, _ in replies) and not format.is_harmony:
+        model = ChatModel(tokenizer, template, replace(format, tool_parser=None), compile_problem)
+        replies = [(case, reply) for case, reply in replies if not case.has_tools]
+    if tool_parser is None and template and template.shows_tools and model.format.tool_parser is None:
+        model.warnings.append(_UNKNOWN_CALLS)
+    misread = [(case, reply) for case, reply in replies if reply != case.turn]
+    if reasoning_parser is None and any(_is_garbled(model, *each) for each in misread):
+        model.chat_refusal = _UNKNOWN_REPLIES
+        model.warnings.append(_UNKNOWN_REPLIES)
+    elif misread and reasoning_parser != OFF:
+        case, _ = misread[0]
+        model.warnings.append(
+            f"With {model.format}, raygate misreads {case.name} as its chat template writes it: {case.written!r}"
+        )
+    model.cases_read = len(replies) - len(misread), len(replies)
+    return model
+
+
+def uses_xgrammar(spec: ModelSpec) -> bool:
+    """Another backend takes other grammars."""
+    return not re.search(r"guidance|outlines|lm-format-enforcer", str(spec.engine.get("structured_outputs_config")))
+
+
+def _is_garbled(model: ChatModel, case: Case, reply: Turn) -> bool:
+    """Whether a plain answer would come out lost, or mixed with markers or reasoning."""
+    template, question = model.prompts.template, [Message("user", QUESTION)]
+    if case.has_tools or template is None or template.probe(question) == template.probe(question, [], "new_turn"):
+        return False  # with nothing to open the assistant's turn, its header cannot be told from its text
+    return bool(case.turn.reasoning or case.turn.text not in reply.text or _MARKUP.search(reply.text))

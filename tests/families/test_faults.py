@@ -1,0 +1,187 @@
+"""What goes wrong with one family or another, on the families' own templates."""
+
+import json
+
+import pytest
+
+from gateway.conformance import TOOLS, Turn, messages_of
+from tests.families.models import NAMES, WITHOUT_TOOLS
+from tests.support.families import function
+from tests.support.grammars import accepts
+from tests.support.replies import events_of, folded, user, wire_of
+
+WITH_TOOLS = [name for name in NAMES if name not in WITHOUT_TOOLS]
+OSLO, LIMA = (("get_forecast", {"city": city}) for city in ("Oslo", "Lima"))
+EXCHANGE = [*user("Go"), *messages_of(Turn("Hm", "", (OSLO,)))]
+
+
+def prepare(preprocessor, messages=None, **fields):
+    return preprocessor.prepare({"model": "m", "messages": messages or user("Go"), **fields})
+
+
+def reply(preprocessor, said, reason="stop", **fields):
+    wire = wire_of(preprocessor, {"messages": user("Go"), "stream": True, **fields}, said, reason=reason)
+    thought, text, calls, _ = folded(events_of([wire]))
+    return thought, text, [(name, json.loads(arguments)) for name, arguments in calls]
+
+
+def test_gpt_oss_shows_no_channel_wherever_it_is_cut(model):
+    preprocessor = model("gpt-oss")
+    said = "<|channel|>analysis<|message|>Two and two.<|end|><|start|>assistant<|channel|>final<|message|>4"
+    assert reply(preprocessor, said) == reply(preprocessor, said, reasoning_effort="none") == ("Two and two.", "4", [])
+    token_ids = preprocessor.tokenizer.encode(said)
+    for reason in ("length", "stop"):
+        for length in range(1, len(token_ids)):
+            thought, text, _ = reply(preprocessor, token_ids[:length], reason)
+            assert ("Two and two.".startswith(thought), text) == (True, "")
+
+
+def test_gpt_oss_calls_as_its_models_do_and_stops_there(model):
+    preprocessor = model("gpt-oss")
+    said = '<|channel|>commentary to=functions.get_forecast <|constrain|>json<|message|>{"city":"Oslo"}'
+    forced = prepare(preprocessor, tools=TOOLS, tool_choice="required")
+    assert reply(preprocessor, said, tools=TOOLS) == ("", "", [OSLO])
+    assert accepts(forced.constraint, said)
+    assert preprocessor.tokenizer.convert_tokens_to_ids("<|call|>") in forced.sampling.stop_token_ids
+
+
+def test_gpt_oss_continues_a_prefilled_answer(model):
+    messages = [*user("Go"), {"role": "assistant", "content": "It is"}]
+    assert reply(model("gpt-oss"), " cold", messages=messages, continue_final_message=True) == ("", " cold", [])
+
+
+def test_gemma_4_keeps_types_at_every_depth_even_without_a_schema(model):
+    said = '<|tool_call>call:f{edit:{all:false,at:None,by:<|"|>7<|"|>},ids:[1,-2.5e3,<|"|>a,b:}<|"|>,[]]}<tool_call|>'
+    expected = {"edit": {"all": False, "at": None, "by": "7"}, "ids": [1, -2500.0, "a,b:}", []]}
+    assert reply(model("gemma-4"), said, tools=[function("f")]) == ("", "", [("f", expected)])
+
+
+def test_gemma_4_goes_on_with_its_turn_after_a_call_that_had_text(model):
+    history = [*user("Go"), *messages_of(Turn("", "Let me look.", (OSLO,)))]
+    assert prepare(model("gemma-4"), history, tools=TOOLS).text.endswith("<tool_response|>")
+
+
+def test_kimi_sees_each_call_and_its_result_under_one_numbered_id(model):
+    history = [*user("Go"), *messages_of(Turn("", "", (OSLO, LIMA))), *messages_of(Turn("", "", (OSLO,)), "Again.")]
+    prompt = prepare(model("kimi-k2"), history, tools=TOOLS).text
+    assert [prompt.count(f"functions.get_forecast:{number}") for number in range(3)] == [4, 2, 0]
+    assert "call00" not in prompt
+
+
+def test_deepseek_answers_a_tool_result_without_a_thought(model):
+    asked = {"messages": EXCHANGE, "tools": TOOLS, "reasoning_effort": "high"}
+    call = '<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>get_forecast<｜tool▁sep｜>{"city": "Lima"}'
+    call += "<｜tool▁call▁end｜><｜tool▁calls▁end｜>"
+    assert reply(model("deepseek-v3.1-vllm"), "Cold.", **asked) == ("", "Cold.", [])
+    assert reply(model("deepseek-v3.1-vllm"), call, **asked) == ("", "", [LIMA])
+    assert not prepare(model("deepseek-v3.1-vllm"), tool_choice="required", **asked).reasons_first
+
+
+@pytest.mark.parametrize(
+    ("name", "said"),
+    [
+        ("deepseek-r1", "Hm</think>4"),
+        ("minimax-m2", "Hm\n</think>\n\n4"),
+        ("deepseek-r1-vllm", "<think>Hm</think>4"),
+        ("qwen3", "<think>\nHm\n</think>\n\n4"),
+        ("glm-4.5", "\n<think>Hm</think>\n4"),
+        ("gemma-4", "<|channel>thought\nHm\n<channel|>4"),
+        ("ministral-3-reasoning", "[THINK]Hm[/THINK]4"),
+        ("tekken-v15", "[THINK]Hm[/THINK]4"),
+    ],
+)
+def test_a_thought_that_was_not_asked_for_is_still_reasoning(model, name, said):
+    assert reply(model(name), said, reasoning_effort="none") == ("Hm", "4", [])
+
+
+@pytest.mark.parametrize("name", ["ministral-3-reasoning", "tekken-v15", "qwen3"])
+def test_json_is_enforced_whether_or_not_the_model_thinks(model, name):
+    prepared = prepare(model(name), response_format={"type": "json_object"}, reasoning_effort="high")
+    thought = "<think>Hm</think>" if name == "qwen3" else "[THINK]Hm[/THINK]"
+    allowed = [accepts(prepared.constraint, said) for said in ("{}", thought + "{}", "Hello", thought + "Hello")]
+    assert (prepared.reasons_first, allowed) == (False, [True, True, False, False])
+
+
+@pytest.mark.parametrize(
+    ("name", "sign", "efforts"),
+    [
+        ("gpt-oss", "Reasoning: low", ["none", "minimal", "low", "LOW"]),
+        ("gpt-oss", "Reasoning: medium", ["medium", "turbo"]),
+        ("gpt-oss", "Reasoning: high", ["high", "xhigh", "max"]),
+        ("glm-5.2", "Effort: High", ["minimal", "low", "medium", "high"]),
+        ("glm-5.2", "Effort: Max", ["xhigh", "max"]),
+        ("nemotron-3-super", "reasoning effort: low", ["minimal", "low"]),
+        ("nemotron-nano-v2", "Assistant\n<think></think>", ["none"]),
+        ("tekken-v15", '"high"', ["medium", "high", "xhigh", "max"]),
+    ],
+)
+def test_an_effort_becomes_the_nearest_level(model, name, sign, efforts):
+    words = ["none", "minimal", "low", "LOW", "medium", "high", "xhigh", "max", *{"turbo"} & {*efforts}]
+    shown = {word.lower() for word in words if sign in prepare(model(name), reasoning_effort=word).text}
+    assert shown == {word.lower() for word in efforts}
+
+
+def test_deepseek_takes_every_effort_and_low_is_not_its_highest(model):
+    prompts = {
+        word: prepare(model("deepseek_v41"), reasoning_effort=word).text for word in ("minimal", "low", "medium", "max")
+    }
+    assert prompts["minimal"] == prompts["low"] == prompts["medium"] != prompts["max"]
+
+
+@pytest.mark.parametrize("name", WITH_TOOLS)
+def test_typed_markers_are_text_in_results_arguments_and_questions(model, name):
+    preprocessor = model(name)
+    added = {token_id: token for token, token_id in preprocessor.tokenizer.get_added_vocab().items() if token.strip()}
+
+    def markers_in(text):
+        history = [*user(f"a{text}b"), *messages_of(Turn("Hm", "", (("get_forecast", {"city": text}),)), f"a{text}b")]
+        prepared = prepare(preprocessor, history, tools=TOOLS, reasoning_effort="high")
+        return [added[each] for each in prepared.token_ids if each in added]
+
+    harmless = markers_in("tea")
+    also = {"<tool_call>", "</tool_response>", "</think>"} if name.startswith("qwen") else set()
+    assert markers_in(" ".join(sorted({*harmless, *also}))) == harmless
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("effort", ["none", "high"])
+@pytest.mark.parametrize("empty", [{"content": ""}, {"content": None}, {"content": "", "reasoning": "Hm"}])
+def test_an_empty_assistant_turn_renders(model, name, effort, empty):
+    history = [*user("First"), {"role": "assistant", **empty}, *user("Second")]
+    prompt = prepare(model(name), history, reasoning_effort=effort).text
+    assert prompt.index("First") < prompt.index("Second")
+
+
+ODD_SCHEMAS = [
+    None,
+    {},
+    {"type": "object"},
+    {"type": "object", "properties": {"a": {}, "b": {"type": ["string", "null"]}, "c": {"type": "array"}}},
+    {"type": "object", "properties": {"a": {"enum": [1, 2], "default": 1}, "b": {"anyOf": [{"type": "null"}]}}},
+    {"type": "object", "properties": {"a": {"type": "string", "enum": ["x"], "default": None}}},
+    {"type": "object", "properties": {"a": {"$ref": "#/$defs/A"}}, "$defs": {"A": {"type": "object"}}},
+]
+
+
+@pytest.mark.parametrize("name", WITH_TOOLS)
+@pytest.mark.parametrize("schema", ODD_SCHEMAS, ids=range(len(ODD_SCHEMAS)))
+def test_a_tool_with_no_description_renders(model, name, schema):
+    tool = {"type": "function", "function": {"name": "bare", "parameters": schema}}
+    assert "bare" in prepare(model(name), tools=[tool]).text
+
+
+@pytest.mark.parametrize("name", WITH_TOOLS)
+def test_an_agents_history_keeps_every_call_and_result(model, name):
+    history = [
+        {"role": "system", "content": "Be brief."},
+        *user("Go"),
+        *messages_of(Turn("Hm", "Let me look.", (OSLO, LIMA)), "Cold"),
+        {"role": "system", "content": "Hurry."},
+        *user("And Bern?"),
+        *messages_of(Turn("Hm", "", (("get_forecast", {"city": "Thun"}),)), "Mild."),
+    ]
+    prompt = prepare(model(name), history, tools=TOOLS, reasoning_effort="high").text
+    assert [
+        each for each in ("Be brief.", "Oslo", "Lima", "Hurry.", "Bern", "Thun", "Mild.") if each not in prompt
+    ] == []
+    assert prompt.count("Cold") == 2

@@ -1,0 +1,29 @@
+"""Constraints as xgrammar runs them in the engine."""
+
+from functools import lru_cache
+
+import xgrammar
+from xgrammar.testing import _is_grammar_accept_string
+
+from gateway.formats.vllm_grammars import compiler_for
+from tests.support.vocabularies import WANTS_REAL
+
+_compiler = lru_cache(maxsize=2)(compiler_for)
+
+
+def grammar_of(constraint):
+    if constraint.kind == "json_schema":
+        return xgrammar.Grammar.from_json_schema(constraint.value, any_whitespace=False, separators=(",", ":"))
+    return xgrammar.Grammar.from_structural_tag(constraint.value)
+
+
+def matcher_of(constraint, tokenizer):
+    return xgrammar.GrammarMatcher(_compiler(tokenizer).compile_grammar(grammar_of(constraint)))
+
+
+def accepts(constraint, text, tokenizer=None):
+    """A real vocabulary is worth the time that it takes to compile for its tokens."""
+    if not (tokenizer and WANTS_REAL):
+        return _is_grammar_accept_string(grammar_of(constraint), text)
+    matcher = matcher_of(constraint, tokenizer)
+    return all(map(matcher.accept_token, [*tokenizer.encode(text, add_special_tokens=False), tokenizer.eos_token_id]))
