@@ -33,7 +33,6 @@ class ChatModel:
             self.prompts, self.parsers, compile_problem, wraps_constraints and format.takes_tags
         )
         self.warnings: list[str] = []  # about its format, for whoever starts it
-        self.cases_read = (0, 0)  # how many of its template's own turns were read back right, and of how many
         self.chat_refusal: str | None = None
         added = tokenizer.get_added_vocab()
         calls = self.parsers.calls if self.parsers else None

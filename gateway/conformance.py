@@ -130,6 +130,20 @@ def reply_to(model: ChatModel, case: Case) -> Turn:
     return Turn(reasoning.strip(), text.strip(), calls)
 
 
+def fits_forced_grammar(model: ChatModel, case: Case) -> bool:
+    """Whether a forced call could be written as the template writes it. True for a case that is not only calls."""
+    from gateway.formats.vllm_grammars import accepts
+
+    if case.turn.text or not case.turn.calls:
+        return True
+    conversation = _read(case.request | {"tool_choice": "required"})
+    parsing, constraint = model.output.plan(conversation, model.prompts.build(conversation.input)[0].token_ids)
+    if not (parsing and constraint and model.parsers) or constraint.kind != "structural_tag":
+        return True  # it is forced as plain JSON
+    end = model.parsers.reasoning_markers[1] if parsing.grammar_waits else None
+    return accepts(constraint, case.written.partition(end)[2] if end else case.written)
+
+
 def messages_of(turn: Turn, result: str = "Done.") -> list[Json]:
     """The assistant's message, and a result for each of its calls."""
     calls = [

@@ -43,7 +43,6 @@ def load_model(spec: ModelSpec, chat_template: str | None, compile_problem: Comp
         model.warnings.append(
             f"With {model.format}, raygate misreads {case.name} as its chat template writes it: {case.written!r}"
         )
-    model.cases_read = len(replies) - len(misread), len(replies)
     return model
 
 

@@ -4,9 +4,12 @@ import hashlib
 import os
 from collections.abc import Iterable
 from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, TypeAlias
 
 import orjson
+from platformdirs import user_cache_path
 
 from gateway.errors import ConfigError
 from gateway.models import ModelSpec
@@ -46,6 +49,19 @@ def tokenizer_of(model: ModelSpec) -> Tokenizer:
 
 def tokenizer_hub_options(model: ModelSpec) -> dict[str, Any]:
     return {"revision": model.tokenizer_revision} | model.hub_options
+
+
+def converted_for_engine(model: ModelSpec) -> str | None:
+    """A folder with the tokenizer that was made from a tiktoken model, where vLLM would have to run its code."""
+    if model.trusts_remote_code or not is_tiktoken(model.tokenizer_source, **tokenizer_hub_options(model)):
+        return None
+    tokenizer = tokenizer_of(model)
+    folder = user_cache_path("raygate", ensure_exists=True) / f"tokenizer-{fingerprint(tokenizer)[:16]}"
+    with TemporaryDirectory(dir=folder.parent) as scratch:
+        folder.mkdir(exist_ok=True)
+        for file in tokenizer.save_pretrained(scratch):  # each is moved whole, since another replica may be reading
+            Path(file).replace(folder / Path(file).name)
+    return str(folder)
 
 
 def encode_all(backend: Any, texts: Iterable[str]) -> list[list[int]]:

@@ -130,6 +130,12 @@ class Service:
         if not self.adapter.is_up:
             problems.append("The stream adapter is starting again.")
         upstreams = {name: each for name, each in self._upstreams.named.items() if key.may_use(name)}
+        warnings = [
+            f"Model '{name}': {warning}"
+            for name, model in self._models.items()
+            if isinstance(model, GenerativeModel) and key.may_use(name)
+            for warning in model.chat.warnings
+        ]
         return {
             "status": "unavailable" if problems else "ok",
             "problems": problems,
@@ -138,7 +144,7 @@ class Service:
             "config_error": self._config_error if key.models is None else self._config_error and "The log has it.",
             "store": self.stored.state,
             "upstreams": {name: "resting" if each.is_resting else "ok" for name, each in upstreams.items()},
-        }
+        } | ({"warnings": warnings} if warnings else {})
 
     async def open_entries(self) -> dict[str, int]:
         """The size of every table that holds something for a request."""

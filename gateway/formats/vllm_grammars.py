@@ -45,6 +45,12 @@ def compile_problem(constraint: Constraint, compiler: Any = None) -> str | None:
     return "nothing matches it" if _matches_nothing(constraint) else None
 
 
+def accepts(constraint: Constraint, text: str) -> bool:
+    """Whether a structural tag lets a model write `text` and then end."""
+    matcher = xgrammar.GrammarMatcher(_byte_compiler.compile_structural_tag(constraint.value))
+    return bool(matcher.accept_string(text) and matcher.accept_token(256))
+
+
 def _compile(checked: Any, compiler: Any) -> None:
     if checked.json:
         compiler.compile_json_schema(checked.json, any_whitespace=False, separators=(",", ":"))
