@@ -40,9 +40,8 @@ def _check(spec: ModelSpec) -> None:
     if model.prompts.template is None:
         print(f"Model '{spec.name}' has no chat template, so it serves only completions.")
         return
-    print(
-        f"Model '{spec.name}' has {model.format}. {len(right)} of {len(cases)} turns that its template writes are read back right."
-    )
+    result = f"{len(right)} of {len(cases)} turns that its template writes are read back right"
+    print(f"Model '{spec.name}' has {model.format}. {result}.")
     for warning in [*model.warnings, *filter(None, [_forcing_problem(model, right)])]:
         print(f"Warning: model '{spec.name}': {warning}")
 
