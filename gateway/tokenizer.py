@@ -26,9 +26,12 @@ def _load(source: str, trust_remote_code: bool = False, **hub_options: Any) -> T
     if is_tiktoken(source, **hub_options):
         return load_tiktoken(source, **hub_options)
     # Mistral's own format then comes converted to a fast tokenizer, with the same ids.
-    return AutoTokenizer.from_pretrained(
+    tokenizer = AutoTokenizer.from_pretrained(
         source, mistral_format=False, trust_remote_code=trust_remote_code, **hub_options
     )
+    if tokenizer.eos_token is None and {"[INST]", "</s>"} <= tokenizer.get_added_vocab().keys():
+        tokenizer.eos_token = "</s>"  # a lone tekken.json does not name it
+    return tokenizer
 
 
 def as_tokenizer(tokenizer: str | os.PathLike[str] | Tokenizer) -> Tokenizer:

@@ -18,6 +18,8 @@ from gateway.preprocess.template_input import InputStyle
 from gateway.tokenizer import Tokenizer
 
 _TEMPLATE_FAULTS = (TypeError, ValueError, LookupError, ArithmeticError, RecursionError, AttributeError)
+# A family shares a vocabulary, so a model may know these tokens though its own template never writes them.
+_COMMON_MARKERS = "<think></think><tool_call></tool_call><tool_response></tool_response>"
 
 QUESTION, THOUGHT, ANSWER = "probequestion", "probethought", "probeanswer"
 _ARGUMENT, _RESULT, _CALL_ID = "probeargument", "proberesult", "aaaaaaaaa"
@@ -58,7 +60,7 @@ class ChatTemplate:
             for messages in (_CHAT, THOUGHT_EXCHANGE)
             for switch in (THINKING_ON, THINKING_OFF)
         ]
-        return MarkerGuard(self._tokenizer, "\n".join([self.source, self.probe(_CHAT), *written]))
+        return MarkerGuard(self._tokenizer, "\n".join([_COMMON_MARKERS, self.source, self.probe(_CHAT), *written]))
 
     def render(self, dialogue: Dialogue) -> tuple[str | list[int], list[Image]]:
         """The prompt, as ids or as text with the caller's control tokens still masked, and its images."""
