@@ -4,9 +4,11 @@ import os
 import signal
 import sys
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from multiprocessing import Pool
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -18,6 +20,7 @@ from deployments.cli.deploy import check_same_address, deploy, warn_of_losses
 from deployments.cli.doctor.report import print_report
 from deployments.cli.download import fetch
 from deployments.cli.environment import check_port
+from deployments.cli.formats import check_formats
 from deployments.client import Client
 from deployments.driver import old_driver_message
 from deployments.placement import Nodes
@@ -27,6 +30,7 @@ from gateway.errors import ConfigError
 
 def check(path: Path) -> None:
     file = _checked(path)
+    check_formats(file)
     for name, upstream in file.live.upstreams.items():
         if upstream.api_key_env and upstream.api_key_env not in os.environ:
             print(f"Note: the `api_key_env` of upstream '{name}' is not set here. The ingress will need it.")
@@ -56,7 +60,8 @@ def apply(path: Path) -> None:
         except ConfigError as error:
             raise ConfigError(f"{error}\nThe gateway may be down until a good file is applied.") from None
         # Some faults, such as a key's variable that is not set, show only where the ingress runs.
-        if problem := Client(file.app.name).health()["config_error"]:
+        _print_warnings(health := Client(file.app.name).health())
+        if problem := health["config_error"]:
             raise ConfigError(f"{problem}\nThe gateway keeps its last good `user_config`.")
     print(f"Applied {path}.")
 
@@ -75,6 +80,7 @@ def serve(path: Path) -> None:
         if not is_local:
             _check_gpus(file, Nodes.live(), is_local)
         deploy(file)
+        _print_warnings(Client(file.app.name).health())
         announce(file, is_local)
         _wait_while_cluster_lives()
     print("Stopped.")
@@ -89,6 +95,11 @@ def _checked(path: Path) -> ServeFile:
     if warning := exposure(file.schema.http_options.host, file.live.keys):
         print(f"Warning: {warning}")
     return file
+
+
+def _print_warnings(health: Mapping[str, Any]) -> None:
+    for warning in health.get("warnings", ()):
+        print(f"Warning: {warning}")
 
 
 def _check_gpus(file: ServeFile, nodes: Nodes, is_local: bool) -> None:

@@ -2,7 +2,11 @@
 
 import os
 
+from huggingface_hub import constants
+
 from deployments.cli.check import ServeFile
+from deployments.cli.hub import look_up
+from deployments.cli.repos import repos_of
 from gateway.chat_model import ChatModel
 from gateway.conformance import Case, cases_of, fits_forced_grammar, reply_to
 from gateway.errors import ConfigError, GatewayError
@@ -15,11 +19,23 @@ def check_formats(file: ServeFile) -> None:
     # The checking machine may have no GPU, and vLLM needs some platform.
     os.environ.update(VLLM_TARGET_DEVICE="cpu", VLLM_LOGGING_LEVEL="ERROR", TRANSFORMERS_VERBOSITY="error")
     for spec in file.models:
-        try:
-            if spec.task == "generate":
+        if spec.task == "generate" and _is_within_reach(file, spec):
+            try:
                 _check(spec)
-        except ConfigError as error:
-            raise ConfigError(f"model '{spec.name}': {error}") from None
+            except ConfigError as error:
+                raise ConfigError(f"model '{spec.name}': {error}") from None
+
+
+def _is_within_reach(file: ServeFile, spec: ModelSpec) -> bool:
+    """The file may be meant for a cluster that has a folder, or a token, that this machine lacks."""
+    try:
+        origins = {look_up(repo).origin for repo in repos_of(file) if repo.model == spec and repo.kind != "lora"}
+    except ConfigError as error:
+        print(f"Note: the format of model '{spec.name}' was not checked. {error}")
+        return False
+    if "offline" in origins:  # or transformers would retry the hub for minutes
+        constants.HF_HUB_OFFLINE = True
+    return True
 
 
 def _check(spec: ModelSpec) -> None:
@@ -27,7 +43,7 @@ def _check(spec: ModelSpec) -> None:
         model = load_model(spec, read_chat_template(spec))
     except ConfigError:
         raise
-    except (OSError, ValueError) as error:  # such as a folder that only the cluster's nodes have
+    except (OSError, ValueError) as error:
         reason = str(error).strip().partition("\n")[0]
         print(f"Note: the format of model '{spec.name}' was not checked, since its tokenizer did not load: {reason}")
         return

@@ -31,7 +31,7 @@ from gateway.preprocess.limits import ModelFacts, check_fit, check_image_count, 
 from gateway.routing.affinity import Bulletin
 from gateway.routing.ranks import Ranks
 from gateway.routing.trail import NO_TRAIL, Trail
-from gateway.tokenizer import fingerprint, tokenizer_of
+from gateway.tokenizer import converted_for_engine, fingerprint, tokenizer_of
 
 Result = TypeVar("Result")
 _WATCH_PERIOD_S = 0.25
@@ -72,10 +72,11 @@ class EngineReplica:
 
         model, settings = self._plan.model, self._plan.settings
         # With it the engine holds a grammar back until the reasoning has ended.
-        if model.task == "generate" and (
-            parser := format_of(model, tokenizer_of(model), self._plan.chat_template).reasoning_parser
-        ):
-            settings |= {"reasoning_parser": parser}
+        if model.task == "generate":
+            format = format_of(model, tokenizer_of(model), self._plan.chat_template)
+            settings |= {"reasoning_parser": parser} if (parser := format.vllm_reasoning_parser) else {}
+        if folder := converted_for_engine(model):
+            settings |= {"tokenizer": folder}
         return start_llm(engine_args(model.source, settings | {"served_model_name": model.name}), self._plan.device)
 
     async def describe(self) -> tuple[ModelSpec, ModelFacts]:

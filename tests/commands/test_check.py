@@ -1,10 +1,13 @@
+import os
 import subprocess
+from unittest.mock import patch
 
 import pytest
 import yaml
 
 from deployments.cli.check import check_models, read_file
 from deployments.cli.deploy import cause_in
+from deployments.cli.formats import check_formats
 from gateway.access.keys import Keyring
 from gateway.config import read_live_config
 from gateway.errors import ConfigError
@@ -63,6 +66,19 @@ def test_one_message_names_the_mistake(tmp_path, old, new, message):
 def test_make_check_passes_the_shipped_file():
     result = make("check", "serve.yaml")
     assert (result.returncode, result.stdout.splitlines()[-1]) == (0, "serve.yaml is valid. Models: chat.")
+
+
+def test_check_tests_a_models_parsers_against_its_template(tmp_path, capsys):
+    def check(settings):
+        (path := tmp_path / "serve.yaml").write_text(GOOD.replace(SOURCE, settings))
+        with patch.dict(os.environ):
+            check_formats(read_file(path))
+        return capsys.readouterr().out
+
+    assert "tool_parser: hermes, reasoning_parser: none. 12 of 12 turns" in check(SOURCE)
+    with pytest.raises(ConfigError, match=r"model 'chat': With tool_parser: pythonic.* misreads a call"):
+        check(BESIDE_SOURCE + "tool_parser: pythonic")
+    assert "was not checked" in check(f"source: {tmp_path}")
 
 
 @pytest.mark.parametrize("target", ["check", "serve", "apply"])

@@ -4,11 +4,11 @@ import json
 from pathlib import Path
 
 import pytest
-from tests.support.one_gpu import sharing_one_gpu
 
 from gateway.tokenizer import as_tokenizer
 from tests.families.models import TEMPLATES
 from tests.support.families import FORECAST, assert_is_forecast, function
+from tests.support.one_gpu import sharing_one_gpu
 from tests.support.replies import user
 from tests.support.server import Server, connected, serve_config
 from tests.support.tiny_model import SMALL_CACHE, SMOL, write_tiny_model

@@ -41,6 +41,7 @@ COVERED = {
     "deployments/engine/vllm_executor.py": "tests/fleet/test_engines.py",
     "deployments/engine/vllm_worker.py": "tests/cuda/test_kernels.py",
     "deployments/engine/arguments.py": "tests/wiring/test_engine_settings.py",
+    "gateway/formats/vllm_corrections.py": "tests/families/test_grammars.py",
     "gateway/formats/vllm_grammars.py": "tests/wiring/test_vllm_contract.py",
     "gateway/formats/vllm_parsers.py": "tests/library/test_formats.py",
     "gateway/formats/vllm_renderers.py": "tests/library/test_histories.py",
