@@ -26,7 +26,7 @@ from deployments.engine.kernels import check_model_kernels, choose_kernels
 from deployments.engine.scheduler import MADE_TOKENS, SCHEDULER
 from deployments.engine.shortcut import Shortcut
 from deployments.engine.toolkit import Toolkit
-from deployments.engine.vllm_executor import BundleExecutor, prepare_for_ray
+from deployments.engine.vllm_executor import prepare_for_ray
 from deployments.engine.vllm_metrics import EngineMetrics
 from deployments.link.messages import Job
 from gateway.conversation import Constraint, Image
@@ -60,9 +60,8 @@ def start_llm(args: Any, device: str) -> Any:
     os.environ["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
     config = engine_config(args, device)
     executor = Executor.get_class(config)
-    if config.parallel_config.distributed_executor_backend == "ray" and config.parallel_config.placement_group:
-        prepare_for_ray(config.parallel_config)
-        executor = BundleExecutor
+    if config.parallel_config.distributed_executor_backend == "ray":
+        executor = prepare_for_ray(config.parallel_config, executor)
     llm = AsyncLLM(
         config,
         executor,

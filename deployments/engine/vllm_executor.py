@@ -13,14 +13,15 @@ from vllm.v1.executor.ray_executor_v2 import RayExecutorV2
 from vllm.v1.executor.ray_utils import get_bundles_sorted_by_node
 
 
-def prepare_for_ray(parallel_config: Any) -> None:
-    """In the replica."""
+def prepare_for_ray(parallel_config: Any, usual_executor: type) -> type:
+    """In the replica. Returns the executor to use."""
     # The engine's processes are spawned, and would start a Ray of their own.
     os.environ["RAY_ADDRESS"] = ray.get_runtime_context().gcs_address
     if parallel_config.data_parallel_size > 1:
         parallel_config.data_parallel_master_ip = ray.util.get_node_ip_address()
         # Or vLLM looks for every rank's GPUs on this node. Ray gives each worker its true one later.
         parallel_config.assigned_physical_gpu_ids = list(range(parallel_config.world_size_across_dp))
+    return BundleExecutor if usual_executor is RayExecutorV2 and parallel_config.placement_group else usual_executor
 
 
 class BundleExecutor(RayExecutorV2):  # type: ignore[misc]
