@@ -127,18 +127,19 @@ class EngineReplica:
         link = await self._uplinks.to(job.adapter)
         link.send(Entry(job.stream, job.attempt, 0, None, None, len(job.prompts[0]) if expanded else 0))
         lora = await self._lora(job.lora) if job.lora else None
+
+        async def generate(choice: int, settings: dict[str, Any], deliver: Callable[[EngineChunk], None]) -> None:
+            with self._ranks.take(trail if choice < job.n else NO_TRAIL) as rank:  # the trail is the first prompt's
+                await self._engine.generate(job, choice, settings, deliver, lora, expanded, rank)
+
         try:
-            await self._run_choices(job, link, partial(self._generate, trail, lora=lora, expanded=expanded))
+            await self._run_choices(job, link, generate)
         except ExceptionGroup as errors:
             error = self._blame(errors)
             link.send(Entry(job.stream, job.attempt, 0, None, Fault.of(error)))
             raise error from None
         if not link.is_open:
             raise unavailable("The link to the stream adapter was lost.", "link_failed")
-
-    async def _generate(self, trail: Trail, job: Job, choice: int, *others: Any, **named: Any) -> None:
-        with self._ranks.take(trail if choice < job.n else NO_TRAIL) as rank:  # the trail is the first prompt's
-            await self._engine.generate(job, choice, *others, **named | {"rank": rank})
 
     @serve.multiplexed(max_num_models_per_replica=LOADED_LORAS)  # type: ignore[untyped-decorator]
     async def _lora(self, source: str) -> Any:
@@ -178,7 +179,7 @@ class EngineReplica:
             link.send(Entry(job.stream, job.attempt, offset, chunk))
             offset += len(chunk.token_ids)
 
-        await generate(job, choice, settings, deliver)
+        await generate(choice, settings, deliver)
 
     def _blame(self, error: Exception) -> GatewayError:
         if self._engine.is_dead:
