@@ -1,16 +1,16 @@
 """`serve run` of a file, and the wait for its outcome, which `serve run` itself never reports."""
 
-import contextlib
-import io
 import re
 import time
 
 from ray import serve
+from ray.serve._private.api import serve_start
+from ray.serve.config import gRPCOptions
 from ray.serve.context import _get_global_client
-from ray.serve.schema import ApplicationStatusOverview
-from ray.serve.scripts import run as serve_run
+from ray.serve.schema import ApplicationStatusOverview, ServeDeploySchema
 
 from deployments.cli.check import ServeFile
+from deployments.masked import Masked
 from gateway.errors import ConfigError
 from gateway.models import INGRESS
 
@@ -44,9 +44,30 @@ def warn_of_losses(file: ServeFile) -> None:
         print(f"Warning: {file.path} has no `keys`, so the gateway is being opened to all.")
 
 
+def _with_tokens_masked(file: ServeFile) -> ServeDeploySchema:
+    """Serve logs the repr of an application's `args`, and so would log a model's `hf_token`."""
+    schema = file.schema.model_copy(deep=True)
+    (app,) = [each for each in schema.applications if each.name == file.app.name]
+    for given, model in zip(app.args.get("models") or (), file.models, strict=True):
+        if isinstance(token := model.engine.get("hf_token"), str):
+            given["engine"] = {name: Masked(each) if each == token else each for name, each in given["engine"].items()}
+    return schema
+
+
+def _submit(schema: ServeDeploySchema) -> None:
+    """What `serve run` does with a file."""
+    client = serve_start(
+        http_options=schema.http_options.model_dump(),
+        proxy_location=schema.proxy_location,
+        grpc_options=gRPCOptions(**schema.grpc_options.model_dump()),
+        global_tracing_config=schema.tracing_config,
+        controller_options=schema.controller_options,
+    )
+    client.deploy_apps(schema, _blocking=False)
+
+
 def deploy(file: ServeFile) -> None:
-    with contextlib.redirect_stdout(io.StringIO()):
-        serve_run.main([str(file.path), "--non-blocking"], standalone_mode=False)
+    _submit(_with_tokens_masked(file))
     started = reminded = time.monotonic()
     waiting_for: set[str] = set()
     while True:

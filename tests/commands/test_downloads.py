@@ -2,11 +2,13 @@
 
 import json
 import os
+import pickle
 from pathlib import Path
 
 import pytest
 
 from deployments.cli.check import check_models, read_file
+from deployments.cli.deploy import _with_tokens_masked
 from deployments.cli.download import fetch
 from gateway import sources
 from gateway.config import read_live_config
@@ -135,6 +137,12 @@ def test_with_the_hub_down_only_a_whole_download_serves(hub, tmp_path, capsys):
     next(tmp_path.glob(f"models/*/snapshots/*/{SHARDS[1]}")).unlink()
     said = failure(tmp_path, given)
     assert ("the cache lacks some or all of it" in said, "quotes Bearer ***" in said) == (True, True), said
+
+
+def test_the_arguments_that_serve_logs_hide_the_token_and_still_hold_it(tmp_path):
+    file = file_with(tmp_path, model(**{"hf-token": TOKEN}), {"name": "bare", "source": "org/model"})
+    args = pickle.loads(pickle.dumps(_with_tokens_masked(file))).applications[0].args
+    assert (TOKEN in f"{args}", read_models(args)[0].hub_options["token"], args) == (False, TOKEN, file.app.args)
 
 
 def test_a_syntax_error_does_not_quote_the_token(tmp_path):

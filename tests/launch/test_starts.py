@@ -6,15 +6,17 @@ import subprocess
 from pathlib import Path
 
 import httpx
+import ray
 import yaml
 from ray import serve
 from ray.serve.scripts import run as serve_run
 
+from tests.support.mock_hub import TOKEN, MockHub
 from tests.support.replicas import alive
-from tests.support.replies import events_of, text_of
+from tests.support.replies import events_of, text_of, user
 from tests.support.scripted import script
-from tests.support.server import attached, eventually, serve_config
-from tests.support.tiny_model import SMOL
+from tests.support.server import Server, attached, eventually, example_models, make, serve_config
+from tests.support.tiny_model import SMALL_CACHE, SMOL, write_tiny_model
 
 
 def test_the_default_file_serves_its_own_curl_command_and_leaves_only_its_stored_responses(start):
@@ -61,6 +63,54 @@ def test_a_model_that_wants_more_gpus_than_the_machine_has_is_explained(start):
     server = start(serve_config(args={"models": [model]}))
     assert server.process.wait(300) != 0
     assert "model 'chat': device: it needs 64 GPU" in server.output
+
+
+def test_the_retrieval_examples_shares_start_on_one_logical_gpu_and_one_more_is_refused(start, monkeypatch):
+    monkeypatch.setenv("RAY_OVERRIDE_RESOURCES", '{"GPU": 1}')
+    scripted = {"source": SMOL, "engine": {"max_model_len": 99}}
+    models = [
+        scripted | {"name": f"scripted-{each['name']}", "gpus": each["gpus"]} for each in example_models("retrieval")
+    ]
+    config = serve_config(import_path="tests.support.scripted:build", args={"models": models}, deployments=[])
+    server = start(config).wait_until_ready()
+    with attached(server.ray_address):
+        assert (ray.cluster_resources()["GPU"], ray.available_resources().get("GPU", 0)) == (1, 0)
+    config["applications"][0]["deployments"] = [{"name": "scripted-embed", "num_replicas": 2}]
+    server.path.write_text(yaml.safe_dump(config))
+    refused = make("apply", server.path)
+    assert refused.returncode != 0
+    assert "model 'scripted-chat': there is no room for its 0.6 GPU beside" in refused.stdout
+    request = {"model": "scripted-chat", "prompt": script("still here")}
+    reply = httpx.post(f"{server.url}/v1/completions", json=request, trust_env=False, timeout=60)
+    assert reply.json()["choices"][0]["text"] == "still here"
+
+
+def test_a_private_model_starts_from_its_download_folder_with_the_hub_and_then_without(tmp_path):
+    files = {file.name: file.read_bytes() for file in Path(write_tiny_model(tmp_path / "tiny")).iterdir()}
+    engine = {"hf_token": TOKEN, "download_dir": str(tmp_path / "models"), "tokenizer": "org/words"}
+    model = {"name": "chat", "source": "org/private", "engine": engine | {"max_model_len": 256} | SMALL_CACHE}
+
+    def answer(hub_url):
+        variables = {"HF_ENDPOINT": hub_url, "HF_HOME": str(tmp_path / "home"), "HF_HUB_OFFLINE": "0"}
+        with Server(serve_config(args={"models": [model]}), tmp_path, NO_PROXY="127.0.0.1", **variables) as server:
+            # With a grammar, since the process that tries grammars loads the tokenizer too.
+            request = {"model": "chat", "messages": user("Hi"), "response_format": {"type": "json_object"}}
+            url = f"{server.wait_until_ready().url}/v1/chat/completions"
+            reply = httpx.post(url, json=request | {"max_tokens": 4, "temperature": 0}, trust_env=False, timeout=300)
+            assert reply.status_code == 200, reply.text
+            shown = [httpx.get(f"{server.url}/health", trust_env=False).text]
+            shown += [" ".join(each.cmdline()) for each in alive(server.tree())]
+        assert [line[:200] for line in [*server.all_logs().splitlines(), *shown] if TOKEN in line] == []
+        return reply.json()["choices"][0]["message"]["content"]
+
+    with MockHub() as hub:
+        hub.repos = {"org/private": files, "org/words": files}
+        online = answer(hub.url)
+    assert [each for each in hub.downloads if each[1].endswith(".safetensors")] == [
+        ("org/private", "model.safetensors")
+    ]
+    assert list(tmp_path.glob("home/hub/models--*")) == []
+    assert (answer(hub.url), online[0]) == (online, "{")
 
 
 def test_the_slow_path_works_and_a_new_ingress_refuses_a_bad_config(start):
