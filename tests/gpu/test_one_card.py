@@ -13,8 +13,6 @@ from tests.support.retrieval import least_cosine
 from tests.support.server import Server, connected, example_models, serve_config
 from tests.support.tiny_model import SMOL
 
-COLOURS = {"type": "array", "items": {"enum": ["red", "green", "blue"]}, "minItems": 60, "maxItems": 60}
-
 
 @pytest.fixture(scope="module", params=["no toolkit", "toolkit"])
 def has_toolkit(request, cards):
@@ -75,12 +73,14 @@ def test_vectors_match_transformers(sdk):
     )
 
 
-def test_json_goes_on_after_its_replica_is_killed(server, sdk):
-    options = {"temperature": 0, "max_tokens": 900, "extra_body": {"structured_outputs": {"json": COLOURS}}}
+def test_json_goes_on_after_its_replica_is_killed(server, sdk, cards):
+    count = 200 if cards else 60  # so many that the reply is far from its end when the third piece comes
+    colours = {"type": "array", "items": {"enum": ["red", "green", "blue"]}, "minItems": count, "maxItems": count}
+    options = {"temperature": 0, "max_tokens": 1900, "extra_body": {"structured_outputs": {"json": colours}}}
     replica, pieces = psutil.Process(running("chat")[0]["pid"]), []
     for chunk in sdk.chat.completions.create(model="chat", messages=user("Go"), stream=True, timeout=600, **options):
         pieces.append(chunk.choices[0].delta.content or "")
         if len(pieces) == 3:
             replica.kill()
-    assert len(json.loads("".join(pieces))) == 60
+    assert len(json.loads("".join(pieces))) == count
     assert "lost its replica" in server.all_logs()
