@@ -21,7 +21,7 @@ _ROLES = {
     "OpenAiIngress": "ingress",
     "LLMRouter": "router",
     ":adapter": "adapter",
-    "deployments.grammar_helper": "grammar helper",
+    "deployments.grammar.worker": "grammar helper",
     "ray::ServeReplica:": "replica",
     "ray::StreamAdapter": "adapter",
     "/haproxy ": "HAProxy",

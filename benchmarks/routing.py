@@ -12,8 +12,8 @@ from ray.serve.config import RequestRouterConfig
 
 from benchmarks.peers.on_ray import RAY_LLM_NEEDS
 from deployments.cli.environment import private_home, turn_off_reports
-from deployments.router import router_config
-from gateway.routing.affinity import Bulletin
+from deployments.cluster.router import router_config
+from gateway.routing.affinity import LoadReporter
 from tests.support.agent_traffic import INGRESSES, REPLICAS, PrefixCache, agents, busy_s, score
 from tests.support.server import ROOT
 
@@ -29,16 +29,16 @@ _ROUTERS = {
 
 class _Replica:
     def __init__(self):
-        self._cache, self._bulletin = PrefixCache(), Bulletin()
+        self._cache, self._reporter = PrefixCache(), LoadReporter()
 
     async def record_routing_stats(self):
-        return self._bulletin.report(time.monotonic())
+        return self._reporter.report(time.monotonic())
 
-    async def generate(self, turn, trail):
-        self._bulletin.note(trail, time.monotonic())
-        self._bulletin.running += 1
+    async def generate(self, turn, prefix):
+        self._reporter.note(prefix, time.monotonic())
+        self._reporter.running += 1
         await asyncio.sleep(busy_s(turn, cached := self._cache.take(turn.prompt)))
-        self._bulletin.running -= 1
+        self._reporter.running -= 1
         return serve.get_replica_context().replica_id.unique_id, cached
 
 
@@ -50,7 +50,7 @@ class _Ingress:
         self._handle = handle
 
     async def send(self, turn):
-        return await self._handle.generate.remote(turn, trail=turn.trail)
+        return await self._handle.generate.remote(turn, prefix=turn.prefix)
 
     async def ready(self):
         await self._handle.record_routing_stats.remote()

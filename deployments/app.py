@@ -5,13 +5,13 @@ from typing import Any
 
 from ray import serve
 
+from deployments.cluster.placement import CPU_SHARE, Nodes, place, resource_options
+from deployments.cluster.router import router_config
 from deployments.engine.replica import EngineReplica
 from deployments.engine.settings import PLACES_PER_SLOT, EnginePlan
 from deployments.ingress.deployment import Ingress
-from deployments.log import logger
-from deployments.placement import CPU_SHARE, Nodes, place, resource_options
-from deployments.router import router_config
-from gateway.models import INGRESS, ModelSpec, read_chat_template, read_models
+from deployments.util.log import logger
+from gateway.config.models import INGRESS, ModelSpec, read_chat_template, read_models
 
 __all__ = ["build"]
 

@@ -3,9 +3,9 @@
 from gateway.conversation import Constraint
 from gateway.errors import GatewayError
 from gateway.events import EngineChunk, TokenScore
-from gateway.library import Postprocessor, Prepared, Preprocessor
+from gateway.library.local import Postprocessor, Prepared, Preprocessor
+from gateway.library.relay import AliasRewriter, Relay
 from gateway.preprocess.sampling import SamplingSettings
-from gateway.relay.library import AliasRewriter, Relay
 
 __all__ = [
     "AliasRewriter",

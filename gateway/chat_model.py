@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from gateway.conversation import Constraint, Conversation, Dialogue, Infill
 from gateway.errors import GatewayError
 from gateway.formats.families import ModelFormat
-from gateway.preprocess.output import OutputPlanner
+from gateway.preprocess.constraints import OutputPlanner
 from gateway.preprocess.prompts import PromptBuilder
 from gateway.preprocess.template import ChatTemplate
 from gateway.tokenizer import Tokenizer

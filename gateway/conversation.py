@@ -70,7 +70,7 @@ class Message(Struct, frozen=True):
     reasoning: str | None = None
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str | None = None
-    seals: str = ""  # an upstream's signed reasoning
+    signatures: str = ""  # an upstream's signed reasoning
     mixed: tuple[Piece, ...] = ()  # text and images in their order, if there is an image
 
     @classmethod

@@ -55,7 +55,7 @@ class Text(Struct, gc=False):
 class Reasoning(Struct, gc=False):
     choice: int
     text: str
-    seal: str | None = None  # it signs the run of reasoning so far, and ends it
+    signature: str | None = None  # it signs the run of reasoning so far, and ends it
 
 
 class CallStart(Struct, gc=False):

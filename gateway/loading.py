@@ -4,10 +4,10 @@ import re
 from dataclasses import replace
 
 from gateway.chat_model import ChatModel, CompileProblem
+from gateway.config.models import ModelSpec
 from gateway.conformance import QUESTION, Case, Turn, cases_of, reply_to
 from gateway.conversation import Message
 from gateway.formats.families import OFF, choose_format, given_parsers, load_template
-from gateway.models import ModelSpec
 from gateway.tokenizer import tokenizer_of
 
 _MARKUP = re.compile(r"<[^<>]+>|\[[^\[\]]+\]")

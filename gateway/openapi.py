@@ -9,15 +9,15 @@ from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
 from gateway.conversation import Json
-from gateway.pooling.embeddings import EmbeddingsRequest
-from gateway.pooling.gemini import BatchRequest, EmbedRequest
-from gateway.pooling.rerank import RerankRequest
 from gateway.protocols import PROTOCOLS
 from gateway.protocols.anthropic.request import MessagesRequest
+from gateway.protocols.cohere.rerank import RerankRequest
+from gateway.protocols.gemini.embeddings import BatchRequest, EmbedRequest
 from gateway.protocols.gemini.request import GenerateRequest
-from gateway.protocols.infill import InfillRequest
+from gateway.protocols.llama_cpp.infill import InfillRequest
 from gateway.protocols.openai.chat import ChatRequest
 from gateway.protocols.openai.completions import CompletionRequest
+from gateway.protocols.openai.embeddings import EmbeddingsRequest
 from gateway.protocols.responses.request import ResponsesRequest
 from gateway.routes import MODEL_ROUTES
 

@@ -11,8 +11,8 @@ from typing import Any, TypeAlias
 import orjson
 from platformdirs import user_cache_path
 
+from gateway.config.models import ModelSpec
 from gateway.errors import ConfigError
-from gateway.models import ModelSpec
 from gateway.tiktoken_files import is_tiktoken, load_tiktoken
 
 # One of transformers' tokenizers. Naming the class would cost every process the import.

@@ -6,20 +6,20 @@ import orjson
 from ray import serve
 from starlette.responses import StreamingResponse
 
-from deployments.garbage import calm_collector
 from deployments.link.messages import Job
-from deployments.tasks import spawn
+from deployments.util.gc_tuning import tune_garbage_collector
+from deployments.util.tasks import spawn
 from gateway import Postprocessor, Preprocessor
 from gateway.preprocess.limits import settle_sampling
 
 
 class Replica:
     async def __init__(self, plan):
-        from deployments.engine.arguments import engine_args
+        from deployments.engine.vllm_arguments import engine_args
         from deployments.engine.vllm_engine import Engine, start_llm
 
         self._engine = Engine(start_llm(engine_args(plan.model.source, plan.settings), plan.device))
-        calm_collector()
+        tune_garbage_collector()
 
     async def generate(self, token_ids, sampling):
         job = Job(None, 0, 0, [token_ids], "messages", 1, sampling, None, None)
@@ -34,7 +34,7 @@ class Replica:
 class Adapter:
     def __init__(self, source, replica):
         self._tokenizer, self._replica = Preprocessor(source).tokenizer, replica.options(stream=True)
-        calm_collector()
+        tune_garbage_collector()
 
     async def stream(self, prepared):
         reply = Postprocessor(prepared, self._tokenizer)
@@ -45,7 +45,7 @@ class Adapter:
 class Ingress:
     def __init__(self, source, adapter):
         self._preprocessor, self._adapter = Preprocessor(source), adapter.options(stream=True)
-        calm_collector()
+        tune_garbage_collector()
 
     async def __call__(self, request):
         prepared = self._preprocessor.prepare(orjson.loads(await request.body()))

@@ -9,17 +9,17 @@ from functools import partial
 
 import tokenizers
 
+from deployments.adapter.local_streams import LocalStreams
 from deployments.adapter.outbox import Outbox
-from deployments.adapter.relays import Relays
-from deployments.adapter.streams import Streams
-from deployments.garbage import calm_collector
+from deployments.adapter.relayed_streams import RelayedStreams
 from deployments.link.channel import GREETING_TIMEOUT_S, MAX_GREETING_BYTES, Channel
 from deployments.link.messages import FRAME_VERSION, AdapterAddress, Feed, Hello, Open, Order, Step, Welcome
-from deployments.log import logger
-from deployments.tasks import spawn
+from deployments.util.gc_tuning import tune_garbage_collector
+from deployments.util.log import logger
+from deployments.util.tasks import spawn
+from gateway.config.models import ModelSpec
 from gateway.conversation import ReplyPlan
 from gateway.formats.families import ModelFormat
-from gateway.models import ModelSpec
 from gateway.postprocess.reply import Reply
 from gateway.postprocess.vocabulary import Vocabulary
 from gateway.tokenizer import tokenizer_of
@@ -45,12 +45,12 @@ class StreamAdapter:
         self._secret = secrets.token_hex(32)
         self._newest_stream = -1  # the ingress numbers them upward
         self._stream_opened = asyncio.Event()
-        calm_collector()
+        tune_garbage_collector()
 
     async def start(self, ingress_socket: str, host: str) -> AdapterAddress:
         ingress = Channel(*await asyncio.open_unix_connection(ingress_socket))
         outbox = Outbox(ingress)
-        self._streams, self._relays = Streams(self._replies, outbox), Relays(outbox)
+        self._streams, self._relays = LocalStreams(self._replies, outbox), RelayedStreams(outbox)
         self._server = await asyncio.start_server(self._serve_replica, host, 0)
         spawn(self._serve_ingress(ingress))
         return AdapterAddress(host, self._server.sockets[0].getsockname()[1], self._secret)

@@ -1,7 +1,7 @@
 """What the adapter has ready for the ingress, sent as one frame for each turn of the event loop."""
 
 from deployments.link.channel import MAX_FRAME_BYTES, Channel, Flusher
-from deployments.link.messages import Ended, Fault, Ready, Resume, Tally
+from deployments.link.messages import Ended, Fault, Ready, Resume, StreamStats
 from gateway.errors import GatewayError
 
 _FRAME_TARGET_BYTES = MAX_FRAME_BYTES // 4
@@ -18,8 +18,8 @@ class Outbox:
         self._ready.flowing.append(stream)
         self._flusher.request()
 
-    def tally(self, tally: Tally) -> None:
-        self._ready.tallies.append(tally)
+    def stats(self, stats: StreamStats) -> None:
+        self._ready.stats.append(stats)
         self._flusher.request()
 
     def lost(self, resume: Resume) -> None:

@@ -8,8 +8,8 @@ from ray._private.resource_and_label_spec import ResourceAndLabelSpec
 from ray.serve._private.utils import get_capacity_adjusted_num_replicas
 
 from deployments.cli.check import ServeFile
+from deployments.cluster.placement import Nodes, place, resource_options
 from deployments.engine.settings import EnginePlan
-from deployments.placement import Nodes, place, resource_options
 
 _CARD = 10_000  # Ray counts in these parts of a GPU
 _MAX_STEPS = 5000  # of the search, which is then complete for a few cards and quick for a fleet

@@ -20,12 +20,12 @@ from ray.serve.schema import (
     ServeDeploySchema,
 )
 
-from gateway.config import LiveConfig, read_live_config
+from gateway.config.live import LiveConfig, read_live_config
+from gateway.config.models import INGRESS, ModelSpec, read_chat_template, read_models
+from gateway.config.sources import read_source
 from gateway.errors import ConfigError
 from gateway.formats.families import named_parsers
-from gateway.models import INGRESS, ModelSpec, read_chat_template, read_models
 from gateway.preprocess.renderer import check_template_syntax
-from gateway.sources import read_source
 from gateway.validation import by_name, dotted, first_problem
 
 _IMPORT_PATHS = ("deployments.app:build", "deployments.app.build")
@@ -194,7 +194,7 @@ def _check_engine(model: ModelSpec) -> None:
     # The checking machine may have no GPU, and vLLM's parser of arguments needs some platform.
     with patch.dict(os.environ, VLLM_TARGET_DEVICE="cpu", VLLM_LOGGING_LEVEL="ERROR"):
         if model.engine:
-            from deployments.engine.arguments import parse_settings
+            from deployments.engine.vllm_arguments import parse_settings
 
             parse_settings(model.engine)
         for setting, name in named_parsers(model).items():

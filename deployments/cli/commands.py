@@ -22,8 +22,8 @@ from deployments.cli.download import fetch
 from deployments.cli.environment import check_port
 from deployments.cli.formats import check_formats
 from deployments.client import Client
+from deployments.cluster.placement import Nodes
 from deployments.driver import old_driver_message
-from deployments.placement import Nodes
 from gateway.access.exposure import exposure
 from gateway.errors import ConfigError
 

@@ -11,8 +11,8 @@ from ray.serve.schema import ApplicationStatusOverview, ServeDeploySchema
 
 from deployments.cli.check import ServeFile
 from deployments.masked import Masked
+from gateway.config.models import INGRESS
 from gateway.errors import ConfigError
-from gateway.models import INGRESS
 
 _POLL_S = 1
 _REMINDER_S = 30

@@ -8,10 +8,10 @@ from deployments.cli.check import ServeFile
 from deployments.cli.hub import look_up
 from deployments.cli.repos import repos_of
 from gateway.chat_model import ChatModel
+from gateway.config.models import ModelSpec, read_chat_template
 from gateway.conformance import Case, cases_of, fits_forced_grammar, reply_to
 from gateway.errors import ConfigError, GatewayError
 from gateway.loading import load_model
-from gateway.models import ModelSpec, read_chat_template
 
 
 def check_formats(file: ServeFile) -> None:

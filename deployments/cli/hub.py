@@ -16,8 +16,8 @@ from huggingface_hub.errors import (
 )
 
 from deployments.cli.repos import Repo
+from gateway.config.sources import NO_GGUF
 from gateway.errors import ConfigError
-from gateway.sources import NO_GGUF
 
 # "offline" and "refused" are the cache, when the hub is out of reach or does not give the repository.
 Origin = Literal["folder", "hub", "offline", "refused"]

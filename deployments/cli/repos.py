@@ -10,7 +10,7 @@ from typing import Any, Literal
 import orjson
 
 from deployments.cli.check import ServeFile
-from gateway.models import ModelSpec
+from gateway.config.models import ModelSpec
 
 _SMALL_FILES = ("*.json", "*.txt", "*.model", "*.model.v*", "*.tiktoken", "*.spm", "*.jinja", "*.py")
 # Other folders hold the same weights in other formats, as original/, metal/ and onnx/ do.

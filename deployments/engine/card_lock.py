@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from deployments.log import logger
+from deployments.util.log import logger
 
 
 @contextmanager

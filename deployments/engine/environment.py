@@ -7,8 +7,8 @@ from huggingface_hub import constants as hub
 
 from deployments.driver import old_driver_message
 from deployments.engine.settings import EnginePlan
+from gateway.config.models import ModelSpec
 from gateway.errors import ConfigError
-from gateway.models import ModelSpec
 
 
 def own_cards() -> list[str]:

@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 from deployments.engine.toolkit import CUDA_MAJOR, Toolkit
-from deployments.log import logger
+from deployments.util.log import logger
 from gateway.errors import ConfigError
 
 WORKER_WITHOUT_FLASHINFER = "deployments.engine.vllm_worker.Worker"

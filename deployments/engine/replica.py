@@ -17,20 +17,20 @@ from deployments.engine.processes import EngineProcesses
 from deployments.engine.settings import LOADED_LORAS, EnginePlan
 from deployments.engine.startup import root_cause
 from deployments.engine.uplink import Uplink, Uplinks
-from deployments.garbage import calm_collector
 from deployments.link.messages import Entry, Fault, Job
-from deployments.log import logger
-from deployments.tasks import spawn
+from deployments.util.gc_tuning import tune_garbage_collector
+from deployments.util.log import logger
+from deployments.util.tasks import spawn
+from gateway.config.models import ModelSpec
 from gateway.conversation import Image, Prompt
 from gateway.errors import ConfigError, GatewayError, internal, unavailable
 from gateway.events import EngineChunk
 from gateway.formats.families import format_of
-from gateway.models import ModelSpec
 from gateway.pooling.inputs import PoolingInput
 from gateway.preprocess.limits import ModelFacts, check_fit, check_image_count, resumed, settle_sampling
-from gateway.routing.affinity import Bulletin
+from gateway.routing.affinity import LoadReporter
+from gateway.routing.prefix_hashes import NO_PREFIX, PrefixHashes
 from gateway.routing.ranks import Ranks
-from gateway.routing.trail import NO_TRAIL, Trail
 from gateway.tokenizer import converted_for_engine, fingerprint, tokenizer_of
 
 Result = TypeVar("Result")
@@ -53,9 +53,9 @@ class EngineReplica:
             # vLLM's own exceptions would make the controller import vLLM to unpickle them.
             raise ConfigError(f"model '{model.name}': {root_cause(error)}") from None
         self._processes = EngineProcesses()
-        self._bulletin = Bulletin()
+        self._reporter = LoadReporter()
         self._ranks = Ranks(model.ranks)
-        calm_collector()
+        tune_garbage_collector()
         self._watchdog = spawn(self._exit_when_engine_dies())
 
     def _start_alone(self) -> Any:
@@ -67,7 +67,7 @@ class EngineReplica:
                 raise
 
     def _start_llm(self) -> Any:
-        from deployments.engine.arguments import engine_args
+        from deployments.engine.vllm_arguments import engine_args
         from deployments.engine.vllm_engine import start_llm
 
         model, settings = self._plan.model, self._plan.settings
@@ -83,33 +83,33 @@ class EngineReplica:
         return self._plan.model, self._engine.facts
 
     async def record_routing_stats(self) -> dict[str, Any]:
-        return self._bulletin.report(time.monotonic())
+        return self._reporter.report(time.monotonic())
 
-    async def generate(self, encoded_job: bytes, trail: Trail, priority: int) -> Fault | None:
+    async def generate(self, encoded_job: bytes, prefix: PrefixHashes, priority: int) -> Fault | None:
         """Stays open while tokens travel on the link."""
         job = msgpack.decode(encoded_job, type=Job)
         job.priority = priority
-        return await self._serve(self._run(job, trail), trail)
+        return await self._serve(self._run(job, prefix), prefix)
 
-    async def pool(self, shard: bytes, trail: Trail, priority: int) -> list[bytes] | Fault:
-        return await self._serve(self._pool(msgpack.decode(shard, type=list[PoolingInput]), priority), trail)
+    async def pool(self, shard: bytes, prefix: PrefixHashes, priority: int) -> list[bytes] | Fault:
+        return await self._serve(self._pool(msgpack.decode(shard, type=list[PoolingInput]), priority), prefix)
 
-    async def expand(self, encoded_prompt: bytes, trail: Trail, priority: int) -> list[int] | Fault:
+    async def expand(self, encoded_prompt: bytes, prefix: PrefixHashes, priority: int) -> list[int] | Fault:
         """A prompt's ids with those of its images."""
         prompt = msgpack.decode(encoded_prompt, type=Prompt)
-        expanded = await self._serve(self._expand(prompt.token_ids, prompt.images), trail)
+        expanded = await self._serve(self._expand(prompt.token_ids, prompt.images), prefix)
         return expanded if isinstance(expanded, Fault) else expanded["prompt_token_ids"]
 
-    async def _serve(self, work: Awaitable[Result], trail: Trail) -> Result | Fault:
+    async def _serve(self, work: Awaitable[Result], prefix: PrefixHashes) -> Result | Fault:
         """A failure is returned, since Serve logs what is raised."""
-        self._bulletin.note(trail, time.monotonic())
-        self._bulletin.running += 1
+        self._reporter.note(prefix, time.monotonic())
+        self._reporter.running += 1
         try:
             return await work
         except Exception as error:
             return Fault.of(self._blame(error))
         finally:
-            self._bulletin.running -= 1
+            self._reporter.running -= 1
 
     async def _pool(self, inputs: list[PoolingInput], priority: int) -> list[bytes]:
         async with asyncio.TaskGroup() as group:
@@ -120,7 +120,7 @@ class EngineReplica:
         check_image_count(len(images), self._engine.facts, images[-1].param)
         return await self._engine.expand(token_ids, images)
 
-    async def _run(self, job: Job, trail: Trail) -> None:
+    async def _run(self, job: Job, prefix: PrefixHashes) -> None:
         if expanded := await self._expand(job.prompts[0], job.images) if job.images else None:
             job.prompts = [expanded["prompt_token_ids"]]
         check_fit(job.prompts, job.sampling, self._engine.facts, job.input_param)
@@ -129,7 +129,7 @@ class EngineReplica:
         lora = await self._lora(job.lora) if job.lora else None
 
         async def generate(choice: int, settings: dict[str, Any], deliver: Callable[[EngineChunk], None]) -> None:
-            with self._ranks.take(trail if choice < job.n else NO_TRAIL) as rank:  # the trail is the first prompt's
+            with self._ranks.take(prefix if choice < job.n else NO_PREFIX) as rank:  # it is the first prompt's
                 await self._engine.generate(job, choice, settings, deliver, lora, expanded, rank)
 
         try:

@@ -9,9 +9,9 @@ import orjson
 import psutil
 
 from deployments.engine.kernels import kernel_environment
-from deployments.engine.scheduler import SCHEDULER
 from deployments.engine.toolkit import Toolkit
-from gateway.models import ModelSpec
+from deployments.engine.vllm_scheduler import SCHEDULER
+from gateway.config.models import ModelSpec
 
 # vLLM's default `max_num_seqs` on the cards that are known to be small, and on the largest.
 _SMALL_CARDS = frozenset({"T4", "V100", "A10G", "L4", "L40S", "A100", "A100-40G", "A100-80G"})

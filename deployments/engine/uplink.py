@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from deployments.link.channel import GREETING_TIMEOUT_S, MAX_GREETING_BYTES, Channel, Flusher, FrameTooLarge
 from deployments.link.messages import FRAME_VERSION, AdapterAddress, Entry, Fault, Hello, Stop, Welcome
-from deployments.tasks import spawn
+from deployments.util.tasks import spawn
 from gateway.errors import GatewayError, unavailable
 
 _TOO_LARGE = GatewayError("The logprobs asked for are too many to send.", 400, "invalid_value", "logprobs")

@@ -23,11 +23,11 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.executor import Executor
 
 from deployments.engine.kernels import check_model_kernels, choose_kernels
-from deployments.engine.scheduler import MADE_TOKENS, SCHEDULER
-from deployments.engine.shortcut import Shortcut
 from deployments.engine.toolkit import Toolkit
 from deployments.engine.vllm_executor import prepare_for_ray
+from deployments.engine.vllm_fast_path import TokenFastPath
 from deployments.engine.vllm_metrics import EngineMetrics
+from deployments.engine.vllm_scheduler import MADE_TOKENS, SCHEDULER
 from deployments.link.messages import Job
 from gateway.conversation import Constraint, Image
 from gateway.errors import ConfigError, GatewayError, invalid, unavailable
@@ -77,7 +77,7 @@ class Engine:
     def __init__(self, llm: Any, task: str = "generate") -> None:
         self._llm = llm
         self._task = task
-        self._shortcut = Shortcut(llm.output_processor)
+        self._fast_path = TokenFastPath(llm.output_processor)
         self._lora_ids = itertools.count(1)
         model, images = llm.model_config, llm.renderer.mm_processor
         self.facts = ModelFacts(
@@ -196,7 +196,7 @@ class Engine:
                     if is_first and (times := output.metrics):
                         chunk.queued_s = times.scheduled_ts - times.queued_ts
                     if is_first and params.logprobs is None:
-                        self._shortcut.takers[id] = lambda token_ids: deliver(EngineChunk(token_ids, choice))
+                        self._fast_path.receivers[id] = lambda token_ids: deliver(EngineChunk(token_ids, choice))
                     is_first = False
                     deliver(chunk)
         except VLLMClientError as error:
@@ -204,7 +204,7 @@ class Engine:
         except GracefulHTTPError as error:
             raise unavailable(error.message, "overloaded") from None
         finally:
-            self._shortcut.takers.pop(id, None)
+            self._fast_path.receivers.pop(id, None)
 
 
 def _decoded(image: Image) -> Any:

@@ -10,16 +10,16 @@ from ray.serve._private import constants
 from starlette.types import ASGIApp
 
 from deployments.engine.settings import EnginePlan
-from deployments.garbage import calm_collector
-from deployments.ingress.door import Door
+from deployments.ingress.http.app import HttpApp
+from deployments.ingress.request import RequestState
 from deployments.ingress.service import Service
-from deployments.ingress.threads import favour_event_loop
-from deployments.ingress.visit import Visit
-from deployments.log import logger
+from deployments.util.gc_tuning import tune_garbage_collector
+from deployments.util.log import logger
+from deployments.util.threads import favour_event_loop
 from gateway.access.keys import PYTHON
 from gateway.errors import invalid
 from gateway.protocols import PROTOCOLS
-from gateway.protocols.wire import to_json
+from gateway.protocols.common.wire import to_json
 from gateway.sse.framing import Framer
 from gateway.sse.payloads import load
 
@@ -40,11 +40,11 @@ class Ingress:
         service = Service(plans, handles, serve.get_replica_context().app_name, fast_path)
         await service.adapter.start()
         self._service = service
-        calm_collector()
+        tune_garbage_collector()
         favour_event_loop()
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
-        return Door(self._service)
+        return HttpApp(self._service)
 
     async def reconfigure(self, user_config: Any) -> None:
         await self._service.configure(user_config)
@@ -168,8 +168,8 @@ class Ingress:
     async def _open_entries(self) -> dict[str, int]:
         return await self._service.open_entries()
 
-    def _visit(self, route: str) -> Visit:
-        visit = self._service.reception.visit(serve.context._get_serve_request_context().request_id, PYTHON)
+    def _visit(self, route: str) -> RequestState:
+        visit = self._service.accounting.visit(serve.context._get_serve_request_context().request_id, PYTHON)
         visit.route = route
         return visit
 

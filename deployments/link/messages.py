@@ -11,7 +11,7 @@ from msgspec import Struct
 from gateway.conversation import Constraint, Image, ReplyPlan, Sampling
 from gateway.errors import GatewayError
 from gateway.events import EngineChunk, Usage
-from gateway.relay.plan import RelayPlan
+from gateway.protocols.upstream.plan import RelayPlan
 
 FRAME_VERSION = 1
 
@@ -159,7 +159,7 @@ class Resume(_Plain):
     made: list[list[int] | None]
 
 
-class Tally(_Plain):
+class StreamStats(_Plain):
     """Sent once for every stream, however it ended. Times are the node's monotonic clock."""
 
     stream: int
@@ -178,4 +178,4 @@ class Ready(_Plain):
     ended: list[Ended] = []
     flowing: list[int] = []  # an attempt's first token has come
     lost: list[Resume] = []
-    tallies: list[Tally] = []
+    stats: list[StreamStats] = []

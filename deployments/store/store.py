@@ -8,9 +8,9 @@ from typing import TypeVar
 
 from sqlalchemy.exc import SQLAlchemyError
 
-from deployments.log import logger
 from deployments.store.database import Database, NewerFormat
-from gateway.config import StoreConfig
+from deployments.util.log import logger
+from gateway.config.live import StoreConfig
 from gateway.errors import unavailable
 from gateway.protocols.responses.stored import Record
 

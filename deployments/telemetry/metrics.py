@@ -2,7 +2,7 @@
 
 from ray.util.metrics import Counter, Histogram
 
-from deployments.ingress.visit import Visit
+from deployments.ingress.request import RequestState
 
 _LABELS = ("model", "key")
 _WAITS_S = [0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600]
@@ -20,7 +20,7 @@ class Metrics:
         self._first = Histogram("raygate_first_token_seconds", "From arrival to the first token.", _WAITS_S, _LABELS)
         self._pace = Histogram("raygate_between_tokens_seconds", "Each request's mean.", _PACES_S, _LABELS)
 
-    def record(self, visit: Visit, now: float) -> None:
+    def record(self, visit: RequestState, now: float) -> None:
         labels, usage = {"model": visit.model or "(none)", "key": visit.key.name}, visit.usage
         counts = [
             (self._requests, 1, {"outcome": visit.outcome}),

@@ -9,7 +9,7 @@ from logging.handlers import RotatingFileHandler
 from ray import serve
 from ray.serve._private.logging_utils import get_serve_logs_dir
 
-from deployments.ingress.visit import Visit
+from deployments.ingress.request import RequestState
 
 _FILE_BYTES, _OLD_FILES = 256 << 20, 5
 
@@ -21,7 +21,7 @@ def _file() -> logging.Handler:
     return RotatingFileHandler(path, maxBytes=_FILE_BYTES, backupCount=_OLD_FILES)
 
 
-def log_request(visit: Visit, now: float, trace_id: str | None) -> None:
+def log_request(visit: RequestState, now: float, trace_id: str | None) -> None:
     moments = {"queue_s": visit.started_at, "first_token_s": visit.first_token_at, "total_s": now}
     fields = {
         "time": round(time.time(), 3),

@@ -10,8 +10,8 @@ from opentelemetry.sdk.trace.sampling import ParentBasedTraceIdRatio
 from opentelemetry.trace import SpanKind, StatusCode
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from deployments.ingress.visit import Visit
-from gateway.config import TracingConfig
+from deployments.ingress.request import RequestState
+from gateway.config.live import TracingConfig
 from gateway.routes import TASKS
 
 _OPERATIONS = {
@@ -31,7 +31,7 @@ class Tracing:
         self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(url), schedule_delay_millis=1000))
         self._tracer = self._provider.get_tracer("raygate")
 
-    def record(self, visit: Visit, kind: str, now: float) -> str:
+    def record(self, visit: RequestState, kind: str, now: float) -> str:
         """Returns the trace's id."""
         operation, usage = _OPERATIONS.get(kind, kind), visit.usage
         attributes = {

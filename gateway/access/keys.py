@@ -55,7 +55,7 @@ class Key(Section):
 # Callers without a key. No configured name has parentheses.
 ANYONE = Key.model_construct(name="(open)", sha256="")
 PYTHON = Key.model_construct(name="(python)", sha256="")
-STRANGER = Key.model_construct(name="(none)", sha256="", models=[])
+UNKNOWN_KEY = Key.model_construct(name="(none)", sha256="", models=[])
 
 
 def digest_of(key: str) -> str:
@@ -74,7 +74,7 @@ class Keyring:
         """An SDK may send a placeholder in one header and the key in another."""
         if self._by_digest is None:
             return ANYONE
-        return next(filter(None, (self._by_digest.get(digest_of(each)) for each in offered)), STRANGER)
+        return next(filter(None, (self._by_digest.get(digest_of(each)) for each in offered)), UNKNOWN_KEY)
 
 
 def unauthorized(has_offered: bool) -> GatewayError:

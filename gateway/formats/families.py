@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from gateway.config.models import ModelSpec
 from gateway.formats.reasoning import FROM_TEMPLATE, HARMONY, Markers, find_reasoning, markers_named
-from gateway.models import ModelSpec
 from gateway.preprocess.renderer import JinjaRenderer
 from gateway.preprocess.template import ChatTemplate
 from gateway.tokenizer import Tokenizer, tokenizer_hub_options

@@ -5,8 +5,8 @@ from typing import Any
 from mistral_common.exceptions import MistralCommonException
 from vllm.tokenizers import TokenizerRegistry
 
+from gateway.config.models import ModelSpec
 from gateway.conversation import Ending, Json
-from gateway.models import ModelSpec
 from gateway.preprocess.renderer import Refused, Renderer
 from gateway.tokenizer import tokenizer_hub_options
 

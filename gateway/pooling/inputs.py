@@ -7,7 +7,7 @@ from msgspec import Struct
 from gateway.errors import GatewayError, invalid
 from gateway.pooling.batch import Batch, Item, Truncation
 from gateway.preprocess.limits import ModelFacts, check_token_ids
-from gateway.preprocess.markers import blind_copy
+from gateway.preprocess.special_tokens import blind_copy
 from gateway.tokenizer import Tokenizer, encode_all, special_ids
 
 MAX_ITEM_CHARACTERS = 1 << 20

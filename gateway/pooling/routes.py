@@ -1,8 +1,10 @@
 """The table of embedding and rerank routes."""
 
-from gateway.pooling import embeddings, gemini, rerank
 from gateway.pooling.batch import PoolingRoute
+from gateway.protocols.cohere import rerank
+from gateway.protocols.gemini import embeddings as gemini
 from gateway.protocols.gemini.request import MODEL_PATHS
+from gateway.protocols.openai import embeddings
 
 POOLING_ROUTES = {
     "embeddings": PoolingRoute("embed", ("/v1/embeddings",), embeddings.read),

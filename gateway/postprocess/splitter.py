@@ -46,7 +46,7 @@ class Splitter:
         self._fed = 0
         self._fed_at_last_prose = 0
         self._parsed_text: list[str] = []
-        self._text_behind_call = ""
+        self._text_after_call = ""
         self._hidden: set[str] = set()
         self._reasoning, self._text = _Trimmer(), _Trimmer()
         self._reasoning.skips_leading = True
@@ -71,7 +71,7 @@ class Splitter:
         if self._may_call and not is_cut_off:
             events += self._unsent()
         if self.calls.count:
-            return events + self._release_text_behind_call()
+            return events + self._release_text_after_call()
         return [*events, Text(self._choice, self._text.held)] if self._text.held else events
 
     def _feed(self, hides: str = "", is_last: bool = False) -> list[Content]:
@@ -94,7 +94,7 @@ class Splitter:
     def _take_text(self, text: str) -> list[Content]:
         text = self._text.push(text)
         if self.calls.count:
-            self._text_behind_call += text  # the open call may yet go on
+            self._text_after_call += text  # the open call may yet go on
             return []
         return [Text(self._choice, text)] if text else []
 
@@ -102,13 +102,13 @@ class Splitter:
         events: list[Content] = []
         for event in call_events:
             if isinstance(event, CallStart):
-                events += self._release_text_behind_call()
+                events += self._release_text_after_call()
                 self._text.restart()
             events.append(event)
         return events
 
-    def _release_text_behind_call(self) -> list[Content]:
-        text, self._text_behind_call = self._text_behind_call, ""
+    def _release_text_after_call(self) -> list[Content]:
+        text, self._text_after_call = self._text_after_call, ""
         return [Text(self._choice, text)] if text else []
 
     def _unsent(self) -> list[Content]:

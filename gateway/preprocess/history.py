@@ -83,7 +83,7 @@ def reshape(messages: list[Message], can: Abilities) -> list[Message]:
     shaped: list[Message] = []
     joined: dict[int, list[Piece]] = {}
     if not can.result_images:
-        messages = with_images_behind_results(messages)
+        messages = with_images_after_results(messages)
     if not can.parallel_calls:
         messages = list(_one_call_a_turn(messages))
     if can.call_ids in ("numbered", "numbered_in_turn"):
@@ -119,7 +119,7 @@ def _with_fitting_text(message: Message, can: Abilities) -> Message:
     return message
 
 
-def with_images_behind_results(messages: list[Message]) -> list[Message]:
+def with_images_after_results(messages: list[Message]) -> list[Message]:
     """The images of each run of tool results move to a user's message that follows it."""
     moved: list[Message] = []
     for are_results, run in groupby(messages, lambda message: message.role == "tool"):

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from gateway.conversation import Infill
-from gateway.preprocess.markers import blind_copy
+from gateway.preprocess.special_tokens import blind_copy
 from gateway.tokenizer import Tokenizer, encode_all, special_ids
 
 

@@ -8,8 +8,8 @@ from gateway.conversation import Dialogue, Infill, Input, Prompt
 from gateway.errors import GatewayError
 from gateway.preprocess.infill import InfillFormat
 from gateway.preprocess.limits import check_token_ids, too_long
-from gateway.preprocess.pieces import PieceCache, reads_pieces_alone
 from gateway.preprocess.template import ChatTemplate
+from gateway.preprocess.token_cache import TokenCache, reads_pieces_alone
 from gateway.tokenizer import Tokenizer
 
 MAX_PROMPT_TOKENS = 1 << 21  # of one request, whatever the model's window
@@ -39,7 +39,7 @@ class PromptBuilder:
         self.tokenizer = tokenizer
         self.template = template
         cuts = template.guard.cut_markers if template else []
-        self._pieces = PieceCache(cuts) if cuts and reads_pieces_alone(tokenizer) else None
+        self._pieces = TokenCache(cuts) if cuts and reads_pieces_alone(tokenizer) else None
         self._vocab_size = len(tokenizer)
         self._adds_bos = self._encode("", add_special_tokens=True)[:1] == [tokenizer.bos_token_id]
         self.infill = InfillFormat.of(tokenizer, [tokenizer.bos_token_id] * self._adds_bos)

@@ -12,8 +12,8 @@ from gateway.formats.calls import NAME, CallFormat, call_format_in
 from gateway.preprocess.effort import THINKING_OFF, THINKING_ON, ThinkingControls
 from gateway.preprocess.history import find_abilities, reshape
 from gateway.preprocess.limits import text_only
-from gateway.preprocess.markers import MarkerGuard
 from gateway.preprocess.renderer import Refused, Renderer
+from gateway.preprocess.special_tokens import MarkerGuard
 from gateway.preprocess.template_input import InputStyle
 from gateway.tokenizer import Tokenizer
 

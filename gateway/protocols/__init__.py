@@ -1,11 +1,11 @@
 """The table of generation protocols. A new one is a module and a row here."""
 
-from gateway.protocols import infill
 from gateway.protocols.anthropic import reply as anthropic_reply
 from gateway.protocols.anthropic import request as anthropic_request
-from gateway.protocols.base import Protocol
+from gateway.protocols.common.protocol import Protocol
 from gateway.protocols.gemini import reply as gemini_reply
 from gateway.protocols.gemini import request as gemini_request
+from gateway.protocols.llama_cpp import infill
 from gateway.protocols.openai import chat, completions, errors
 from gateway.protocols.responses import body as responses_body
 from gateway.protocols.responses import request as responses_request

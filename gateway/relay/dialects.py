@@ -2,18 +2,18 @@
 
 from dataclasses import dataclass
 
-from gateway.relay.readers.anthropic import AnthropicReader
-from gateway.relay.readers.base import Reader
-from gateway.relay.readers.chat import ChatReader
-from gateway.relay.readers.gemini import GeminiReader
-from gateway.relay.readers.responses import ResponsesReader
+from gateway.protocols.anthropic.repair import AnthropicRepair
+from gateway.protocols.anthropic.upstream_reply import AnthropicReader
+from gateway.protocols.gemini.repair import GeminiRepair
+from gateway.protocols.gemini.upstream_reply import GeminiReader
+from gateway.protocols.openai.repair import ChatRepair
+from gateway.protocols.openai.repair_media import EmbeddingsRepair, ImagesRepair
+from gateway.protocols.openai.upstream_reply import ChatReader
+from gateway.protocols.responses.repair import ResponsesRepair
+from gateway.protocols.responses.upstream_reply import ResponsesReader
+from gateway.protocols.upstream.reader import Reader
+from gateway.protocols.upstream.repair import Repair
 from gateway.relay.renaming import Path
-from gateway.relay.repair.anthropic import AnthropicRepair
-from gateway.relay.repair.base import Repair
-from gateway.relay.repair.chat import ChatRepair
-from gateway.relay.repair.gemini import GeminiRepair
-from gateway.relay.repair.media import EmbeddingsRepair, ImagesRepair
-from gateway.relay.repair.responses import ResponsesRepair
 
 
 @dataclass(frozen=True, slots=True)

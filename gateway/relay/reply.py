@@ -5,13 +5,13 @@ from contextlib import suppress
 
 from gateway.errors import GatewayError
 from gateway.protocols import PROTOCOLS
+from gateway.protocols.upstream.errors import ReportedFailure, error_in, is_error
+from gateway.protocols.upstream.plan import RelayPlan
 from gateway.relay.dialects import DIALECTS
-from gateway.relay.failures import ReportedFailure, error_in, is_error
-from gateway.relay.meter import Meter
-from gateway.relay.passing import Passing
-from gateway.relay.plan import RelayPlan
-from gateway.relay.stencil import Stencil
-from gateway.relay.translating import Translating
+from gateway.relay.passthrough_reply import PassthroughWriter
+from gateway.relay.rename_fast_path import RenameFastPath
+from gateway.relay.translated_reply import TranslatingWriter
+from gateway.relay.usage import UsageCounter
 from gateway.sse.framing import Frame, Framer, too_large
 from gateway.sse.payloads import Payload, load
 
@@ -26,14 +26,14 @@ class RelayedReply:
         self._plan = plan
         self._framer = Framer(plan.max_bytes)
         self._repair = DIALECTS[plan.dialect].repair(plan)
-        self._passing = Passing(plan, self._repair)
+        self._passthrough = PassthroughWriter(plan, self._repair)
         self._streams = plan.reply.delivery.stream
-        self._sink = self._passing if self._streams and not plan.translates else Translating(plan)
-        self._stencil = Stencil()
+        self._sink = self._passthrough if self._streams and not plan.translates else TranslatingWriter(plan)
+        self._fast_path = RenameFastPath()
         self._room = STREAM_FACTOR * plan.max_bytes
         self._output: list[bytes] = []
         self._last_output = b""
-        self.meter = Meter()
+        self.meter = UsageCounter()
         self.done = False
         self.error: GatewayError | None = None
         self.failure = b""
@@ -57,8 +57,8 @@ class RelayedReply:
 
     def fail(self, error: GatewayError, reported: list[Payload] | None = None) -> None:
         if not self.done:
-            self.done, self.error = True, self._plan.disguise.error(error)
-            self.failure = self._plan.disguise.output(self._sink.fail(self.error, reported or []))
+            self.done, self.error = True, self._plan.redactor.error(error)
+            self.failure = self._plan.redactor.output(self._sink.fail(self.error, reported or []))
 
     def last_resort(self, error: GatewayError) -> bytes:
         """The failure's bytes, after an exception has left the state in doubt."""
@@ -76,7 +76,7 @@ class RelayedReply:
             self.fail(failure.error, failure.payloads)
         except GatewayError as error:
             self.fail(error)
-        data = self._plan.disguise.output(b"".join(self._output))
+        data = self._plan.redactor.output(b"".join(self._output))
         self._output.clear()
         self._last_output = data or self._last_output
         return data
@@ -86,10 +86,10 @@ class RelayedReply:
         self._room -= len(data)
         self.meter.events += len(frames := self._framer.push(data))
         for frame in frames:
-            if written := self._stencil.write(frame.raw):
+            if written := self._fast_path.write(frame.raw):
                 self._output.append(written)
                 continue
-            self._stencil = Stencil()
+            self._fast_path = RenameFastPath()
             self._take(frame)
             if self.done:
                 return
@@ -122,8 +122,8 @@ class RelayedReply:
             self._close(frame)
         elif word:
             self._write(payload := Payload(load(data), frame))
-            if self._sink is self._passing and not payload.is_changed and self._repair.may_repeat(payload):
-                self._stencil.learn(frame.raw, self._output[-1])
+            if self._sink is self._passthrough and not payload.is_changed and self._repair.may_repeat(payload):
+                self._fast_path.learn(frame.raw, self._output[-1])
 
     def _take_body(self, data: bytes) -> None:
         body = Payload(load(data))
@@ -136,7 +136,7 @@ class RelayedReply:
         self._repair.mend_body(body)
         self.meter.read(body.value)
         self.meter.repairs += body.is_changed
-        self._output.append(self._passing.json(body, data))
+        self._output.append(self._passthrough.json(body, data))
         self.done = True
 
     def _write(self, payload: Payload) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from cachetools import LRUCache
 
-from gateway.routing.trail import Trail
+from gateway.routing.prefix_hashes import PrefixHashes
 
 # A conversation stays on its replica up to this many times the mean load, plus a few requests.
 _STAY_FACTOR, _STAY_SLACK = 1.5, 3
@@ -18,16 +18,16 @@ _MAX_MARKS = 100_000
 _NEWS_S, _MAX_NEWS = 3, 1024
 
 
-class Bulletin:
+class LoadReporter:
     """A replica's side. Serve sends every report to every ingress, so it holds only what is new."""
 
     def __init__(self) -> None:
         self._news: deque[tuple[float, bytes | None, bytes]] = deque(maxlen=_MAX_NEWS)
         self.running = 0
 
-    def note(self, trail: Trail, now: float) -> None:
-        if trail.turns:
-            self._news.append((now, trail.preamble, trail.turns[-1]))
+    def note(self, prefix: PrefixHashes, now: float) -> None:
+        if prefix.turns:
+            self._news.append((now, prefix.preamble, prefix.turns[-1]))
 
     def report(self, now: float) -> dict[str, Any]:
         while self._news and self._news[0][0] < now - _NEWS_S:
@@ -57,12 +57,12 @@ class Affinity:
                 self._preambles.update(((bytes.fromhex(each), replica), True) for each in report["preambles"])
         self._reports = reports
 
-    def choose(self, trail: Trail, replicas: Collection[str]) -> str:
+    def choose(self, prefix: PrefixHashes, replicas: Collection[str]) -> str:
         load, recent = self._load, self._recent
-        if not trail.turns:
+        if not prefix.turns:
             return min(replicas, key=lambda each: (load[each], recent[each]))
         mean_load = sum(load[each] for each in replicas) / len(replicas)
-        holder = next(filter(None, map(self._holders.get, reversed(trail.turns))), None)
+        holder = next(filter(None, map(self._holders.get, reversed(prefix.turns))), None)
         if holder and holder in replicas and load[holder] <= _STAY_FACTOR * mean_load + _STAY_SLACK:
             return holder
         mean_recent = sum(recent[each] for each in replicas) / len(replicas)
@@ -71,21 +71,21 @@ class Affinity:
 
         def rank(replica: str) -> tuple[bool, bytes]:
             # By this hash, ingresses agree even before a report has come.
-            return (trail.preamble, replica) in self._preambles, blake2b(trail.turns[0] + replica.encode()).digest()
+            return (prefix.preamble, replica) in self._preambles, blake2b(prefix.turns[0] + replica.encode()).digest()
 
         return max(due, key=rank)
 
     def least_loaded(self, replicas: Collection[str]) -> list[str]:
         return sorted(replicas, key=self._load.__getitem__)
 
-    def began(self, trail: Trail | None, replica: str) -> None:
+    def began(self, prefix: PrefixHashes | None, replica: str) -> None:
         self._load[replica] += 1
         fading = 1 - 1 / (_RECENT_REQUESTS * len(self._recent))
         self._recent = {each: count * fading + (each == replica) for each, count in self._recent.items()}
-        if trail and trail.turns:
-            self._holders[trail.turns[-1]] = replica
-            if trail.preamble:
-                self._preambles[trail.preamble, replica] = True
+        if prefix and prefix.turns:
+            self._holders[prefix.turns[-1]] = replica
+            if prefix.preamble:
+                self._preambles[prefix.preamble, replica] = True
 
     def ended(self, replica: str) -> None:
         if self._load.get(replica):

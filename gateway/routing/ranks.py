@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from gateway.routing.affinity import Affinity
-from gateway.routing.trail import Trail
+from gateway.routing.prefix_hashes import PrefixHashes
 
 
 class Ranks:
@@ -14,13 +14,13 @@ class Ranks:
         self._affinity.hear({rank: {} for rank in self._ranks})
 
     @contextmanager
-    def take(self, trail: Trail) -> Iterator[int | None]:
+    def take(self, prefix: PrefixHashes) -> Iterator[int | None]:
         """The rank for one sequence, by the rules that chose the replica. None if there is no choice."""
         if len(self._ranks) == 1:
             yield None
             return
-        rank = self._affinity.choose(trail, self._ranks)
-        self._affinity.began(trail, rank)
+        rank = self._affinity.choose(prefix, self._ranks)
+        self._affinity.began(prefix, rank)
         try:
             yield int(rank)
         finally:

@@ -4,7 +4,7 @@ import json
 import re
 
 from deployments.app import _assemble
-from gateway.models import read_models
+from gateway.config.models import read_models
 from tests.support.families import output
 from tests.support.scripted import ProbedReplica, ScriptedLLM
 

@@ -9,7 +9,7 @@ from deployments.cli.check import check_models, read_file
 from deployments.cli.deploy import cause_in
 from deployments.cli.formats import check_formats
 from gateway.access.keys import Keyring
-from gateway.config import read_live_config
+from gateway.config.live import read_live_config
 from gateway.errors import ConfigError
 from tests.support.server import ROOT, make
 

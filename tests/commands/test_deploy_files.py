@@ -21,7 +21,7 @@ from ray.scripts.scripts import rsync_up as ray_rsync_up
 from ray.scripts.scripts import start as ray_start
 
 from deployments.cli.check import check_models, read_file
-from deployments.placement import Nodes, place
+from deployments.cluster.placement import Nodes, place
 from tests.support.mock_hub import TOKEN
 from tests.support.server import ROOT
 

@@ -14,8 +14,8 @@ from deployments.cli.capacity import demands_of
 from deployments.cli.doctor import gpu, host
 from deployments.cli.doctor.cards import Card, Driver
 from deployments.cli.doctor.models import check_hub, check_repos
+from deployments.cluster.placement import Nodes
 from deployments.engine.toolkit import Toolkit
-from deployments.placement import Nodes
 from tests.support.mock_hub import TOKEN, MockHub
 from tests.support.serve_files import file_with
 from tests.support.server import ROOT

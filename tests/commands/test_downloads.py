@@ -10,10 +10,10 @@ import pytest
 from deployments.cli.check import check_models, read_file
 from deployments.cli.deploy import _with_tokens_masked
 from deployments.cli.download import fetch
-from gateway import sources
-from gateway.config import read_live_config
+from gateway.config import sources
+from gateway.config.live import read_live_config
+from gateway.config.models import read_models
 from gateway.errors import ConfigError
-from gateway.models import read_models
 from tests.support.mock_hub import TOKEN
 from tests.support.serve_files import file_with
 

@@ -6,12 +6,12 @@ from unittest.mock import patch
 
 import pytest
 
-from deployments.engine.arguments import engine_args
 from deployments.engine.settings import EnginePlan
+from deployments.engine.vllm_arguments import engine_args
 from deployments.engine.vllm_engine import Engine, start_llm
 from deployments.link.messages import Job
+from gateway.config.models import ModelSpec
 from gateway.conversation import Sampling
-from gateway.models import ModelSpec
 from tests.support.families import marked_tokenizer
 from tests.support.one_gpu import with_share
 from tests.support.tiny_model import write_tiny_model
@@ -33,7 +33,7 @@ def generate(tmp_path_factory):
         job = Job(None, 0, 0, [prepared.token_ids], "messages", 1, Sampling(), prepared.constraint, None)
         job.reasoning_switches, job.made = {} if prepared.reasons_first else None, [list(made)]
         await engine.generate(job, 0, {"max_tokens": 400, **settings}, (delivered := []).append)
-        assert not engine._shortcut.takers
+        assert not engine._fast_path.receivers
         return delivered
 
     with asyncio.Runner() as runner:

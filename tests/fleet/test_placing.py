@@ -7,8 +7,8 @@ import ray
 from ray import serve
 
 from deployments.app import _engine
-from deployments.placement import Nodes, place
-from gateway.models import ModelSpec
+from deployments.cluster.placement import Nodes, place
+from gateway.config.models import ModelSpec
 from tests.support.keys import bearer, key
 from tests.support.replicas import running
 from tests.support.scripted import script

@@ -15,7 +15,7 @@ from deployments.link.channel import Channel
 from deployments.link.messages import Entry, Fault, Hello, Step
 from gateway import EngineChunk, GatewayError, Postprocessor, Preprocessor, TokenScore
 from gateway.openapi import openapi
-from gateway.protocols.wire import parse_body
+from gateway.protocols.common.wire import parse_body
 from tests.fuzz.mutations import Mutator
 from tests.support.families import FORECAST, new_tokenizer, template
 from tests.support.pictures import picture, showing, showing_in_result

@@ -8,13 +8,13 @@ from msgspec.structs import astuple
 
 from gateway import GatewayError
 from gateway.access.exposure import exposure
-from gateway.access.guess import guess_tokens
 from gateway.access.keys import Key
-from gateway.access.ledger import SILENCE_S, Allowance, Ledger
-from gateway.config import read_live_config
+from gateway.access.rate_limits import SILENCE_S, Allowance, RateLimiter
+from gateway.access.token_estimate import estimate_tokens
+from gateway.config.live import read_live_config
 from gateway.errors import ConfigError
-from gateway.protocols import shape
-from gateway.relay.meter import Meter
+from gateway.protocols.common import json_limits as shape
+from gateway.relay.usage import UsageCounter
 from tests.support.keys import key
 from tests.support.protocols import NAMES
 from tests.support.replies import user
@@ -49,7 +49,7 @@ def test_only_a_public_address_without_keys_is_warned_of():
 
 @pytest.mark.parametrize("lasts_s", [0.5, 20, 90])
 def test_tokens_hold_within_a_tenth_however_long_requests_last(lasts_s):
-    ledger, chance, allowance = Ledger(), random.Random(0), Allowance("a", None, 100_000, None)
+    ledger, chance, allowance = RateLimiter(), random.Random(0), Allowance("a", None, 100_000, None)
     ending, spent = {}, 0
     for tick in range(12_000):
         now = tick / 10
@@ -63,7 +63,7 @@ def test_tokens_hold_within_a_tenth_however_long_requests_last(lasts_s):
 
 @given(st.lists(st.floats(0, 30), max_size=60), st.integers(1, 5))
 def test_no_minute_has_more_requests_and_the_delay_is_true(pauses, limit):
-    ledger, allowance, now, admitted = Ledger(), Allowance("a", limit, None, None), 0, []
+    ledger, allowance, now, admitted = RateLimiter(), Allowance("a", limit, None, None), 0, []
     for ticket, pause in enumerate(pauses):
         now += pause
         if refusal := ledger.admit("one", ticket, allowance, 0, now):
@@ -74,7 +74,7 @@ def test_no_minute_has_more_requests_and_the_delay_is_true(pauses, limit):
 
 
 def test_a_burst_that_was_guessed_too_small_is_paid_off():
-    ledger, allowance = Ledger(), Allowance("a", None, 1000, None)
+    ledger, allowance = RateLimiter(), Allowance("a", None, 1000, None)
     assert [bool(ledger.admit("one", ticket, allowance, 10, 0)) for ticket in range(10)] == [False] * 10
     for ticket in range(10):
         ledger.settle("one", ticket, 500, 1)
@@ -82,7 +82,7 @@ def test_a_burst_that_was_guessed_too_small_is_paid_off():
 
 
 def test_a_report_releases_a_ticket_whose_end_was_lost():
-    ledger = Ledger()
+    ledger = RateLimiter()
     for ticket in (0, 1, 1):
         ledger.admit("one", ticket, Allowance("a", None, None, 9), 0, 0)
     ledger.report("one", {1: None}, 1)
@@ -90,7 +90,7 @@ def test_a_report_releases_a_ticket_whose_end_was_lost():
 
 
 def test_an_image_is_not_guessed_to_be_text():
-    assert guess_tokens(b"Tea " * 10_000 + b"QUJD" * 50_000) == pytest.approx(10_000, rel=0.1)
+    assert estimate_tokens(b"Tea " * 10_000 + b"QUJD" * 50_000) == pytest.approx(10_000, rel=0.1)
 
 
 def test_no_salt_leads_into_a_private_cache():
@@ -99,7 +99,7 @@ def test_no_salt_leads_into_a_private_cache():
 
 
 def test_a_huge_request_is_paid_off_and_a_dead_ingress_holds_nothing():
-    ledger, allowance = Ledger(), Allowance("a", None, 100, 1)
+    ledger, allowance = RateLimiter(), Allowance("a", None, 100, 1)
     ledger.admit("one", 0, allowance, 1, 0)
     ledger.settle("one", 0, 500, 1)
     assert ledger.admit("one", 1, allowance, 1, 100).wait_s == 126
@@ -112,7 +112,7 @@ def test_a_huge_request_is_paid_off_and_a_dead_ingress_holds_nothing():
 def test_an_upstreams_usage_is_read_alike_in_every_protocol(protocol):
     events, body = reply(protocol)
     for values in (events, [body]):
-        meter = Meter()
+        meter = UsageCounter()
         for value in values:
             meter.read(value)
         assert astuple(meter.usage)[:3] == usage_in("chat", reply("chat")[1])

@@ -1,10 +1,10 @@
 import pytest
 
 from gateway import GatewayError
-from gateway.config import read_live_config
+from gateway.config.live import read_live_config
+from gateway.config.models import read_models
 from gateway.errors import ConfigError
-from gateway.models import read_models
-from gateway.names import ModelNames
+from gateway.routing.aliases import ModelNames
 
 CLOUD = {"protocol": "openai-chat", "base_url": "http://h/v1"}
 

@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway import GatewayError, Preprocessor
+from gateway.config.models import ModelSpec, read_chat_template
 from gateway.formats.families import format_of, jinja_template
-from gateway.models import ModelSpec, read_chat_template
 from gateway.preprocess.prompts import Bound, PromptBuilder
 from gateway.protocols import PROTOCOLS
 from tests.support.families import function, marked_tokenizer, new_tokenizer

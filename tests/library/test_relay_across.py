@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from gateway import GatewayError
 from gateway.protocols import PROTOCOLS
-from gateway.relay.failures import http_error
-from gateway.relay.form import Form
+from gateway.protocols.upstream.errors import http_error
+from gateway.relay.multipart import Form
 from tests.support.protocols import NAMES, Seen, asking, response_of, seen_by_client, seen_streamed, seen_whole
 from tests.support.relaying import KEY, across, prepared
 from tests.support.replies import user

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway import AliasRewriter, GatewayError, Relay
-from gateway.relay.stencil import Stencil
+from gateway.relay.rename_fast_path import RenameFastPath
 from tests.support.protocols import NAMES
 from tests.support.relaying import new_relay, pushed, repaired
 from tests.support.upstream_replies import reply, sse, stream
@@ -97,7 +97,7 @@ def test_events_that_are_not_parsed_come_out_as_if_they_were(protocol, texts):
     event = b'data: {"type":"content_block_delta","model":"big-7","choices":[{"index":0,"delta":{"content":"%b"}}]}\n\n'
     wire = b"".join(event % text for text in [b"a", *texts]) + stream(protocol)
     quick = repaired(protocol, wire)
-    with patch.object(Stencil, "learn") as learn:
+    with patch.object(RenameFastPath, "learn") as learn:
         assert (repaired(protocol, wire), learn.called) == (quick, True)
 
 

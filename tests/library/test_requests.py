@@ -13,9 +13,9 @@ from gateway.conversation import ReplyPlan, Sampling
 from gateway.events import Arguments, CallStart, End, Failure, Finish, Reasoning, Start, Text, Usage
 from gateway.preprocess.limits import ModelFacts, check_fit, settle_sampling
 from gateway.protocols import PROTOCOLS
+from gateway.protocols.common.wire import as_body, parse_body
 from gateway.protocols.openai.chat import ChatRequest
 from gateway.protocols.openai.completions import CompletionRequest
-from gateway.protocols.wire import as_body, parse_body
 from tests.support.replies import user
 
 BASE = {"chat": {"model": "m", "messages": user("Hi")}, "completions": {"model": "m", "prompt": "Hi"}}

@@ -10,16 +10,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway.conversation import Conversation, Delivery, Dialogue, Message, RawPrompts, Sampling
-from gateway.routing.affinity import Affinity, Bulletin
+from gateway.routing.affinity import Affinity, LoadReporter
+from gateway.routing.prefix_hashes import prefix_hashes_of
 from gateway.routing.ranks import Ranks
-from gateway.routing.trail import trail_of
 from tests.support.agent_traffic import INGRESSES, REPLICAS, PrefixCache, agents, busy_s, score
 
 SYSTEM = Message("system", "Be brief. " * 500)
 
 
-def trail(*messages, lora=None, **fields):
-    return trail_of(Conversation("m", Dialogue(list(messages)), Sampling(), Delivery(), **fields), [], lora)
+def prefix(*messages, lora=None, **fields):
+    return prefix_hashes_of(Conversation("m", Dialogue(list(messages)), Sampling(), Delivery(), **fields), [], lora)
 
 
 def affinity_over(replicas):
@@ -37,24 +37,24 @@ def send(affinity, marks, replicas, ends=True):
 
 def simulate(traffic):
     names = [f"replica-{index}" for index in range(REPLICAS)]
-    caches, bulletins = {name: PrefixCache() for name in names}, {name: Bulletin() for name in names}
+    caches, reporters = {name: PrefixCache() for name in names}, {name: LoadReporter() for name in names}
     ingresses, served, queue, order = [affinity_over(names) for _ in range(INGRESSES)], [], [], itertools.count()
 
     def agent(turns):
         for turn in turns:
             now = yield turn.pause_s
-            replica = send(ingresses[turn.ingress], turn.trail, names, ends=False)
-            bulletins[replica].note(turn.trail, now)
-            bulletins[replica].running += 1
+            replica = send(ingresses[turn.ingress], turn.prefix, names, ends=False)
+            reporters[replica].note(turn.prefix, now)
+            reporters[replica].running += 1
             served.append((replica, cached := caches[replica].take(turn.prompt)))
             yield busy_s(turn, cached)
-            bulletins[replica].running -= 1
+            reporters[replica].running -= 1
             ingresses[turn.ingress].ended(replica)
 
     def reports():
         while queue:
             now = yield 0.8
-            heard = {name: bulletin.report(now) for name, bulletin in bulletins.items()}
+            heard = {name: reporter.report(now) for name, reporter in reporters.items()}
             yield 0.2
             for ingress in ingresses:
                 ingress.hear(heard)
@@ -78,12 +78,12 @@ def test_agents_find_their_caches_through_any_ingress_and_load_stays_even(system
 @pytest.mark.parametrize("opening", [[], [SYSTEM]], ids=["unrelated", "one system prompt"])
 def test_prompts_sent_one_at_a_time_spread_over_idle_replicas(opening):
     affinity = affinity_over("ab")
-    counts = Counter(send(affinity, trail(*opening, Message("user", str(each))), "ab") for each in range(40))
+    counts = Counter(send(affinity, prefix(*opening, Message("user", str(each))), "ab") for each in range(40))
     assert min(counts["a"], counts["b"]) >= 10
 
 
 def test_a_burst_of_one_prompt_yields_to_load():
-    affinity, marks = affinity_over("abcd"), trail(SYSTEM, Message("user", "Hi"))
+    affinity, marks = affinity_over("abcd"), prefix(SYSTEM, Message("user", "Hi"))
     counts = Counter(send(affinity, marks, "abcd", ends=False) for _ in range(400))
     assert (len(counts), max(counts.values()) <= 155) == (4, True)
 
@@ -94,7 +94,7 @@ def test_a_conversation_stays_when_replicas_come_and_moves_once_when_its_own_goe
     def next_turn(replicas):
         affinity.hear({replica: {} for replica in replicas})
         messages.extend([Message("assistant", "Yes?"), Message("user", "Go on")])
-        return send(affinity, trail(*messages), replicas)
+        return send(affinity, prefix(*messages), replicas)
 
     first = next_turn("ab")
     assert {next_turn("abcdefgh") for _ in range(5)} == {first}
@@ -104,22 +104,24 @@ def test_a_conversation_stays_when_replicas_come_and_moves_once_when_its_own_goe
 @given(st.lists(st.text(max_size=5), min_size=3, max_size=9).filter(lambda texts: len(texts) % 2))
 def test_a_trail_holds_the_end_of_each_earlier_request(texts):
     messages = [Message("assistant" if place % 2 else "user", text) for place, text in enumerate(texts)]
-    assert trail(SYSTEM, *messages).turns[:-1] == trail(SYSTEM, *messages[:-2]).turns
+    assert prefix(SYSTEM, *messages).turns[:-1] == prefix(SYSTEM, *messages[:-2]).turns
 
 
 def test_what_keeps_caches_apart_keeps_trails_apart():
     hi = Message("user", "Hi")
-    assert len({each.turns[0] for each in (trail(hi), trail(hi, lora="a"), trail(hi, cache_salt="a"))}) == 3
+    assert len({each.turns[0] for each in (prefix(hi), prefix(hi, lora="a"), prefix(hi, cache_salt="a"))}) == 3
 
 
 def test_a_raw_prompt_is_known_by_its_whole_blocks():
-    short, long = (trail_of(Conversation("m", RawPrompts([]), Sampling(), Delivery()), [*range(n)]) for n in (150, 400))
+    short, long = (
+        prefix_hashes_of(Conversation("m", RawPrompts([]), Sampling(), Delivery()), [*range(n)]) for n in (150, 400)
+    )
     assert short.turns[-1] in long.turns
 
 
 def test_a_conversation_returns_to_its_rank_unless_that_is_crowded():
     def rank_for(*messages):
-        with ranks.take(trail(*messages)) as rank:
+        with ranks.take(prefix(*messages)) as rank:
             return rank
 
     ranks, openings = Ranks(4), [[SYSTEM, Message("user", f"Task {number}")] for number in range(80)]
@@ -127,5 +129,5 @@ def test_a_conversation_returns_to_its_rank_unless_that_is_crowded():
     assert [rank_for(*opening, Message("assistant", "Done"), Message("user", "More")) for opening in openings] == first
     assert (set(first), min(Counter(first).values()) >= 10) == ({0, 1, 2, 3}, True)
     with contextlib.ExitStack() as running:
-        crowd = Counter(running.enter_context(ranks.take(trail(*openings[0]))) for _ in range(100))
+        crowd = Counter(running.enter_context(ranks.take(prefix(*openings[0]))) for _ in range(100))
     assert max(crowd.values()) <= 1.5 * 25 + 4

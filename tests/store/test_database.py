@@ -14,7 +14,7 @@ import sqlalchemy as sql
 from deployments.store.database import FORMAT_VERSION, Database
 from deployments.store.store import Store
 from gateway import GatewayError
-from gateway.config import StoreConfig, read_live_config
+from gateway.config.live import StoreConfig, read_live_config
 from gateway.errors import ConfigError
 from gateway.protocols.responses.stored import Record
 from tests.support.postgres import PASSWORD

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from cachetools import LRUCache
 
 from gateway.conversation import Conversation, Delivery, Dialogue, Message, Sampling
-from gateway.routing.trail import trail_of
+from gateway.routing.prefix_hashes import prefix_hashes_of
 
 REPLICAS, INGRESSES, AGENTS = 8, 3, 128
 CACHE_TOKENS = 320_000  # about one and a half times a replica's share of the open conversations
@@ -27,8 +27,8 @@ class Turn:
         return "".join(message.text for message in self.history)
 
     @property
-    def trail(self):
-        return trail_of(Conversation("m", Dialogue(self.history), Sampling(), Delivery()), [])
+    def prefix(self):
+        return prefix_hashes_of(Conversation("m", Dialogue(self.history), Sampling(), Delivery()), [])
 
 
 def agents(system_prompts, seed=0, turns=30):

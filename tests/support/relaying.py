@@ -3,9 +3,9 @@
 from itertools import cycle
 
 from gateway import Relay
+from gateway.config.upstreams import UpstreamConfig
 from gateway.conversation import ReplyPlan
-from gateway.relay.config import UpstreamConfig
-from gateway.relay.outgoing import Endpoint, Incoming
+from gateway.relay.endpoint import Endpoint, Incoming
 from gateway.relay.reply import RelayedReply
 from tests.support.upstream_replies import MODEL
 

@@ -1,3 +1,3 @@
-from deployments.sandbox import serve
+from deployments.grammar.sandbox import serve
 
 serve(eval)

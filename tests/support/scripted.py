@@ -12,8 +12,8 @@ from types import SimpleNamespace
 
 from deployments.app import _assemble
 from deployments.engine.replica import EngineReplica
-from deployments.engine.scheduler import MADE_TOKENS
-from gateway.models import read_models
+from deployments.engine.vllm_scheduler import MADE_TOKENS
+from gateway.config.models import read_models
 from gateway.tokenizer import tokenizer_of
 
 _START = "SCRIPT:"
@@ -97,9 +97,9 @@ def _output(token_ids, finish_reason):
 class ProbedReplica(EngineReplica):
     _served = 0
 
-    async def _serve(self, work, trail):
+    async def _serve(self, work, prefix):
         self._served += 1
-        return await super()._serve(work, trail)
+        return await super()._serve(work, prefix)
 
     async def probe(self):
         running = self._engine._llm.get_num_unfinished_requests()

@@ -9,7 +9,7 @@ from pathlib import Path
 import orjson
 
 from deployments.engine.settings import EnginePlan
-from gateway.models import ModelSpec
+from gateway.config.models import ModelSpec
 from tests.support.server import Process, answers, free_port
 
 

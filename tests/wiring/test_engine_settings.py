@@ -1,10 +1,10 @@
 import pytest
 
 from deployments.app import _engine
-from deployments.engine.arguments import engine_args
 from deployments.engine.settings import EnginePlan
+from deployments.engine.vllm_arguments import engine_args
+from gateway.config.models import ModelSpec
 from gateway.errors import ConfigError
-from gateway.models import ModelSpec
 from tests.support.tiny_model import SMOL
 
 

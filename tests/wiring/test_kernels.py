@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 from deployments.engine import kernels, toolkit
-from deployments.engine.arguments import engine_args
 from deployments.engine.toolkit import Toolkit
+from deployments.engine.vllm_arguments import engine_args
 from gateway.errors import ConfigError
 from tests.support.tiny_model import SMOL
 from tests.support.toolkits import HEADERS, write_program, write_toolkit

@@ -10,15 +10,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec import msgpack, structs
 
-from deployments.adapter import outbox, outlet, streams
+from deployments.adapter import local_streams as streams
+from deployments.adapter import outbox
+from deployments.adapter import stream_output as output
 from deployments.adapter.actor import AdapterModel, StreamAdapter
 from deployments.engine.uplink import Uplinks
-from deployments.ingress.adapter_link import AdapterLink
-from deployments.ingress.inbox import Inbox
+from deployments.ingress.streams.adapter_link import AdapterLink
+from deployments.ingress.streams.buffer import StreamBuffer
 from deployments.link.channel import Channel, LinkError
 from deployments.link.messages import FRAME_VERSION, Entry, Fault, Hello, Resume, Step, Stop, Welcome
 from gateway import EngineChunk, GatewayError
-from gateway.config import LiveConfig
+from gateway.config.live import LiveConfig
 from gateway.conversation import Delivery, ReplyPlan
 from gateway.errors import unavailable
 from gateway.formats.families import ModelFormat
@@ -39,10 +41,10 @@ def in_event_loop(test):
 
 class Rig:
     async def open(self, stop=(), stream=True, **config):
-        inbox = Inbox()
+        buffer = StreamBuffer()
         plan = ReplyPlan("chat", "1", 0, "m", [3], delivery=Delivery(stream=stream, stop=list(stop)))
-        stream_id = self.ingress.open("m", plan, LiveConfig(**config), inbox)
-        return stream_id, inbox
+        stream_id = self.ingress.open("m", plan, LiveConfig(**config), buffer)
+        return stream_id, buffer
 
     async def connect(self, **changes):
         address = self.ingress.address
@@ -70,11 +72,11 @@ async def rig():
     running.cancel()
 
 
-async def read_all(inbox):
-    data = await inbox.take()
-    while not inbox.has_ended:
-        data += await inbox.take()
-    return (data + inbox.failure).decode()
+async def read_all(buffer):
+    data = await buffer.take()
+    while not buffer.has_ended:
+        data += await buffer.take()
+    return (data + buffer.failure).decode()
 
 
 def tea(stream, offset, reason=None, attempt=0, choice=0):
@@ -93,7 +95,7 @@ async def test_one_frame_carries_a_whole_step():
             uplink.send(tea(stream, 0, "length"))
 
         await asyncio.gather(*(sequence(stream) for stream, _ in opened))
-        assert [text_of(events_of(await read_all(inbox))) for _, inbox in opened] == [" tea"] * 50
+        assert [text_of(events_of(await read_all(buffer))) for _, buffer in opened] == [" tea"] * 50
         assert frames == [50]
 
 
@@ -113,10 +115,10 @@ async def test_tokens_of_another_attempt_or_a_closed_stream_are_stopped():
     async with rig() as r:
         closed, _ = await r.open()
         r.ingress.close(closed)
-        stream, inbox = await r.open()
+        stream, buffer = await r.open()
         r.replica.send([tea(stream, 0, attempt=3), tea(closed, 0), tea(stream, 0, "length")])
         assert [await r.replica.receive(Stop) for _ in range(2)] == [Stop(stream, 3, None), Stop(closed, 0, None)]
-        assert text_of(events_of(await read_all(inbox))) == " tea"
+        assert text_of(events_of(await read_all(buffer))) == " tea"
 
 
 @in_event_loop
@@ -128,56 +130,56 @@ async def test_tokens_that_overtake_their_streams_opening_wait_for_it():
         for _ in range(2):
             await asyncio.sleep(0.05)
             inboxes.append((await r.open())[1])
-        assert [text_of(events_of(await read_all(inbox))) for inbox in inboxes] == [" tea tea", " tea"]
+        assert [text_of(events_of(await read_all(buffer))) for buffer in inboxes] == [" tea tea", " tea"]
 
 
 @in_event_loop
 async def test_a_stop_string_goes_back_to_the_replica():
     async with rig() as r:
-        stream, inbox = await r.open(stop=["ea"])
+        stream, buffer = await r.open(stop=["ea"])
         r.replica.send([tea(stream, 0)])
         assert await r.replica.receive(Stop) == Stop(stream, 0, 0)
-        assert text_of(events_of(await read_all(inbox))) == " t"
+        assert text_of(events_of(await read_all(buffer))) == " t"
 
 
 @in_event_loop
 async def test_a_call_that_returns_without_its_frames_fails(monkeypatch):
     monkeypatch.setattr(streams, "DRAIN_S", 0.01)
     async with rig() as r:
-        stream, inbox = await r.open()
+        stream, buffer = await r.open()
         r.ingress.call_ended(stream, None)
-        await read_all(inbox)
-        assert (inbox.error.status, inbox.is_committed) == (503, False)
+        await read_all(buffer)
+        assert (buffer.error.status, buffer.is_committed) == (503, False)
 
 
 @in_event_loop
 async def test_a_lost_link_fails_behind_the_text():
     async with rig() as r:
-        stream, inbox = await r.open()
+        stream, buffer = await r.open()
         r.replica.send([tea(stream, 0)])
         r.replica.close()
-        assert text_of(events_of(await read_all(inbox))) == " tea"
-        assert inbox.error.code == "replica_lost"
+        assert text_of(events_of(await read_all(buffer))) == " tea"
+        assert buffer.error.code == "replica_lost"
 
 
 @pytest.mark.parametrize(("heartbeat_s", "first"), [(3600, b": ping\n\n"), (None, b"")])
 @in_event_loop
 async def test_headers_wait_only_so_long(monkeypatch, heartbeat_s, first):
-    monkeypatch.setattr(outlet, "HEADER_WAIT_S", 0.01)
+    monkeypatch.setattr(output, "HEADER_WAIT_S", 0.01)
     async with rig() as r:
-        stream, inbox = await r.open(heartbeat_s=heartbeat_s)
-        assert await inbox.take() == first
+        stream, buffer = await r.open(heartbeat_s=heartbeat_s)
+        assert await buffer.take() == first
         r.replica.send([tea(stream, 0, "length")])
-        await read_all(inbox)
+        await read_all(buffer)
 
 
 @in_event_loop
 async def test_a_reply_larger_than_a_frame_arrives_whole(monkeypatch):
     monkeypatch.setattr(outbox, "_FRAME_TARGET_BYTES", 50)
     async with rig() as r:
-        stream, inbox = await r.open(stream=False)
+        stream, buffer = await r.open(stream=False)
         r.replica.send([Entry(stream, 0, 0, EngineChunk([TEA] * 100, 0, "length"))])
-        assert f'"content":"{" tea" * 100}"' in await read_all(inbox)
+        assert f'"content":"{" tea" * 100}"' in await read_all(buffer)
 
 
 @in_event_loop
@@ -243,23 +245,23 @@ class Resumes(asyncio.Queue):
 
 
 async def open_resumable(r, failovers, n=1, stop=()):
-    inbox, resumes = Inbox(), Resumes()
+    buffer, resumes = StreamBuffer(), Resumes()
     plan = ReplyPlan("chat", "1", 0, "m", [3], n, Delivery(stream=True, stream_usage=True, stop=list(stop)))
-    stream = r.ingress.open("m", plan, LiveConfig(), inbox, resumes, failovers=failovers)
-    return stream, inbox, resumes
+    stream = r.ingress.open("m", plan, LiveConfig(), buffer, resumes, failovers=failovers)
+    return stream, buffer, resumes
 
 
 @in_event_loop
 async def test_a_stream_goes_on_from_another_link_with_its_stop_string_half_matched():
     async with rig() as r:
-        stream, inbox, resumes = await open_resumable(r, failovers=1, n=2, stop=["a tea"])
+        stream, buffer, resumes = await open_resumable(r, failovers=1, n=2, stop=["a tea"])
         r.replica.send([tea(stream, 0), tea(stream, 0, "length", choice=1)])
         r.replica.close()
         assert await resumes.get() == Resume(stream, 1, [[TEA], None])
         r.ingress.call_ended(stream, Fault.of(unavailable("The first call's late end.", "replica_lost")), attempt=0)
         r.replica, _ = await r.connect()
         r.replica.send([tea(stream, 1, "length", attempt=0), tea(stream, 1, attempt=1)])
-        events = events_of(await read_all(inbox))
+        events = events_of(await read_all(buffer))
         assert [(text_of(events, each), reasons_of(events, each)) for each in (0, 1)] == [
             (" te", ["stop"]),
             (" tea", ["length"]),
@@ -272,7 +274,7 @@ async def test_a_stream_goes_on_from_another_link_with_its_stop_string_half_matc
 @in_event_loop
 async def test_any_series_of_deaths_loses_and_repeats_nothing_and_is_bounded(lengths, failovers):
     async with rig() as r:
-        stream, inbox, resumes = await open_resumable(r, failovers)
+        stream, buffer, resumes = await open_resumable(r, failovers)
         made = 0
         for attempt, length in enumerate(lengths[: failovers + 1]):
             r.replica.send(
@@ -285,5 +287,5 @@ async def test_any_series_of_deaths_loses_and_repeats_nothing_and_is_bounded(len
                 assert await resumes.get() == Resume(stream, attempt + 1, [[TEA] * made])
         if survives := len(lengths) <= failovers:
             r.replica.send([tea(stream, made, "length", len(lengths))])
-        assert text_of(events_of(await read_all(inbox))) == " tea" * (made + survives)
-        assert (inbox.error and inbox.error.code, resumes.empty()) == (None if survives else "replica_lost", True)
+        assert text_of(events_of(await read_all(buffer))) == " tea" * (made + survives)
+        assert (buffer.error and buffer.error.code, resumes.empty()) == (None if survives else "replica_lost", True)

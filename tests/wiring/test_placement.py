@@ -2,9 +2,9 @@
 
 import pytest
 
-from deployments.placement import Nodes, place
+from deployments.cluster.placement import Nodes, place
+from gateway.config.models import ModelSpec
 from gateway.errors import ConfigError
-from gateway.models import ModelSpec
 
 NODES = Nodes([{"CPU": 4}, {"GPU": 4, "accelerator_type:H100": 1}, {"GPU": 8, "accelerator_type:L4": 1}])
 

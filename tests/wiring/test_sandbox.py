@@ -1,6 +1,6 @@
 import pytest
 
-from deployments.sandbox import OverLimit, Sandbox
+from deployments.grammar.sandbox import OverLimit, Sandbox
 
 
 @pytest.mark.parametrize("code", ["sum(range(10**12))", "len(bytearray(3 << 30))", "os.abort()"])

@@ -23,9 +23,9 @@ from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
 from deployments.engine import vllm_engine
-from deployments.engine.scheduler import MADE_TOKENS, SCHEDULER, resume_grammars
-from deployments.engine.shortcut import Shortcut
+from deployments.engine.vllm_fast_path import TokenFastPath
 from deployments.engine.vllm_metrics import EngineMetrics
+from deployments.engine.vllm_scheduler import MADE_TOKENS, SCHEDULER, resume_grammars
 from gateway import EngineChunk, TokenScore
 from gateway.conversation import Constraint, Image, Sampling
 from gateway.formats.vllm_grammars import compile_problem, compiler_for, structured_outputs
@@ -40,7 +40,7 @@ COVERED = {
     "deployments/engine/vllm_metrics.py": "tests/wiring/test_vllm_contract.py",
     "deployments/engine/vllm_executor.py": "tests/fleet/test_engines.py",
     "deployments/engine/vllm_worker.py": "tests/cuda/test_kernels.py",
-    "deployments/engine/arguments.py": "tests/wiring/test_engine_settings.py",
+    "deployments/engine/vllm_arguments.py": "tests/wiring/test_engine_settings.py",
     "gateway/formats/vllm_corrections.py": "tests/families/test_grammars.py",
     "gateway/formats/vllm_grammars.py": "tests/wiring/test_vllm_contract.py",
     "gateway/formats/vllm_parsers.py": "tests/library/test_formats.py",
@@ -93,14 +93,14 @@ def test_the_shortcut_passes_tokens_in_order_and_keeps_vllms_counts(interval, la
     params = SamplingParams(detokenize=False, output_kind=RequestOutputKind.DELTA)
     request = EngineCoreRequest("inner", [1], None, params, None, 0.0, None, None, None, external_req_id="ours")
     processor.add_request(request, None)
-    shortcut = Shortcut(processor)
+    shortcut = TokenFastPath(processor)
 
     def step(*tokens, reason=None):
         outputs = [EngineCoreOutput("inner", list(tokens), finish_reason=reason), EngineCoreOutput("aborted", [9])]
         return [each.outputs[0].token_ids for each in processor.process_outputs(outputs, 1.0, stats).request_outputs]
 
     assert step(5) == [[5]]
-    shortcut.takers["ours"] = taken.append
+    shortcut.receivers["ours"] = taken.append
     assert (step(6, 7), step(8, reason=FinishReason.LENGTH), taken) == ([], [last], expected)
     assert (stats.num_generation_tokens, stats.finished_requests[0].num_generation_tokens) == (4, 4)
 

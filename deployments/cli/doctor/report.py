@@ -12,10 +12,10 @@ from deployments.cli.doctor import gpu, host
 from deployments.cli.doctor.cards import Driver
 from deployments.cli.doctor.findings import Finding
 from deployments.cli.doctor.models import check_hub, check_repos
+from deployments.cluster.placement import place
 from deployments.engine.toolkit import Toolkit
-from deployments.placement import place
+from gateway.config.models import ModelSpec
 from gateway.errors import ConfigError
-from gateway.models import ModelSpec
 
 _ANY_MODEL = ModelSpec(name="any", source="any")  # what is checked for when there is no file
 

@@ -6,10 +6,10 @@ from pydantic import BeforeValidator
 
 from gateway.conversation import Message, Piece, ToolCall
 from gateway.errors import invalid, unsupported
-from gateway.protocols.fields import as_parts, unread_kind
-from gateway.protocols.images import image_at, inline_image, only_texts
-from gateway.protocols.seals import seals_in
-from gateway.protocols.wire import WireModel, to_json
+from gateway.protocols.common.fields import as_parts, unread_kind
+from gateway.protocols.common.images import image_at, inline_image, only_texts
+from gateway.protocols.common.signed_reasoning import signatures_in
+from gateway.protocols.common.wire import WireModel, to_json
 
 # Claude Code's differs in every conversation, which would keep them from sharing a cached prefix.
 _BILLING_HEADER = "x-anthropic-billing-header:"
@@ -105,9 +105,12 @@ class WireMessage(WireModel):
         if results and not (pieces or calls):
             return results
         reasoning = "\n".join(filter(None, thoughts)) or None
-        seals = "".join(seals_in(block.signature) for block in self.content)
+        signatures = "".join(signatures_in(block.signature) for block in self.content)
         content = pieces if self.role == "user" else only_texts(pieces)
-        return [*results, Message.of(self.role, content, reasoning=reasoning, tool_calls=tuple(calls), seals=seals)]
+        return [
+            *results,
+            Message.of(self.role, content, reasoning=reasoning, tool_calls=tuple(calls), signatures=signatures),
+        ]
 
     @property
     def found_tools(self) -> set[str]:

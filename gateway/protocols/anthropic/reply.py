@@ -3,8 +3,8 @@
 from gateway.conversation import Json, ReplyPlan
 from gateway.errors import GatewayError
 from gateway.events import Arguments, Reasoning, Start, Text, Usage
-from gateway.protocols.parts import Part, PartWriter, WholeChoice
-from gateway.protocols.wire import typed_sse
+from gateway.protocols.common.parts import Part, PartWriter, WholeChoice
+from gateway.protocols.common.wire import typed_sse
 
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -42,7 +42,7 @@ def _block(part: Part, is_opening: bool = False) -> Json:
     return (
         {"type": "text", "text": text}
         if part.kind == "text"
-        else {"type": "thinking", "thinking": text, "signature": "" if is_opening else part.seal}
+        else {"type": "thinking", "thinking": text, "signature": "" if is_opening else part.signature}
     )
 
 
@@ -89,9 +89,9 @@ class MessageStream(PartWriter):
 
     def _close(self, part: Part) -> list[bytes]:
         stop = typed_sse({"type": "content_block_stop", "index": part.index})
-        if not part.seal:
+        if not part.signature:
             return [stop]
-        delta = {"type": "signature_delta", "signature": part.seal}
+        delta = {"type": "signature_delta", "signature": part.signature}
         return [typed_sse({"type": "content_block_delta", "index": part.index, "delta": delta}), stop]
 
     def _end(self, usage: Usage) -> list[bytes]:

@@ -7,7 +7,7 @@ from pydantic import Field
 from gateway.conversation import Conversation, Delivery, Dialogue, Tool, ToolChoice
 from gateway.errors import invalid, unsupported
 from gateway.protocols.anthropic.blocks import Blocks, WireMessage, system_messages
-from gateway.protocols.fields import (
+from gateway.protocols.common.fields import (
     ANY_OBJECT,
     CacheSalt,
     Count,
@@ -20,8 +20,8 @@ from gateway.protocols.fields import (
     schema_constraint,
     template_variables,
 )
-from gateway.protocols.tools import choose_tools
-from gateway.protocols.wire import WireModel
+from gateway.protocols.common.tools import choose_tools
+from gateway.protocols.common.wire import WireModel
 
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {"container": (), "mcp_servers": ([],)}
 

@@ -7,10 +7,10 @@ from pydantic import BeforeValidator, ConfigDict
 from pydantic.alias_generators import to_camel
 
 from gateway.conversation import Message, Piece, ToolCall
-from gateway.protocols.fields import as_parts, listed, unread_kind
+from gateway.protocols.common.fields import as_parts, listed, unread_kind
+from gateway.protocols.common.images import image_at, inline_image, only_texts
+from gateway.protocols.common.wire import WireModel, to_json
 from gateway.protocols.gemini.signatures import read_signature
-from gateway.protocols.images import image_at, inline_image, only_texts
-from gateway.protocols.wire import WireModel, to_json
 
 
 class GeminiModel(WireModel):
@@ -137,7 +137,7 @@ def _extended(turn: Message, content: _Content, index: int) -> Message:
         turn,
         text=turn.text + "".join(content.texts(param)),
         reasoning="".join(reasoning for reasoning, _ in signed) or thoughts or None,
-        seals=turn.seals + "".join(seals for _, seals in signed),
+        signatures=turn.signatures + "".join(signatures for _, signatures in signed),
         tool_calls=turn.tool_calls + calls,
     )
 

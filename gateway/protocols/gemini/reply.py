@@ -5,10 +5,10 @@ from typing import assert_never
 from gateway.conversation import Json, ReplyPlan
 from gateway.errors import GatewayError
 from gateway.events import Arguments, CallStart, End, Event, Failure, Finish, Logprob, Reasoning, Start, Text, Usage
+from gateway.protocols.common.parts import Part, WholeChoice
+from gateway.protocols.common.wire import json_line, sse
+from gateway.protocols.common.writer import Writer
 from gateway.protocols.gemini.signatures import sign
-from gateway.protocols.parts import Part, WholeChoice
-from gateway.protocols.wire import json_line, sse
-from gateway.protocols.writer import Writer
 
 _STATUSES = {
     401: "UNAUTHENTICATED",
@@ -49,8 +49,8 @@ def _call_parts(part: Part, choice: WholeChoice) -> list[Json]:
     if part.call is None or part.is_cut_off or (arguments := part.arguments) is None:
         return []
     body: Json = {"functionCall": {"id": part.call.id, "name": part.call.name, "args": arguments}}
-    if part.call.index == 0 and ((reasoning := choice.joined("reasoning")) or choice.seals):
-        body["thoughtSignature"] = sign(reasoning, choice.seals)
+    if part.call.index == 0 and ((reasoning := choice.joined("reasoning")) or choice.signatures):
+        body["thoughtSignature"] = sign(reasoning, choice.signatures)
     return [body]
 
 

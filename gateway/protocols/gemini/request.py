@@ -7,7 +7,7 @@ from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field
 
 from gateway.conversation import Constraint, Conversation, Delivery, Dialogue, Message, Tool, ToolChoice, ToolMode
 from gateway.errors import invalid, unsupported
-from gateway.protocols.fields import (
+from gateway.protocols.common.fields import (
     ANY_OBJECT,
     CacheSalt,
     Effort,
@@ -21,9 +21,9 @@ from gateway.protocols.fields import (
     schema_constraint,
     template_variables,
 )
+from gateway.protocols.common.tools import choose_tools
 from gateway.protocols.gemini.contents import Content, Contents, GeminiModel, read_contents
 from gateway.protocols.gemini.schemas import json_schema
-from gateway.protocols.tools import choose_tools
 
 MODEL_PATHS = ("/v1/models/{model:path}", "/v1beta/models/{model:path}")
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {"cachedContent": ("",), "cached_content": ("",)}

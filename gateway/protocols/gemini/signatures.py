@@ -3,19 +3,21 @@
 import base64
 
 _MARK = b"raygate:"
-_SEALS_FOLLOW = b"\xff"  # no text has it
+_SIGNATURES_FOLLOW = b"\xff"  # no text has it
 
 
-def sign(reasoning: str, seals: str = "") -> str:
-    return base64.b64encode(_MARK + reasoning.encode() + (_SEALS_FOLLOW + seals.encode()) * bool(seals)).decode()
+def sign(reasoning: str, signatures: str = "") -> str:
+    return base64.b64encode(
+        _MARK + reasoning.encode() + (_SIGNATURES_FOLLOW + signatures.encode()) * bool(signatures)
+    ).decode()
 
 
 def read_signature(signature: str) -> tuple[str, str]:
     """Its reasoning and its seals. Both are empty for a signature that is not ours."""
     try:
         data = base64.urlsafe_b64decode(signature + "==")  # it takes both alphabets
-        reasoning, _, seals = data[len(_MARK) :].partition(_SEALS_FOLLOW)
-        return (reasoning.decode(), seals.decode()) if data.startswith(_MARK) else ("", "")
+        reasoning, _, signatures = data[len(_MARK) :].partition(_SIGNATURES_FOLLOW)
+        return (reasoning.decode(), signatures.decode()) if data.startswith(_MARK) else ("", "")
     except ValueError:
         return "", ""
 

@@ -5,12 +5,12 @@ from typing import Any
 from gateway.conversation import Conversation, ReplyPlan
 from gateway.errors import invalid
 from gateway.events import Arguments, CallStart, ChoiceEvent, Finish, Logprob, Reasoning, Start, Text, Usage
-from gateway.protocols.fields import OutputLimit, TopLogprobs, refuse_unsupported
+from gateway.protocols.common.fields import OutputLimit, TopLogprobs, refuse_unsupported
+from gateway.protocols.common.parts import WholeChoice
 from gateway.protocols.openai.logprobs import token_scores
 from gateway.protocols.openai.messages import DialogueFields
 from gateway.protocols.openai.options import UNSUPPORTED, Options
 from gateway.protocols.openai.stream import ChunkStream, envelope, usage_body
-from gateway.protocols.parts import WholeChoice
 
 _UNSUPPORTED = UNSUPPORTED | {
     "add_special_tokens": (False,),
@@ -50,10 +50,10 @@ def _logprobs_body(logprobs: list[Logprob] | None) -> dict[str, Any] | None:
     return {"content": token_scores(logprobs), "refusal": None} if logprobs else None
 
 
-def _reasoning_fields(text: str, seals: str | None) -> dict[str, Any]:
+def _reasoning_fields(text: str, signatures: str | None) -> dict[str, Any]:
     """OpenAI has no field for it. Clients read one or the other of these."""
     fields = {"reasoning": text, "reasoning_content": text} if text else {}
-    return fields | {"reasoning_signature": seals} if seals else fields
+    return fields | {"reasoning_signature": signatures} if signatures else fields
 
 
 def _call_fields(call: CallStart) -> tuple[str, str]:
@@ -77,7 +77,7 @@ class ChatStream(ChunkStream):
             case Text():
                 delta, logprobs = {"content": event.text}, _logprobs_body(event.logprobs)
             case Reasoning():
-                delta = _reasoning_fields(event.text, event.seal)
+                delta = _reasoning_fields(event.text, event.signature)
             case Arguments():
                 kind, field = _call_fields(self._open_calls[event.choice])
                 delta = {"tool_calls": [{"index": event.index, kind: {field: event.text}}]}
@@ -96,7 +96,7 @@ def _message(choice: WholeChoice) -> dict[str, Any]:
     message: dict[str, Any] = {"role": "assistant", "content": text, "refusal": None}
     if calls := [_call_body(part.call, part.text) for part in choice.parts if part.call]:
         message |= {"content": text or None, "tool_calls": calls}
-    return message | _reasoning_fields(reasoning, choice.seals)
+    return message | _reasoning_fields(reasoning, choice.signatures)
 
 
 def whole_body(plan: ReplyPlan, choices: list[WholeChoice], usage: Usage) -> dict[str, Any]:

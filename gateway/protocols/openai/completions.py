@@ -7,10 +7,10 @@ from pydantic import BeforeValidator
 from gateway.conversation import Conversation, Infill, RawPrompts, ReplyPlan
 from gateway.errors import invalid
 from gateway.events import ChoiceEvent, Finish, FinishReason, Logprob, Text, Usage
-from gateway.protocols.fields import Batch, Count, TopLogprobs, refuse_unsupported
+from gateway.protocols.common.fields import Batch, Count, TopLogprobs, refuse_unsupported
+from gateway.protocols.common.parts import WholeChoice
 from gateway.protocols.openai.options import MAX_CHOICES, UNSUPPORTED, Options
 from gateway.protocols.openai.stream import ChunkStream, envelope, usage_body
-from gateway.protocols.parts import WholeChoice
 
 
 def _false_as_absent(logprobs: Any) -> Any:

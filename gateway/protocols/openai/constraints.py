@@ -7,9 +7,9 @@ from pydantic import BeforeValidator, Field
 
 from gateway.conversation import Constraint
 from gateway.errors import invalid, unsupported
-from gateway.protocols.fields import ANY_OBJECT, schema_constraint
-from gateway.protocols.shape import check_shape
-from gateway.protocols.wire import WireModel
+from gateway.protocols.common.fields import ANY_OBJECT, schema_constraint
+from gateway.protocols.common.json_limits import check_shape
+from gateway.protocols.common.wire import WireModel
 
 
 class JsonSchemaFormat(WireModel):

@@ -3,7 +3,7 @@
 from typing import Any
 
 from gateway.errors import GatewayError
-from gateway.protocols.wire import DONE, sse
+from gateway.protocols.common.wire import DONE, sse
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 

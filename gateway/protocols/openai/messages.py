@@ -6,17 +6,17 @@ from pydantic import AliasChoices, BeforeValidator, Field
 
 from gateway.conversation import Dialogue, Ending, Message, Piece, Role, Tool, ToolCall, ToolChoice
 from gateway.errors import invalid
-from gateway.protocols.fields import Effort, as_parts, template_variables, unread_kind
-from gateway.protocols.images import image_at, only_texts
-from gateway.protocols.seals import seals_in
-from gateway.protocols.tools import (
+from gateway.protocols.common.fields import Effort, as_parts, template_variables, unread_kind
+from gateway.protocols.common.images import image_at, only_texts
+from gateway.protocols.common.signed_reasoning import signatures_in
+from gateway.protocols.common.tools import (
     FreeTextFormat,
     JsonText,
     choose_tools,
     free_text_arguments,
     free_text_tool,
 )
-from gateway.protocols.wire import WireModel
+from gateway.protocols.common.wire import WireModel
 
 
 class ImageUrl(WireModel):
@@ -89,7 +89,7 @@ class WireMessage(WireModel):
             reasoning=self.reasoning or None,
             tool_calls=tuple(call.neutral() for call in self.tool_calls),
             tool_call_id=self.tool_call_id,
-            seals=seals_in(self.reasoning_signature),
+            signatures=signatures_in(self.reasoning_signature),
         )
 
 

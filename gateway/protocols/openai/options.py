@@ -6,9 +6,9 @@ from pydantic import Field
 
 from gateway.conversation import Conversation, Delivery, Input
 from gateway.errors import unsupported
-from gateway.protocols.fields import CacheSalt, ModelName, SamplingFields, Stops
+from gateway.protocols.common.fields import CacheSalt, ModelName, SamplingFields, Stops
+from gateway.protocols.common.wire import WireModel
 from gateway.protocols.openai.constraints import ResponseFormat, StructuredOutputs, read_constraint
-from gateway.protocols.wire import WireModel
 
 MAX_CHOICES = 1024
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from gateway.conversation import ReplyPlan
 from gateway.events import ChoiceEvent, End, Event, Failure, Usage
+from gateway.protocols.common.wire import DONE, json_line, sse
+from gateway.protocols.common.writer import Writer
 from gateway.protocols.openai.errors import failure_event
-from gateway.protocols.wire import DONE, json_line, sse
-from gateway.protocols.writer import Writer
 
 
 def envelope(plan: ReplyPlan, id_prefix: str, kind: str) -> dict[str, Any]:

@@ -5,8 +5,8 @@ import orjson
 from gateway.conversation import Json, ReplyPlan
 from gateway.errors import GatewayError
 from gateway.events import Logprob, Usage
+from gateway.protocols.common.parts import Part, WholeChoice
 from gateway.protocols.openai.logprobs import token_scores
-from gateway.protocols.parts import Part, WholeChoice
 
 _REQUIRED: Json = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True}
 _ID_PREFIXES = {"text": "msg", "reasoning": "rs", "function": "fc", "free_text": "ctc", "tool_search": "tsc"}
@@ -32,8 +32,8 @@ def item_body(plan: ReplyPlan, part: Part, is_opening: bool = False) -> Json:
     item: Json = {"id": item_id(plan, part), "status": status}
     text = "" if is_opening else part.text
     if (call := part.call) is None:
-        if part.seal and not is_opening:
-            item["encrypted_content"] = part.seal
+        if part.signature and not is_opening:
+            item["encrypted_content"] = part.signature
         item["content"] = [] if is_opening else [content_body(part, text, part.logprobs)]
         return item | (
             {"type": "message", "role": "assistant"} if part.kind == "text" else {"type": "reasoning", "summary": []}

@@ -7,11 +7,11 @@ from pydantic import BeforeValidator
 
 from gateway.conversation import Message, Tool, ToolCall, qualified
 from gateway.errors import GatewayError, invalid, unsupported
+from gateway.protocols.common.signed_reasoning import signatures_in
+from gateway.protocols.common.tools import JsonText, free_text_arguments
+from gateway.protocols.common.wire import WireModel
 from gateway.protocols.openai.messages import Parts, message_of
 from gateway.protocols.responses.tools import TOOL_SEARCH, WireTool, runnable
-from gateway.protocols.seals import seals_in
-from gateway.protocols.tools import JsonText, free_text_arguments
-from gateway.protocols.wire import WireModel
 
 # What hosted tools left in a history that began elsewhere. No model here was offered them.
 _HOSTED = {"web_search_call", "file_search_call", "code_interpreter_call", "image_generation_call", "mcp_list_tools"}
@@ -69,8 +69,8 @@ def read_items(items: list[_Item]) -> tuple[list[Message], list[Tool]]:
         if messages and _is_same_turn(messages[-1], message):
             last = messages[-1]
             text = "\n".join(filter(None, [last.text, message.text]))
-            calls, seals = last.tool_calls + message.tool_calls, last.seals + message.seals
-            messages[-1] = replace(last, text=text, tool_calls=calls, seals=seals)
+            calls, signatures = last.tool_calls + message.tool_calls, last.signatures + message.signatures
+            messages[-1] = replace(last, text=text, tool_calls=calls, signatures=signatures)
         else:
             messages.append(message)
     return messages, tools
@@ -90,7 +90,7 @@ def _message(item: _Item, param: str, tools: list[Tool]) -> Message:
             return message_of(item.role, item.content, f"{param}.content")
         case "reasoning":
             reasoning = message_of("assistant", item.content or item.summary, f"{param}.content").text or None
-            return Message("assistant", "", reasoning=reasoning, seals=seals_in(item.encrypted_content))
+            return Message("assistant", "", reasoning=reasoning, signatures=signatures_in(item.encrypted_content))
         case "function_call" | "custom_tool_call":
             if item.name is None:
                 raise invalid(f"{param}.name", "it is required")

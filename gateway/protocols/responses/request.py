@@ -6,7 +6,7 @@ from pydantic import Field
 
 from gateway.conversation import Constraint, Conversation, Delivery, Dialogue, Message
 from gateway.errors import invalid
-from gateway.protocols.fields import (
+from gateway.protocols.common.fields import (
     ANY_OBJECT,
     CacheSalt,
     Effort,
@@ -19,10 +19,10 @@ from gateway.protocols.fields import (
     schema_constraint,
     template_variables,
 )
+from gateway.protocols.common.wire import WireModel, to_json
 from gateway.protocols.openai.constraints import StructuredOutputs, read_constraint
 from gateway.protocols.responses.items import Items, no_compaction, read_items
 from gateway.protocols.responses.tools import ChoiceObject, WireTool, WireToolChoice, runnable
-from gateway.protocols.wire import WireModel, to_json
 
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {"background": (False,), "conversation": (), "prompt": (), "moderation": ()}
 # The request's fields that a response repeats, with their defaults.

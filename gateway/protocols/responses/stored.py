@@ -11,10 +11,10 @@ from pydantic import Field
 
 from gateway.conversation import Json
 from gateway.errors import GatewayError, invalid
-from gateway.protocols.fields import as_parts
+from gateway.protocols.common.fields import as_parts
+from gateway.protocols.common.wire import WireModel, json_line
 from gateway.protocols.responses.items import as_items, type_of
 from gateway.protocols.responses.stream import failure_events
-from gateway.protocols.wire import WireModel, json_line
 from gateway.sse.framing import Frame, frames_of
 from gateway.sse.payloads import object_at, objects_at, text_at
 

@@ -8,9 +8,10 @@ from msgspec.structs import replace
 from gateway.conversation import Json, Opened, ReplyPlan
 from gateway.errors import GatewayError
 from gateway.events import Arguments, Failure, Reasoning, Start, Text, Usage
+from gateway.protocols.common.parts import Part, PartWriter
+from gateway.protocols.common.wire import typed_sse
 from gateway.protocols.openai.errors import error_body
 from gateway.protocols.openai.logprobs import token_scores
-from gateway.protocols.parts import Part, PartWriter
 from gateway.protocols.responses.body import (
     as_failed,
     content_body,
@@ -20,7 +21,6 @@ from gateway.protocols.responses.body import (
     response_id,
     whole_body,
 )
-from gateway.protocols.wire import typed_sse
 from gateway.sse.payloads import object_at, text_at, values_of
 
 # Each kind of part's name in events, and the field that holds all of its text.

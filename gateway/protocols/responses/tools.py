@@ -7,8 +7,8 @@ from pydantic import BeforeValidator
 
 from gateway.conversation import Tool, ToolChoice, ToolMode, qualified
 from gateway.errors import invalid
-from gateway.protocols.tools import FreeTextFormat, choose_tools, free_text_tool
-from gateway.protocols.wire import WireModel
+from gateway.protocols.common.tools import FreeTextFormat, choose_tools, free_text_tool
+from gateway.protocols.common.wire import WireModel
 
 TOOL_SEARCH = "tool_search"
 

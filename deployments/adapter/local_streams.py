@@ -1,0 +1,164 @@
+"""The adapter's streams of local models, between step frames and the ingress."""
+
+import asyncio
+import time
+from array import array
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from deployments.adapter.outbox import Outbox
+from deployments.adapter.stream_output import StreamOutput
+from deployments.adapter.stream_state import Signal, State, StreamProgress
+from deployments.link.channel import Channel
+from deployments.link.messages import Abort, CallEnded, Entry, Open, Resume, Stop, StreamStats
+from deployments.util.log import logger
+from gateway.conversation import ReplyPlan
+from gateway.errors import GatewayError, internal, unavailable
+from gateway.events import EngineChunk
+from gateway.postprocess.reply import Reply
+
+DRAIN_S = 5.0
+_RESUMABLE = ("replica_lost", "link_failed")
+
+
+@dataclass(slots=True)
+class _Stream:
+    id: int
+    reply: Reply
+    output: StreamOutput
+    made: list["array[int]"]  # the tokens received, by choice
+    failovers: int
+    attempt: int = 0
+    progress: StreamProgress = field(default_factory=StreamProgress)
+    link: Channel | None = None
+    drain: asyncio.TimerHandle | None = None
+    started_at: float | None = None
+    first_token_at: float | None = None
+
+
+class LocalStreams:
+    def __init__(self, replies: Mapping[str, Callable[[ReplyPlan], Reply]], outbox: Outbox) -> None:
+        self._replies = replies
+        self._outbox = outbox
+        self._loop = asyncio.get_running_loop()
+        self._open: dict[int, _Stream] = {}
+
+    def __len__(self) -> int:
+        return len(self._open)
+
+    def take_order(self, order: Open | CallEnded | Abort) -> None:
+        if isinstance(order, Open):
+            self._start(order)
+            return
+        if (stream := self._open.get(order.stream)) is None:
+            return
+        cause = order.fault.error() if order.fault else None
+        match order:
+            case CallEnded() if order.attempt == stream.attempt:
+                self._signal(stream, Signal.CALL_FAILED if cause else Signal.CALL_RETURNED, cause)
+            case Abort() if order.only_if_waiting is not None:
+                if (stream.attempt, stream.progress.state) == (order.only_if_waiting, State.WAITING):
+                    self._signal(stream, Signal.BROKEN, cause)
+            case Abort() if cause:
+                self._signal(stream, Signal.BROKEN, cause)
+            case Abort():
+                self._forget(stream)
+
+    def take_step(self, entries: list[Entry], link: Channel) -> None:
+        now = self._loop.time()
+        for entry in entries:
+            stream = self._open.get(entry.stream)
+            if stream is None or entry.attempt != stream.attempt:
+                # Also what stops a generation whose call Serve failed to cancel.
+                if entry.chunk and not entry.chunk.finish_reason:
+                    link.send(Stop(entry.stream, entry.attempt, None))
+                continue
+            stream.link = link
+            try:
+                self._take_entry(stream, entry, now)
+            except GatewayError as error:
+                self._signal(stream, Signal.BROKEN, error)
+            except Exception:
+                logger.exception("A stream failed in the adapter.")
+                self._signal(stream, Signal.BROKEN, internal())
+
+    def link_lost(self, link: Channel) -> None:
+        for stream in [each for each in self._open.values() if each.link is link]:
+            self._signal(stream, Signal.BROKEN, unavailable("The model's replica was lost.", "replica_lost"))
+
+    def _start(self, order: Open) -> None:
+        try:
+            reply = self._replies[order.model](order.plan)
+        except Exception:
+            logger.exception("A stream did not start in the adapter.")
+            self._outbox.ended(order.stream, b"", internal())
+            self._outbox.stats(StreamStats(order.stream))
+            return
+        output = StreamOutput(order, reply, self._outbox)
+        made = [array("i") for _ in range(order.plan.choices)]
+        self._open[order.stream] = _Stream(order.stream, reply, output, made, order.failovers)
+
+    def _take_entry(self, stream: _Stream, entry: Entry, now: float) -> None:
+        if (chunk := entry.chunk) is None:
+            if entry.fault:
+                raise entry.fault.error()
+            stream.started_at = stream.started_at or time.monotonic()
+            if entry.prompt_length:
+                stream.reply.expand_prompt(entry.prompt_length)
+            return
+        if entry.offset != len(made := stream.made[chunk.choice]):
+            raise unavailable("Tokens were lost or repeated on the way from the replica.", "link_failed")
+        if stream.first_token_at is None:
+            stream.first_token_at = time.monotonic()
+            stream.started_at = (stream.started_at or stream.first_token_at) + chunk.queued_s
+        made.fromlist(chunk.token_ids)
+        data = self._decode(stream, chunk)
+        if stream.reply.done:
+            self._signal(stream, Signal.BROKEN if stream.reply.error else Signal.LAST_TOKENS, stream.reply.error, data)
+            return
+        if stream.progress.state is State.WAITING:
+            stream.progress.signal(Signal.TOKENS)
+            self._outbox.flowing(stream.id)
+        if data:
+            stream.output.send(data, now)
+
+    def _decode(self, stream: _Stream, chunk: EngineChunk) -> bytes:
+        data = b"".join(stream.reply.push(chunk))
+        if stream.reply.choices[chunk.choice].finished and not chunk.finish_reason and stream.link:
+            stream.link.send(Stop(stream.id, stream.attempt, chunk.choice))
+        return data
+
+    def _signal(
+        self, stream: _Stream, signal: Signal, cause: GatewayError | None = None, last_data: bytes = b""
+    ) -> None:
+        match stream.progress.signal(signal, cause):
+            case State.SUCCEEDED:
+                stream.output.end(last_data, None)
+                self._forget(stream)
+            case State.FAILED if stream.progress.error.code in _RESUMABLE and stream.attempt < stream.failovers:
+                self._resume(stream)
+            case State.FAILED:
+                error = stream.progress.error
+                stream.output.end(last_data or b"".join(stream.reply.fail(error)), error)
+                self._forget(stream)
+            case State.DRAINING if stream.drain is None:
+                stream.drain = self._loop.call_later(DRAIN_S, self._signal, stream, Signal.DRAIN_OVER)
+
+    def _resume(self, stream: _Stream) -> None:
+        """The reply keeps all of its state, so stop strings and parsers do not see the cut."""
+        if stream.drain:
+            stream.drain.cancel()
+        stream.attempt, stream.progress, stream.link, stream.drain = stream.attempt + 1, StreamProgress(), None, None
+        choices = zip(stream.reply.choices, stream.made, strict=True)
+        made = [None if choice.finished else tokens.tolist() for choice, tokens in choices]
+        self._outbox.lost(Resume(stream.id, stream.attempt, made))
+
+    def _forget(self, stream: _Stream) -> None:
+        del self._open[stream.id]
+        # A client that leaves during the prompt has used the engine all the same.
+        has_run = stream.first_token_at or (stream.started_at and not stream.reply.error)
+        usage = stream.reply.usage() if has_run else None
+        self._outbox.stats(StreamStats(stream.id, usage, stream.started_at, stream.first_token_at, stream.attempt))
+        stream.output.close()
+        if stream.drain:
+            stream.drain.cancel()

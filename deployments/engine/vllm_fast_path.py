@@ -1,0 +1,29 @@
+"""A short way out of vLLM for the tokens in the middle of a reply.
+
+For every token, vLLM builds two objects and wakes its request's task. That is most of a replica's work, and only
+a reply's first and last outputs need it.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+
+class TokenFastPath:
+    def __init__(self, output_processor: Any) -> None:
+        self.receivers: dict[str, Callable[[list[int]], None]] = {}  # by request id
+        self._processor = output_processor
+        self._process = output_processor.process_outputs
+        output_processor.process_outputs = self._process_outputs
+
+    def _process_outputs(self, outputs: list[Any], timestamp: float, iteration_stats: Any, **named: Any) -> Any:
+        states, others = self._processor.request_states, []
+        for output in outputs:
+            state = states.get(output.request_id)
+            # With a longer interval vLLM may be holding earlier tokens, which these would overtake.
+            is_middle = state and output.finish_reason is None and state.stream_interval == 1
+            if is_middle and (take := self.receivers.get(state.external_req_id)):
+                self._processor._update_stats_from_output(state, output, timestamp, iteration_stats)
+                take(output.new_token_ids)
+            else:
+                others.append(output)
+        return self._process(others, timestamp, iteration_stats, **named)

@@ -1,0 +1,1 @@
+"""Compiles each new grammar in a sandbox before an engine sees it."""

@@ -1,0 +1,79 @@
+"""Each new grammar is compiled once, under limits, before any engine sees it."""
+
+import asyncio
+import hashlib
+import threading
+from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
+
+from cachetools import TTLCache
+
+from deployments.grammar.sandbox import MEMORY_BYTES, OverLimit, Sandbox
+from gateway.config.live import Limits
+from gateway.config.models import ModelSpec
+from gateway.conversation import Constraint
+from gateway.errors import GatewayError
+
+Result = TypeVar("Result")
+
+_VERDICTS, _VERDICT_S = 4096, 3600
+_TOKENIZER_SETTINGS = ("tokenizer", "tokenizer_revision", "revision", "trust_remote_code")  # others may be secret
+_TOO_COSTLY = "too costly"
+_TRIALS_AT_ONCE, _OF_ONE_KEY = 4, 2
+
+
+class _Untried(GatewayError):
+    pass
+
+
+class GrammarChecker:
+    def __init__(self) -> None:
+        self._models: list[str] = []
+        self._verdicts: TTLCache[tuple[Any, ...], str | None] = TTLCache(_VERDICTS, _VERDICT_S)
+        self._lock = threading.Lock()
+        self._thread = threading.local()
+        self._trial_threads = ThreadPoolExecutor(_TRIALS_AT_ONCE, "trial", setattr, (self._thread, "may_try", True))
+        self._turns: defaultdict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(_OF_ONE_KEY))
+        self.limit_s = Limits().grammar_s
+
+    async def run(self, work: Callable[[], Result], key: str) -> Result:
+        """For work that calls what `for_model` gave. Only if it meets a new grammar does it wait behind others."""
+        with suppress(_Untried):
+            return await asyncio.to_thread(work)
+        await (turn := self._turns[key]).acquire()
+        trial = asyncio.get_running_loop().run_in_executor(self._trial_threads, work)
+        trial.add_done_callback(lambda _: turn.release())  # a trial goes on though its client has left
+        return await asyncio.shield(trial)
+
+    def for_model(self, model: ModelSpec) -> Callable[[Constraint], str | None]:
+        """The function says why a constraint cannot be used."""
+        engine = {name: model.engine[name] for name in _TOKENIZER_SETTINGS if name in model.engine}
+        self._models.append(ModelSpec(name=model.name, source=model.source, engine=engine).model_dump_json())
+        return partial(self._problem, model.name)
+
+    def start(self) -> None:
+        """After the last `for_model`."""
+        if self._models:
+            self._sandbox = Sandbox("deployments.grammar.worker", *self._models)
+
+    def _problem(self, model: str, constraint: Constraint) -> str | None:
+        key = (model, self.limit_s, constraint.kind, hashlib.sha256(constraint.value.encode()).digest())
+        with self._lock:
+            verdict = self._verdicts.get(key, "")
+        if verdict == "":
+            if not hasattr(self._thread, "may_try"):
+                raise _Untried("The grammar has not been tried.")
+            try:
+                verdict = self._sandbox.run(self.limit_s, model, constraint.kind, constraint.value)
+            except OverLimit:
+                verdict = _TOO_COSTLY
+            with self._lock:
+                self._verdicts[key] = verdict
+        if verdict == _TOO_COSTLY:
+            message = f"The schema or grammar does not compile in {self.limit_s:g} s and {MEMORY_BYTES >> 30} GiB."
+            raise GatewayError(message, 400, "request_too_complex")
+        return verdict

@@ -1,0 +1,1 @@
+"""The HTTP side of the ingress: its routes, and how replies and errors are sent."""

@@ -1,0 +1,62 @@
+"""What every HTTP request passes before any route: CORS and its key. A new route is guarded without being listed."""
+
+import uuid
+
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import HTTPConnection
+from starlette.types import Receive, Scope, Send
+
+from deployments.ingress.http.routes import router
+from deployments.ingress.http.transport import json_response, refusal
+from deployments.ingress.service import Service
+from gateway.access.keys import UNKNOWN_KEY, Key, unauthorized
+from gateway.errors import GatewayError
+
+_MAX_ID_CHARACTERS = 128
+_READABLE_HEADERS = ["x-request-id", "request-id", "retry-after"]
+
+
+class HttpApp:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._router = router(service)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            await self._router(scope, receive, send)
+        elif any(name == b"origin" for name, _ in scope["headers"]):  # only then, since it runs for every token
+            origins = self._service.config.cors.origins
+            cors = CORSMiddleware(self._enter, origins, ["*"], ["*"], expose_headers=_READABLE_HEADERS)
+            await cors(scope, receive, send)
+        else:
+            await self._enter(scope, receive, send)
+
+    async def _enter(self, scope: Scope, receive: Receive, send: Send) -> None:
+        connection, accounting = HTTPConnection(scope), self._service.accounting
+        headers, offered = connection.headers, _offered_keys(connection)
+        key = accounting.keyring.find(offered)
+        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        if path == "/health" and scope.get("method") in ("GET", "HEAD"):
+            await self._health(key, connection, receive, send)
+            return
+        id = (headers.get("x-request-id") or uuid.uuid4().hex)[:_MAX_ID_CHARACTERS]  # Serve puts it in the reply
+        traceparent = {name: headers[name] for name in ("traceparent", "tracestate") if name in headers}
+        with accounting.visit(id, key, traceparent) as scope["visit"]:
+            app = refusal(unauthorized(bool(offered)), connection) if key is UNKNOWN_KEY else self._router
+            await app(scope, receive, send)
+
+    async def _health(self, key: Key, connection: HTTPConnection, receive: Receive, send: Send) -> None:
+        try:
+            report = await self._service.health(key)
+            response = json_response(report, 200 if report["status"] == "ok" else 503)
+        except GatewayError as error:
+            response = refusal(error, connection)
+        await response(connection.scope, receive, send)
+
+
+def _offered_keys(connection: HTTPConnection) -> list[str]:
+    headers = connection.headers
+    scheme, _, bearer = headers.get("authorization", "").partition(" ")
+    offered = [bearer * (scheme.lower() == "bearer"), headers.get("x-api-key", ""), headers.get("x-goog-api-key", "")]
+    offered.append(connection.query_params.get("key", "") if connection.scope["query_string"] else "")
+    return [each.strip() for each in offered if each.strip()]

@@ -1,0 +1,1 @@
+"""The local models and upstreams that the ingress can call."""

@@ -1,0 +1,66 @@
+"""Small embedding and rerank requests share calls, since a call costs about as much as a short input does.
+
+Only what is already waiting is merged, so a lone request goes at once.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from itertools import islice
+
+from deployments.util.tasks import spawn
+from gateway.errors import GatewayError
+from gateway.pooling.inputs import PoolingInput
+
+Send = Callable[[list[PoolingInput]], Awaitable[list[bytes]]]
+_Waiter = tuple[PoolingInput, asyncio.Future[bytes]]
+
+_FULL_CALL, _SMALL_TOKENS = 64, 256
+
+
+class Batcher:
+    def __init__(self, send: Send, replicas: Callable[[], int]) -> None:
+        self._send = send
+        self._replicas = replicas
+        self._waiting: dict[asyncio.Future[bytes], PoolingInput] = {}
+        self._calls: dict[asyncio.Task[None], list[_Waiter]] = {}
+
+    async def pool(self, shard: list[PoolingInput]) -> list[bytes]:
+        if len(shard) > 1 or len(shard[0].token_ids) > _SMALL_TOKENS or shard[0].dimensions:
+            return await self._send(shard)
+        vector: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
+        self._waiting[vector] = shard[0]
+        self._dispatch()
+        try:
+            return [await vector]
+        except asyncio.CancelledError:
+            self._waiting.pop(vector, None)
+            for call, waiters in self._calls.items():
+                if all(each.cancelled() for _, each in waiters):
+                    call.cancel()
+            raise
+        except GatewayError as error:
+            if error.status == 503:
+                raise
+            return await self._send(shard)  # it may have been another's input that failed
+
+    def _dispatch(self) -> None:
+        # More calls than replicas would only make the engines' batches smaller.
+        at_once = max(self._replicas(), 1)
+        while self._waiting and (len(self._calls) < at_once or len(self._waiting) >= _FULL_CALL):
+            waiters = [(self._waiting.pop(each), each) for each in list(islice(self._waiting, _FULL_CALL))]
+            self._calls[call := spawn(self._call(waiters), detached=True)] = waiters
+            call.add_done_callback(self._ended)
+
+    def _ended(self, call: asyncio.Task[None]) -> None:
+        del self._calls[call]
+        self._dispatch()
+
+    async def _call(self, waiters: list[_Waiter]) -> None:
+        try:
+            for (_, vector), values in zip(waiters, await self._send([each for each, _ in waiters]), strict=True):
+                if not vector.done():
+                    vector.set_result(values)
+        except Exception as error:
+            for _, vector in waiters:
+                if not vector.done():
+                    vector.set_exception(error)

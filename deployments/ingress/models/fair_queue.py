@@ -1,0 +1,92 @@
+"""Fairness between keys, at a model that is full.
+
+Serve's queue is first come, first served. So a key's surplus waits here, which leaves Serve room for another key's
+request. In the engine's own queue, a priority then puts that request first.
+"""
+
+import asyncio
+import math
+import time
+from collections import Counter, deque
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
+from deployments.cluster.replica_status import ReplicaStatus
+from deployments.engine.settings import PLACES_PER_SLOT
+from deployments.util.tasks import spawn
+from gateway.config.models import INGRESS
+from gateway.errors import GatewayError, unavailable
+
+_FILLED_SHARE = 0.75  # of Serve's places
+# A key that holds every place goes behind the requests that come in this much time. So none waits for ever.
+_HANDICAP_S = 120
+_RECOUNT_S = 0.5
+
+
+def overloaded() -> GatewayError:
+    return unavailable("The model is overloaded: its queue is full.", "overloaded")
+
+
+class FairQueue:
+    def __init__(self, model: str, slots: int, replicas: ReplicaStatus) -> None:
+        self._model = model
+        self.slots = slots  # of a replica: the most that it can have, until its engine has said
+        self._built_limit = PLACES_PER_SLOT * slots
+        self._replicas = replicas
+        self._inside: Counter[str] = Counter()
+        self._waiting: dict[str, deque[asyncio.Future[int]]] = {}
+        self._recounting: asyncio.Task[None] | None = None
+
+    def __len__(self) -> int:
+        return self._inside.total() + sum(map(len, self._waiting.values()))
+
+    @asynccontextmanager
+    async def turn(self, key: str) -> AsyncIterator[int]:
+        """Gives the engine's priority, in which less is sooner."""
+        if 0 <= self._replicas.last[self._model].max_queued <= len(self._waiting.get(key, ())):
+            raise overloaded()
+        place: asyncio.Future[int] = asyncio.get_running_loop().create_future()
+        self._waiting.setdefault(key, deque()).append(place)
+        try:
+            self._admit()
+            if not place.done() and self._recounting is None:
+                self._recounting = spawn(self._recount(), detached=True)
+            yield await asyncio.shield(place)
+        finally:
+            if place.done():
+                self._inside -= Counter([key])
+            else:
+                self._leave_queue(key, place)
+            self._admit()
+
+    def _admit(self) -> None:
+        places = self._places()
+        while self._waiting:
+            key = min(self._waiting, key=self._inside.__getitem__)
+            share = places / len(self._inside.keys() | self._waiting.keys())
+            if self._inside.total() >= places and self._inside[key] >= share:
+                return
+            self._leave_queue(key, place := self._waiting[key][0])
+            place.set_result(int(1000 * (time.time() + _HANDICAP_S * self._inside[key] / places)))
+            self._inside[key] += 1
+
+    def _leave_queue(self, key: str, place: asyncio.Future[int]) -> None:
+        (queue := self._waiting.pop(key)).remove(place)
+        if queue:
+            self._waiting[key] = queue  # last, so that ties go round
+
+    def _places(self) -> int:
+        """This ingress replica's part of them."""
+        model, ingresses = self._replicas.last[self._model], self._replicas.last[INGRESS].ready
+        most = model.max_ongoing or self.slots
+        if most == self._built_limit:  # which allows for a larger card than the engine may have got
+            most = PLACES_PER_SLOT * self.slots
+        return math.ceil(max(min(most, self.slots), _FILLED_SHARE * most) * max(model.ready, 1) / max(ingresses, 1))
+
+    async def _recount(self) -> None:
+        while self._waiting:
+            with suppress(GatewayError):
+                await self._replicas.read()
+            self._admit()
+            await asyncio.sleep(_RECOUNT_S)
+        self._recounting = None

@@ -1,0 +1,49 @@
+"""The models of one config, as each key sees them."""
+
+from collections.abc import Mapping
+
+from deployments.ingress.models.local import GenerativeModel, LocalModel, LoraModel, PoolingModel
+from deployments.ingress.models.upstream import Upstream
+from gateway.access.keys import Key
+from gateway.config.live import LiveConfig
+from gateway.errors import GatewayError
+from gateway.routes import TASKS
+from gateway.routing.aliases import ModelNames
+
+Model = GenerativeModel | PoolingModel | LoraModel | Upstream
+
+
+class Registry:
+    def __init__(
+        self, local: Mapping[str, GenerativeModel | PoolingModel], upstreams: Mapping[str, Upstream], config: LiveConfig
+    ) -> None:
+        bases = {name: model for name, model in local.items() if isinstance(model, GenerativeModel)}
+        loras = {name: LoraModel(bases[each.model], each.source) for name, each in config.adapters.items()}
+        self._local = local
+        self._served: dict[str, Model] = {**local, **loras, **upstreams}
+        self._fallbacks = config.fallbacks
+        self.names = ModelNames(self._served, config.aliases)
+
+    def with_fallbacks(self, alias: str, key: Key) -> dict[str, Model]:
+        name = self.names.resolve(alias, key)
+        return {each: self._served[each] for each in [name, *self._fallbacks.get(name, ())] if key.may_use(each)}
+
+    def default_for(self, kind: str, key: Key) -> str | None:
+        """llama.cpp's clients, and Cohere's first, name no model."""
+        fitting = [each for each in self._local.values() if each.spec.task == TASKS[kind] and key.may_use(each.name)]
+        return max(fitting, key=lambda model: bool(model.prompts.infill)).name if fitting else None
+
+    def first(self, key: Key) -> str:
+        """An editor that reads `/props` wants the window of a model that generates."""
+        generating = (name for name, each in self._local.items() if each.spec.task == "generate" and key.may_use(name))
+        return next(generating, None) or self.names.first(key)
+
+    def base_of(self, alias: str, key: Key) -> LocalModel | None:
+        model = self._served[self.names.resolve(alias, key)]
+        return model.base if isinstance(model, LoraModel) else model if isinstance(model, LocalModel) else None
+
+    def local(self, alias: str | None, key: Key) -> LocalModel:
+        if (model := self.base_of(alias := alias or self.first(key), key)) is None:
+            message = f"The model '{alias}' is relayed, and this route serves only local models."
+            raise GatewayError(message, 400, "unsupported_route", "model")
+        return model

@@ -1,0 +1,1 @@
+"""The stages of a request that runs a model."""

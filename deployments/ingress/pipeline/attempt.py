@@ -1,0 +1,76 @@
+"""One model's try at a request, from the moment the adapter is told of it until it has ended or its client has left."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from deployments.ingress.request import RequestState
+from deployments.ingress.streams.adapter_link import AdapterLink
+from deployments.ingress.streams.buffer import BeforeEnd, StreamBuffer
+from deployments.link.messages import StreamStats
+from deployments.util.tasks import spawn
+from gateway.config.live import LiveConfig
+from gateway.conversation import ReplyPlan
+from gateway.errors import GatewayError
+
+
+@dataclass(slots=True)
+class Attempt(ABC):
+    # After a whole reply its call is about to return, and should: Serve counts a success, and a connection is kept.
+    _GRACE_S: ClassVar[float] = 2
+
+    plan: ReplyPlan
+    link: AdapterLink
+    config: LiveConfig
+    visit: RequestState
+    before_end: BeforeEnd | None
+    _has_fallback: bool = field(default=False, init=False)
+    _calling: asyncio.Task[None] | None = field(default=None, init=False)
+
+    @property
+    def headers(self) -> list[tuple[str, str]]:
+        return []
+
+    @asynccontextmanager
+    async def running(self, heartbeats: bool, quiet_s: float, has_fallback: bool) -> AsyncIterator[StreamBuffer]:
+        """Leaving before the reply is whole aborts the model's work."""
+        buffer = StreamBuffer(self.before_end)
+        config = self.config if heartbeats else self.config.model_copy(update={"heartbeat_s": None})
+        stream = self._open(config, buffer, quiet_s=quiet_s, holds_opening=has_fallback)
+        self.visit.hold()
+        self.visit.choices = self.plan.choices
+        self.link.on_stats(stream, self._take_stats)
+        self._has_fallback = has_fallback
+        self._calling = spawn(self._call(stream))
+        try:
+            yield buffer
+        finally:
+            self.link.close(stream)
+            self._ended(buffer.error)
+            call = self._calling
+            if call and (buffer.error or not buffer.has_ended):
+                call.cancel()
+            elif call and not call.done():
+                timer = asyncio.get_running_loop().call_later(self._GRACE_S, call.cancel)
+                call.add_done_callback(lambda _: timer.cancel())
+
+    def _call_again(self, work: Coroutine[Any, Any, None]) -> None:
+        if self._calling:
+            self._calling.cancel()
+        self._calling = spawn(work, detached=True)
+
+    def _take_stats(self, stats: StreamStats) -> None:
+        self.visit.add(stats)
+        self.visit.release()
+
+    def _ended(self, error: GatewayError | None) -> None:  # noqa: B027
+        pass
+
+    @abstractmethod
+    def _open(self, config: LiveConfig, buffer: StreamBuffer, **terms: Any) -> int: ...
+
+    @abstractmethod
+    async def _call(self, stream: int) -> None: ...

@@ -1,0 +1,79 @@
+"""An attempt on a local embedding or rerank model. It has no stream, so it needs no adapter."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+
+import orjson
+
+from deployments.ingress.models.local import PoolingModel
+from deployments.ingress.pipeline.queue_timeout import QueueTimeout
+from deployments.ingress.request import RequestState
+from deployments.ingress.streams.buffer import StreamBuffer
+from deployments.util.log import logger
+from deployments.util.tasks import spawn
+from deployments.util.threads import compute
+from gateway.conversation import ReplyPlan
+from gateway.errors import GatewayError, internal
+from gateway.events import Usage
+from gateway.pooling.batch import Batch
+from gateway.pooling.inputs import PoolingInput
+
+_SHARDS_AT_ONCE = 16  # so that one batch does not fill the model's queue
+
+
+@dataclass(slots=True)
+class Pooling:
+    plan: ReplyPlan
+    model: PoolingModel
+    batch: Batch
+    is_small: bool
+    queue_timeout: QueueTimeout
+    visit: RequestState
+    headers: list[tuple[str, str]] = field(default_factory=list)
+
+    @asynccontextmanager
+    async def running(self, heartbeats: bool, quiet_s: float, has_fallback: bool) -> AsyncIterator[StreamBuffer]:
+        """Leaving aborts the model's work."""
+        buffer = StreamBuffer()
+        watch = spawn(self._watch_queue(buffer, has_fallback))
+        work = spawn(self._answer(buffer, watch))
+        try:
+            yield buffer
+        finally:
+            watch.cancel()
+            work.cancel()
+
+    async def _watch_queue(self, buffer: StreamBuffer, has_fallback: bool) -> None:
+        buffer.end(b"", await self.queue_timeout.runs_out(has_fallback), had_output=False)
+
+    async def _answer(self, buffer: StreamBuffer, watch: asyncio.Task[None]) -> None:
+        try:
+            buffer.end(await self._body(watch), None)
+        except Exception as failure:
+            error = failure.exceptions[0] if isinstance(failure, ExceptionGroup) else failure
+            if not isinstance(error, GatewayError):
+                logger.error("A batch failed.", exc_info=error)
+                error = internal()
+            buffer.end(b"", error, had_output=False)
+
+    async def _body(self, watch: asyncio.Task[None]) -> bytes:
+        facts = await self.model.facts(wait_s=None)
+        shards = await compute(self.is_small, lambda: self.model.inputs.shards(self.batch, facts))
+        turns = asyncio.Semaphore(_SHARDS_AT_ONCE)
+
+        async def pooled(shard: list[PoolingInput]) -> list[bytes]:
+            async with turns:
+                vectors = await self.model.pool(
+                    shard, self.queue_timeout.config.max_failovers, self.queue_timeout.contender
+                )
+            watch.cancel()
+            self.visit.use(Usage(sum(len(each.token_ids) for each in shard), 0, 0))
+            return vectors
+
+        async with asyncio.TaskGroup() as group:
+            results = [group.create_task(pooled(shard)) for shard in shards]
+        vectors = [vector for result in results for vector in result.result()]
+        tokens = sum(len(each.token_ids) for shard in shards for each in shard)
+        return await compute(len(shards) < 2, lambda: orjson.dumps(self.batch.body(vectors, tokens)))

@@ -1,0 +1,1 @@
+"""The ingress's connection to its stream adapter."""

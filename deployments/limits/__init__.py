@@ -1,0 +1,1 @@
+"""The rate limits of API keys, which all ingress replicas share."""

@@ -1,0 +1,135 @@
+"""The ingress's `user_config`: what can change while the gateway runs."""
+
+import re
+from collections.abc import Collection
+from typing import Annotated, Any
+
+from pydantic import Field, field_validator
+
+from gateway.access.keys import Key
+from gateway.config.models import ModelSpec, Name
+from gateway.config.sources import Source
+from gateway.config.upstreams import Seconds, UpstreamConfig
+from gateway.errors import ConfigError
+from gateway.preprocess.images import ImageRules
+from gateway.validation import ONE_OR_MANY, Section
+
+_STORE_DRIVERS = {"sqlite": "sqlite"} | dict.fromkeys(
+    ["postgres", "postgresql", "postgresql+psycopg"], "postgresql+psycopg"
+)
+
+
+class StoreConfig(Section):
+    url: str | None = Field(None, repr=False)  # by default, a SQLite file in the user's data folder
+    ttl_s: float = Field(30 * 86400, gt=0, le=100 * 365 * 86400)
+
+    @field_validator("url")
+    @classmethod
+    def _name_driver(cls, url: str | None) -> str | None:
+        if url is None:
+            return None
+        from sqlalchemy import make_url
+        from sqlalchemy.exc import ArgumentError
+
+        scheme, _, rest = url.strip().partition("://")
+        if scheme.lower() not in _STORE_DRIVERS or not rest:
+            raise ValueError("it should start with sqlite:/// or postgresql://")
+        try:
+            parsed = make_url(f"{_STORE_DRIVERS[scheme.lower()]}://{rest}")
+        except (ArgumentError, ValueError):
+            raise ValueError("it is not a database URL") from None
+        if parsed.drivername == "sqlite" and (parsed.host or parsed.database in (None, "", ":memory:")):
+            raise ValueError("SQLite needs a file, as in sqlite:///relative.db or sqlite:////absolute.db")
+        return parsed.render_as_string(hide_password=False)
+
+
+class AdapterConfig(Section):
+    model: str
+    source: Source
+
+
+class Limits(Section):
+    body_bytes: int = Field(32 << 20, ge=1 << 10, le=128 << 20)
+    body_s: Seconds = 60
+    grammar_s: Seconds = 10  # of CPU
+
+
+class CorsConfig(Section):
+    origins: Annotated[list[str], ONE_OR_MANY] = []
+
+    @field_validator("origins")
+    @classmethod
+    def _as_browsers_send_them(cls, origins: list[str]) -> list[str]:
+        origins = [origin.strip().rstrip("/").lower() for origin in origins]
+        if not all(re.fullmatch(r"\*|[a-z-]+://[^/*]+", origin) for origin in origins):
+            raise ValueError('each is "*", or a scheme and a host such as https://app.example.com')
+        return origins
+
+
+class TracingConfig(Section):
+    endpoint: str = Field(pattern=r"^https?://\S+$", repr=False)
+    sample: float = Field(1, ge=0, le=1)
+
+
+class LiveConfig(Section):
+    keys: list[Key] | None = None
+    limits: Limits = Limits()
+    cors: CorsConfig = CorsConfig()
+    tracing: TracingConfig | None = None
+    adapters: dict[Name, AdapterConfig] = {}
+    aliases: dict[str, str] = {}
+    upstreams: dict[Name, UpstreamConfig] = {}
+    fallbacks: dict[str, Annotated[list[str], ONE_OR_MANY]] = {}
+    first_token_s: float = Field(30, gt=0, le=86400)  # after this, a local model gives way to its fallback
+    queue_timeout_s: float = Field(600, gt=0, le=86400)
+    max_failovers: int = Field(2, ge=0, le=16)
+    store: StoreConfig | None = StoreConfig()
+    images: ImageRules = ImageRules()
+    heartbeat_s: float | None = Field(10, ge=0.05, le=3600)
+    stream_buffer_bytes: int = Field(8 << 20, ge=1 << 10)
+
+    @field_validator("keys", mode="before")
+    @classmethod
+    def _refuse_bare_keys(cls, keys: Any) -> Any:
+        if keys is None:  # what deleting the last key's line leaves
+            raise ValueError("it is empty: write `[]` to admit nobody, or remove it to admit everybody")
+        return keys
+
+
+def read_live_config(user_config: Any, models: Collection[ModelSpec]) -> LiveConfig:
+    config = LiveConfig.read(user_config, "user_config")
+    local = {model.name: model for model in models}
+    names = list(local)
+    for section, added in [("adapters", list(config.adapters)), ("upstreams", list(config.upstreams))]:
+        if taken := {*added} & {*names}:
+            raise ConfigError(f"user_config.{section}: '{min(taken)}' is already the name of a model")
+        names += added
+    for name, adapter in config.adapters.items():
+        if (base := local.get(adapter.model)) is None or not base.engine.get("enable_lora"):
+            problem = "needs `enable_lora: true` under its `engine`" if base else "is not a local model"
+            raise ConfigError(f"user_config.adapters.{name}.model: '{adapter.model}' {problem}")
+    no_model = f"which is not a model (models: {', '.join(names) or 'none'})"
+    for alias, target in config.aliases.items():
+        if alias in names:
+            raise ConfigError(f"user_config.aliases: '{alias}' is already the name of a model")
+        if target not in names:
+            raise ConfigError(f"user_config.aliases: '{alias}' points to '{target}', {no_model}")
+    for name, others in config.fallbacks.items():
+        if unknown := [each for each in [name, *others] if each not in names]:
+            raise ConfigError(f"user_config.fallbacks: it names '{unknown[0]}', {no_model}")
+        if len({name, *others}) <= len(others):
+            raise ConfigError(f"user_config.fallbacks: '{name}' would try one model twice")
+    _check_keys(config, names)
+    return config
+
+
+def _check_keys(config: LiveConfig, models: list[str]) -> None:
+    seen = set()
+    for key in config.keys or ():
+        for setting in ("name", "sha256"):
+            if (value := (setting, getattr(key, setting))) in seen:
+                raise ConfigError(f"key '{key.name}': {setting}: two keys have it")
+            seen.add(value)
+        for name in set(key.models or ()).difference(models):
+            hint = f"an alias: name its model, '{config.aliases[name]}'" if name in config.aliases else "not a model"
+            raise ConfigError(f"key '{key.name}': models: '{name}' is {hint}")

@@ -1,0 +1,150 @@
+"""The local models, as the application's `args` give them. A change to one replaces its replicas."""
+
+import math
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from gateway.config.sources import Source, hub_options
+from gateway.errors import ConfigError
+from gateway.validation import Section
+
+INGRESS = "ingress"
+_SHIPPED_TEMPLATE = "raygate:"
+_PARALLEL_SIZES = (
+    "tensor_parallel_size",
+    "pipeline_parallel_size",
+    "prefill_context_parallel_size",
+    "data_parallel_size",
+)
+
+# Engine arguments that would break the gateway, and what to do instead.
+_RESERVED_ENGINE_ARGS = {
+    "model": "use the model's `source`",
+    "served_model_name": "use the model's `name`, or an alias",
+    "chat_template": "put it beside `source`",
+    "tool_call_parser": "put `tool_parser` beside `source`",
+    "enable_auto_tool_choice": "a model with a `tool_parser` needs no switch",
+    "skip_tokenizer_init": "the engine needs its tokenizer for end tokens and grammars",
+}
+
+
+Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.:/@+-]*$", max_length=128)]
+
+
+class ModelSpec(Section):
+    name: Name
+    source: Source
+    task: Literal["generate", "embed", "rerank"] = "generate"
+    chat_template: str | None = None
+    tool_parser: str | None = Field(None, min_length=1)
+    reasoning_parser: str | None = Field(None, min_length=1)
+    device: Literal["auto", "cpu", "gpu"] = "auto"
+    gpus: float | None = Field(None, gt=0, le=1)
+    accelerator_type: str | None = None
+    gpus_per_node: int | None = Field(None, ge=1)  # by default, those of the largest live node
+    engine: dict[str, Any] = {}
+
+    @field_validator("name")
+    @classmethod
+    def _spare_ingress_name(cls, name: str) -> str:
+        if name == INGRESS:
+            raise ValueError("that is the name of the gateway's own deployment")
+        return name
+
+    @field_validator("engine")
+    @classmethod
+    def _check_engine(cls, given: dict[str, Any]) -> dict[str, Any]:
+        engine = {key.lstrip("-").replace("-", "_"): value for key, value in given.items() if value is not None}
+        for key, advice in _RESERVED_ENGINE_ARGS.items():
+            if key in engine:
+                raise ValueError(f"`{key}` cannot be set here: {advice}")
+        # These size the deployment, before vLLM is there to read them.
+        for key in engine.keys() & {"max_num_seqs", *_PARALLEL_SIZES}:
+            if not str(engine[key]).isdecimal() or int(engine[key]) < 1:
+                raise ValueError(f"`{key}` should be a whole number above 0")
+            engine[key] = int(engine[key])
+        if isinstance(share := engine.get("gpu_memory_utilization"), int | float) and not 0 < share <= 1:
+            raise ValueError("`gpu_memory_utilization` should be a share, above 0 and at most 1")
+        if engine.get("data_parallel_backend") == "ray":
+            raise ValueError("`data_parallel_backend` cannot be `ray`: leave it out, and Serve places the ranks")
+        return engine
+
+    @model_validator(mode="after")
+    def _check_placement(self) -> Self:
+        if self.device == "cpu" and (self.gpus or self.accelerator_type):
+            raise ValueError("`gpus` and `accelerator_type` do not go with `device: cpu`")
+        if self.gpus and self.workers > 1:
+            raise ValueError("`gpus` is a share of one GPU, so it does not go with a parallel size above 1")
+        return self
+
+    @model_validator(mode="after")
+    def _check_task(self) -> Self:
+        chat_settings = [self.chat_template, self.tool_parser, self.reasoning_parser, self.engine.get("enable_lora")]
+        if self.task != "generate" and any(chat_settings):
+            raise ValueError(f"a template, parsers and LoRA do not go with `task: {self.task}`")
+        return self
+
+    @model_validator(mode="after")
+    def _check_reasoning_parser(self) -> Self:
+        if (
+            self.reasoning_parser
+            and self.engine.get("reasoning_parser", self.reasoning_parser) != self.reasoning_parser
+        ):
+            raise ValueError("`reasoning_parser` and `engine.reasoning_parser` differ: keep only the first")
+        return self
+
+    @property
+    def tokenizer_source(self) -> str:
+        return str(self.engine.get("tokenizer", self.source))
+
+    @property
+    def tokenizer_revision(self) -> str | None:
+        revision: str | None = self.engine.get("tokenizer_revision", self.engine.get("revision"))
+        return revision
+
+    @property
+    def hub_options(self) -> dict[str, Any]:
+        """The `token` and `cache_dir` for every download of this model's files."""
+        return hub_options(self.engine)
+
+    @property
+    def trusts_remote_code(self) -> bool:
+        return self.engine.get("trust_remote_code") is True
+
+    @property
+    def ranks(self) -> int:
+        """Data-parallel ones, in one replica."""
+        return int(self.engine.get("data_parallel_size", 1))
+
+    @property
+    def workers(self) -> int:
+        return math.prod(int(self.engine.get(size, 1)) for size in _PARALLEL_SIZES)
+
+
+class AppArgs(Section):
+    models: list[ModelSpec] = []
+
+
+def read_models(args: Any) -> list[ModelSpec]:
+    models = AppArgs.read(args, "args").models
+    names = [model.name for model in models]
+    for name in names:
+        if names.count(name) > 1:
+            raise ConfigError(f"model '{name}': name: two models have it")
+    return models
+
+
+def read_chat_template(model: ModelSpec) -> str | None:
+    if model.chat_template is None:
+        return None
+    if model.chat_template.startswith(_SHIPPED_TEMPLATE):
+        shipped = {_SHIPPED_TEMPLATE + file.stem: file for file in Path(__file__).with_name("templates").iterdir()}
+        if model.chat_template not in shipped:
+            raise ConfigError(f"model '{model.name}': chat_template: the shipped ones are {', '.join(shipped)}")
+        return shipped[model.chat_template].read_text(encoding="utf-8")
+    try:
+        return Path(model.chat_template).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise ConfigError(f"model '{model.name}': chat_template: it should be a file in UTF-8 ({error})") from None

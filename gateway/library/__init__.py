@@ -1,0 +1,1 @@
+"""The public library, for programs that bring their own engine or upstream."""

@@ -1,0 +1,184 @@
+"""Preprocessing and postprocessing as plain calls, for programs that bring their own engine."""
+
+import os
+import time
+import uuid
+import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from importlib.util import find_spec
+from itertools import islice
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+from gateway.chat_model import ChatModel
+from gateway.config.models import ModelSpec
+from gateway.conversation import Constraint, Conversation, Json, Parsing, Prompt, plan_reply
+from gateway.errors import GatewayError, unsupported
+from gateway.events import EngineChunk
+from gateway.formats.families import OFF, choose_format, jinja_template
+from gateway.loading import load_model
+from gateway.postprocess.reply import Reply
+from gateway.postprocess.vocabulary import vocabulary_of
+from gateway.preprocess.sampling import SamplingSettings, generation_config, sampling_for
+from gateway.protocols import PROTOCOLS
+from gateway.protocols.common.wire import as_body
+from gateway.protocols.responses.stored import StoreFields
+from gateway.tokenizer import Tokenizer, as_tokenizer
+
+if TYPE_CHECKING:
+    from gateway.formats.vllm_parsers import Parsers
+
+ProtocolName = Literal["chat", "completions", "responses", "anthropic", "gemini", "infill"]
+
+
+@dataclass(frozen=True, slots=True)
+class Prepared:
+    """A request as token ids. `text` and `token_ids` are those of its only prompt."""
+
+    prompts: list[Prompt]
+    constraint: Constraint | None
+    sampling: SamplingSettings
+    _conversation: Conversation
+    _protocol: str
+    _parsing: Parsing | None
+    _parsers: "Parsers | None"
+
+    @property
+    def text(self) -> str:
+        return self._only_prompt().text
+
+    @property
+    def token_ids(self) -> list[int]:
+        return self._only_prompt().token_ids
+
+    @property
+    def token_count(self) -> int:
+        return sum(len(prompt.token_ids) for prompt in self.prompts)
+
+    @property
+    def images(self) -> list[bytes | str]:
+        """For each placeholder in the prompt, the image's encoded bytes or its URL."""
+        return [image.data or image.url for prompt in self.prompts for image in prompt.images]
+
+    @property
+    def reasons_first(self) -> bool:
+        """Whether the constraint must wait for the end of the model's reasoning."""
+        return bool(self._parsing and self._parsing.grammar_waits)
+
+    def _only_prompt(self) -> Prompt:
+        if len(self.prompts) > 1:
+            raise ValueError(f"This request has {len(self.prompts)} prompts: read `prompts`.")
+        return self.prompts[0]
+
+
+class Preprocessor:
+    """Make one for a model and keep it. `chat_template` is Jinja text that replaces the tokenizer's own.
+
+    It has only the parsers that it is given. `for_model` picks them as the server does.
+    """
+
+    def __init__(
+        self,
+        tokenizer: str | os.PathLike[str] | Tokenizer,
+        chat_template: str | None = None,
+        *,
+        tool_parser: str | None = None,
+        reasoning_parser: str | None = None,
+    ) -> None:
+        tokenizer = as_tokenizer(tokenizer)
+        template = jinja_template(tokenizer, chat_template)
+        format = choose_format(tokenizer, template, tool_parser or OFF, reasoning_parser or OFF)
+        check = _compile_problem if format.has_parser else None
+        self._adopt(ChatModel(tokenizer, template, format, check, wraps_constraints=False), {}, format.has_parser)
+
+    @classmethod
+    def for_model(
+        cls,
+        source: str | os.PathLike[str],
+        *,
+        chat_template: str | None = None,
+        tool_parser: str | None = None,
+        reasoning_parser: str | None = None,
+    ) -> Self:
+        """With the template, parsers and sampling defaults that the server would choose for a hub id or a folder.
+
+        `"none"` turns a parser off. A format that is not known gives a warning.
+        """
+        spec = ModelSpec(
+            name="model", source=os.fspath(source), tool_parser=tool_parser, reasoning_parser=reasoning_parser
+        )
+        model = load_model(spec, chat_template, _compile_problem if find_spec("vllm") else None)
+        for warning in model.warnings:
+            warnings.warn(f"{spec.source}: {warning}", stacklevel=2)
+        preprocessor = cls.__new__(cls)
+        preprocessor._adopt(model, generation_config(spec.source), needs_parser=True)
+        return preprocessor
+
+    def _adopt(self, model: ChatModel, defaults: Json, needs_parser: bool) -> None:
+        self._model = model
+        self._defaults = defaults
+        self._needs_parser = needs_parser
+        self.tokenizer = model.tokenizer
+        self.tool_parser = model.format.tool_parser
+        self.reasoning_parser = model.format.reasoning_parser
+
+    def prepare(self, request: Mapping[str, Any], protocol: ProtocolName = "chat") -> Prepared:
+        """Raises GatewayError for a request that the gateway could not read or render."""
+        if protocol not in PROTOCOLS:
+            raise ValueError(f"`protocol` should be one of {', '.join(PROTOCOLS)}.")
+        body, model = as_body(request), self._model
+        if protocol == "responses":
+            if StoreFields.read(body).previous_response_id:
+                raise unsupported("previous_response_id", "The library stores no responses.")
+            body["store"] = False
+        conversation = model.accept(PROTOCOLS[protocol].read(body), self._needs_parser)
+        prompts = model.prompts.build(conversation.input, salt=conversation.cache_salt)
+        parsing, constraint = model.output.plan(conversation, prompts[0].token_ids)
+        sampling = sampling_for(conversation, self._defaults, self.tokenizer.eos_token_id)
+        return Prepared(prompts, constraint, sampling, conversation, protocol, parsing, model.parsers)
+
+
+def _compile_problem(constraint: Constraint) -> str | None:
+    from gateway.formats.vllm_grammars import compile_problem
+
+    return compile_problem(constraint)
+
+
+class Postprocessor:
+    """One reply. Its wire chunks are SSE events if the request said `stream`, else one JSON body at the end."""
+
+    def __init__(
+        self,
+        prepared: Prepared,
+        tokenizer: str | os.PathLike[str] | Tokenizer,
+        *,
+        id: str | None = None,
+        created: int | None = None,
+    ) -> None:
+        now = time.time() if created is None else created
+        id = id or uuid.uuid4().hex
+        plan = plan_reply(prepared._protocol, prepared._conversation, prepared.prompts, prepared._parsing, id, now)
+        self._reply = Reply(plan, vocabulary_of(as_tokenizer(tokenizer)), prepared._parsers)
+
+    @property
+    def done(self) -> bool:
+        """True once the reply is whole or has failed. A stop string makes it so before the engine knows."""
+        return self._reply.done
+
+    def push(self, chunk: EngineChunk) -> list[bytes]:
+        return self._reply.push(chunk)
+
+    def push_many(self, chunks: Iterable[EngineChunk], limit: int | None = None) -> tuple[list[bytes], int]:
+        """Takes chunks until `limit` or the reply's end. Returns the wire chunks and how many it took."""
+        wire: list[bytes] = []
+        taken = 0
+        for chunk in islice(chunks, 0 if self.done else limit):
+            wire += self._reply.push(chunk)
+            taken += 1
+            if self.done:
+                break
+        return wire, taken
+
+    def fail(self, error: GatewayError) -> list[bytes]:
+        """Ends the reply with the protocol's error."""
+        return self._reply.fail(error)

@@ -1,0 +1,121 @@
+"""Keeps a model's control tokens as plain text when a caller types them.
+
+Before the template runs, each one in the caller's text is swapped for a mask. What is left in the rendered
+prompt is then the template's own. Those get secret stand-ins, the masks are swapped back, and a copy of the
+tokenizer that knows only the stand-ins does the rest, so spacing and merges follow the tokenizer's own rules.
+"""
+
+import re
+import secrets
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import orjson
+import tokenizers
+
+from gateway.preprocess.token_cache import sure_splits
+from gateway.tokenizer import Tokenizer, encode_all
+
+
+def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
+
+
+def _secret() -> str:
+    # Digits survive whatever a template does to text: JSON, repr, changes of case.
+    return f"{secrets.randbelow(10**30):030}"
+
+
+def blind_copy(backend: Any, marker_ids: Collection[int]) -> Any:
+    """A tokenizer that reads these added tokens as text, and neither pads nor truncates."""
+    definition = orjson.loads(backend.to_str()) | {"truncation": None, "padding": None}
+    for token in definition["added_tokens"]:
+        token["special"] = token["id"] in marker_ids
+    blind = tokenizers.Tokenizer.from_buffer(orjson.dumps(definition))
+    blind.encode_special_tokens = True
+    return blind
+
+
+class MarkerGuard:
+    def __init__(self, tokenizer: Tokenizer, plain_prompt: str) -> None:
+        """`plain_prompt` is what the template writes. It reveals markers that the tokenizer does not call special."""
+        backend = tokenizer.backend_tokenizer
+        added = backend.get_added_tokens_decoder()
+        self._markers = {
+            token_id: token
+            for token_id, token in added.items()
+            if token.special or (token.content.strip() and token.content in plain_prompt)
+        }
+        self._ids = {token.content: token_id for token_id, token in self._markers.items()}
+        self._any_marker = _any_of(self._ids)
+        self._any_special = _any_of(token.content for token in self._markers.values() if token.special)
+        self._mask = _secret()
+        self._any_mask = re.compile(rf"{self._mask}(\d{{8}})")
+        # A normalizer can turn look-alikes, which no mask catches, into these.
+        self._has_look_alikes = backend.normalizer is not None and any(
+            token.normalized for token in self._markers.values()
+        )
+        self._stand_in = _secret()
+        self._blind = blind_copy(backend, self._markers.keys())
+        self._real_ids = self._add_stand_ins(tokenizer.unk_token_id)
+
+        # Where a prompt can be cut, with or without stand-ins.
+        sure = sure_splits(backend, {marker for marker in self._ids if marker in plain_prompt})
+        stand_ins = {self._stand_in_for(self._ids[marker]): marker for marker in sure}
+        self.cut_markers = [stand_ins[each] for each in sure_splits(self._blind, stand_ins)]
+
+    def mask(self, value: Any, from_model: bool = False) -> Any:
+        """Masks every string in a JSON value.
+
+        The model's own earlier text keeps its non-special markers, since templates look for them there.
+        """
+        match value:
+            case str():
+                pattern = self._any_special if from_model else self._any_marker
+                return pattern.sub(lambda found: f"{self._mask}{self._ids[found[0]]:08}", value)
+            case list():
+                return [self.mask(item, from_model) for item in value]
+            case dict():
+                return {self.mask(key, from_model): self.mask(item, from_model) for key, item in value.items()}
+        return value
+
+    def unmask(self, text: str) -> str:
+        return self._any_mask.sub(lambda found: self._markers[int(found[1])].content, text)
+
+    @property
+    def marker_ids(self) -> Collection[int]:
+        return self._markers.keys()
+
+    def is_needed(self, rendered: str) -> bool:
+        return self._has_look_alikes or self._mask in rendered
+
+    def encode(self, rendered: list[str]) -> list[list[int]]:
+        texts = [self._any_marker.sub(lambda found: self._stand_in_for(self._ids[found[0]]), each) for each in rendered]
+        return [
+            [real for token_id in token_ids for real in self._real_ids.get(token_id, (token_id,))]
+            for token_ids in encode_all(self._blind, map(self.unmask, texts))
+        ]
+
+    def _stand_in_for(self, token_id: int) -> str:
+        return f"<{self._stand_in}{token_id}>"
+
+    def _add_stand_ins(self, unknown_id: int | None) -> dict[int, list[int]]:
+        stand_ins = {
+            token_id: tokenizers.AddedToken(
+                self._stand_in_for(token_id),
+                single_word=token.single_word,
+                lstrip=token.lstrip,
+                rstrip=token.rstrip,
+                normalized=token.normalized,
+            )
+            for token_id, token in self._markers.items()
+        }
+        self._blind.add_tokens(list(stand_ins.values()))
+        real_ids = {self._blind.token_to_id(token.content): [real] for real, token in stand_ins.items()}
+        # A Unigram model also holds markers as ordinary pieces. Those are spelt out.
+        for token_id, token in self._markers.items():
+            if token_id != unknown_id:
+                real_ids[token_id] = [
+                    piece.id for letter in token.content for piece in self._blind.model.tokenize(letter)
+                ]
+        return real_ids

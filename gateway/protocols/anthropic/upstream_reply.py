@@ -1,0 +1,80 @@
+"""Anthropic's events."""
+
+from gateway.conversation import Json
+from gateway.events import FinishReason, Usage
+from gateway.protocols.common.signed_reasoning import pack_signature
+from gateway.protocols.upstream.ordering import OrderedReply
+from gateway.protocols.upstream.reader import Reader
+from gateway.sse.payloads import count_at, dump, encodable, object_at, text_at
+
+_REASONS: dict[str, FinishReason] = {
+    "max_tokens": "length",
+    "model_context_window_exceeded": "length",
+    "pause_turn": "length",
+    "refusal": "content_filter",
+}
+
+
+class AnthropicReader(Reader):
+    def __init__(self, reply: OrderedReply) -> None:
+        super().__init__(reply)
+        self._choice = reply.choice()
+        self._blocks: dict[int | None, tuple[Json, list[str]]] = {}  # the open ones, with their thinking or JSON
+        self._counts: dict[str, int] = {}
+
+    def take(self, event: Json) -> None:
+        index = count_at(event, "index")
+        match text_at(event, "type"):
+            case "content_block_delta":
+                self._extend(index, object_at(event, "delta"))
+            case "content_block_start":
+                block = object_at(event, "content_block")
+                self._close(index)
+                self._blocks[index] = (block, [])
+                if block.get("type") == "tool_use":
+                    block["key"] = object()  # an upstream may use an index twice
+                    self._choice.call(block["key"], text_at(block, "id"), text_at(block, "name"))
+                self._extend(index, block | {"signature": ""})
+            case "content_block_stop":
+                self._close(index)
+            case "message_start":
+                self._count(object_at(object_at(event, "message"), "usage"))
+            case "message_delta":
+                self._count(object_at(event, "usage"))
+                if reason := text_at(object_at(event, "delta"), "stop_reason"):
+                    self._choice.reason = _REASONS.get(reason, "stop")
+                    stop = text_at(object_at(event, "delta"), "stop_sequence")
+                    self._choice.stop_string = encodable(stop) or None
+            case "message_stop":
+                self._choice.reason = self._choice.reason or "stop"
+
+    def _extend(self, index: int | None, delta: Json) -> None:
+        block, pieces = self._blocks.get(index, ({}, []))
+        self._choice.text(text_at(delta, "text"))
+        if thought := text_at(delta, "thinking"):
+            pieces.append(thought)
+            self._choice.reasoning(thought)
+        if signature := text_at(delta, "signature"):
+            block["signature"] = text_at(block, "signature") + signature
+        if block.get("type") == "tool_use" and (arguments := text_at(delta, "partial_json")):
+            pieces.append(arguments)
+            self._choice.call(block["key"], arguments=arguments)
+
+    def _close(self, index: int | None) -> None:
+        block, pieces = self._blocks.pop(index, ({}, []))
+        if block.get("type") == "tool_use":
+            if not pieces and object_at(block, "input"):
+                self._choice.call(block["key"], arguments=dump(block["input"]).decode())
+            self._choice.end_call(block["key"])
+        elif block.get("type") == "redacted_thinking":
+            self._choice.reasoning("", pack_signature("anthropic", block))
+        elif block.get("type") == "thinking" and block.get("signature"):
+            self._choice.reasoning("", pack_signature("anthropic", block | {"thinking": "".join(pieces)}))
+
+    def _count(self, usage: Json) -> None:
+        self._counts |= {name: count for name in usage if (count := count_at(usage, name))}
+        fresh, read, written, output = (
+            self._counts.get(f"{name}_tokens", 0)
+            for name in ("input", "cache_read_input", "cache_creation_input", "output")
+        )
+        self._reply.usage = Usage(fresh + read + written, read, output)

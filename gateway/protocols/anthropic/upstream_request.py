@@ -1,0 +1,107 @@
+"""An Anthropic Messages request."""
+
+from gateway.conversation import Conversation, Dialogue, Json, Message, Piece
+from gateway.protocols.common.images import base64_of
+from gateway.protocols.common.signed_reasoning import unpack_signature
+from gateway.protocols.upstream.request import (
+    Target,
+    Thinking,
+    json_schema_of,
+    leading_instructions,
+    not_relayed,
+    offered_tools,
+    only_tool,
+    output_limit,
+    plain_id,
+    present,
+    refuse_extensions,
+    sampling_fields,
+    schema_of,
+)
+
+_DEFAULT_MAX_TOKENS = 8192  # the protocol demands a limit
+_MIN_BUDGET = 1024
+
+
+def write(conversation: Conversation, dialogue: Dialogue, target: Target) -> Json:
+    refuse_extensions(conversation, dialogue)
+    schema = json_schema_of(conversation.constraint)
+    if conversation.n > 1 or (conversation.constraint and schema is None):
+        raise not_relayed("n" if conversation.n > 1 else conversation.constraint_param)
+    system = leading_instructions(dialogue)
+    limit = output_limit(conversation, target) or _DEFAULT_MAX_TOKENS
+    thinking = Thinking.of(dialogue)
+    sampling = sampling_fields(conversation.sampling, {"temperature", "top_p", "top_k"})
+    effort = "low" if thinking.effort == "minimal" else thinking.effort
+    format = None if schema is None else {"type": "json_schema", "schema": schema}
+    body = {
+        "model": target.model,
+        "system": "\n\n".join(message.text for message in system) or None,
+        "messages": _turns(dialogue.messages[len(system) :]),
+        "stream": conversation.delivery.stream,
+        "max_tokens": limit,
+        "stop_sequences": conversation.delivery.stop,
+        "thinking": _thinking(thinking, limit),
+        "output_config": present({"effort": effort, "format": format}),
+    }
+    return present(body | sampling | _tools(dialogue))
+
+
+def _thinking(thinking: Thinking, limit: int) -> Json | None:
+    if not thinking.is_on:
+        return None if thinking.is_on is None else {"type": "disabled"}
+    if thinking.budget and limit > _MIN_BUDGET:
+        return {"type": "enabled", "budget_tokens": min(max(thinking.budget, _MIN_BUDGET), limit - 1)}
+    return {"type": "adaptive"}
+
+
+def _turns(messages: list[Message]) -> list[Json]:
+    turns: list[Json] = []
+    for message in messages:
+        role = "assistant" if message.role == "assistant" else "user"
+        if blocks := _blocks(message):
+            if not turns or turns[-1]["role"] != role:
+                turns.append({"role": role, "content": []})
+            turns[-1]["content"] += blocks
+    for turn in turns:
+        turn["content"].sort(key=lambda block: block.get("type") != "tool_result")
+    return turns
+
+
+def _blocks(message: Message) -> list[Json]:
+    """Reasoning without its seal stays out: Anthropic refuses a block that it did not sign."""
+    said = [_block(piece) for piece in message.pieces if not isinstance(piece, str) or piece.strip()]
+    if message.role == "tool":
+        content = said if message.mixed else message.text
+        return [{"type": "tool_result", "tool_use_id": plain_id(message.tool_call_id or ""), "content": content}]
+    calls = [
+        {"type": "tool_use", "id": plain_id(call.id), "name": call.name, "input": call.input}
+        for call in message.tool_calls
+    ]
+    return [*unpack_signature("anthropic", message.signatures), *said, *calls]
+
+
+def _block(piece: Piece) -> Json:
+    if isinstance(piece, str):
+        return {"type": "text", "text": piece}
+    inline = {"type": "base64", "media_type": piece.media_type, "data": base64_of(piece)}
+    return {"type": "image", "source": {"type": "url", "url": piece.url} if piece.url else inline}
+
+
+def _tools(dialogue: Dialogue) -> Json:
+    if not dialogue.tools:
+        return {}
+    tools = [
+        {
+            "name": tool.full_name,
+            "description": tool.description,
+            "input_schema": schema_of(tool),
+            "strict": tool.strict or None,
+        }
+        for tool in offered_tools(dialogue)
+    ]
+    mode, name = dialogue.tool_choice.mode, only_tool(dialogue)
+    choice: Json = {"type": "tool", "name": name} if name else {"type": "any" if mode == "required" else mode}
+    if not dialogue.tool_choice.parallel:
+        choice["disable_parallel_tool_use"] = True
+    return {"tools": [present(tool) for tool in tools], "tool_choice": choice}

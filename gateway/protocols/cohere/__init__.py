@@ -1,0 +1,1 @@
+"""Cohere's rerank API, which Jina and vLLM also use."""

@@ -1,0 +1,67 @@
+"""Rerank, as Cohere's and Jina's clients call it."""
+
+import struct
+import uuid
+from typing import Annotated, Any
+
+import orjson
+from pydantic import AliasChoices, BeforeValidator, Field
+
+from gateway.errors import GatewayError, invalid
+from gateway.pooling.batch import MAX_ITEMS, Batch, Item
+from gateway.protocols.common.fields import ModelName
+from gateway.protocols.openai.embeddings import TruncationFields
+
+
+def _as_object(document: Any) -> Any:
+    if not isinstance(document, str | dict):
+        raise ValueError("it should be a string or an object")
+    return {"text": document} if isinstance(document, str) else document
+
+
+def _as_text(query: Any) -> Any:
+    return query.get("text") if isinstance(query, dict) else query
+
+
+class RerankRequest(TruncationFields):
+    model: ModelName
+    query: Annotated[str, BeforeValidator(_as_text)] = Field(min_length=1)
+    documents: list[Annotated[dict[str, Any], BeforeValidator(_as_object)]] = Field(max_length=MAX_ITEMS)
+    top_n: int = Field(0, ge=0, validation_alias=AliasChoices("top_n", "top_k"))
+    return_documents: bool = True
+    rank_fields: list[str] = Field([], max_length=64)
+    max_tokens_per_doc: int | None = Field(None, ge=1)
+
+    def text_of(self, index: int) -> str:
+        document, names = self.documents[index], self.rank_fields or ["text"]
+        texts = {name: document[name] for name in names if isinstance(document.get(name), str)}
+        others = (name for name in self.rank_fields if name not in texts and document.get(name) is not None)
+        texts |= {name: orjson.dumps(document[name]).decode() for name in others}
+        if not texts:
+            raise invalid(f"documents[{index}]", "it needs a string under `text`, or under one of `rank_fields`")
+        return "\n".join(f"{name}: {text}" if len(names) > 1 else text for name, text in texts.items())
+
+    def body(self, vectors: list[bytes], tokens: int) -> dict[str, Any]:
+        if any(len(vector) != 4 for vector in vectors):
+            message = f"The model '{self.model}' gives several scores for a pair, so it is no reranker."
+            raise GatewayError(message, 400, "unsupported_route", "model")
+        scores = struct.unpack(f"<{len(vectors)}f", b"".join(vectors))
+        results = []
+        for index in sorted(range(len(scores)), key=lambda index: -scores[index])[: self.top_n or None]:
+            results.append({"index": index, "relevance_score": scores[index]})
+            if self.return_documents:
+                results[-1]["document"] = {"text": self.text_of(index)} | self.documents[index]
+        return {
+            "id": f"rerank-{uuid.uuid4().hex}",
+            "model": self.model,
+            "results": results,
+            "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
+            "meta": {"tokens": {"input_tokens": tokens}},
+        }
+
+
+def read(body: dict[str, Any]) -> Batch:
+    request = RerankRequest.read(body)
+    items = [Item(f"documents[{index}]", request.text_of(index)) for index in range(len(request.documents))]
+    truncation = request.truncation(request.max_tokens_per_doc)
+    return Batch(items, request.body, truncation, "`max_tokens_per_doc` or `truncate: true`", request.query)

@@ -1,0 +1,1 @@
+"""What all protocols use to read requests and write replies."""

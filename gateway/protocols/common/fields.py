@@ -1,0 +1,119 @@
+"""Request fields and rules that several protocols share."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, PlainValidator
+
+from gateway.conversation import Constraint, Sampling
+from gateway.errors import invalid, unsupported
+from gateway.protocols.common.wire import WireModel, to_json
+
+MAX_TOP_LOGPROBS = 20
+ANY_OBJECT = Constraint("json_schema", '{"type":"object"}')
+
+
+def listed(value: Any) -> Any:
+    """For a list field that may also be given as its only item."""
+    return value if isinstance(value, list) else [value]
+
+
+def as_parts(content: Any) -> Any:
+    """For content that is a string or a list of typed parts."""
+    if not all(isinstance(part, str | dict) for part in listed(content)):
+        raise ValueError("it should be a string or a list of parts")
+    return [{"text": part} if isinstance(part, str) else part for part in listed(content)]
+
+
+def _is_list_of(kind: type, value: Any) -> bool:
+    return isinstance(value, list) and set(map(type, value)) == {kind}
+
+
+def _as_batch(prompt: Any) -> Any:
+    if isinstance(prompt, str) or _is_list_of(int, prompt):
+        return [prompt]
+    if _is_list_of(str, prompt) or (_is_list_of(list, prompt) and all(_is_list_of(int, ids) for ids in prompt)):
+        return prompt
+    raise ValueError("it should be a string, a non-empty list of token ids, or a non-empty list of either")
+
+
+def _non_empty(stops: Any) -> Any:
+    return [stop for stop in listed(stops) if stop != ""]
+
+
+ModelName = Annotated[str, Field(min_length=1, max_length=256)]
+Batch = Annotated[list[str] | list[list[int]], PlainValidator(_as_batch)]
+Count = Annotated[int, Field(ge=0, lt=2**63)]
+OutputLimit = Annotated[int, Field(ge=1, lt=2**63)]
+TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+Stops = Annotated[list[Annotated[str, Field(max_length=1024)]], Field(max_length=64), BeforeValidator(_non_empty)]
+CacheSalt = Annotated[str, Field(min_length=1, max_length=128)]
+Effort = Annotated[str, Field(pattern=r"^[A-Za-z_]{1,40}$")]
+
+
+def refuse_unsupported(body: dict[str, Any], harmless_values: Mapping[str, tuple[Any, ...]]) -> None:
+    for name, value in body.items():
+        if name in harmless_values and value is not None and value not in harmless_values[name]:
+            raise unsupported(name)
+
+
+def unread_kind(param: str, kind: str) -> Exception:
+    return unsupported(param, f"Only text and images are read, not '{kind[:40]}'.")
+
+
+def schema_constraint(schema: dict[str, Any]) -> Constraint:
+    return Constraint("json_schema", to_json(schema).decode())
+
+
+def template_variables(given: dict[str, Any], thinks: bool | None, effort: str | None) -> dict[str, Any]:
+    """A protocol's switch and effort under the names that templates read. The caller's own variables win."""
+    effort = effort and effort.lower()
+    if thinks is None and effort:
+        thinks = effort != "none"
+    thinks = next(
+        (given[name] for name in ("enable_thinking", "thinking") if isinstance(given.get(name), bool)), thinks
+    )
+    variables: dict[str, Any] = {} if thinks is None else {"enable_thinking": thinks, "thinking": thinks}
+    if thinks and effort and effort != "none":
+        variables["reasoning_effort"] = effort
+    return variables | given
+
+
+class SamplingFields(WireModel):
+    """Every protocol takes all of these, as vLLM's users expect."""
+
+    temperature: float | None = Field(None, ge=0, le=2)
+    top_p: float | None = Field(None, ge=0, le=1)
+    top_k: int | None = Field(None, ge=-1, lt=2**31)
+    min_p: float | None = Field(None, ge=0, le=1)
+    presence_penalty: float | None = Field(None, ge=-2, le=2)
+    frequency_penalty: float | None = Field(None, ge=-2, le=2)
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)  # beyond these, logits overflow
+    seed: int | None = Field(None, ge=-(2**63), lt=2**63)
+    min_tokens: Count = 0
+    ignore_eos: bool = False
+    logit_bias: dict[Count, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=1024)
+    stop_token_ids: list[Count] = Field([], max_length=64)
+
+    def sampling(self, max_tokens: int | None, logprobs: int | None = None, echo: bool = False) -> Sampling:
+        if max_tokens is not None and self.min_tokens > max_tokens:
+            raise invalid("min_tokens", "it is above the output limit")
+        # vLLM refuses a top_p of 0, which at OpenAI means the likeliest token alone.
+        top_p, top_k = (1.0, 1) if self.top_p == 0 else (self.top_p, self.top_k)
+        return Sampling(
+            max_tokens=max_tokens,
+            min_tokens=self.min_tokens,
+            temperature=self.temperature,
+            top_p=top_p,
+            top_k=top_k,
+            min_p=self.min_p,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            repetition_penalty=self.repetition_penalty,
+            seed=None if self.seed == -1 else self.seed,  # vLLM's and llama.cpp's "no seed"
+            ignore_eos=self.ignore_eos,
+            stop_token_ids=self.stop_token_ids or None,
+            logit_bias=self.logit_bias or None,
+            logprobs=logprobs,
+            prompt_logprobs=logprobs if echo else None,
+        )

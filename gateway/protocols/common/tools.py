@@ -1,0 +1,59 @@
+"""The rules for tools that every protocol's reader follows."""
+
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator
+
+from gateway.conversation import FREE_TEXT_KEY, Tool, ToolChoice, ToolMode
+from gateway.errors import invalid
+from gateway.protocols.common.json_limits import check_shape
+from gateway.protocols.common.wire import WireModel, to_json
+
+
+def _as_json_text(arguments: Any) -> Any:
+    if isinstance(arguments, str):
+        check_shape(arguments.encode(), "A call's `arguments`")
+    return to_json(arguments).decode() if isinstance(arguments, dict) else arguments
+
+
+JsonText = Annotated[str, BeforeValidator(_as_json_text)]
+
+
+class FreeTextFormat(WireModel):
+    syntax: str = "text"
+    definition: str | None = None
+    grammar: "FreeTextFormat | None" = None  # Chat nests what Responses does not
+
+
+def free_text_tool(
+    name: str, description: str | None, format: FreeTextFormat | None, namespace: str | None = None
+) -> Tool:
+    """No model's call format has free text, so it is offered as a function of one string."""
+    text = {"type": "string", "description": "The tool's whole input."}
+    if format and (grammar := format.grammar or format).definition:
+        text["description"] += f" It must match this {grammar.syntax} grammar:\n{grammar.definition}"
+    schema = {"type": "object", "properties": {FREE_TEXT_KEY: text}, "required": [FREE_TEXT_KEY]}
+    return Tool(name, description, schema, kind="free_text", namespace=namespace)
+
+
+def free_text_arguments(text: str) -> str:
+    return to_json({FREE_TEXT_KEY: text}).decode()
+
+
+def choose_tools(
+    tools: list[Tool],
+    mode: ToolMode,
+    among: list[str] | None = None,
+    parallel: bool = True,
+    param: str = "tool_choice",
+) -> ToolChoice:
+    """`among` holds full names, or bare ones."""
+    if mode == "none" or (mode == "auto" and (not tools or among == [])):
+        return ToolChoice("none") if tools else ToolChoice()
+    if not tools or among == []:
+        raise invalid(param, "it forces a call, but there is no tool that this gateway can offer")
+    full_names = {tool.name: tool.full_name for tool in tools} | {tool.full_name: tool.full_name for tool in tools}
+    if unknown := [name for name in among or () if name not in full_names]:
+        raise invalid(param, f"'{unknown[0][:256]}' is not among the tools that this gateway can offer")
+    chosen = sorted({full_names[name] for name in among or ()})
+    return ToolChoice(mode, chosen if 0 < len(chosen) < len(tools) else None, parallel)

@@ -1,0 +1,59 @@
+"""Gemini's `embedContent` and `batchEmbedContents`."""
+
+from typing import Any
+
+from pydantic import Field
+
+from gateway.errors import invalid, unsupported
+from gateway.pooling.batch import MAX_ITEMS, Batch, Item, Truncation
+from gateway.protocols.gemini.contents import Content, GeminiModel
+from gateway.protocols.openai.embeddings import floats
+
+_HOW_TO_TRUNCATE = "`autoTruncate: true`"
+
+
+class EmbedConfig(GeminiModel):
+    output_dimensionality: int | None = Field(None, ge=1, lt=2**31)
+    auto_truncate: bool = False
+    title: str = ""
+
+
+class EmbedRequest(EmbedConfig):
+    content: Content
+    embed_content_config: EmbedConfig = EmbedConfig()
+
+    @property
+    def truncation(self) -> Truncation | None:
+        return Truncation() if self.auto_truncate or self.embed_content_config.auto_truncate else None
+
+    def item(self, param: str) -> Item:
+        config, pieces = self.embed_content_config, self.content.pieces(param)
+        if len(texts := [piece for piece in pieces if isinstance(piece, str)]) < len(pieces):
+            raise unsupported(param, "Only text is embedded.")
+        text = "\n".join(filter(None, [self.title or config.title, *texts]))
+        return Item(param, text, self.output_dimensionality or config.output_dimensionality)
+
+
+class BatchRequest(GeminiModel):
+    requests: list[EmbedRequest] = Field(min_length=1, max_length=MAX_ITEMS)
+    auto_truncate: bool = False  # Google's SDK can send it only here
+
+
+def read_one(body: dict[str, Any]) -> Batch:
+    def reply(vectors: list[bytes], tokens: int) -> Any:
+        return {"embedding": {"values": floats(vectors[0])}, "usageMetadata": {"promptTokenCount": tokens}}
+
+    request = EmbedRequest.read(body)
+    return Batch([request.item("content")], reply, request.truncation, _HOW_TO_TRUNCATE)
+
+
+def read_batch(body: dict[str, Any]) -> Batch:
+    def reply(vectors: list[bytes], tokens: int) -> Any:
+        embeddings = [{"values": floats(vector)} for vector in vectors]
+        return {"embeddings": embeddings, "usageMetadata": {"promptTokenCount": tokens}}
+
+    requests = (batch := BatchRequest.read(body)).requests
+    if len({request.truncation for request in requests}) > 1:
+        raise invalid("requests", "`autoTruncate` must be the same in all")
+    items = [request.item(f"requests[{index}].content") for index, request in enumerate(requests)]
+    return Batch(items, reply, Truncation() if batch.auto_truncate else requests[0].truncation, _HOW_TO_TRUNCATE)

@@ -1,0 +1,115 @@
+"""A Gemini request. The model and the choice of a stream go in the URL."""
+
+import mimetypes
+
+import orjson
+from pydantic.alias_generators import to_camel
+
+from gateway.conversation import Conversation, Dialogue, Json, Message, Piece
+from gateway.preprocess.history import with_images_after_results
+from gateway.protocols.common.fields import ANY_OBJECT
+from gateway.protocols.common.images import base64_of
+from gateway.protocols.common.signed_reasoning import unpack_signature
+from gateway.protocols.upstream.request import (
+    Target,
+    Thinking,
+    json_schema_of,
+    leading_instructions,
+    not_relayed,
+    offered_tools,
+    output_limit,
+    present,
+    refuse_extensions,
+    sampling_fields,
+)
+
+_SAMPLING = {"temperature", "top_p", "top_k", "presence_penalty", "frequency_penalty", "seed"}
+# What Gemini takes on a call that it did not make, in place of its signature.
+UNSIGNED = "skip_thought_signature_validator"
+
+
+def write(conversation: Conversation, dialogue: Dialogue, target: Target) -> Json:
+    refuse_extensions(conversation, dialogue)
+    system = leading_instructions(dialogue)
+    config = {to_camel(name): value for name, value in sampling_fields(conversation.sampling, _SAMPLING).items()}
+    config |= _format(conversation) | {
+        "maxOutputTokens": output_limit(conversation, target),
+        "candidateCount": conversation.n if conversation.n > 1 else None,
+        "stopSequences": conversation.delivery.stop,
+        "thinkingConfig": _thinking(Thinking.of(dialogue)),
+    }
+    body = {
+        "systemInstruction": {"parts": [{"text": message.text} for message in system]} if system else None,
+        "contents": _contents(with_images_after_results(dialogue.messages[len(system) :])),
+        "generationConfig": present(config),
+    }
+    return present(body | _tools(dialogue))
+
+
+def _format(conversation: Conversation) -> Json:
+    if (constraint := conversation.constraint) is None:
+        return {}
+    if constraint.kind == "choice":
+        words = {"type": "STRING", "enum": orjson.loads(constraint.value)}
+        return {"responseMimeType": "text/x.enum", "responseSchema": words}
+    if constraint.kind != "json_schema":
+        raise not_relayed(conversation.constraint_param)
+    schema = None if constraint == ANY_OBJECT else json_schema_of(constraint)
+    return {"responseMimeType": "application/json", "responseJsonSchema": schema}
+
+
+def _thinking(thinking: Thinking) -> Json | None:
+    if not thinking.is_on:
+        return None if thinking.is_on is None else {"thinkingBudget": 0}
+    level = thinking.effort and (thinking.effort if thinking.effort in ("minimal", "low", "medium") else "high")
+    amount = {"thinkingBudget": thinking.budget} if thinking.budget else {"thinkingLevel": level and level.upper()}
+    return {"includeThoughts": True} | present(amount)
+
+
+def _contents(messages: list[Message]) -> list[Json]:
+    contents: list[Json] = []
+    names: dict[str | None, str] = {}
+    for message in messages:
+        role = "model" if message.role == "assistant" else "user"
+        names |= {call.id: call.name for call in message.tool_calls}
+        if parts := _parts(message, names):
+            if not contents or contents[-1]["role"] != role:
+                contents.append({"role": role, "parts": []})
+            contents[-1]["parts"] += parts
+    return contents
+
+
+def _parts(message: Message, names: dict[str | None, str]) -> list[Json]:
+    if message.role == "tool":
+        id = message.tool_call_id
+        result = {"id": id, "name": names.get(id, "unknown"), "response": {"output": message.text}}
+        return [{"functionResponse": present(result)}]
+    calls: list[Json] = [
+        {"functionCall": {"id": call.id, "name": call.name, "args": call.input}} for call in message.tool_calls
+    ]
+    if calls:
+        signed = next(iter(unpack_signature("gemini", message.signatures)), {})
+        calls[0]["thoughtSignature"] = signed.get("thoughtSignature", UNSIGNED)
+    return [*map(_part, filter(None, message.pieces)), *calls]
+
+
+def _part(piece: Piece) -> Json:
+    if isinstance(piece, str):
+        return {"text": piece}
+    if piece.url:
+        media_type = piece.media_type or mimetypes.guess_type(piece.url.partition("?")[0])[0]
+        return {"fileData": present({"fileUri": piece.url, "mimeType": media_type})}
+    return {"inlineData": {"mimeType": piece.media_type, "data": base64_of(piece)}}
+
+
+def _tools(dialogue: Dialogue) -> Json:
+    if not dialogue.tools:
+        return {}
+    tools = offered_tools(dialogue)
+    declarations = [
+        present({"name": tool.full_name, "description": tool.description, "parametersJsonSchema": tool.parameters})
+        for tool in tools
+    ]
+    auto = "VALIDATED" if any(tool.strict for tool in tools) else "AUTO"
+    mode = {"none": "NONE", "required": "ANY", "auto": auto}[dialogue.tool_choice.mode]
+    return {"tools": [{"functionDeclarations": declarations}], "toolConfig": {"functionCallingConfig": {"mode": mode}}}

@@ -1,0 +1,1 @@
+"""llama.cpp's routes for code completion."""

@@ -1,0 +1,78 @@
+"""`/v1/embeddings`."""
+
+import base64
+from typing import Annotated, Any, Literal
+
+import numpy
+import orjson
+from pydantic import AliasChoices, BeforeValidator, Field
+
+from gateway.errors import invalid
+from gateway.pooling.batch import MAX_ITEMS, Batch, Item, Truncation
+from gateway.protocols.common import fields
+from gateway.protocols.common.wire import WireModel
+
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    "add_special_tokens": (True,),
+    "embed_dtype": ("float32",),
+    "endianness": ("native", "little"),
+    "messages": (),
+    "normalize": (True,),
+    "use_activation": (True,),
+}
+_KEPT: dict[Any, Any] = {True: "start", "END": "start", "START": "end", False: None, "NONE": None}
+
+
+def _kept_part(truncate: Any) -> Any:
+    key = truncate.upper() if isinstance(truncate, str) else truncate
+    if not isinstance(key, str | bool) or key not in _KEPT:
+        raise ValueError("it should be true, false, START, END or NONE")
+    return _KEPT[key]
+
+
+class TruncationFields(WireModel):
+    """In vLLM's, Jina's and Cohere's spellings."""
+
+    truncate: Annotated[Literal["start", "end"] | None, BeforeValidator(_kept_part)] = Field(
+        None, validation_alias=AliasChoices("truncate", "truncation")
+    )
+    truncate_prompt_tokens: int | None = Field(None, ge=-1)
+    truncation_side: Literal["left", "right"] | None = None
+
+    def truncation(self, max_item_tokens: int | None = None) -> Truncation | None:
+        if not (self.truncate or self.truncate_prompt_tokens or max_item_tokens):
+            return None
+        keep = "end" if self.truncation_side == "left" else self.truncate or "start"
+        return Truncation(keep, max(self.truncate_prompt_tokens or 0, 0) or None, max_item_tokens)
+
+
+class EmbeddingsRequest(TruncationFields):
+    model: fields.ModelName
+    input: fields.Batch
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = Field(None, ge=1, lt=2**31)
+
+    def body(self, vectors: list[bytes], tokens: int) -> dict[str, Any]:
+        encode = floats if self.encoding_format == "float" else lambda vector: base64.b64encode(vector).decode()
+        data = [{"object": "embedding", "index": i, "embedding": encode(each)} for i, each in enumerate(vectors)]
+        usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+        return {"object": "list", "data": data, "model": self.model, "usage": usage}
+
+
+def floats(vector: bytes) -> Any:
+    """With the fewest digits that give the same float32. Written one by one, so that other threads run in between."""
+    return orjson.Fragment(orjson.dumps(numpy.frombuffer(vector, "<f4"), option=orjson.OPT_SERIALIZE_NUMPY))
+
+
+def read(body: dict[str, Any]) -> Batch:
+    fields.refuse_unsupported(body, _UNSUPPORTED)
+    request = EmbeddingsRequest.read(body)
+    if len(request.input) > MAX_ITEMS:
+        raise invalid("input", f"it may have up to {MAX_ITEMS} items")
+    is_list = request.input == body["input"]
+    contents: list[Any] = request.input
+    items = [
+        Item(f"input[{index}]" if is_list else "input", content, request.dimensions)
+        for index, content in enumerate(contents)
+    ]
+    return Batch(items, request.body, request.truncation(), "`truncate: true`")

@@ -1,0 +1,81 @@
+"""A Responses request. It holds the whole history, so the upstream need store nothing."""
+
+from gateway.conversation import Conversation, Dialogue, Json, Message, Piece
+from gateway.protocols.common.fields import ANY_OBJECT
+from gateway.protocols.common.images import url_of
+from gateway.protocols.common.signed_reasoning import unpack_signature
+from gateway.protocols.upstream.request import (
+    Target,
+    Thinking,
+    json_schema_of,
+    not_relayed,
+    offered_tools,
+    only_tool,
+    output_limit,
+    own_variables,
+    present,
+    sampling_fields,
+    schema_of,
+    structured_outputs,
+)
+
+
+def write(conversation: Conversation, dialogue: Dialogue, target: Target) -> Json:
+    if conversation.n > 1 or conversation.delivery.stop:
+        raise not_relayed("n" if conversation.n > 1 else "stop")
+    if dialogue.ending != "new_turn":
+        raise not_relayed("continue_final_message" if dialogue.ending == "continue" else "add_generation_prompt")
+    thinking, constraint = Thinking.of(dialogue), conversation.constraint
+    schema = json_schema_of(constraint)
+    format = {"type": "json_schema", "name": "response", "schema": schema, "strict": conversation.is_strict}
+    body = {
+        "model": target.model,
+        "input": [item for place, message in enumerate(dialogue.messages) for item in _items(message, place)],
+        "stream": conversation.delivery.stream,
+        "store": False,
+        "max_output_tokens": output_limit(conversation, target),
+        "reasoning": present({"effort": thinking.as_effort, "summary": "auto" if thinking.is_on else None}),
+        "include": ["reasoning.encrypted_content"] if thinking.is_on else None,
+        "text": None if schema is None else {"format": {"type": "json_object"} if constraint == ANY_OBJECT else format},
+        "structured_outputs": structured_outputs(constraint),
+        "chat_template_kwargs": own_variables(dialogue),
+        "cache_salt": conversation.cache_salt,
+    }
+    return present(body | sampling_fields(conversation.sampling) | _tools(dialogue))
+
+
+def _part(piece: Piece) -> Json:
+    if isinstance(piece, str):
+        return {"type": "input_text", "text": piece}
+    return {"type": "input_image", "image_url": url_of(piece), "detail": piece.detail or "auto"}
+
+
+def _items(message: Message, place: int) -> list[Json]:
+    said = [_part(piece) for piece in message.mixed] or message.text
+    if message.role == "tool":
+        return [{"type": "function_call_output", "call_id": message.tool_call_id or "", "output": said}]
+    items = unpack_signature("responses", message.signatures)
+    if message.reasoning and not message.signatures:
+        content = [{"type": "reasoning_text", "text": message.reasoning}]
+        items.append({"type": "reasoning", "id": f"rs_{place}", "summary": [], "content": content})
+    if message.text or message.role != "assistant":
+        items.append({"role": message.role, "content": said})
+    for call in message.tool_calls:
+        arguments = call.valid_arguments
+        items.append({"type": "function_call", "call_id": call.id, "name": call.name, "arguments": arguments})
+    return items
+
+
+def _tools(dialogue: Dialogue) -> Json:
+    if not dialogue.tools:
+        return {}
+    tools = [
+        {"name": tool.full_name, "description": tool.description, "parameters": schema_of(tool), "strict": tool.strict}
+        for tool in offered_tools(dialogue)
+    ]
+    choice, name = dialogue.tool_choice, only_tool(dialogue)
+    return {
+        "tools": [{"type": "function"} | present(tool) for tool in tools],
+        "tool_choice": {"type": "function", "name": name} if name else choice.mode,
+        "parallel_tool_calls": None if choice.parallel else False,
+    }

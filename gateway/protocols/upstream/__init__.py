@@ -1,0 +1,1 @@
+"""What all protocols use to call an upstream and read its reply."""

@@ -1,0 +1,159 @@
+"""What an upstream says, as neutral events in a legal order: nothing comes between the pieces of a call."""
+
+import codecs
+from collections import deque
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from gateway.conversation import FREE_TEXT_KEY, Tool, arguments_object
+from gateway.events import Arguments, CallStart, End, Event, Finish, FinishReason, Reasoning, Start, Text, Usage
+from gateway.protocols.upstream.errors import cut_off
+from gateway.protocols.upstream.plan import RelayPlan
+from gateway.sse.payloads import is_whole_object, malformed
+
+
+class _Characters:
+    """Joins a surrogate pair that an upstream cut in two."""
+
+    def __init__(self) -> None:
+        self._decode = codecs.getincrementaldecoder("utf-16-le")("replace").decode
+
+    def of(self, text: str) -> str:
+        return self._decode(text.encode("utf-16-le", "surrogatepass"))
+
+
+@dataclass(slots=True, eq=False)
+class _Call:
+    id: str = ""
+    name: str = ""
+    pieces: list[str] = field(default_factory=list)
+    characters: _Characters = field(default_factory=_Characters)
+    start: CallStart | None = None
+    sent: int = 0
+    is_ended: bool = False
+
+
+class OrderedChoice:
+    def __init__(self, index: int, plan: RelayPlan, used_ids: set[str], events: list[Event]) -> None:
+        self._index = index
+        self._plan = plan
+        self._used_ids = used_ids
+        self._events = events
+        self._waiting: deque[Text | Reasoning | _Call] = deque()
+        self._calls: dict[Hashable, _Call] = {}
+        self._started_calls = 0
+        self._characters = _Characters()
+        self._is_started = False
+        self.reason: FinishReason | None = None
+        self.stop_string: str | None = None
+
+    def text(self, text: str) -> None:
+        if text := self._characters.of(text):
+            self._add(Text(self._index, text))
+
+    def reasoning(self, text: str, signature: str | None = None) -> None:
+        if (text := self._characters.of(text)) or signature:
+            self._add(Reasoning(self._index, text, signature))
+
+    def call(self, key: Hashable, id: str = "", name: str = "", arguments: str = "") -> None:
+        """Any piece of the call that `key` stands for."""
+        if (call := self._calls.get(key)) is None:
+            self._waiting.append(call := self._calls.setdefault(key, _Call()))
+        if call.is_ended and arguments.strip():
+            raise malformed("a call's arguments went on after their end")
+        call.id, call.name = call.id or id, call.name or call.characters.of(name)
+        if arguments := call.characters.of(arguments):
+            call.pieces.append(arguments)
+        self._release()
+
+    def end_call(self, key: Hashable) -> None:
+        if call := self._calls.get(key):
+            call.is_ended = True
+            self._release()
+
+    def close(self) -> None:
+        if self.reason is None:
+            raise cut_off()
+        for call in self._calls.values():
+            call.is_ended = True
+        self._release()
+        reason = "tool_calls" if self._calls and self.reason == "stop" else self.reason
+        self._emit(
+            Finish(self._index, "stop" if reason == "tool_calls" and not self._calls else reason, self.stop_string)
+        )
+
+    def _add(self, event: Text | Reasoning) -> None:
+        self._waiting.append(event)
+        self._release()
+
+    def _release(self) -> None:
+        while self._waiting:
+            first = self._waiting[0]
+            if not isinstance(first, _Call):
+                self._emit(first)
+            elif not self._send(first):
+                return
+            self._waiting.popleft()
+
+    def _send(self, call: _Call) -> bool:
+        """Returns whether the call is over."""
+        if not call.name:
+            if call.is_ended:
+                raise malformed("a call has no name")
+            return False
+        start = call.start = call.start or self._start(call)
+        call.is_ended |= len(self._waiting) > 1 and is_whole_object(call.pieces)
+        if start.kind != "free_text":
+            text = "".join(call.pieces[call.sent :])
+            if call.is_ended and not any(map(str.strip, call.pieces)) and self.reason != "length":
+                text = "{}"
+        elif call.is_ended:
+            whole = "".join(call.pieces)
+            text = str((arguments_object(whole) or {}).get(FREE_TEXT_KEY, whole))
+        else:
+            text = ""
+        call.sent = len(call.pieces)
+        if text:
+            self._emit(Arguments(self._index, start.index, text))
+        return call.is_ended
+
+    def _start(self, call: _Call) -> CallStart:
+        tool = next((tool for tool in self._plan.tools if tool.full_name == call.name), Tool(call.name))
+        id, index = call.id, self._started_calls
+        # Claude Code loses a call whose id the conversation already has.
+        if not id or not id.isascii() or id in self._used_ids:
+            id = f"call_{self._plan.reply.id[:16]}{self._index:02x}{index:02x}"
+        self._used_ids.add(id)
+        self._started_calls += 1
+        start = CallStart(self._index, index, id, tool.name, tool.kind, tool.namespace)
+        self._emit(start)
+        return start
+
+    def _emit(self, event: Event) -> None:
+        if not self._is_started:
+            self._is_started = True
+            self._events.append(Start(self._index))
+        self._events.append(event)
+
+
+class OrderedReply:
+    def __init__(self, plan: RelayPlan) -> None:
+        self._events: list[Event] = []
+        used_ids = set(plan.used_call_ids)
+        self._choices = [OrderedChoice(index, plan, used_ids, self._events) for index in range(plan.reply.choices)]
+        self.usage = Usage(0, 0, 0)
+
+    def choice(self, index: int | None = None) -> OrderedChoice:
+        if (index or 0) >= len(self._choices):
+            raise malformed("it has more choices than were asked for")
+        return self._choices[index or 0]
+
+    def drain(self) -> list[Event]:
+        events = self._events.copy()
+        self._events.clear()
+        return events
+
+    def close(self) -> list[Event]:
+        for choice in self._choices:
+            choice.close()
+        return [*self.drain(), End(self.usage)]

@@ -1,0 +1,29 @@
+"""All that the relay must know of a request."""
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from gateway.conversation import ReplyPlan, Tool
+from gateway.protocols.upstream.redaction import Redactor
+from gateway.sse.payloads import dump
+
+DEFAULT_MAX_BYTES = 64 << 20
+
+
+class RelayPlan(Struct, frozen=True):
+    reply: ReplyPlan  # the client's side
+    dialect: str  # what the upstream sends
+    redactor: Redactor
+    translates: bool = False
+    max_bytes: int = DEFAULT_MAX_BYTES  # of an event or a body
+    tools: list[Tool] = []  # without their schemas
+    used_call_ids: list[str] = []
+    encoding_format: str = "float"
+    previous_response_id: str | None = None  # if the gateway's store has stood in for the upstream's
+
+    def following(self, previous_response_id: str | None) -> "RelayPlan":
+        if self.translates:  # the reader has noted it
+            return self
+        # For a stream that is folded into a body.
+        delivery = replace(self.reply.delivery, repeated_fields=dump({"previous_response_id": previous_response_id}))
+        return replace(self, reply=replace(self.reply, delivery=delivery), previous_response_id=previous_response_id)

@@ -1,0 +1,68 @@
+"""Keeps an upstream's key and its name for the model from the client."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from msgspec import Struct
+
+from gateway.errors import GatewayError
+
+_HIDDEN = "[hidden]"
+# A shorter key is a placeholder such as "EMPTY", and may be a word of an ordinary reply.
+_REAL_KEY_LENGTH = 16
+_MAX_MESSAGE = 4000
+_PASSED_HEADERS = re.compile(r"x-|openai-|anthropic-|ratelimit|request-id|retry-after")
+# The operator's account, and orders to the proxies on the way.
+_KEPT_HEADERS = re.compile(r"organization|project|workspace|key|auth|cookie|x-(accel|sendfile|serve|envoy|forwarded)")
+
+
+class Redactor(Struct, frozen=True):
+    alias: str
+    model: str = ""
+    secrets: list[str] = []
+
+    def __repr__(self) -> str:
+        return f"Disguise({self.alias!r})"
+
+    def text(self, text: str) -> str:
+        for secret in self.secrets:
+            text = re.sub(_as_word(secret, len(secret) < _REAL_KEY_LENGTH), _HIDDEN, text)
+        if self.model:
+            # With any date that the upstream adds to it.
+            name = rf"(?<![\w-]){re.escape(self.model)}(-[\d-]{{4,10}})?(?![\w-]|\.\d)"
+            text = re.sub(name, lambda _: self.alias, text)
+        return text
+
+    def output(self, data: bytes) -> bytes:
+        for secret in self.secrets:
+            if len(secret) >= _REAL_KEY_LENGTH:
+                data = data.replace(secret.encode(), _HIDDEN.encode())
+        return data
+
+    def error(self, error: GatewayError) -> GatewayError:
+        code, param = (each and self.text(each)[:256] for each in (error.code, error.param))
+        return GatewayError(self.text(error.message)[:_MAX_MESSAGE], error.status, code, param, error.retry_after_s)
+
+    def error_value(self, value: Any, is_error: bool = False) -> Any:
+        """A failure event, with the texts of its error disguised."""
+        if not isinstance(value, dict):
+            return self.text(value) if is_error and isinstance(value, str) else value
+        return {
+            name: self.error_value(each, name != "type" and (is_error or name in ("error", "message")))
+            for name, each in value.items()
+        }
+
+    def headers(self, given: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
+        headers = []
+        for name, value in ((name.lower(), value) for name, value in given):
+            if _PASSED_HEADERS.match(name) and not _KEPT_HEADERS.search(name):
+                value = self.alias if name.endswith(("model", "model-id", "model-name")) else self.text(value)
+                if value.isascii() and value.isprintable():
+                    # Serve sets an x-request-id of its own.
+                    headers.append(("x-upstream-request-id" if name == "x-request-id" else name, value.strip()))
+        return headers
+
+
+def _as_word(text: str, is_bounded: bool) -> str:
+    return rf"(?<!\w){re.escape(text)}(?!\w)" if is_bounded else re.escape(text)

@@ -1,0 +1,55 @@
+"""What every protocol's repair does."""
+
+from typing import Any
+
+from gateway.errors import GatewayError
+from gateway.protocols import PROTOCOLS
+from gateway.protocols.upstream.errors import ReportedFailure, cut_off, error_in, is_error
+from gateway.protocols.upstream.plan import RelayPlan
+from gateway.sse.payloads import Payload, object_at, text_at
+
+
+class Repair:
+    """As it stands, for a route that has no stream."""
+
+    def __init__(self, plan: RelayPlan) -> None:
+        self._plan = plan
+        self.has_output = False  # anything but opening events and heartbeats
+        self.is_over = False  # the terminal event has come
+
+    def take(self, payload: Payload) -> list[Payload]:
+        if is_error(payload.value) or (payload.frame and payload.frame.name == b"error"):
+            error = error_in(payload.value)
+            raise ReportedFailure(error, [payload] if error.status != 401 and self._is_own_error(payload) else [])
+        return self._mend(payload)
+
+    def close(self, said_done: bool) -> list[Payload]:
+        """What must go out ahead of `[DONE]` or the end. Raises if the reply is not whole."""
+        if not self.is_over:
+            raise cut_off()
+        return []
+
+    def may_repeat(self, taken: Payload) -> bool:
+        """Whether the same event again, with any other text, would pass as this one did and change no state."""
+        return False
+
+    def mend_body(self, body: Payload) -> None:
+        """For an unstreamed reply that stays one."""
+
+    def as_stream(self, body: Any) -> list[Any]:
+        """The events that an unstreamed reply stands for."""
+        raise cut_off()
+
+    def heartbeat(self) -> list[Payload] | bytes:
+        return PROTOCOLS[self._plan.reply.protocol].stream_writer(self._plan.reply).heartbeat()
+
+    def failure(self, error: GatewayError) -> list[Payload] | None:
+        """None if the protocol's failure event does not depend on what was sent."""
+        return None
+
+    def _mend(self, payload: Payload) -> list[Payload]:
+        raise cut_off()
+
+    def _is_own_error(self, payload: Payload) -> bool:
+        """Whether the protocol's clients would raise it."""
+        return payload.frame is not None and bool(text_at(object_at(payload.value, "error"), "message"))

@@ -1,0 +1,65 @@
+"""Writes repaired events for a client of the upstream's own protocol."""
+
+from gateway.errors import GatewayError
+from gateway.protocols import PROTOCOLS
+from gateway.protocols.common.wire import DONE
+from gateway.protocols.upstream.plan import RelayPlan
+from gateway.protocols.upstream.repair import Repair
+from gateway.relay.dialects import DIALECTS
+from gateway.relay.renaming import Renamer
+from gateway.sse.framing import Frame
+from gateway.sse.payloads import Payload, dump, text_at
+
+
+class PassthroughWriter:
+    def __init__(self, plan: RelayPlan, repair: Repair) -> None:
+        self._plan = plan
+        self._repair = repair
+        self._dialect = DIALECTS[plan.dialect]
+        self._renamer = Renamer(self._dialect.model_paths, plan.reply.model)
+        self._array_lead = b"[" if plan.reply.delivery.as_json_array else b""
+
+    @property
+    def has_output(self) -> bool:
+        return self._repair.has_output
+
+    def json(self, payload: Payload, data: bytes | None) -> bytes:
+        """`data` is the text that the value was read from."""
+        if payload.is_changed or data is None:
+            return dump(self._renamer.in_value(payload.value))
+        return self._renamer.in_text(data, payload.value)
+
+    def write(self, payloads: list[Payload]) -> bytes:
+        return b"".join(map(self._event, payloads))
+
+    def other(self, frame: Frame) -> bytes:
+        """A comment, or `[DONE]`."""
+        return frame.raw if self._dialect.takes_comments else b""
+
+    def end(self, was_body: bool) -> bytes:
+        return b"]" if self._array_lead else DONE * (was_body and self._dialect.ends_with_done)
+
+    def heartbeat(self) -> bytes:
+        beat = self._repair.heartbeat()
+        return beat if isinstance(beat, bytes) else self.write(beat)
+
+    def fail(self, error: GatewayError, reported: list[Payload]) -> bytes:
+        for payload in reported:
+            redacted = self._plan.redactor.error_value(payload.value)
+            payload.is_changed |= redacted != payload.value
+            payload.value = redacted
+        if payloads := reported or self._repair.failure(error):
+            return self.write(payloads) + DONE * self._dialect.ends_with_done
+        last_output = b"," if self._array_lead == b"," else b""
+        return PROTOCOLS[self._plan.reply.protocol].failure_event(error, self._plan.reply, last_output)
+
+    def _event(self, payload: Payload) -> bytes:
+        frame = payload.frame
+        data = self.json(payload, frame.data if frame else None)
+        if self._array_lead:
+            lead, self._array_lead = self._array_lead, b","
+            return b"%b%b\n" % (lead, data)
+        if frame:
+            return frame.raw if data is frame.data else frame.with_data(data)
+        name = text_at(payload.value, "type") if self._dialect.names_events else ""
+        return b"event: %b\ndata: %b\n\n" % (name.encode(), data) if name else b"data: %b\n\n" % data

@@ -1,1 +1,0 @@
-"""For each protocol, a repaired stream as neutral events."""

@@ -1,1 +1,0 @@
-"""For each protocol, what makes an upstream's reply well-formed."""

@@ -1,1 +1,0 @@
-"""For each protocol, a conversation as an upstream's request."""

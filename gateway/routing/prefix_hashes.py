@@ -1,0 +1,45 @@
+"""Marks by which a conversation's next turn is known for what it is."""
+
+from array import array
+from hashlib import blake2b
+from typing import NamedTuple
+
+import msgspec
+
+from gateway.conversation import INSTRUCTING_ROLES, Conversation, Dialogue
+
+_RAW_BLOCK_TOKENS = 64
+_WORTHY_PREAMBLE_BYTES = 1000
+_MAX_TURNS = 256
+
+
+class PrefixHashes(NamedTuple):
+    """Each mark is a hash of all that comes before its place."""
+
+    preamble: bytes | None  # the LoRA adapter, tools and system prompt, which other conversations may share
+    turns: list[bytes]  # where each earlier request of the conversation ended, and last this one
+
+
+NO_PREFIX = PrefixHashes(None, [])  # of work that no cache helps
+
+
+def prefix_hashes_of(conversation: Conversation, prompt: list[int], lora: str | None = None) -> PrefixHashes:
+    so_far = blake2b(msgspec.json.encode([lora, conversation.cache_salt]), digest_size=8)
+    preamble, turns = so_far.digest() if lora else None, []
+    if isinstance(dialogue := conversation.input, Dialogue):
+        messages = dialogue.messages
+        start = next((i for i, each in enumerate(messages) if each.role not in INSTRUCTING_ROLES), len(messages))
+        so_far.update(shared := msgspec.json.encode([dialogue.tools, messages[:start]]))
+        preamble = so_far.digest() if len(shared) >= _WORTHY_PREAMBLE_BYTES else preamble
+        for place, message in enumerate(messages[start:]):
+            if message.role == "assistant" and place:
+                turns.append(so_far.digest())
+            so_far.update(message.text.encode())  # not its reasoning, which clients drop
+            for image in message.images:
+                so_far.update(image.data or image.url.encode())
+        turns.append(so_far.digest())
+    else:
+        for end in range(_RAW_BLOCK_TOKENS, max(len(prompt), _RAW_BLOCK_TOKENS) + 1, _RAW_BLOCK_TOKENS):
+            so_far.update(array("q", prompt[end - _RAW_BLOCK_TOKENS : end]))
+            turns.append(so_far.digest())
+    return PrefixHashes(preamble, turns[:1] + turns[1:][-_MAX_TURNS:])
