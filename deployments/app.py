@@ -28,7 +28,7 @@ def _assemble(models: list[ModelSpec], replica_class: Callable[[ModelSpec], type
     plans = place(models, [read_chat_template(model) for model in models], nodes)
     for plan in plans:
         if shortfall := nodes.shortfall(plan):
-            logger.warning("Model '%s' waits for nodes: %s.", plan.model.name, shortfall)
+            logger.warning("Model '%s' is waiting for more nodes: %s.", plan.model.name, shortfall)
     ingress = serve.deployment(
         serve.ingress()(Ingress),
         name=INGRESS,

@@ -22,29 +22,28 @@ class ChatModel:
         template: ChatTemplate | None,
         format: ModelFormat,
         compile_problem: CompileProblem | None = None,
-        wraps_constraints: bool = True,
+        is_bare: bool = False,
     ) -> None:
-        """The last two arguments are those of `OutputPlanner`."""
+        """`is_bare` is for a library user who chose the parsers: tools need no parser, and constraints stay plain."""
         self.tokenizer = tokenizer
         self.format = format
+        self._needs_parser = format.has_parser or not is_bare
         self.prompts = PromptBuilder(tokenizer, template)
         self.parsers = format.load_parsers(tokenizer)
-        self.output = OutputPlanner(
-            self.prompts, self.parsers, compile_problem, wraps_constraints and format.takes_tags
-        )
+        self.output = OutputPlanner(self.prompts, self.parsers, compile_problem, format.takes_tags and not is_bare)
         self.warnings: list[str] = []  # about its format, for whoever starts it
         self.chat_refusal: str | None = None
         added = tokenizer.get_added_vocab()
         calls = self.parsers.calls if self.parsers else None
         self._end_ids = [added[token] for token in (calls.end_tokens if calls else ()) if token in added]
 
-    def accept(self, conversation: Conversation, needs_parser: bool = True) -> Conversation:
+    def accept(self, conversation: Conversation) -> Conversation:
         """The request with the end tokens of its format. Raises GatewayError for what the model cannot do."""
         source, sampling = conversation.input, conversation.sampling
         if isinstance(source, Dialogue) and self.chat_refusal:
             message = f"The model '{conversation.model}' cannot chat. {self.chat_refusal}"
             raise GatewayError(message, 400, "unknown_model_format", "model")
-        self.output.check_tools(conversation, needs_parser)
+        self.output.check_tools(conversation, self._needs_parser)
         end_ids = self._end_ids if isinstance(source, Dialogue) else []
         if isinstance(source, Infill) and self.prompts.infill:
             end_ids = self.prompts.infill.end_ids

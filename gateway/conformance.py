@@ -13,14 +13,16 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from gateway.chat_model import ChatModel
-from gateway.conversation import Conversation, Json, arguments_object, plan_reply
+from gateway.conversation import Conversation, Json, arguments_object
 from gateway.errors import GatewayError
 from gateway.events import Arguments, CallStart, EngineChunk, Reasoning, Text
 from gateway.formats.reasoning import Markers
 from gateway.postprocess.reply import choice_decoder
 from gateway.postprocess.vocabulary import vocabulary_of
 from gateway.preprocess.effort import THINKING_OFF, THINKING_ON
-from gateway.protocols import PROTOCOLS
+from gateway.preprocess.prepare import EngineRequest
+from gateway.protocols.openai import chat
+from gateway.protocols.openai.protocol import CHAT
 
 QUESTION, RESULT = "What is the weather in Oslo?", "It is 4 degrees."
 THOUGHT, ANSWER, REMARK = "They want the forecast.", "Cold, 한 4 °C.", "Let me look."
@@ -116,7 +118,7 @@ def reply_to(model: ChatModel, case: Case) -> Turn:
     conversation = _read(case.request)
     prompts = model.prompts.build(conversation.input)
     parsing = model.output.plan(conversation, prompts[0].token_ids).parsing
-    plan = plan_reply("chat", conversation, prompts, parsing, "", 0)
+    plan = EngineRequest(CHAT, conversation, prompts, None, parsing).reply_plan("", 0)
     choice = choice_decoder(0, plan, vocabulary_of(model.tokenizer), model.parsers)
     chunks = [EngineChunk([each]) for each in model.tokenizer.encode(case.written, add_special_tokens=False)]
     events = [event for chunk in [*chunks, EngineChunk([0], finish_reason="stop")] for event in choice.push(chunk)]
@@ -156,7 +158,7 @@ def messages_of(turn: Turn, result: str = "Done.") -> list[Json]:
 
 
 def _read(request: Json) -> Conversation:
-    return PROTOCOLS["chat"].read(request)
+    return chat.read(request)
 
 
 def _render(model: ChatModel, request: Json, sequel: list[Json] | None = None) -> str:
@@ -199,7 +201,7 @@ def _end_tokens(model: ChatModel) -> list[str]:
     markers = [
         token for token in model.tokenizer.get_added_vocab() if token.strip() and token in after.partition(ANSWER)[2]
     ]
-    first = sorted(markers, key=after.partition(ANSWER)[2].index)[: not model.format.is_harmony]
+    first = [] if model.format.is_harmony else sorted(markers, key=after.partition(ANSWER)[2].index)[:1]
     calls = model.parsers.calls if model.parsers else None
     return [*first, *filter(None, [model.tokenizer.eos_token]), *(calls.end_tokens if calls else ())]
 

@@ -14,6 +14,7 @@ Role = Literal["system", "developer", "user", "assistant", "tool"]
 INSTRUCTING_ROLES = ("system", "developer")
 # What follows the last message: the start of an assistant turn, more of that message, or nothing.
 Ending = Literal["new_turn", "continue", "none"]
+Task = Literal["generate", "embed", "rerank"]
 ToolMode = Literal["none", "auto", "required"]
 # A model sees every tool as a function. The kind says how a call goes back to the client.
 ToolKind = Literal["function", "free_text", "tool_search"]
@@ -245,7 +246,7 @@ class Opened(Struct, frozen=True):
 class ReplyPlan(Struct, frozen=True):
     """All that postprocessing must know of a request. Choice `i` answers prompt `i // n`."""
 
-    protocol: str
+    operation: str  # that the client asked for
     id: str
     created: int
     model: str  # the name that the client asked for, whichever model answers
@@ -263,22 +264,3 @@ class ReplyPlan(Struct, frozen=True):
     @property
     def choices(self) -> int:
         return len(self.prompt_lengths) * self.n
-
-
-def plan_reply(
-    protocol: str, conversation: Conversation, prompts: list[Prompt], parsing: Parsing | None, id: str, now: float
-) -> ReplyPlan:
-    return ReplyPlan(
-        protocol=protocol,
-        id=id,
-        created=int(now),
-        model=conversation.model,
-        prompt_lengths=[len(prompt.token_ids) for prompt in prompts],
-        n=conversation.n,
-        delivery=conversation.delivery,
-        min_tokens=conversation.sampling.min_tokens,
-        echo_only=conversation.sampling.max_tokens == 0,
-        echoes=prompts if conversation.delivery.echo else [],
-        parsing=parsing,
-        is_cut=prompts[0].is_cut,
-    )

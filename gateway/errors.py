@@ -1,10 +1,32 @@
 """The errors that a client or an operator may be shown."""
 
+from enum import StrEnum, auto
+from functools import partial
 from typing import Any
+
+REPLICA_LOST = "replica_lost"
+
+
+class Blame(StrEnum):
+    """Whose fault a failure is. It decides whether a fallback is tried."""
+
+    CALLER = auto()  # the request is wrong, so the caller is told
+    MODEL = auto()  # the model or its upstream is down or refuses us, so another model may answer
+    OUTPUT = auto()  # like MODEL, but only this one reply went wrong, so the upstream stays in use
+    GATEWAY = auto()  # another model would fail in the same way
+
+
+class Retry(StrEnum):
+    """Whether the gateway's same call to the same model could succeed."""
+
+    NO = auto()
+    LATER = auto()
+    WHEN_FREE = auto()  # as soon as its queue has room
+    ON_ANOTHER_REPLICA = auto()
 
 
 class GatewayError(Exception):
-    """A request's failure. A 4xx `status` blames the caller, a 5xx the gateway.
+    """A request's failure, with the HTTP `status`, `code` and `param` that its client gets.
 
     The message may be logged, so it never quotes a prompt.
     """
@@ -16,6 +38,9 @@ class GatewayError(Exception):
         code: str | None = None,
         param: str | None = None,
         retry_after_s: int | None = None,
+        *,
+        blame: Blame | None = None,
+        retry: Retry = Retry.NO,
     ) -> None:
         super().__init__(message)
         self.message = message
@@ -23,9 +48,12 @@ class GatewayError(Exception):
         self.code = code
         self.param = param
         self.retry_after_s = retry_after_s
+        self.blame = blame or (Blame.MODEL if status >= 500 else Blame.CALLER)
+        self.retry = retry
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return GatewayError, (self.message, self.status, self.code, self.param, self.retry_after_s)
+        make = partial(GatewayError, blame=self.blame, retry=self.retry)
+        return make, (self.message, self.status, self.code, self.param, self.retry_after_s)
 
 
 class ConfigError(ValueError):
@@ -41,9 +69,22 @@ def unsupported(param: str, detail: str = "") -> GatewayError:
     return GatewayError(message, code="unsupported_parameter", param=param)
 
 
-def unavailable(message: str, code: str) -> GatewayError:
-    """A failure that another try may not meet."""
-    return GatewayError(message, 503, code, retry_after_s=1)
+def unavailable(message: str, code: str, blame: Blame = Blame.MODEL, retry: Retry = Retry.LATER) -> GatewayError:
+    """A failure that may pass, so the client is told to try again."""
+    return GatewayError(message, 503, code, retry_after_s=1, blame=blame, retry=retry)
+
+
+def overloaded(message: str = "The model is overloaded: its queue is full.") -> GatewayError:
+    return unavailable(message, "overloaded", retry=Retry.WHEN_FREE)
+
+
+def replica_lost() -> GatewayError:
+    return unavailable("The model's replica was lost.", REPLICA_LOST, retry=Retry.ON_ANOTHER_REPLICA)
+
+
+def link_failed(message: str) -> GatewayError:
+    """The tokens of a replica do not reach the stream adapter."""
+    return unavailable(message, "link_failed", retry=Retry.ON_ANOTHER_REPLICA)
 
 
 def internal() -> GatewayError:

@@ -41,7 +41,7 @@ def load_model(spec: ModelSpec, chat_template: str | None, compile_problem: Comp
     elif misread and reasoning_parser != OFF:
         case, _ = misread[0]
         model.warnings.append(
-            f"With {model.format}, raygate misreads {case.name} as its chat template writes it: {case.written!r}"
+            f"With {model.format}, raygate misreads {case.name}, which its chat template writes as: {case.written!r}"
         )
     return model
 

@@ -5,44 +5,12 @@ from collections.abc import Iterable
 from importlib.metadata import version
 from typing import Any
 
-from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
 from gateway.conversation import Json
-from gateway.protocols import PROTOCOLS
-from gateway.protocols.anthropic.request import MessagesRequest
-from gateway.protocols.cohere.rerank import RerankRequest
-from gateway.protocols.gemini.embeddings import BatchRequest, EmbedRequest
-from gateway.protocols.gemini.request import GenerateRequest
-from gateway.protocols.llama_cpp.infill import InfillRequest
-from gateway.protocols.openai.chat import ChatRequest
-from gateway.protocols.openai.completions import CompletionRequest
-from gateway.protocols.openai.embeddings import EmbeddingsRequest
-from gateway.protocols.responses.request import ResponsesRequest
-from gateway.routes import MODEL_ROUTES
+from gateway.protocols import PROTOCOLS, operations
+from gateway.protocols.common.protocol import Operation
 
-_REQUESTS: dict[str, type[BaseModel]] = {
-    "chat": ChatRequest,
-    "completions": CompletionRequest,
-    "responses": ResponsesRequest,
-    "anthropic": MessagesRequest,
-    "gemini": GenerateRequest,
-    "infill": InfillRequest,
-    "embeddings": EmbeddingsRequest,
-    "embed_content": EmbedRequest,
-    "batch_embed_contents": BatchRequest,
-    "rerank": RerankRequest,
-}
-_MODEL_OUTSIDE_BODY = (GenerateRequest, InfillRequest, RerankRequest)
-_KINDS = {path: kind for path, (kind, _) in MODEL_ROUTES.items()} | {
-    path: kind for kind, protocol in PROTOCOLS.items() for path in protocol.count_paths
-}
-_SCHEMES = {
-    "bearer": {"type": "http", "scheme": "bearer"},
-    "x-api-key": {"type": "apiKey", "in": "header", "name": "x-api-key"},
-    "x-goog-api-key": {"type": "apiKey", "in": "header", "name": "x-goog-api-key"},
-    "key": {"type": "apiKey", "in": "query", "name": "key"},
-}
 _OBJECT = {"schema": {"type": "object"}}
 
 
@@ -61,29 +29,48 @@ class _Lenient(GenerateJsonSchema):
 
 def openapi(routes: Iterable[tuple[str, str]]) -> Json:
     """`routes` has each method and path."""
+    requests = {each.request_model: each for each in operations() if each.request_model}
     references, schemas = models_json_schema(
-        [(model, "validation") for model in _REQUESTS.values()],
+        [(model, "validation") for model in requests],
         ref_template="#/components/schemas/{model}",
         schema_generator=_Lenient,
     )
-    for model in _MODEL_OUTSIDE_BODY:
-        schemas["$defs"][model.__name__]["required"].remove("model")
+    bodies = {}
+    for model, operation in requests.items():
+        required = schemas["$defs"][model.__name__].get("required", [])
+        if "model" in required and _may_omit_model(operation):
+            required.remove("model")
+        for path in [*operation.routes, *(operation.counting.paths if operation.counting else ())]:
+            bodies[path] = {"schema": references[model, "validation"]}
+    streamed = {path for each in operations() if each.task == "generate" for path in each.routes}
     paths: dict[str, Json] = {}
     for method, path in routes:
-        request = _REQUESTS.get(_KINDS.get(path, ""))
-        body = {"schema": references[request, "validation"]} if request else _OBJECT
-        paths.setdefault(path.replace(":path}", "}"), {})[method.lower()] = _operation(method, path, body)
+        described = _operation(method, path, bodies.get(path, _OBJECT), path in streamed)
+        paths.setdefault(path.replace(":path}", "}"), {})[method.lower()] = described
+    schemes = _security_schemes()
     return {
         "openapi": "3.1.0",
         "info": {"title": "raygate", "version": version("raygate")},
         "paths": paths,
-        "components": {"schemas": schemas["$defs"], "securitySchemes": _SCHEMES},
-        "security": [{name: []} for name in _SCHEMES],
+        "components": {"schemas": schemas["$defs"], "securitySchemes": schemes},
+        "security": [{name: []} for name in schemes],
     }
 
 
-def _operation(method: str, path: str, body: Json) -> Json:
-    streams = path in MODEL_ROUTES and _KINDS[path] in PROTOCOLS
+def _may_omit_model(operation: Operation) -> bool:
+    return operation.has_default_model or all("{model" in path for path in operation.routes)
+
+
+def _security_schemes() -> Json:
+    schemes = {"bearer": {"type": "http", "scheme": "bearer"}}
+    for protocol in PROTOCOLS:
+        for place, name in [("header", protocol.key_header), ("query", protocol.key_parameter)]:
+            if name:
+                schemes[name] = {"type": "apiKey", "in": place, "name": name}
+    return schemes
+
+
+def _operation(method: str, path: str, body: Json, streams: bool) -> Json:
     reply: Json = {"application/json": _OBJECT} | ({"text/event-stream": {}} if streams else {})
     operation: Json = {
         "parameters": [

@@ -31,7 +31,7 @@ _PLAIN = {
 }
 
 # For a setting that may also be given as its only item, or left bare.
-ONE_OR_MANY = BeforeValidator(lambda value: value if isinstance(value, list) else [value] * bool(value))
+ONE_OR_MANY = BeforeValidator(lambda value: value if isinstance(value, list) else [value] if value else [])
 
 
 class Section(BaseModel):
@@ -58,7 +58,7 @@ class Section(BaseModel):
 
 def first_problem(error: ValidationError) -> tuple[Path, str]:
     if error.error_count() > _MAX_PROBLEMS:  # listing them would hold up every other request
-        return (), f"it has more than {_MAX_PROBLEMS} faults"
+        return (), f"it has more than {_MAX_PROBLEMS} errors"
     problems = error.errors(include_url=False, include_input=False)
     # A misspelt key is also a missing one, and the misspelling is the better clue.
     problem = next((each for each in problems if each["type"] == "extra_forbidden"), problems[0])

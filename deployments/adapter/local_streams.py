@@ -13,12 +13,11 @@ from deployments.link.channel import Channel
 from deployments.link.messages import Abort, CallEnded, Entry, Open, Resume, Stop, StreamStats
 from deployments.util.log import logger
 from gateway.conversation import ReplyPlan
-from gateway.errors import GatewayError, internal, unavailable
+from gateway.errors import GatewayError, Retry, internal, link_failed, replica_lost
 from gateway.events import EngineChunk
 from gateway.postprocess.reply import Reply
 
 DRAIN_S = 5.0
-_RESUMABLE = ("replica_lost", "link_failed")
 
 
 @dataclass(slots=True)
@@ -34,6 +33,10 @@ class _Stream:
     drain: asyncio.TimerHandle | None = None
     started_at: float | None = None
     first_token_at: float | None = None
+
+    @property
+    def may_resume(self) -> bool:
+        return self.progress.error.retry is Retry.ON_ANOTHER_REPLICA and self.attempt < self.failovers
 
 
 class LocalStreams:
@@ -79,18 +82,18 @@ class LocalStreams:
             except GatewayError as error:
                 self._signal(stream, Signal.BROKEN, error)
             except Exception:
-                logger.exception("A stream failed in the adapter.")
+                logger.exception("A stream failed in the stream adapter.")
                 self._signal(stream, Signal.BROKEN, internal())
 
     def link_lost(self, link: Channel) -> None:
         for stream in [each for each in self._open.values() if each.link is link]:
-            self._signal(stream, Signal.BROKEN, unavailable("The model's replica was lost.", "replica_lost"))
+            self._signal(stream, Signal.BROKEN, replica_lost())
 
     def _start(self, order: Open) -> None:
         try:
             reply = self._replies[order.model](order.plan)
         except Exception:
-            logger.exception("A stream did not start in the adapter.")
+            logger.exception("A stream did not start in the stream adapter.")
             self._outbox.ended(order.stream, b"", internal())
             self._outbox.stats(StreamStats(order.stream))
             return
@@ -107,7 +110,7 @@ class LocalStreams:
                 stream.reply.expand_prompt(entry.prompt_length)
             return
         if entry.offset != len(made := stream.made[chunk.choice]):
-            raise unavailable("Tokens were lost or repeated on the way from the replica.", "link_failed")
+            raise link_failed("Some tokens were lost or repeated between the model's replica and the gateway.")
         if stream.first_token_at is None:
             stream.first_token_at = time.monotonic()
             stream.started_at = (stream.started_at or stream.first_token_at) + chunk.queued_s
@@ -135,7 +138,7 @@ class LocalStreams:
             case State.SUCCEEDED:
                 stream.output.end(last_data, None)
                 self._forget(stream)
-            case State.FAILED if stream.progress.error.code in _RESUMABLE and stream.attempt < stream.failovers:
+            case State.FAILED if stream.may_resume:
                 self._resume(stream)
             case State.FAILED:
                 error = stream.progress.error

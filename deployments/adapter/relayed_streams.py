@@ -66,7 +66,7 @@ class RelayedStreams:
         try:
             data = step(given)
         except Exception:
-            logger.exception("A relayed stream failed in the adapter.")
+            logger.exception("A relayed stream failed in the stream adapter.")
             self._outbox.ended(relay.id, relay.reply.last_resort(internal()), internal())
             self._forget(relay)
             return

@@ -6,7 +6,7 @@ from typing import Protocol
 from deployments.adapter.outbox import Outbox
 from deployments.link.messages import Open
 from gateway.errors import GatewayError
-from gateway.protocols import PROTOCOLS
+from gateway.protocols import operation_named
 
 HEADER_WAIT_S = 10.0
 
@@ -25,7 +25,7 @@ class StreamOutput:
         self._outbox = outbox
         self._streams = order.plan.delivery.stream
         self._heartbeat_s = order.heartbeat_s
-        self._beats_after_opening = PROTOCOLS[order.plan.protocol].opened_by is not None
+        self._beats_after_opening = operation_named(order.plan.operation).reply.opened_by is not None
         self._held = bytearray() if order.holds_opening else None
         self._loop = asyncio.get_running_loop()
         self._last_output_at = 0.0

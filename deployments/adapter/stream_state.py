@@ -6,7 +6,7 @@ that text which was made reaches the client ahead of any failure.
 
 from enum import Enum, auto
 
-from gateway.errors import GatewayError, unavailable
+from gateway.errors import GatewayError, link_failed
 
 
 class State(Enum):
@@ -55,4 +55,4 @@ class StreamProgress:
     @property
     def error(self) -> GatewayError:
         """Why it failed: the first cause that it was told of."""
-        return self._cause or unavailable("The reply's last tokens never arrived.", "link_failed")
+        return self._cause or link_failed("The reply's last tokens never arrived.")

@@ -4,11 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from ray._private.resource_and_label_spec import ResourceAndLabelSpec
-from ray.serve._private.utils import get_capacity_adjusted_num_replicas
-
 from deployments.cli.check import ServeFile
 from deployments.cluster.placement import Nodes, place, resource_options
+from deployments.cluster.ray_internals import replicas_at_capacity, resources_of_this_machine
 from deployments.engine.settings import EnginePlan
 
 _CARD = 10_000  # Ray counts in these parts of a GPU
@@ -51,7 +49,7 @@ class Demand:
 
 def this_machine() -> Nodes:
     """As Ray will see it once started, so `CUDA_VISIBLE_DEVICES` counts."""
-    return Nodes([ResourceAndLabelSpec().resolve(is_head=True, node_ip_address="127.0.0.1").to_resource_dict()])
+    return Nodes([resources_of_this_machine()])
 
 
 def demands_of(file: ServeFile, nodes: Nodes) -> list[Demand]:
@@ -63,7 +61,7 @@ def demands_of(file: ServeFile, nodes: Nodes) -> list[Demand]:
 def demand_of(plan: EnginePlan, given: dict[str, Any], target_capacity: float | None = None) -> Demand:
     """Each of the deployment's `given` options replaces the built one whole, as in Serve."""
     options = resource_options(plan) | given
-    replicas = get_capacity_adjusted_num_replicas(_first_replicas(options), target_capacity)
+    replicas = replicas_at_capacity(_first_replicas(options), target_capacity)
     return Demand(plan, replicas, _pieces(options), options.get("max_replicas_per_node"))
 
 
@@ -139,7 +137,7 @@ def _summary(demands: list[Demand], nodes: Nodes) -> list[str]:
         return [totals, "`raygate doctor` says why a card is not seen. To use the CPU, remove `device: gpu`."]
     is_enough = needed <= sum(each.get("GPU", 0) for each in nodes.resources)
     has_shares = any(each.gpus % 1 for each in demands)
-    return [totals + " A share must fit on one card." * (is_enough and has_shares), _ADVICE]
+    return [f"{totals} A share must fit on one card." if is_enough and has_shares else totals, _ADVICE]
 
 
 def _kind_of(resources: dict[str, float]) -> str:

@@ -78,7 +78,7 @@ def read_file(path: Path) -> ServeFile:
     if len(apps) != 1:
         raise ConfigError(f"applications: exactly one must have `import_path: {_IMPORT_PATHS[0]}`")
     if not _is_importable(apps[0].import_path):
-        raise ConfigError(f"import_path: '{apps[0].import_path}' cannot be imported. Ours is {_IMPORT_PATHS[0]}")
+        raise ConfigError(f"import_path: '{apps[0].import_path}' cannot be imported. raygate's is {_IMPORT_PATHS[0]}")
     file = ServeFile(path, schema, apps[0], read_models(apps[0].args))
     _check_deployments(file)
     return file
@@ -96,11 +96,11 @@ def check_models(file: ServeFile) -> None:
                 check_template_syntax(template)
         except ConfigError as error:
             raise ConfigError(f"model '{model.name}': {error}") from None
-    for name, adapter in file.live.adapters.items():
+    for name, lora in file.live.adapters.items():
         try:
-            if "://" in adapter.source:
-                raise ConfigError("source: an adapter cannot be loaded from object storage")
-            _check_source(adapter.source, "adapter_config.json")
+            if "://" in lora.source:
+                raise ConfigError("source: a LoRA cannot be loaded from object storage")
+            _check_source(lora.source, "adapter_config.json")
         except ConfigError as error:
             raise ConfigError(f"user_config.adapters.{name}.{error}") from None
 
@@ -160,9 +160,11 @@ def _check_deployments(file: ServeFile) -> None:
         elif deployment.name not in models:
             raise ConfigError(f"{where}: name: it should be one of {', '.join([INGRESS, *models])}")
         elif given.get("user_config") is not None:
-            raise ConfigError(f"{where}: user_config: only the deployment '{INGRESS}' has one")
+            raise ConfigError(f"{where}: user_config: only the deployment '{INGRESS}' takes this setting")
         elif _drops_gpus(models[deployment.name], given.get("ray_actor_options")):
-            raise ConfigError(f"{where}: ray_actor_options: it replaces the built ones whole, so it needs num_gpus")
+            raise ConfigError(
+                f"{where}: ray_actor_options: it replaces all the options that raygate sets, so it needs num_gpus"
+            )
 
 
 def _drops_gpus(model: ModelSpec, actor_options: dict[str, Any] | None) -> bool:
@@ -174,7 +176,7 @@ def _drops_gpus(model: ModelSpec, actor_options: dict[str, Any] | None) -> bool:
 def _check_source(source: str, *configs: str) -> None:
     # On a cluster, a folder need only exist on the nodes.
     is_path = source.startswith(("/", ".")) or Path(source).exists()
-    is_path |= source.count("/") > 1 and "://" not in source  # no hub id has two
+    is_path = is_path or (source.count("/") > 1 and "://" not in source)  # no hub id has two
     if is_path and "RAY_ADDRESS" not in os.environ and not any(Path(source, name).is_file() for name in configs):
         raise ConfigError(f"source: there is no {configs[0]} in {source}")
 
@@ -185,7 +187,9 @@ def _check_tokenizer(model: ModelSpec) -> None:
     except ValueError as error:
         raise ConfigError(f"engine.tokenizer: {error}") from None
     if "://" in source:
-        raise ConfigError("engine.tokenizer: object storage gives only weights, so set this to a hub id or a folder")
+        raise ConfigError(
+            "engine.tokenizer: only weights can be loaded from object storage, so set this to a hub id or a folder"
+        )
 
 
 def _check_engine(model: ModelSpec) -> None:

@@ -10,9 +10,9 @@ from typing import Any
 import psutil
 import ray
 from ray import serve
-from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
 
 from deployments.cli.environment import avoid_busy_ports, private_home
+from deployments.cluster.ray_internals import ensure_auth_token
 from gateway.errors import ConfigError
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -36,7 +36,7 @@ def _on_stop_signals(handler: Any) -> None:
 def own_cluster() -> Iterator[Any]:
     # Engines and HAProxy can outlive the actors that started them. As orphans they then come to this process.
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    ensure_token_if_auth_enabled()  # in the real home, where `make apply` and Python callers look for it
+    ensure_auth_token()  # in the real home, where `make apply` and Python callers look for it
     avoid_busy_ports()
     with private_home():
         try:

@@ -4,12 +4,10 @@ import re
 import time
 
 from ray import serve
-from ray.serve._private.api import serve_start
-from ray.serve.config import gRPCOptions
-from ray.serve.context import _get_global_client
 from ray.serve.schema import ApplicationStatusOverview, ServeDeploySchema
 
 from deployments.cli.check import ServeFile
+from deployments.cluster.ray_internals import serve_details, submit_config
 from deployments.masked import Masked
 from gateway.config.models import INGRESS
 from gateway.errors import ConfigError
@@ -22,26 +20,27 @@ _RAISED = re.compile(r"^(?:\w+\.)*(\w*(?:Error|Exception)): ", re.MULTILINE)
 
 def check_same_address(file: ServeFile) -> None:
     """A running Serve ignores a change of address."""
-    if (client := _get_global_client(raise_if_no_controller_running=False)) is None:
+    if (details := serve_details()) is None:
         return
-    running, wanted = client.get_serve_details()["http_options"], file.schema.http_options
+    running, wanted = details["http_options"], file.schema.http_options
     for setting in {"host", "port"} & wanted.model_fields_set:
         if (now := running.get(setting, getattr(wanted, setting))) != getattr(wanted, setting):
             raise ConfigError(
-                f"http_options.{setting}: Serve is running with {now}, and a change takes a new `make serve`"
+                f"http_options.{setting}: Serve is running with {now}. "
+                "To change it, stop the gateway and run `make serve` again"
             )
 
 
 def warn_of_losses(file: ServeFile) -> None:
     """A file replaces all that runs, and `make apply` with no CONFIG sends serve.yaml."""
-    if (client := _get_global_client(raise_if_no_controller_running=False)) is None:
+    if (details := serve_details()) is None:
         return
-    running = client.get_serve_details()["applications"].get(file.app.name, {}).get("deployments", {})
+    running = details["applications"].get(file.app.name, {}).get("deployments", {})
     for name in sorted(running.keys() - {INGRESS, *(model.name for model in file.models)}):
         print(f"Warning: model '{name}' is not in {file.path}, and is being removed.")
     live = running.get(INGRESS, {}).get("deployment_config", {}).get("user_config") or {}
     if live.get("keys") is not None and file.live.keys is None:
-        print(f"Warning: {file.path} has no `keys`, so the gateway is being opened to all.")
+        print(f"Warning: {file.path} has no `keys`, so anyone will be able to use the gateway.")
 
 
 def _with_tokens_masked(file: ServeFile) -> ServeDeploySchema:
@@ -54,20 +53,8 @@ def _with_tokens_masked(file: ServeFile) -> ServeDeploySchema:
     return schema
 
 
-def _submit(schema: ServeDeploySchema) -> None:
-    """What `serve run` does with a file."""
-    client = serve_start(
-        http_options=schema.http_options.model_dump(),
-        proxy_location=schema.proxy_location,
-        grpc_options=gRPCOptions(**schema.grpc_options.model_dump()),
-        global_tracing_config=schema.tracing_config,
-        controller_options=schema.controller_options,
-    )
-    client.deploy_apps(schema, _blocking=False)
-
-
 def deploy(file: ServeFile) -> None:
-    _submit(_with_tokens_masked(file))
+    submit_config(_with_tokens_masked(file))
     started = reminded = time.monotonic()
     waiting_for: set[str] = set()
     while True:

@@ -31,7 +31,7 @@ def _lora_may_fail(repo: Repo) -> Iterator[None]:
     except ConfigError as error:
         if repo.kind != "lora":
             raise
-        print(f"Warning: {error} Requests for this adapter will fail.")
+        print(f"Warning: {error} Requests for this LoRA will fail.")
 
 
 def _download(listing: Listing) -> None:
@@ -41,7 +41,7 @@ def _download(listing: Listing) -> None:
         os.environ["HF_HUB_OFFLINE"] = "1"
         print(f"The hub is out of reach: using the cached {repo.source}")
     elif listing.origin == "refused":
-        print(f"The hub does not give {repo.source}, so the cached one is used. Check the token.")
+        print(f"The hub refused {repo.source}, so the cached copy is used. Check the token.")
     elif listing.origin == "hub":
         print(f"Fetching {repo.source}")
         try:

@@ -56,7 +56,7 @@ def _check(spec: ModelSpec) -> None:
     if model.prompts.template is None:
         print(f"Model '{spec.name}' has no chat template, so it serves only completions.")
         return
-    result = f"{len(right)} of {len(cases)} turns that its template writes are read back right"
+    result = f"{len(right)} of {len(cases)} sample replies from its chat template are parsed correctly"
     print(f"Model '{spec.name}' has {model.format}. {result}.")
     for warning in [*model.warnings, *filter(None, [_forcing_problem(model, right)])]:
         print(f"Warning: model '{spec.name}': {warning}")
@@ -67,4 +67,6 @@ def _forcing_problem(model: ChatModel, cases: list[Case]) -> str | None:
         unfit = next((case for case in cases if not fits_forced_grammar(model, case)), None)
     except GatewayError as error:
         return error.message
-    return f"A forced call cannot be written as its chat template writes it: {unfit.written!r}" if unfit else None
+    return (
+        f"The grammar for a forced call rejects this call from its chat template: {unfit.written!r}" if unfit else None
+    )

@@ -52,8 +52,8 @@ def look_up(repo: Repo) -> Listing:
         if is_refusal:
             raise explained(repo, error) from None
         raise ConfigError(
-            f"{repo.setting}: '{repo.source}' is no folder, the cache lacks some or all of it, and the hub is out of "
-            f"reach ({_reason(repo, error)}). {NETWORK_ADVICE}"
+            f"{repo.setting}: '{repo.source}' is not a folder, the cache lacks some or all of it, and the hub is "
+            f"out of reach ({_reason(repo, error)}). {NETWORK_ADVICE}"
         ) from None
     if repo.weight_patterns and not repo.weights(sizes):
         has_gguf = any(name.lower().endswith(".gguf") for name in sizes)
@@ -72,7 +72,7 @@ def explained(repo: Repo, error: Exception) -> ConfigError:
     match error:
         case LocalTokenNotFoundError():
             return ConfigError(
-                f"model '{repo.model.name}': engine.hf_token: it is true, and there is no token. {_HOW_TO_LOG_IN}"
+                f"model '{repo.model.name}': engine.hf_token: it is true, but no token was found. {_HOW_TO_LOG_IN}"
             )
         case GatedRepoError():
             problem = "is gated. Accept its terms on its hub page, with the account that the token belongs to."
@@ -80,11 +80,13 @@ def explained(repo: Repo, error: Exception) -> ConfigError:
         case RevisionNotFoundError():
             problem = f"has no revision '{repo.revision}'."
         case RepositoryNotFoundError() if token:
-            problem = "is no folder, and the hub does not show it to this token. Check the id and the token."
+            problem = "is not a folder, and the hub does not show it to this token. Check the id and the token."
         case RepositoryNotFoundError():
-            problem = f"is no folder, and no public model on the hub. A private one needs a token. {_HOW_TO_LOG_IN}"
+            problem = (
+                f"is not a folder, and not a public model on the hub. A private one needs a token. {_HOW_TO_LOG_IN}"
+            )
         case HFValidationError() | HfHubHTTPError():
-            problem = f"is no folder, and the hub says: {_reason(repo, error)}"
+            problem = f"is not a folder, and the hub says: {_reason(repo, error)}"
         case _:
             problem = f"could not be fetched: {_reason(repo, error)}"
     return ConfigError(f"{repo.setting}: '{repo.source}' {problem}")

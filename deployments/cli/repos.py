@@ -91,8 +91,8 @@ def repos_of(file: ServeFile) -> Iterator[Repo]:
         if draft := _draft_of(model):
             yield Repo(*draft, "draft", where + "engine.speculative_config", model)
     models = {model.name: model for model in file.models}
-    for name, adapter in file.live.adapters.items():
-        yield Repo(adapter.source, None, "lora", f"user_config.adapters.{name}.source", models[adapter.model])
+    for name, lora in file.live.adapters.items():
+        yield Repo(lora.source, None, "lora", f"user_config.adapters.{name}.source", models[lora.model])
 
 
 def _text(value: Any) -> str | None:

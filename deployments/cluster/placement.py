@@ -82,5 +82,5 @@ def _device_for(model: ModelSpec, nodes: Nodes) -> Literal["cpu", "gpu"]:
     if not nodes.resources:
         raise ConfigError(f"model '{model.name}': device: `auto` looks at the cluster, so call ray.init() first")
     has_gpu = any(each.get("GPU") for each in nodes.resources)
-    logger.info("Model '%s' has `device: auto`, and goes on a %s.", model.name, "GPU" if has_gpu else "CPU")
+    logger.info("Model '%s' has `device: auto`, and will run on a %s.", model.name, "GPU" if has_gpu else "CPU")
     return "gpu" if has_gpu else "cpu"

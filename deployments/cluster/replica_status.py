@@ -6,9 +6,8 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from ray.serve.context import _get_global_client
-
 from deployments.cluster.placement import Nodes
+from deployments.cluster.ray_internals import serve_details
 from gateway.errors import unavailable
 
 _FRESH_S, _RECENT_S = 0.5, 30
@@ -60,7 +59,8 @@ class ReplicaStatus:
     def _ask_controller(self) -> dict[str, Replicas]:
         # While Serve builds a changed application it lists no deployments, though their replicas run on.
         counts = defaultdict(_unknown, self.last)
-        details = _get_global_client().get_serve_details()  # type: ignore[union-attr]
+        details = serve_details()
+        assert details, "this runs inside Serve"
         for name, deployment in details["applications"][self._app_name]["deployments"].items():
             replicas = [replica for replica in deployment["replicas"] if replica["state"] != "STOPPING"]
             ready = sum(replica["state"] in ("RUNNING", "UPDATING", "PENDING_MIGRATION") for replica in replicas)

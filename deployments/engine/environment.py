@@ -19,7 +19,8 @@ def own_cards() -> list[str]:
 def prepare_process(plan: EnginePlan) -> None:
     if plan.gpus and not plan.spans_nodes and not own_cards():
         raise ConfigError(
-            f"its replica has no GPU. `ray_actor_options` replaces the built options whole: add `num_gpus: {plan.gpus}`"
+            "its replica has no GPU. `ray_actor_options` replaces all the options that raygate sets, "
+            f"so add `num_gpus: {plan.gpus}`"
         )
     if plan.gpus and (message := old_driver_message()):
         raise ConfigError(message)

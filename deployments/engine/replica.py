@@ -23,7 +23,12 @@ from deployments.util.log import logger
 from deployments.util.tasks import spawn
 from gateway.config.models import ModelSpec
 from gateway.conversation import Image, Prompt
-from gateway.errors import ConfigError, GatewayError, internal, unavailable
+from gateway.errors import (
+    ConfigError,
+    GatewayError,
+    internal,
+    link_failed,
+)
 from gateway.events import EngineChunk
 from gateway.formats.families import format_of
 from gateway.pooling.inputs import PoolingInput
@@ -139,7 +144,7 @@ class EngineReplica:
             link.send(Entry(job.stream, job.attempt, 0, None, Fault.of(error)))
             raise error from None
         if not link.is_open:
-            raise unavailable("The link to the stream adapter was lost.", "link_failed")
+            raise link_failed("The link to the stream adapter was lost.")
 
     @serve.multiplexed(max_num_models_per_replica=LOADED_LORAS)  # type: ignore[untyped-decorator]
     async def _lora(self, source: str) -> Any:
@@ -150,8 +155,8 @@ class EngineReplica:
             folder = source if is_folder else await asyncio.to_thread(download)
             return await self._engine.load_lora(source, folder)
         except Exception:
-            logger.exception("The LoRA adapter at %s did not load.", source)
-            raise GatewayError("The LoRA adapter did not load. The log has the cause.", 500, "lora_failed") from None
+            logger.exception("The LoRA at %s did not load.", source)
+            raise GatewayError("The LoRA did not load. The gateway's log has the cause.", 500, "lora_failed") from None
 
     async def _run_choices(self, job: Job, link: Uplink, generate: Callable[..., Any]) -> None:
         # Each choice is an engine request of its own, so that a stop string can end it alone.

@@ -36,7 +36,7 @@ def _cuda_homes() -> list[Path]:
     if named := os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH"):
         return [Path(named)]
     on_path = [Path(nvcc).resolve().parent.parent] if (nvcc := shutil.which("nvcc")) else []
-    return on_path + [USUAL_HOME] * USUAL_HOME.is_dir()
+    return [*on_path, USUAL_HOME] if USUAL_HOME.is_dir() else on_path
 
 
 def _cuda_problem(home: Path) -> str | None:

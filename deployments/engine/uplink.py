@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from deployments.link.channel import GREETING_TIMEOUT_S, MAX_GREETING_BYTES, Channel, Flusher, FrameTooLarge
 from deployments.link.messages import FRAME_VERSION, AdapterAddress, Entry, Fault, Hello, Stop, Welcome
 from deployments.util.tasks import spawn
-from gateway.errors import GatewayError, unavailable
+from gateway.errors import GatewayError, link_failed
 
-_TOO_LARGE = GatewayError("The logprobs asked for are too many to send.", 400, "invalid_value", "logprobs")
+_TOO_LARGE = GatewayError(
+    "The reply's logprobs are too large to send. Ask for fewer.", 400, "invalid_value", "logprobs"
+)
 
 
 class Uplink:
@@ -75,7 +77,7 @@ class Uplinks:
             refusal = str(error) or type(error).__name__
         if refusal:
             del self._links[address]
-            raise unavailable(f"The model's replica cannot reach the stream adapter: {refusal}.", "link_failed")
+            raise link_failed(f"The model's replica cannot reach the stream adapter: {refusal}.")
         link = Uplink(channel)
         spawn(self._keep(address, link))
         return link

@@ -30,7 +30,7 @@ from deployments.engine.vllm_metrics import EngineMetrics
 from deployments.engine.vllm_scheduler import MADE_TOKENS, SCHEDULER
 from deployments.link.messages import Job
 from gateway.conversation import Constraint, Image
-from gateway.errors import ConfigError, GatewayError, invalid, unavailable
+from gateway.errors import ConfigError, GatewayError, invalid, overloaded, unavailable
 from gateway.events import EngineChunk, TokenScore
 from gateway.formats.vllm_grammars import structured_outputs
 from gateway.pooling.inputs import PoolingInput
@@ -93,7 +93,7 @@ class Engine:
         supported = await self._llm.get_supported_tasks()
         if _VLLM_TASKS[self._task] not in supported:
             others = " or ".join(f"`{task}`" for task, name in _VLLM_TASKS.items() if name in supported)
-            raise ConfigError(f"task: this model cannot `{self._task}`" + f". It can {others}" * bool(others))
+            raise ConfigError(f"task: this model cannot `{self._task}`" + (f". It can {others}" if others else ""))
 
     @property
     def is_dead(self) -> bool:
@@ -103,7 +103,7 @@ class Engine:
         self._llm.shutdown()
 
     async def load_lora(self, source: str, folder: str) -> Any:
-        """Ahead of any request for it, since an adapter that fails to load inside a step kills the engine."""
+        """Ahead of any request for it, since a LoRA that fails to load inside a step kills the engine."""
         lora = LoRARequest(source, next(self._lora_ids), folder)
         await self._llm.add_lora(lora)
         return lora
@@ -124,10 +124,10 @@ class Engine:
                 raise self._pooling_refusal(error, given) from None
             return await self.pool(PoolingInput(given.token_ids), priority)  # its only size
         except GracefulHTTPError as error:
-            raise unavailable(error.message, "overloaded") from None
+            raise overloaded(error.message) from None
         values = output.outputs.data.float()
         if not values.isfinite().all():
-            raise GatewayError("The model's output is not finite. Its `dtype` may be too narrow.", 500, "engine_error")
+            raise GatewayError("The model's output has NaN or infinity. Try a wider `dtype`.", 500, "engine_error")
         return bytes(values.numpy().astype("<f4").tobytes())
 
     def _pooling_refusal(self, error: Any, given: PoolingInput) -> GatewayError:
@@ -202,7 +202,7 @@ class Engine:
         except VLLMClientError as error:
             raise _refusal(error, constraint) from None
         except GracefulHTTPError as error:
-            raise unavailable(error.message, "overloaded") from None
+            raise overloaded(error.message) from None
         finally:
             self._fast_path.receivers.pop(id, None)
 
@@ -225,7 +225,7 @@ def _refusal(error: Any, constraint: Constraint | None) -> GatewayError:
 def _chunk(output: Any, choice: int, prompt: list[int], params: Any) -> EngineChunk:
     delta = output.outputs[0]
     if delta.finish_reason not in (None, "stop", "length"):
-        raise GatewayError(f"The engine gave up on this request ({delta.finish_reason}).", 500, "engine_error")
+        raise GatewayError(f"The engine aborted this request ({delta.finish_reason}).", 500, "engine_error")
     chunk = EngineChunk(delta.token_ids, choice, delta.finish_reason, output.num_cached_tokens or 0)
     if delta.logprobs:
         chunk.logprobs = [_score(*pair, params.logprobs) for pair in zip(delta.token_ids, delta.logprobs, strict=True)]

@@ -74,6 +74,6 @@ class GrammarChecker:
             with self._lock:
                 self._verdicts[key] = verdict
         if verdict == _TOO_COSTLY:
-            message = f"The schema or grammar does not compile in {self.limit_s:g} s and {MEMORY_BYTES >> 30} GiB."
+            message = f"The schema or grammar does not compile within {self.limit_s:g} s and {MEMORY_BYTES >> 30} GiB."
             raise GatewayError(message, 400, "request_too_complex")
         return verdict

@@ -42,7 +42,7 @@ class Sandbox:
                     self._start()
                 socket.send_fds(self._control, [_BEGUN], [theirs.fileno()])
             if reader.read(1) != _BEGUN:
-                raise RuntimeError("the sandbox's helper has died")
+                raise RuntimeError("the process that checks grammars has died")
             with suppress(ConnectionError):
                 ours.sendall(msgpack.encode([cpu_s, arguments]))
                 ours.shutdown(socket.SHUT_WR)

@@ -1,16 +1,17 @@
-"""Where each request is taken in and accounted for."""
+"""Keys, limits, metrics, traces and the log of requests."""
 
 import asyncio
 import time
 from collections import Counter
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from deployments.cluster.replica_status import ReplicaStatus
 from deployments.ingress.request import RequestState
+from deployments.ingress.runtime import Runtime
 from deployments.limits.client import LimitsClient
 from deployments.telemetry.metrics import Metrics
-from deployments.telemetry.request_log import log_request
+from deployments.telemetry.request_log import RequestLog
 from deployments.util.log import logger
 from deployments.util.tasks import spawn
 from gateway.access.exposure import exposure
@@ -23,10 +24,11 @@ if TYPE_CHECKING:
 
 
 class Accounting:
-    def __init__(self, app_name: str, replicas: ReplicaStatus) -> None:
-        self._replicas = replicas
+    def __init__(self, runtime: Runtime) -> None:
+        self._replicas = runtime.replicas
         self.keyring = Keyring([])
-        self.limits = LimitsClient(app_name)
+        self.limits = LimitsClient(runtime.app_name, runtime.actors)
+        self._log = RequestLog(runtime.request_log)
         self._metrics = Metrics()
         self._tracing: Tracing | None = None
         self.open_requests = 0
@@ -43,17 +45,19 @@ class Accounting:
         self.limits.stop()
         await self._trace_to(None)
 
-    def visit(self, id: str, key: Key, traceparent: dict[str, str] | None = None) -> RequestState:
+    def begin(self, id: str, key: Key, config: LiveConfig, traceparent: Mapping[str, str]) -> RequestState:
         self.open_requests += 1
-        return RequestState(id, key, traceparent or {}, self._account)
+        return RequestState(id, key, config, traceparent, self._account)
 
-    def _account(self, visit: RequestState) -> None:
+    def _account(self, request: RequestState) -> None:
         now = time.monotonic()
         self.open_requests -= 1
-        self.limits.settle(visit)
-        self._metrics.record(visit, now)
-        trace_id = self._tracing.record(visit, visit.kind, now) if self._tracing and visit.kind else None
-        log_request(visit, now, trace_id)
+        self.limits.settle(request)
+        self._metrics.record(request, now)
+        trace_id = (
+            self._tracing.record(request, request.operation, now) if self._tracing and request.operation else None
+        )
+        self._log.record(request, now, trace_id)
 
     async def _trace_to(self, config: TracingConfig | None) -> None:
         def start(config: TracingConfig) -> "Tracing":

@@ -1,35 +1,50 @@
-"""One request, from its arrival until all that it used is known."""
+"""One request, from its arrival until it is accounted for."""
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from types import TracebackType
 from typing import Self
 
 from deployments.link.messages import StreamStats
 from gateway.access.keys import Key
+from gateway.config.live import LiveConfig
 from gateway.errors import GatewayError, internal
 from gateway.events import Usage
+from gateway.protocols.common.protocol import Operation
+from gateway.relay.endpoint import Incoming
 
 CLIENT_LEFT = 499
+_OUTCOMES = {200: "ok", 401: "unauthorized", 429: "rate_limited", CLIENT_LEFT: "cancelled"}
 
 
 @dataclass(slots=True, eq=False)
 class RequestState:
-    """It ends when its `with` block has, and the adapter has tallied its streams."""
+    """It ends when its `with` block has ended and the stream adapter has reported on all its streams."""
 
+    # Known on arrival
     id: str
     key: Key
-    traceparent: dict[str, str]
-    on_end: Callable[["Visit"], None]
+    config: LiveConfig  # a later change does not reach a request that has begun
+    traceparent: Mapping[str, str]
+    on_end: Callable[["RequestState"], None]
     route: str = ""  # a pattern, never the client's own path
-    kind: str | None = None  # if it runs a model
-    asked: str | None = None
+    operation: Operation | None = None  # if it runs a model
+    began_at: float = field(default_factory=time.monotonic)
+
+    # Set when its body is read
+    incoming: Incoming = field(init=False, repr=False)
+    is_small: bool = False  # so small that handing work on it to a thread costs more than the work
+    asked: str | None = None  # the model's name, as the client wrote it
+
+    # Set when its models are known
+    has_fallbacks: bool = False
     model: str | None = None  # the last that was tried
+
+    # Its outcome
     status: int = 200
     code: str | None = None
-    began_at: float = field(default_factory=time.monotonic)
     started_at: float | None = None
     first_token_at: float | None = None
     usage: Usage = field(default_factory=lambda: Usage(0, 0, 0))
@@ -48,12 +63,15 @@ class RequestState:
             self.fail(error if isinstance(error, GatewayError) else internal())
         elif error and self.status == 200:
             self.status = CLIENT_LEFT
+        # Serve keeps both this object and a cancellation for a while, and either would hold on to the prompt.
         if isinstance(error, asyncio.CancelledError):
-            error.__traceback__ = None  # Serve keeps it in a cycle, and its frames hold the prompt
+            error.__traceback__ = None
+        if hasattr(self, "incoming"):
+            del self.incoming
         self.release()
 
     def fail(self, error: GatewayError) -> None:
-        """Also after the headers, whose status then was 200."""
+        """Also after the headers have gone out with status 200."""
         self.status, self.code = error.status, error.code
 
     def hold(self) -> None:
@@ -64,7 +82,7 @@ class RequestState:
         if not self._holds:
             self.on_end(self)
 
-    def use(self, more: Usage) -> None:
+    def add_usage(self, more: Usage) -> None:
         so_far = self.usage
         self.usage = Usage(
             so_far.prompt_tokens + more.prompt_tokens,
@@ -72,19 +90,18 @@ class RequestState:
             so_far.output_tokens + more.output_tokens,
         )
 
-    def add(self, stats: StreamStats) -> None:
+    def add_stats(self, stats: StreamStats) -> None:
         if stats.usage:
-            self.use(stats.usage)
+            self.add_usage(stats.usage)
         self.started_at, self.first_token_at = stats.started_at, stats.first_token_at
         self.failovers += stats.failovers
         self.repairs += stats.repairs
 
     @property
     def outcome(self) -> str:
-        named = {200: "ok", 401: "unauthorized", 429: "rate_limited", CLIENT_LEFT: "cancelled"}
         if self.code in ("overloaded", "timeout"):
             return "overloaded"
-        return named.get(self.status) or ("error" if self.status >= 500 else "refused")
+        return _OUTCOMES.get(self.status) or ("error" if self.status >= 500 else "refused")
 
     def since_arrival(self, moment: float | None) -> float | None:
         return None if moment is None else moment - self.began_at

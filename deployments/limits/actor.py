@@ -1,4 +1,4 @@
-"""The actor that holds the ledger. It is not async, so each ingress's calls run in the order they were made."""
+"""The actor that holds the rate limiter. It is not async, so each ingress's calls run in the order they were made."""
 
 import time
 
@@ -9,8 +9,8 @@ class RateLimiterActor:
     def __init__(self) -> None:
         self._limiter = RateLimiter()
 
-    def admit(self, ingress: str, ticket: int, allowance: Allowance, guess: int) -> Refusal | None:
-        return self._limiter.admit(ingress, ticket, allowance, guess, time.monotonic())
+    def admit(self, ingress: str, ticket: int, allowance: Allowance, estimated_tokens: int) -> Refusal | None:
+        return self._limiter.admit(ingress, ticket, allowance, estimated_tokens, time.monotonic())
 
     def settle(self, ingress: str, ticket: int, tokens: int) -> None:
         self._limiter.settle(ingress, ticket, tokens, time.monotonic())

@@ -9,7 +9,7 @@ from typing import Any
 from msgspec import Struct
 
 from gateway.conversation import Constraint, Image, ReplyPlan, Sampling
-from gateway.errors import GatewayError
+from gateway.errors import Blame, GatewayError, Retry
 from gateway.events import EngineChunk, Usage
 from gateway.protocols.upstream.plan import RelayPlan
 
@@ -32,13 +32,17 @@ class Fault(_Plain):
     code: str | None
     param: str | None
     retry_after_s: int | None
+    blame: Blame | None = None
+    retry: Retry = Retry.NO
 
     @classmethod
     def of(cls, error: GatewayError) -> "Fault":
-        return cls(error.message, error.status, error.code, error.param, error.retry_after_s)
+        return cls(error.message, error.status, error.code, error.param, error.retry_after_s, error.blame, error.retry)
 
     def error(self) -> GatewayError:
-        return GatewayError(self.message, self.status, self.code, self.param, self.retry_after_s)
+        return GatewayError(
+            self.message, self.status, self.code, self.param, self.retry_after_s, blame=self.blame, retry=self.retry
+        )
 
 
 # Ingress to replica, in the handle call

@@ -84,7 +84,9 @@ class Database:
             .group_by(_items.c.id)
             .having(sql.func.count() == 1)
         )
-        wanted = sql.or_(_responses.c.id.in_([_key(id) for id in ids]), *[_responses.c.id.in_(holders)] * bool(items))
+        wanted: sql.ColumnElement[bool] = _responses.c.id.in_([_key(id) for id in ids])
+        if items:
+            wanted = sql.or_(wanted, _responses.c.id.in_(holders))
         rows = self._run(sql.select(_responses.c.record).where(wanted & _is_alive()))
         records = (json.decode(zlib.decompress(packed), type=Record) for (packed,) in rows)
         return {record.response["id"]: record for record in records}

@@ -11,7 +11,7 @@ from sqlalchemy.exc import SQLAlchemyError
 from deployments.store.database import Database, NewerFormat
 from deployments.util.log import logger
 from gateway.config.live import StoreConfig
-from gateway.errors import unavailable
+from gateway.errors import Blame, unavailable
 from gateway.protocols.responses.stored import Record
 
 Result = TypeVar("Result")
@@ -57,7 +57,9 @@ class Store:
             if problem != self.problem:
                 logger.error("The store of responses is down: %s", problem)
             self.problem, self._failed_at = problem, time.monotonic()
-            raise unavailable("The store of responses is down. The log has the cause.", "store_unavailable") from None
+            raise unavailable(
+                "The response store is down. The gateway's log has the cause.", "store_unavailable", Blame.GATEWAY
+            ) from None
         if self.problem:
             logger.info("The store of responses is up again.")
             self.problem = None

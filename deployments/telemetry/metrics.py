@@ -12,31 +12,33 @@ _PACES_S = [0.001, 0.0025, 0.005, 0.01, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.25
 class Metrics:
     def __init__(self) -> None:
         self._requests = Counter("raygate_requests", "Requests that have ended.", (*_LABELS, "outcome"))
-        self._tokens = Counter("raygate_tokens", "Tokens. The cached are among the prompt's.", (*_LABELS, "type"))
+        self._tokens = Counter(
+            "raygate_tokens", "Tokens, by type. Cached tokens also count as prompt tokens.", (*_LABELS, "type")
+        )
         self._failovers = Counter("raygate_failovers", "Requests resumed on another replica.", _LABELS)
-        self._fallbacks = Counter("raygate_fallbacks", "Models given up for a fallback.", _LABELS)
+        self._fallbacks = Counter("raygate_fallbacks", "Times that a request went on to a fallback.", _LABELS)
         self._repairs = Counter("raygate_repairs", "Events of an upstream that were changed or supplied.", _LABELS)
         self._queue = Histogram("raygate_queue_seconds", "From arrival until the engine began.", _WAITS_S, _LABELS)
         self._first = Histogram("raygate_first_token_seconds", "From arrival to the first token.", _WAITS_S, _LABELS)
         self._pace = Histogram("raygate_between_tokens_seconds", "Each request's mean.", _PACES_S, _LABELS)
 
-    def record(self, visit: RequestState, now: float) -> None:
-        labels, usage = {"model": visit.model or "(none)", "key": visit.key.name}, visit.usage
+    def record(self, request: RequestState, now: float) -> None:
+        labels, usage = {"model": request.model or "(none)", "key": request.key.name}, request.usage
         counts = [
-            (self._requests, 1, {"outcome": visit.outcome}),
+            (self._requests, 1, {"outcome": request.outcome}),
             (self._tokens, usage.prompt_tokens, {"type": "prompt"}),
             (self._tokens, usage.cached_tokens, {"type": "cached"}),
             (self._tokens, usage.output_tokens, {"type": "output"}),
-            (self._failovers, visit.failovers, {}),
-            (self._fallbacks, visit.fallbacks, {}),
-            (self._repairs, visit.repairs, {}),
+            (self._failovers, request.failovers, {}),
+            (self._fallbacks, request.fallbacks, {}),
+            (self._repairs, request.repairs, {}),
         ]
         for counter, count, more in counts:
             if count:
                 counter.inc(count, labels | more)
-        if visit.started_at:
-            self._queue.observe(visit.started_at - visit.began_at, labels)
-        if visit.first_token_at:
-            self._first.observe(visit.first_token_at - visit.began_at, labels)
-            if (steps := usage.output_tokens / visit.choices - 1) >= 1:
-                self._pace.observe((now - visit.first_token_at) / steps, labels)
+        if request.started_at:
+            self._queue.observe(request.started_at - request.began_at, labels)
+        if request.first_token_at:
+            self._first.observe(request.first_token_at - request.began_at, labels)
+            if (steps := usage.output_tokens / request.choices - 1) >= 1:
+                self._pace.observe((now - request.first_token_at) / steps, labels)

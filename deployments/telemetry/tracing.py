@@ -12,14 +12,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from deployments.ingress.request import RequestState
 from gateway.config.live import TracingConfig
-from gateway.routes import TASKS
-
-_OPERATIONS = {
-    **dict.fromkeys(["chat", "responses", "anthropic"], "chat"),
-    **dict.fromkeys(["completions", "infill"], "text_completion"),
-    **dict.fromkeys(["gemini", "images", "image_edits"], "generate_content"),
-    **{kind: "embeddings" for kind, task in TASKS.items() if task == "embed"},
-}
+from gateway.protocols.common.protocol import Operation
 
 
 class Tracing:
@@ -31,30 +24,30 @@ class Tracing:
         self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(url), schedule_delay_millis=1000))
         self._tracer = self._provider.get_tracer("raygate")
 
-    def record(self, visit: RequestState, kind: str, now: float) -> str:
+    def record(self, request: RequestState, operation: Operation, now: float) -> str:
         """Returns the trace's id."""
-        operation, usage = _OPERATIONS.get(kind, kind), visit.usage
+        name, usage = operation.span_name, request.usage
         attributes = {
-            "gen_ai.operation.name": operation,
+            "gen_ai.operation.name": name,
             "gen_ai.provider.name": "raygate",
-            "gen_ai.request.model": visit.asked,
-            "gen_ai.response.model": visit.model,
-            "gen_ai.response.time_to_first_chunk": visit.since_arrival(visit.first_token_at),
+            "gen_ai.request.model": request.asked,
+            "gen_ai.response.model": request.model,
+            "gen_ai.response.time_to_first_chunk": request.since_arrival(request.first_token_at),
             "gen_ai.usage.input_tokens": usage.prompt_tokens,
             "gen_ai.usage.cache_read.input_tokens": usage.cached_tokens,
             "gen_ai.usage.output_tokens": usage.output_tokens,
-            "error.type": None if visit.status == 200 else visit.code or visit.outcome,
-            "raygate.key": visit.key.name,
-            "raygate.request_id": visit.id,
+            "error.type": None if request.status == 200 else request.code or request.outcome,
+            "raygate.key": request.key.name,
+            "raygate.request_id": request.id,
         }
         span = self._tracer.start_span(
-            f"{operation} {visit.model or ''}".strip(),
-            TraceContextTextMapPropagator().extract(visit.traceparent),
+            f"{name} {request.model or ''}".strip(),
+            TraceContextTextMapPropagator().extract(request.traceparent),
             SpanKind.SERVER,
-            {name: value for name, value in attributes.items() if value is not None},
-            start_time=time.time_ns() - int(1e9 * (now - visit.began_at)),
+            {key: value for key, value in attributes.items() if value is not None},
+            start_time=time.time_ns() - int(1e9 * (now - request.began_at)),
         )
-        if visit.status >= 500:
+        if request.status >= 500:
             span.set_status(StatusCode.ERROR)
         span.end()
         return f"{span.get_span_context().trace_id:032x}"

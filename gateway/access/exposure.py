@@ -10,7 +10,7 @@ def exposure(host: str, keys: list[Key] | None) -> str | None:
         return None
     return (
         f"The gateway listens on {host} with no `keys`, so anyone who can reach it can use every model and upstream. "
-        "`make key` makes one."
+        "Run `make key` to create a key."
     )
 
 

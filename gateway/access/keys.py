@@ -27,7 +27,9 @@ class Key(Section):
     def _check_digest(cls, given: str) -> str:
         digest = given.strip().lower()
         if len(digest) != 64 or digest.strip("0123456789abcdef"):
-            raise ValueError("it should be 64 hex digits, the key's hash and not the key. `make key` prints both")
+            raise ValueError(
+                "it should be 64 hex digits: the hash of the key, not the key itself. `make key` prints both"
+            )
         return digest
 
     @property

@@ -134,7 +134,7 @@ class RateLimiter:
                 ("tokens_per_minute", tokens, max(account.tokens.wait_s(room, now), account.paid_at - now - _CREDIT_S))
             )
         if concurrent:
-            waits.append(("concurrent_requests", concurrent, float(self._open[key] >= concurrent)))
+            waits.append(("concurrent_requests", concurrent, 1.0 if self._open[key] >= concurrent else 0.0))
         return [Refusal(setting, limit, math.ceil(wait_s)) for setting, limit, wait_s in waits if wait_s > 0]
 
     def _hold(self, ingress: str, ticket: int, held: _Ticket) -> None:

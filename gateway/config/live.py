@@ -43,7 +43,7 @@ class StoreConfig(Section):
         return parsed.render_as_string(hide_password=False)
 
 
-class AdapterConfig(Section):
+class LoraConfig(Section):
     model: str
     source: Source
 
@@ -62,7 +62,7 @@ class CorsConfig(Section):
     def _as_browsers_send_them(cls, origins: list[str]) -> list[str]:
         origins = [origin.strip().rstrip("/").lower() for origin in origins]
         if not all(re.fullmatch(r"\*|[a-z-]+://[^/*]+", origin) for origin in origins):
-            raise ValueError('each is "*", or a scheme and a host such as https://app.example.com')
+            raise ValueError('each should be "*", or a scheme and a host such as https://app.example.com')
         return origins
 
 
@@ -76,7 +76,7 @@ class LiveConfig(Section):
     limits: Limits = Limits()
     cors: CorsConfig = CorsConfig()
     tracing: TracingConfig | None = None
-    adapters: dict[Name, AdapterConfig] = {}
+    adapters: dict[Name, LoraConfig] = {}
     aliases: dict[str, str] = {}
     upstreams: dict[Name, UpstreamConfig] = {}
     fallbacks: dict[str, Annotated[list[str], ONE_OR_MANY]] = {}
@@ -104,10 +104,10 @@ def read_live_config(user_config: Any, models: Collection[ModelSpec]) -> LiveCon
         if taken := {*added} & {*names}:
             raise ConfigError(f"user_config.{section}: '{min(taken)}' is already the name of a model")
         names += added
-    for name, adapter in config.adapters.items():
-        if (base := local.get(adapter.model)) is None or not base.engine.get("enable_lora"):
+    for name, lora in config.adapters.items():
+        if (base := local.get(lora.model)) is None or not base.engine.get("enable_lora"):
             problem = "needs `enable_lora: true` under its `engine`" if base else "is not a local model"
-            raise ConfigError(f"user_config.adapters.{name}.model: '{adapter.model}' {problem}")
+            raise ConfigError(f"user_config.adapters.{name}.model: '{lora.model}' {problem}")
     no_model = f"which is not a model (models: {', '.join(names) or 'none'})"
     for alias, target in config.aliases.items():
         if alias in names:
@@ -118,7 +118,7 @@ def read_live_config(user_config: Any, models: Collection[ModelSpec]) -> LiveCon
         if unknown := [each for each in [name, *others] if each not in names]:
             raise ConfigError(f"user_config.fallbacks: it names '{unknown[0]}', {no_model}")
         if len({name, *others}) <= len(others):
-            raise ConfigError(f"user_config.fallbacks: '{name}' would try one model twice")
+            raise ConfigError(f"user_config.fallbacks: '{name}' lists the same model twice, or lists itself")
     _check_keys(config, names)
     return config
 
@@ -128,7 +128,7 @@ def _check_keys(config: LiveConfig, models: list[str]) -> None:
     for key in config.keys or ():
         for setting in ("name", "sha256"):
             if (value := (setting, getattr(key, setting))) in seen:
-                raise ConfigError(f"key '{key.name}': {setting}: two keys have it")
+                raise ConfigError(f"key '{key.name}': {setting}: two keys have the same value")
             seen.add(value)
         for name in set(key.models or ()).difference(models):
             hint = f"an alias: name its model, '{config.aliases[name]}'" if name in config.aliases else "not a model"

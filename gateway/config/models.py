@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from gateway.config.sources import Source, hub_options
+from gateway.conversation import Task
 from gateway.errors import ConfigError
 from gateway.validation import Section
 
@@ -25,7 +26,7 @@ _RESERVED_ENGINE_ARGS = {
     "served_model_name": "use the model's `name`, or an alias",
     "chat_template": "put it beside `source`",
     "tool_call_parser": "put `tool_parser` beside `source`",
-    "enable_auto_tool_choice": "a model with a `tool_parser` needs no switch",
+    "enable_auto_tool_choice": "tools work without it, on any model that has a `tool_parser`",
     "skip_tokenizer_init": "the engine needs its tokenizer for end tokens and grammars",
 }
 
@@ -36,7 +37,7 @@ Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.:/@+-]*$", max_len
 class ModelSpec(Section):
     name: Name
     source: Source
-    task: Literal["generate", "embed", "rerank"] = "generate"
+    task: Task = "generate"
     chat_template: str | None = None
     tool_parser: str | None = Field(None, min_length=1)
     reasoning_parser: str | None = Field(None, min_length=1)
@@ -74,16 +75,16 @@ class ModelSpec(Section):
     @model_validator(mode="after")
     def _check_placement(self) -> Self:
         if self.device == "cpu" and (self.gpus or self.accelerator_type):
-            raise ValueError("`gpus` and `accelerator_type` do not go with `device: cpu`")
+            raise ValueError("`gpus` and `accelerator_type` cannot be used with `device: cpu`")
         if self.gpus and self.workers > 1:
-            raise ValueError("`gpus` is a share of one GPU, so it does not go with a parallel size above 1")
+            raise ValueError("`gpus` is a share of one GPU, so it cannot be used with a parallel size above 1")
         return self
 
     @model_validator(mode="after")
     def _check_task(self) -> Self:
         chat_settings = [self.chat_template, self.tool_parser, self.reasoning_parser, self.engine.get("enable_lora")]
         if self.task != "generate" and any(chat_settings):
-            raise ValueError(f"a template, parsers and LoRA do not go with `task: {self.task}`")
+            raise ValueError(f"a template, parsers and LoRA cannot be used with `task: {self.task}`")
         return self
 
     @model_validator(mode="after")
@@ -132,7 +133,7 @@ def read_models(args: Any) -> list[ModelSpec]:
     names = [model.name for model in models]
     for name in names:
         if names.count(name) > 1:
-            raise ConfigError(f"model '{name}': name: two models have it")
+            raise ConfigError(f"model '{name}': name: two models have the same name")
     return models
 
 
@@ -142,7 +143,7 @@ def read_chat_template(model: ModelSpec) -> str | None:
     if model.chat_template.startswith(_SHIPPED_TEMPLATE):
         shipped = {_SHIPPED_TEMPLATE + file.stem: file for file in Path(__file__).with_name("templates").iterdir()}
         if model.chat_template not in shipped:
-            raise ConfigError(f"model '{model.name}': chat_template: the shipped ones are {', '.join(shipped)}")
+            raise ConfigError(f"model '{model.name}': chat_template: the built-in templates are {', '.join(shipped)}")
         return shipped[model.chat_template].read_text(encoding="utf-8")
     try:
         return Path(model.chat_template).expanduser().read_text(encoding="utf-8-sig")

@@ -1,20 +1,17 @@
 """An entry of `user_config.upstreams`."""
 
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, Field, field_validator, model_validator
 from yarl import URL
 
+from gateway.protocols import upstream_apis
 from gateway.protocols.upstream.plan import DEFAULT_MAX_BYTES
 from gateway.validation import Section
 
 Seconds = Annotated[float, Field(gt=0, le=86400)]
 _ROUTE = re.compile(r"/(chat/completions|completions|responses|messages|embeddings|models)$")
-
-
-def _protocol_name(given: Any) -> Any:
-    return given.strip().lower().replace("_", "-") if isinstance(given, str) else given
 
 
 class Timeouts(Section):
@@ -24,9 +21,7 @@ class Timeouts(Section):
 
 
 class UpstreamConfig(Section):
-    protocol: Annotated[
-        Literal["openai-chat", "openai-responses", "anthropic", "gemini"], BeforeValidator(_protocol_name)
-    ]
+    protocol: str
     base_url: str = Field(repr=False)
     # By default, the upstream's name.
     model: Annotated[str, AfterValidator(str.strip)] | None = Field(None, min_length=1)
@@ -36,6 +31,13 @@ class UpstreamConfig(Section):
     max_bytes: int = Field(DEFAULT_MAX_BYTES, ge=1 << 10, le=1 << 30)
     max_output_tokens: int | None = Field(None, ge=1)
     patch: dict[str, Any] = {}
+
+    @field_validator("protocol")
+    @classmethod
+    def _check_protocol(cls, given: str) -> str:
+        if (name := given.strip().lower().replace("_", "-")) not in upstream_apis():
+            raise ValueError(f"it should be {' or '.join(map(repr, upstream_apis()))}")
+        return name
 
     @field_validator("base_url")
     @classmethod
@@ -63,7 +65,7 @@ class UpstreamConfig(Section):
     @classmethod
     def _refuse_key(cls, given: Any) -> Any:
         if isinstance(given, dict) and "api_key" in given:
-            raise ValueError("a key does not go in the file: name its environment variable in `api_key_env`")
+            raise ValueError("do not put a key in the file: name its environment variable in `api_key_env`")
         return given
 
     @model_validator(mode="after")

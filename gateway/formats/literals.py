@@ -91,7 +91,9 @@ class _Builder:
             return one_of(*(self._constant(each, quotes) for each in values))
         for keyword in schema.keys() & {"anyOf", "oneOf"}:
             if schema.keys() & {"properties", "items"}:
-                raise UnusableSchema(f"`{keyword}` beside other keywords cannot be enforced in this model's format")
+                raise UnusableSchema(
+                    f"`{keyword}` together with other keywords cannot be enforced in this model's format"
+                )
             shared = {name: value for name, value in schema.items() if name != keyword}
             return one_of(*(self.value(shared | each, is_arguments, quotes) for each in schema[keyword]))
         if not (kinds := types_of(schema)):
@@ -104,7 +106,7 @@ class _Builder:
         if reference in self._open_references:
             raise UnusableSchema("a `$ref` to itself cannot be enforced in this model's format")
         if (target := referred(reference, self._root)) is None:
-            raise UnusableSchema("a `$ref` leads nowhere")
+            raise UnusableSchema("a `$ref` points to nothing in the schema")
         self._open_references.append(reference)
         value = self.value(target, is_arguments, quotes)
         self._open_references.pop()
@@ -136,7 +138,7 @@ class _Builder:
     def _string(self, schema: Json, quotes: str) -> Json:
         least, most = schema.get("minLength", 0), schema.get("maxLength")
         if "pattern" in schema and (least or most is not None):
-            raise UnusableSchema("a `pattern` beside a length cannot be enforced in this model's format")
+            raise UnusableSchema("a `pattern` together with a length limit cannot be enforced in this model's format")
         if not self._syntax.is_python:
             if "pattern" in schema:
                 return sequence(GEMMA_QUOTE, regex(schema["pattern"]), GEMMA_QUOTE)

@@ -139,5 +139,5 @@ def corrected_tool_parser(format: str) -> Any:
     """The class that replaces vLLM's for a format of calls, if any does."""
     if format not in _CORRECTED:
         return None
-    _, adapter = make_adapters(_CORRECTED[format]())
-    return adapter
+    _, parser = make_adapters(_CORRECTED[format]())
+    return parser

@@ -135,7 +135,7 @@ class Parsers:
         if choice.mode == "required":
             raise unsupported("tool_choice", "vLLM has no grammar that forces a call in this model's format.")
         if answer or choice.among or any(tool.strict for tool in tools):
-            detail = "'strict' tools, a subset of tools, or tools beside an output format"
+            detail = "'strict' tools, a subset of tools, or tools together with an output format"
             raise unsupported(
                 "tools", f"Unless a call is forced, vLLM has no grammar in this model's format for {detail}."
             )
@@ -182,7 +182,7 @@ class Parsers:
             return parser_class
         except TypeError as error:
             setting = "reasoning_parser" if reasoning_parser else "tool_parser"
-            raise ConfigError(f"{setting}: it does not fit the tokenizer: {error.__cause__ or error}") from None
+            raise ConfigError(f"{setting}: it does not work with this tokenizer: {error.__cause__ or error}") from None
 
 
 class RunningParser:

@@ -12,15 +12,16 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 from gateway.chat_model import ChatModel
 from gateway.config.models import ModelSpec
-from gateway.conversation import Constraint, Conversation, Json, Parsing, Prompt, plan_reply
+from gateway.conversation import Constraint, Json, Prompt
 from gateway.errors import GatewayError, unsupported
 from gateway.events import EngineChunk
 from gateway.formats.families import OFF, choose_format, jinja_template
 from gateway.loading import load_model
 from gateway.postprocess.reply import Reply
 from gateway.postprocess.vocabulary import vocabulary_of
+from gateway.preprocess.prepare import EngineRequest, prepare
 from gateway.preprocess.sampling import SamplingSettings, generation_config, sampling_for
-from gateway.protocols import PROTOCOLS
+from gateway.protocols import operations, read_conversation
 from gateway.protocols.common.wire import as_body
 from gateway.protocols.responses.stored import StoreFields
 from gateway.tokenizer import Tokenizer, as_tokenizer
@@ -38,9 +39,7 @@ class Prepared:
     prompts: list[Prompt]
     constraint: Constraint | None
     sampling: SamplingSettings
-    _conversation: Conversation
-    _protocol: str
-    _parsing: Parsing | None
+    _request: EngineRequest
     _parsers: "Parsers | None"
 
     @property
@@ -63,7 +62,7 @@ class Prepared:
     @property
     def reasons_first(self) -> bool:
         """Whether the constraint must wait for the end of the model's reasoning."""
-        return bool(self._parsing and self._parsing.grammar_waits)
+        return bool(self._request.parsing and self._request.parsing.grammar_waits)
 
     def _only_prompt(self) -> Prompt:
         if len(self.prompts) > 1:
@@ -89,7 +88,7 @@ class Preprocessor:
         template = jinja_template(tokenizer, chat_template)
         format = choose_format(tokenizer, template, tool_parser or OFF, reasoning_parser or OFF)
         check = _compile_problem if format.has_parser else None
-        self._adopt(ChatModel(tokenizer, template, format, check, wraps_constraints=False), {}, format.has_parser)
+        self._adopt(ChatModel(tokenizer, template, format, check, is_bare=True), {})
 
     @classmethod
     def for_model(
@@ -111,31 +110,29 @@ class Preprocessor:
         for warning in model.warnings:
             warnings.warn(f"{spec.source}: {warning}", stacklevel=2)
         preprocessor = cls.__new__(cls)
-        preprocessor._adopt(model, generation_config(spec.source), needs_parser=True)
+        preprocessor._adopt(model, generation_config(spec.source))
         return preprocessor
 
-    def _adopt(self, model: ChatModel, defaults: Json, needs_parser: bool) -> None:
+    def _adopt(self, model: ChatModel, defaults: Json) -> None:
         self._model = model
         self._defaults = defaults
-        self._needs_parser = needs_parser
         self.tokenizer = model.tokenizer
         self.tool_parser = model.format.tool_parser
         self.reasoning_parser = model.format.reasoning_parser
 
     def prepare(self, request: Mapping[str, Any], protocol: ProtocolName = "chat") -> Prepared:
         """Raises GatewayError for a request that the gateway could not read or render."""
-        if protocol not in PROTOCOLS:
-            raise ValueError(f"`protocol` should be one of {', '.join(PROTOCOLS)}.")
-        body, model = as_body(request), self._model
-        if protocol == "responses":
+        generating = {each.name: each for each in operations() if each.read}
+        if (operation := generating.get(protocol)) is None:
+            raise ValueError(f"`protocol` should be one of {', '.join(generating)}.")
+        body = as_body(request)
+        if operation.is_stored:
             if StoreFields.read(body).previous_response_id:
                 raise unsupported("previous_response_id", "The library stores no responses.")
             body["store"] = False
-        conversation = model.accept(PROTOCOLS[protocol].read(body), self._needs_parser)
-        prompts = model.prompts.build(conversation.input, salt=conversation.cache_salt)
-        parsing, constraint = model.output.plan(conversation, prompts[0].token_ids)
-        sampling = sampling_for(conversation, self._defaults, self.tokenizer.eos_token_id)
-        return Prepared(prompts, constraint, sampling, conversation, protocol, parsing, model.parsers)
+        prepared = prepare(self._model, operation, read_conversation(operation, body))
+        sampling = sampling_for(prepared.conversation, self._defaults, self.tokenizer.eos_token_id)
+        return Prepared(prepared.prompts, prepared.constraint, sampling, prepared, self._model.parsers)
 
 
 def _compile_problem(constraint: Constraint) -> str | None:
@@ -156,8 +153,7 @@ class Postprocessor:
         created: int | None = None,
     ) -> None:
         now = time.time() if created is None else created
-        id = id or uuid.uuid4().hex
-        plan = plan_reply(prepared._protocol, prepared._conversation, prepared.prompts, prepared._parsing, id, now)
+        plan = prepared._request.reply_plan(id or uuid.uuid4().hex, now)
         self._reply = Reply(plan, vocabulary_of(as_tokenizer(tokenizer)), prepared._parsers)
 
     @property

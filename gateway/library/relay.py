@@ -6,23 +6,23 @@ from typing import Literal
 
 from gateway.conversation import Delivery, ReplyPlan
 from gateway.errors import GatewayError
-from gateway.protocols import PROTOCOLS
+from gateway.protocols import operations
+from gateway.protocols.upstream.format import RelayFormat
 from gateway.protocols.upstream.plan import DEFAULT_MAX_BYTES, RelayPlan
 from gateway.protocols.upstream.redaction import Redactor
-from gateway.relay.dialects import DIALECTS
 from gateway.relay.renaming import Renamer
 from gateway.relay.reply import RelayedReply
 from gateway.sse.framing import Frame, Framer
 from gateway.sse.payloads import load
 
-_NAMES = ("chat", "completions", "responses", "anthropic", "gemini", "images", "embeddings", "rerank")
 RelayProtocol = Literal["chat", "completions", "responses", "anthropic", "gemini", "images", "embeddings", "rerank"]
 
 
-def _checked(protocol: str) -> str:
-    if protocol not in _NAMES:
-        raise ValueError(f"`protocol` should be one of {', '.join(_NAMES)}.")
-    return protocol
+def _format_of(protocol: str) -> RelayFormat:
+    formats = {each.name: each.relay for each in operations() if each.relay}
+    if protocol not in formats:
+        raise ValueError(f"`protocol` should be one of {', '.join(formats)}.")
+    return formats[protocol]
 
 
 class AliasRewriter:
@@ -30,7 +30,7 @@ class AliasRewriter:
 
     def __init__(self, protocol: RelayProtocol, alias: str, *, max_bytes: int = DEFAULT_MAX_BYTES) -> None:
         self._framer = Framer(max_bytes)
-        self._renamer = Renamer(DIALECTS[_checked(protocol)].model_paths, alias)
+        self._renamer = Renamer(_format_of(protocol).model_paths, alias)
 
     def push(self, data: bytes) -> bytes:
         """Raises GatewayError past `max_bytes`."""
@@ -70,12 +70,12 @@ class Relay:
         created: int | None = None,
     ) -> None:
         reply = ReplyPlan(
-            protocol=protocol if _checked(protocol) in PROTOCOLS else "chat",
+            operation=protocol,
             id=id or uuid.uuid4().hex,
             created=int(time.time()) if created is None else created,
             model=alias,
             prompt_lengths=[0],
-            delivery=Delivery(stream=stream and protocol not in ("embeddings", "rerank")),
+            delivery=Delivery(stream=_format_of(protocol).can_stream and stream),
         )
         self._reply = RelayedReply(
             RelayPlan(reply, protocol, Redactor(alias), max_bytes=max_bytes, encoding_format=encoding_format)

@@ -28,11 +28,3 @@ class Batch:
     truncation: Truncation | None
     how_to_truncate: str  # what the request would have to say
     query: str | None = None  # it goes ahead of every item
-
-
-@dataclass(frozen=True, slots=True)
-class PoolingRoute:
-    task: Literal["embed", "rerank"]
-    paths: tuple[str, ...]
-    read: Callable[[dict[str, Any]], Batch]
-    errors_as: str = "chat"  # the protocol whose envelope its errors have

@@ -27,7 +27,7 @@ class InputBuilder:
     def __init__(self, tokenizer: Tokenizer, takes_pairs: bool) -> None:
         self._tokenizer = blind_copy(tokenizer.backend_tokenizer, special_ids(tokenizer) if takes_pairs else ())
         probe = self._tokenizer.encode("a", "b" if takes_pairs else None)
-        # What the tokenizer puts ahead of the texts, between them and behind them.
+        # What the tokenizer puts before, between and after the texts.
         self._frame: list[list[int]] = [[], [], []]
         gap = 0
         for token_id, sequence in zip(probe.ids, probe.sequence_ids, strict=True):

@@ -8,7 +8,7 @@ from gateway.events import End, EngineChunk, Failure, Start, Usage
 from gateway.postprocess.choice import ChoiceDecoder
 from gateway.postprocess.parsing_choice import ParsingChoiceDecoder
 from gateway.postprocess.vocabulary import Vocabulary
-from gateway.protocols import PROTOCOLS
+from gateway.protocols import operation_named
 
 if TYPE_CHECKING:
     from gateway.formats.vllm_parsers import Parsers
@@ -23,7 +23,7 @@ def choice_decoder(index: int, plan: ReplyPlan, vocabulary: Vocabulary, parsers:
 class Reply:
     def __init__(self, plan: ReplyPlan, vocabulary: Vocabulary, parsers: "Parsers | None" = None) -> None:
         self._plan = plan
-        self._writer = PROTOCOLS[plan.protocol].writer(plan)
+        self._writer = operation_named(plan.operation).reply.writer(plan)
         self.choices = [choice_decoder(index, plan, vocabulary, parsers) for index in range(plan.choices)]
         self._unfinished = plan.choices
         self.has_output = False  # more than opening events

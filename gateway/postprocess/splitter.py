@@ -117,7 +117,7 @@ class Splitter:
         if self.calls.count or (whole.calls and self._fed > self._fed_at_last_prose):
             return self._around_calls(self.calls.complete(whole.calls))
         if self._must_call:
-            raise GatewayError("The model ended its reply without the call that was forced.", 500, "engine_error")
+            raise GatewayError("The model ended its reply without making the required tool call.", 500, "engine_error")
         sent = "".join(self._parsed_text)
         if whole.calls or not whole.text.startswith(sent):
             return []

@@ -68,9 +68,11 @@ class OutputPlanner:
             raise GatewayError(message, 400, "unsupported_parameter", "tools")
         for name, count in Counter(tool.full_name for tool in _callable_tools(conversation)).items():
             if needs_parser and not _TOOL_NAME.fullmatch(name):
-                raise invalid("tools", "a name has 1 to 256 characters, and no quote, backslash, <, > or line break")
+                raise invalid(
+                    "tools", "a name must have 1 to 256 characters, and no quote, backslash, <, > or line break"
+                )
             if needs_parser and count > 1:
-                raise invalid("tools", f"two are named '{name}'")
+                raise invalid("tools", f"two tools are named '{name}'")
 
     def plan(self, conversation: Conversation, token_ids: list[int]) -> Output:
         """If `may_constrain`, it can take long, so call it off the event loop."""
@@ -148,15 +150,17 @@ class OutputPlanner:
         if isinstance(conversation.input, Dialogue) and (tools := conversation.input.callable_tools):
             choice = conversation.input.tool_choice
             if not with_calls and choice.mode == "required":
-                raise unsupported("tool_choice", "This model cannot make a call in a message that it continues.")
+                raise unsupported(
+                    "tool_choice", "This model cannot make a tool call while it continues a prefilled message."
+                )
             if with_calls and self._parsers and self._parsers.calls:
                 constraint = self._call_constraint(self._parsers, tools, choice, constraint)
             elif choice.mode == "required":
                 self.check_tools(conversation)
         if constraint and conversation.sampling.ignore_eos:
-            raise invalid("ignore_eos", "constrained output ends with an end token, which cannot be ignored")
+            raise invalid("ignore_eos", "it cannot be used with JSON output, a grammar or a forced call")
         if constraint and conversation.sampling.min_tokens:
-            raise invalid("min_tokens", "constrained output may have to end sooner")
+            raise invalid("min_tokens", "it cannot be used with JSON output, a grammar or a forced call")
         return constraint
 
     def _call_constraint(

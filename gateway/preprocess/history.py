@@ -127,7 +127,7 @@ def with_images_after_results(messages: list[Message]) -> list[Message]:
         for message in run:
             images += message.images * are_results
             moved.append(replace(message, mixed=()) if are_results else message)
-        moved += [Message.of("user", images)] * bool(images)
+        moved += [Message.of("user", images)] if images else []
     return moved
 
 

@@ -26,7 +26,7 @@ class ImageRules(Section):
     @classmethod
     def _check_hosts(cls, hosts: list[str]) -> list[str]:
         if any("/" in host or "@" in host for host in hosts):
-            raise ValueError("each is a host such as example.com, *.example.com or 10.0.0.5:9000, and no URL")
+            raise ValueError("each should be a host, not a URL: example.com, *.example.com or 10.0.0.5:9000")
         return [host.strip().lower().replace("[", "[[]") for host in hosts]
 
     def allows(self, url: URL) -> bool:
@@ -41,7 +41,7 @@ class ImageRules(Section):
     def check_all(self, images: list[Sent]) -> None:
         """A replica holds a request's images decoded, all at once."""
         if sum(self.check(each.data, each.param) for each in images) > (limit := _LARGEST_AT_ONCE * self.max_pixels):
-            raise invalid(images[-1].param, f"a request's images may have up to {limit} pixels together")
+            raise invalid(images[-1].param, f"a request's images may have up to {limit} pixels in total")
 
     def check(self, data: bytes, param: str) -> int:
         """Returns its pixels."""
@@ -53,7 +53,7 @@ class ImageRules(Section):
         except Image.DecompressionBombError:
             width, height = self.max_pixels, 2
         except (OSError, ValueError):
-            raise invalid(param, f"it is no image in one of the formats {', '.join(_FORMATS)}") from None
+            raise invalid(param, f"it is not an image in one of the formats {', '.join(_FORMATS)}") from None
         if width * height > self.max_pixels:
             raise invalid(param, f"an image may have up to {self.max_pixels} pixels")
         return int(width * height)

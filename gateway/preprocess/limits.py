@@ -35,7 +35,9 @@ def too_long(window: int, length: str, param: str) -> GatewayError:
 
 
 def text_only(param: str) -> GatewayError:
-    return GatewayError(f"This model reads only text, and '{param}' is an image.", 400, "unsupported_parameter", param)
+    return GatewayError(
+        f"This model accepts only text, and '{param}' is an image.", 400, "unsupported_parameter", param
+    )
 
 
 def check_image_count(count: int, facts: ModelFacts, param: str) -> None:

@@ -14,7 +14,7 @@ from gateway.tokenizer import Tokenizer
 
 MAX_PROMPT_TOKENS = 1 << 21  # of one request, whatever the model's window
 
-_NO_INFILL = "This model cannot complete code in a gap: its tokenizer has no fill-in-the-middle tokens."
+_NO_INFILL = "This model cannot fill in code: its tokenizer has no fill-in-the-middle tokens."
 _WORTH_CACHING = 2000  # characters
 _SLICE_CHARACTERS, _TOKENS_OF_A_CUT, _USUAL_TOKEN_BYTES = 1 << 16, 64, 6
 
@@ -42,7 +42,7 @@ class PromptBuilder:
         self._pieces = TokenCache(cuts) if cuts and reads_pieces_alone(tokenizer) else None
         self._vocab_size = len(tokenizer)
         self._adds_bos = self._encode("", add_special_tokens=True)[:1] == [tokenizer.bos_token_id]
-        self.infill = InfillFormat.of(tokenizer, [tokenizer.bos_token_id] * self._adds_bos)
+        self.infill = InfillFormat.of(tokenizer, [tokenizer.bos_token_id] if self._adds_bos else [])
 
     def build(
         self, source: Input, room: int | None = None, bound: Bound = _ANY_WINDOW, salt: str | None = None

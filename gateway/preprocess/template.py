@@ -65,7 +65,9 @@ class ChatTemplate:
     def render(self, dialogue: Dialogue) -> tuple[str | list[int], list[Image]]:
         """The prompt, as ids or as text with the caller's control tokens still masked, and its images."""
         if clash := self._renderer.reserved & dialogue.template_kwargs.keys():
-            raise invalid("chat_template_kwargs", f"'{min(clash)}' is not the caller's to set")
+            raise invalid(
+                "chat_template_kwargs", f"'{min(clash)}' is set by the gateway, and a request cannot change it"
+            )
         shaped = reshape(self._thinking.messages(dialogue.messages, dialogue.template_kwargs), self._abilities)
         images = [image for message in shaped for image in message.images]
         if images and not self.shows_images:

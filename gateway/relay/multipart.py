@@ -21,7 +21,7 @@ class Form:
         self._parts = (b"\r\n" + body).split(self._delimiter, _MAX_PARTS + 1)
         if len(self._parts) < 3 or not self._parts[-1].startswith(b"--"):
             raise GatewayError(
-                f"The body is not a whole multipart form of up to {_MAX_PARTS} parts.", code="invalid_value"
+                f"The body is not a complete multipart form of up to {_MAX_PARTS} parts.", code="invalid_value"
             )
         self._model_places = []
         self.fields: dict[str, str] = {}
@@ -30,7 +30,8 @@ class Form:
             headers = BytesHeaderParser().parsebytes(part[: max(end, 0)].lstrip())
             if (name := str(headers.get_param("name", header="content-disposition"))) in ("model", "stream"):
                 self.fields[name] = part[end + 4 :].decode(errors="replace")
-                self._model_places += [place] * (name == "model")
+                if name == "model":
+                    self._model_places.append(place)
 
     def with_model(self, model: str) -> bytes:
         parts = self._parts.copy()

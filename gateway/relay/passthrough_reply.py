@@ -1,11 +1,11 @@
 """Writes repaired events for a client of the upstream's own protocol."""
 
 from gateway.errors import GatewayError
-from gateway.protocols import PROTOCOLS
+from gateway.protocols import operation_named
 from gateway.protocols.common.wire import DONE
 from gateway.protocols.upstream.plan import RelayPlan
 from gateway.protocols.upstream.repair import Repair
-from gateway.relay.dialects import DIALECTS
+from gateway.relay.formats import upstream_format
 from gateway.relay.renaming import Renamer
 from gateway.sse.framing import Frame
 from gateway.sse.payloads import Payload, dump, text_at
@@ -15,8 +15,9 @@ class PassthroughWriter:
     def __init__(self, plan: RelayPlan, repair: Repair) -> None:
         self._plan = plan
         self._repair = repair
-        self._dialect = DIALECTS[plan.dialect]
-        self._renamer = Renamer(self._dialect.model_paths, plan.reply.model)
+        self._format = upstream_format(plan)
+        self._done = DONE if self._format.ends_with_done else b""
+        self._renamer = Renamer(self._format.model_paths, plan.reply.model)
         self._array_lead = b"[" if plan.reply.delivery.as_json_array else b""
 
     @property
@@ -34,24 +35,28 @@ class PassthroughWriter:
 
     def other(self, frame: Frame) -> bytes:
         """A comment, or `[DONE]`."""
-        return frame.raw if self._dialect.takes_comments else b""
+        return frame.raw if self._format.takes_comments else b""
 
     def end(self, was_body: bool) -> bytes:
-        return b"]" if self._array_lead else DONE * (was_body and self._dialect.ends_with_done)
+        if self._array_lead:
+            return b"]"
+        return self._done if was_body else b""
 
     def heartbeat(self) -> bytes:
-        beat = self._repair.heartbeat()
-        return beat if isinstance(beat, bytes) else self.write(beat)
+        if (events := self._repair.heartbeat()) is not None:
+            return self.write(events)
+        return operation_named(self._plan.reply.operation).reply.stream_writer(self._plan.reply).heartbeat()
 
     def fail(self, error: GatewayError, reported: list[Payload]) -> bytes:
         for payload in reported:
             redacted = self._plan.redactor.error_value(payload.value)
-            payload.is_changed |= redacted != payload.value
+            if redacted != payload.value:
+                payload.is_changed = True
             payload.value = redacted
         if payloads := reported or self._repair.failure(error):
-            return self.write(payloads) + DONE * self._dialect.ends_with_done
+            return self.write(payloads) + self._done
         last_output = b"," if self._array_lead == b"," else b""
-        return PROTOCOLS[self._plan.reply.protocol].failure_event(error, self._plan.reply, last_output)
+        return operation_named(self._plan.reply.operation).reply.failure_event(error, self._plan.reply, last_output)
 
     def _event(self, payload: Payload) -> bytes:
         frame = payload.frame
@@ -61,5 +66,5 @@ class PassthroughWriter:
             return b"%b%b\n" % (lead, data)
         if frame:
             return frame.raw if data is frame.data else frame.with_data(data)
-        name = text_at(payload.value, "type") if self._dialect.names_events else ""
+        name = text_at(payload.value, "type") if self._format.names_events else ""
         return b"event: %b\ndata: %b\n\n" % (name.encode(), data) if name else b"data: %b\n\n" % data

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from gateway.errors import GatewayError
-from gateway.protocols import PROTOCOLS
+from gateway.protocols import operation_named
 from gateway.protocols.upstream.errors import ReportedFailure, error_in, is_error
 from gateway.protocols.upstream.plan import RelayPlan
-from gateway.relay.dialects import DIALECTS
+from gateway.relay.formats import upstream_format
 from gateway.relay.passthrough_reply import PassthroughWriter
 from gateway.relay.rename_fast_path import RenameFastPath
 from gateway.relay.translated_reply import TranslatingWriter
@@ -20,12 +20,12 @@ STREAM_FACTOR = 4
 
 
 class RelayedReply:
-    """Its methods return output. If the reply fails, `failure` is what goes out behind that."""
+    """Its methods return output. If the reply fails, `failure` is what goes out after that."""
 
     def __init__(self, plan: RelayPlan) -> None:
         self._plan = plan
         self._framer = Framer(plan.max_bytes)
-        self._repair = DIALECTS[plan.dialect].repair(plan)
+        self._repair = upstream_format(plan).repair(plan)
         self._passthrough = PassthroughWriter(plan, self._repair)
         self._streams = plan.reply.delivery.stream
         self._sink = self._passthrough if self._streams and not plan.translates else TranslatingWriter(plan)
@@ -62,7 +62,9 @@ class RelayedReply:
 
     def last_resort(self, error: GatewayError) -> bytes:
         """The failure's bytes, after an exception has left the state in doubt."""
-        return PROTOCOLS[self._plan.reply.protocol].failure_event(error, self._plan.reply, self._last_output)
+        return operation_named(self._plan.reply.operation).reply.failure_event(
+            error, self._plan.reply, self._last_output
+        )
 
     def heartbeat(self) -> bytes:
         return b"" if self.done else self._sink.heartbeat()
@@ -135,7 +137,8 @@ class RelayedReply:
             return
         self._repair.mend_body(body)
         self.meter.read(body.value)
-        self.meter.repairs += body.is_changed
+        if body.is_changed:
+            self.meter.repairs += 1
         self._output.append(self._passthrough.json(body, data))
         self.done = True
 

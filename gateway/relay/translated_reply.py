@@ -2,11 +2,11 @@
 
 from gateway.errors import GatewayError
 from gateway.events import Event, Failure
-from gateway.protocols import PROTOCOLS
+from gateway.protocols import operation_named
 from gateway.protocols.upstream.errors import cut_off
 from gateway.protocols.upstream.ordering import OrderedReply
 from gateway.protocols.upstream.plan import RelayPlan
-from gateway.relay.dialects import DIALECTS
+from gateway.relay.formats import upstream_format
 from gateway.sse.framing import Frame
 from gateway.sse.payloads import Payload
 
@@ -14,9 +14,9 @@ from gateway.sse.payloads import Payload
 class TranslatingWriter:
     def __init__(self, plan: RelayPlan) -> None:
         self._reply = OrderedReply(plan)
-        reader = DIALECTS[plan.dialect].reader
+        reader = upstream_format(plan).reader
         self._reader = reader(self._reply) if reader else None
-        self._writer = PROTOCOLS[plan.reply.protocol].writer(plan.reply)
+        self._writer = operation_named(plan.reply.operation).reply.writer(plan.reply)
         self._streams = plan.reply.delivery.stream
         self.has_output = False
 
@@ -42,5 +42,6 @@ class TranslatingWriter:
 
     def _encode(self, events: list[Event]) -> bytes:
         data = b"".join([piece for event in events for piece in self._writer.write(event)])
-        self.has_output |= self._streams and bool(data)
+        if self._streams and data:
+            self.has_output = True
         return data

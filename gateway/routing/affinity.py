@@ -81,7 +81,7 @@ class Affinity:
     def began(self, prefix: PrefixHashes | None, replica: str) -> None:
         self._load[replica] += 1
         fading = 1 - 1 / (_RECENT_REQUESTS * len(self._recent))
-        self._recent = {each: count * fading + (each == replica) for each, count in self._recent.items()}
+        self._recent = {each: count * fading + (1 if each == replica else 0) for each, count in self._recent.items()}
         if prefix and prefix.turns:
             self._holders[prefix.turns[-1]] = replica
             if prefix.preamble:

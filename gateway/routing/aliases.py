@@ -25,7 +25,7 @@ class ModelNames:
         target = self._exact.get(name) or next((each for glob, each in self._globs if fnmatchcase(name, glob)), None)
         if target and key.may_use(target):
             return target
-        message = f"The model '{name}' does not exist. GET /v1/models lists those that do."
+        message = f"The model '{name}' does not exist. GET /v1/models lists the available models."
         raise GatewayError(message, 404, "model_not_found", "model")
 
     def first(self, key: Key = ANYONE) -> str:

@@ -1,4 +1,4 @@
-"""Marks by which a conversation's next turn is known for what it is."""
+"""Hashes of a conversation's prefixes, by which the router recognizes its next turn."""
 
 from array import array
 from hashlib import blake2b
@@ -14,9 +14,9 @@ _MAX_TURNS = 256
 
 
 class PrefixHashes(NamedTuple):
-    """Each mark is a hash of all that comes before its place."""
+    """Each is a hash of the conversation up to some point."""
 
-    preamble: bytes | None  # the LoRA adapter, tools and system prompt, which other conversations may share
+    preamble: bytes | None  # the LoRA, tools and system prompt, which other conversations may share
     turns: list[bytes]  # where each earlier request of the conversation ended, and last this one
 
 

@@ -65,7 +65,7 @@ class Framer:
         self._buffer = bytearray()
         self._is_at_start = True
         self.is_body: bool | None = None
-        self.overflow: GatewayError | None = None  # set behind the frames that came before it
+        self.overflow: GatewayError | None = None  # set after the frames that came before it
 
     def push(self, data: bytes) -> list[Frame]:
         if self.is_body is False and not self._buffer and b"\r" not in data and len(data) <= self._max_bytes:

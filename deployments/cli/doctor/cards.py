@@ -2,11 +2,8 @@
 
 import os
 from dataclasses import dataclass
-from typing import Any
 
-import ray._private.thirdparty.pynvml
-
-pynvml: Any = ray._private.thirdparty.pynvml  # it makes its error classes on import
+from deployments.cluster.ray_internals import pynvml
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ def check_build(demands: list[Demand]) -> Iterator[Finding]:
         ((name, version),) = found.items()
         text = f"vLLM {version}, the {_BUILDS[name].upper()} build."
         for device in devices - {_BUILDS[name]}:
-            text += f" It cannot run a model that goes on a {device.upper()}. Run `make install DEVICE={device}`"
+            text += f" It cannot run a model that is placed on a {device.upper()}. Run `make install DEVICE={device}`"
             text += ", or set `device: cpu`." if device == "gpu" else ", or give the model a GPU."
         yield Finding("problem" if devices - {_BUILDS[name]} else "ok", "vllm", text)
 
@@ -57,7 +57,7 @@ def check_driver(driver: Driver, needs_gpu: bool) -> Iterator[Finding]:
 
 def check_toolkit(toolkit: Toolkit, needs_gpu: bool) -> Iterator[Finding]:
     if not needs_gpu:
-        yield Finding("ok", "toolkit", "No model goes on a GPU, so no CUDA toolkit is needed.")
+        yield Finding("ok", "toolkit", "No model runs on a GPU, so no CUDA toolkit is needed.")
         return
     if toolkit.c_problem:
         advice = "On Debian or Ubuntu, run `apt-get install g++ python3-dev`."
@@ -81,7 +81,7 @@ def check_cards(driver: Driver, demands: list[Demand]) -> Iterator[Finding]:
         text = f"CUDA_VISIBLE_DEVICES hides {hidden} of {len(driver.cards)} cards. Unset it to use them all."
         yield Finding("ok" if cards else "warning", "cards", text)
     elif not cards:
-        yield Finding("ok", "cards", "There is no GPU, so a model with `device: auto` goes on the CPU.")
+        yield Finding("ok", "cards", "There is no GPU, so a model with `device: auto` runs on the CPU.")
     shares = [_share(each) for each in running]
     used = math.ceil(sum(each.gpus * each.replicas for each in running))
     # Too few cards are reported apart, so only memory that others hold counts here.

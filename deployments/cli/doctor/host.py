@@ -7,13 +7,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from huggingface_hub import constants
-from ray._common.utils import get_default_system_temp_dir
-from ray._private.utils import estimate_available_memory
 
 from deployments.cli.capacity import Demand
 from deployments.cli.doctor.findings import GIB, Finding, size
 from deployments.cli.environment import check_port
 from deployments.cli.hub import Listing
+from deployments.cluster.ray_internals import free_memory_bytes, temp_folder
 from gateway.errors import ConfigError
 
 # From docs/performance.md: Ray with an ingress, and a replica without its engine.
@@ -25,7 +24,7 @@ _LITTLE_DISK_BYTES = 5 * GIB
 
 
 def check_memory(demands: list[Demand], listings: list[Listing]) -> Iterator[Finding]:
-    free = estimate_available_memory()  # within a container's limit
+    free = free_memory_bytes()
     on_cpu = {each.plan.model.name: each.replicas for each in demands if each.plan.device == "cpu"}
     weights = sum(each.weight_bytes * on_cpu.get(each.repo.model.name, 0) for each in listings)
     least = _GATEWAY_BYTES + _REPLICA_BYTES * sum(each.replicas for each in demands) + weights
@@ -66,7 +65,7 @@ def check_disk(listings: list[Listing]) -> Iterator[Finding]:
             yield Finding("problem" if free < count else "warning", "disk", f"{text} {advice}, or free some space.")
         else:
             yield Finding("ok", "disk", text)
-    logs = get_default_system_temp_dir()
+    logs = temp_folder()
     if (free := shutil.disk_usage(_nearest_existing(logs)).free) < _LITTLE_DISK_BYTES:
         advice = "Free some space, or move them with RAY_TMPDIR."
         yield Finding("warning", "disk", f"Ray's logs go to {logs}, which has {size(free)} free. {advice}")

@@ -40,7 +40,7 @@ def _describe(listing: Listing) -> Finding:
         case "offline":
             return Finding("warning", "hub", f"The hub is out of reach, and {source} is cached. {NETWORK_ADVICE}")
         case "refused":
-            return Finding("warning", "hub", f"The hub does not give {source}, which is cached. Check the token.")
+            return Finding("warning", "hub", f"The hub refused {source}, but there is a cached copy. Check the token.")
         case "hub":
             state = f"{size(listing.missing_bytes)} will be fetched" if listing.missing_bytes else "it is cached"
             return Finding("ok", "hub", f"The hub has {source}, and {state}.")

@@ -25,7 +25,8 @@ def print_report(path: Path | None) -> bool:
     problems = 0
     for finding in examine(read_file(path) if path else None):
         print(finding)
-        problems += finding.level == "problem"
+        if finding.level == "problem":
+            problems += 1
     subject = f"The gateway in {path}" if path else "A model"
     verdict = f"could not start on this machine. Problems: {problems}." if problems else "can start on this machine."
     print(f"\n{subject} {verdict}")

@@ -1,4 +1,4 @@
-"""What every HTTP request passes before any route: CORS and its key. A new route is guarded without being listed."""
+"""CORS and the API key, which are checked before any route. So a new route needs a key without being listed."""
 
 import uuid
 
@@ -7,10 +7,11 @@ from starlette.requests import HTTPConnection
 from starlette.types import Receive, Scope, Send
 
 from deployments.ingress.http.routes import router
-from deployments.ingress.http.transport import json_response, refusal
+from deployments.ingress.http.transport import REQUEST_STATE, error_response, json_response
 from deployments.ingress.service import Service
 from gateway.access.keys import UNKNOWN_KEY, Key, unauthorized
 from gateway.errors import GatewayError
+from gateway.protocols import PROTOCOLS
 
 _MAX_ID_CHARACTERS = 128
 _READABLE_HEADERS = ["x-request-id", "request-id", "retry-after"]
@@ -32,17 +33,17 @@ class HttpApp:
             await self._enter(scope, receive, send)
 
     async def _enter(self, scope: Scope, receive: Receive, send: Send) -> None:
-        connection, accounting = HTTPConnection(scope), self._service.accounting
+        connection = HTTPConnection(scope)
         headers, offered = connection.headers, _offered_keys(connection)
-        key = accounting.keyring.find(offered)
+        key = self._service.accounting.keyring.find(offered)
         path = scope["path"].removeprefix(scope.get("root_path", ""))
         if path == "/health" and scope.get("method") in ("GET", "HEAD"):
             await self._health(key, connection, receive, send)
             return
         id = (headers.get("x-request-id") or uuid.uuid4().hex)[:_MAX_ID_CHARACTERS]  # Serve puts it in the reply
         traceparent = {name: headers[name] for name in ("traceparent", "tracestate") if name in headers}
-        with accounting.visit(id, key, traceparent) as scope["visit"]:
-            app = refusal(unauthorized(bool(offered)), connection) if key is UNKNOWN_KEY else self._router
+        with self._service.begin_request(id, key, traceparent) as scope[REQUEST_STATE]:
+            app = error_response(unauthorized(bool(offered)), connection) if key is UNKNOWN_KEY else self._router
             await app(scope, receive, send)
 
     async def _health(self, key: Key, connection: HTTPConnection, receive: Receive, send: Send) -> None:
@@ -50,13 +51,15 @@ class HttpApp:
             report = await self._service.health(key)
             response = json_response(report, 200 if report["status"] == "ok" else 503)
         except GatewayError as error:
-            response = refusal(error, connection)
+            response = error_response(error, connection)
         await response(connection.scope, receive, send)
 
 
 def _offered_keys(connection: HTTPConnection) -> list[str]:
     headers = connection.headers
     scheme, _, bearer = headers.get("authorization", "").partition(" ")
-    offered = [bearer * (scheme.lower() == "bearer"), headers.get("x-api-key", ""), headers.get("x-goog-api-key", "")]
-    offered.append(connection.query_params.get("key", "") if connection.scope["query_string"] else "")
+    offered = [bearer] if scheme.lower() == "bearer" else []
+    offered += [headers.get(each.key_header, "") for each in PROTOCOLS if each.key_header]
+    if connection.scope["query_string"]:
+        offered += [connection.query_params.get(each.key_parameter, "") for each in PROTOCOLS if each.key_parameter]
     return [each.strip() for each in offered if each.strip()]

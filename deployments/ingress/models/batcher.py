@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from itertools import islice
 
 from deployments.util.tasks import spawn
-from gateway.errors import GatewayError
+from gateway.errors import GatewayError, Retry
 from gateway.pooling.inputs import PoolingInput
 
 Send = Callable[[list[PoolingInput]], Awaitable[list[bytes]]]
@@ -39,7 +39,7 @@ class Batcher:
                     call.cancel()
             raise
         except GatewayError as error:
-            if error.status == 503:
+            if error.retry is not Retry.NO:
                 raise
             return await self._send(shard)  # it may have been another's input that failed
 

@@ -15,16 +15,12 @@ from deployments.cluster.replica_status import ReplicaStatus
 from deployments.engine.settings import PLACES_PER_SLOT
 from deployments.util.tasks import spawn
 from gateway.config.models import INGRESS
-from gateway.errors import GatewayError, unavailable
+from gateway.errors import GatewayError, overloaded
 
 _FILLED_SHARE = 0.75  # of Serve's places
 # A key that holds every place goes behind the requests that come in this much time. So none waits for ever.
 _HANDICAP_S = 120
 _RECOUNT_S = 0.5
-
-
-def overloaded() -> GatewayError:
-    return unavailable("The model is overloaded: its queue is full.", "overloaded")
 
 
 class FairQueue:

@@ -6,8 +6,8 @@ from deployments.ingress.models.local import GenerativeModel, LocalModel, LoraMo
 from deployments.ingress.models.upstream import Upstream
 from gateway.access.keys import Key
 from gateway.config.live import LiveConfig
+from gateway.conversation import Task
 from gateway.errors import GatewayError
-from gateway.routes import TASKS
 from gateway.routing.aliases import ModelNames
 
 Model = GenerativeModel | PoolingModel | LoraModel | Upstream
@@ -28,9 +28,9 @@ class Registry:
         name = self.names.resolve(alias, key)
         return {each: self._served[each] for each in [name, *self._fallbacks.get(name, ())] if key.may_use(each)}
 
-    def default_for(self, kind: str, key: Key) -> str | None:
+    def default_for(self, task: Task | None, key: Key) -> str | None:
         """llama.cpp's clients, and Cohere's first, name no model."""
-        fitting = [each for each in self._local.values() if each.spec.task == TASKS[kind] and key.may_use(each.name)]
+        fitting = [each for each in self._local.values() if each.spec.task == task and key.may_use(each.name)]
         return max(fitting, key=lambda model: bool(model.prompts.infill)).name if fitting else None
 
     def first(self, key: Key) -> str:

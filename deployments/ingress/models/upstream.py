@@ -113,7 +113,7 @@ def _key_of(name: str, config: UpstreamConfig) -> str | None:
     if not (key and key.isascii() and key.isprintable()):
         # A key given in place of a variable's name must not reach the log.
         variable = config.api_key_env if config.api_key_env.isupper() else "the variable"
-        problem = "holds characters that no key has" if key else "is not set in the ingress's environment"
+        problem = "holds characters that are not printable ASCII" if key else "is not set in the ingress's environment"
         raise ConfigError(f"user_config.upstreams.{name}.api_key_env: {variable} {problem}")
     return key
 

@@ -1,4 +1,4 @@
-"""One model's try at a request, from the moment the adapter is told of it until it has ended or its client has left."""
+"""One model's try at a request, from when the stream adapter is told of it until it ends or its client leaves."""
 
 import asyncio
 from abc import ABC, abstractmethod
@@ -10,22 +10,20 @@ from typing import Any, ClassVar
 from deployments.ingress.request import RequestState
 from deployments.ingress.streams.adapter_link import AdapterLink
 from deployments.ingress.streams.buffer import BeforeEnd, StreamBuffer
-from deployments.link.messages import StreamStats
+from deployments.link.messages import Open, StreamStats
 from deployments.util.tasks import spawn
-from gateway.config.live import LiveConfig
 from gateway.conversation import ReplyPlan
 from gateway.errors import GatewayError
 
 
 @dataclass(slots=True)
 class Attempt(ABC):
-    # After a whole reply its call is about to return, and should: Serve counts a success, and a connection is kept.
+    # After a whole reply, the call gets this long to return. Then Serve counts a success, and a connection is reused.
     _GRACE_S: ClassVar[float] = 2
 
-    plan: ReplyPlan
+    request: RequestState
     link: AdapterLink
-    config: LiveConfig
-    visit: RequestState
+    plan: ReplyPlan
     before_end: BeforeEnd | None
     _has_fallback: bool = field(default=False, init=False)
     _calling: asyncio.Task[None] | None = field(default=None, init=False)
@@ -38,11 +36,10 @@ class Attempt(ABC):
     async def running(self, heartbeats: bool, quiet_s: float, has_fallback: bool) -> AsyncIterator[StreamBuffer]:
         """Leaving before the reply is whole aborts the model's work."""
         buffer = StreamBuffer(self.before_end)
-        config = self.config if heartbeats else self.config.model_copy(update={"heartbeat_s": None})
-        stream = self._open(config, buffer, quiet_s=quiet_s, holds_opening=has_fallback)
-        self.visit.hold()
-        self.visit.choices = self.plan.choices
-        self.link.on_stats(stream, self._take_stats)
+        stream, heartbeat_s = self.link.new_stream(), self.request.config.heartbeat_s if heartbeats else None
+        self._open(Open(stream, "", self.plan, heartbeat_s, quiet_s, holds_opening=has_fallback), buffer)
+        self.request.hold()
+        self.request.choices = self.plan.choices
         self._has_fallback = has_fallback
         self._calling = spawn(self._call(stream))
         try:
@@ -63,14 +60,15 @@ class Attempt(ABC):
         self._calling = spawn(work, detached=True)
 
     def _take_stats(self, stats: StreamStats) -> None:
-        self.visit.add(stats)
-        self.visit.release()
+        self.request.add_stats(stats)
+        self.request.release()
 
     def _ended(self, error: GatewayError | None) -> None:  # noqa: B027
         pass
 
     @abstractmethod
-    def _open(self, config: LiveConfig, buffer: StreamBuffer, **terms: Any) -> int: ...
+    def _open(self, order: Open, buffer: StreamBuffer) -> None:
+        """Completes the order and sends it."""
 
     @abstractmethod
     async def _call(self, stream: int) -> None: ...

@@ -12,33 +12,23 @@ from deployments.ingress.models.registry import Model
 from deployments.ingress.models.upstream import Upstream
 from deployments.ingress.pipeline.attempt import Attempt
 from deployments.ingress.pipeline.pool import Pooling
-from deployments.ingress.pipeline.prepare import Preparation
+from deployments.ingress.pipeline.prepare import Preparer
+from deployments.ingress.request import RequestState
 from deployments.ingress.streams.buffer import Write
 from deployments.util.log import logger
 from gateway.conversation import Opened, ReplyPlan
-from gateway.errors import GatewayError, internal
-from gateway.protocols import PROTOCOLS
-from gateway.protocols.upstream.reader import BAD_FINISH
-
-# The key and the account at an upstream are the operator's, so these are no mistake of the client's.
-_UPSTREAM_FAULTS = (401, 402, 403, 408, 429)
-_UPSTREAM_CODES = ("model_not_found", "invalid_api_key")
-_OUR_FAULTS = ("store_unavailable", "adapter_lost", "slow_client")
+from gateway.errors import Blame, GatewayError, internal
 
 
-def is_models_fault(error: GatewayError) -> bool:
-    is_down = error.status >= 500 or error.status in _UPSTREAM_FAULTS or error.code in _UPSTREAM_CODES
-    return is_down and error.code not in _OUR_FAULTS
-
-
-class Answer:
+class FallbackChain:
     _model: Model
     _attempt: Attempt | Pooling
 
-    def __init__(self, preparation: Preparation, models: dict[str, Model]) -> None:
-        self._preparation = preparation
+    def __init__(self, request: RequestState, models: dict[str, Model], preparer: Preparer) -> None:
+        self._request = request
+        self._preparer = preparer
         self._asked = next(iter(models.values()))
-        # One that rests is still tried when all else has failed.
+        # An upstream that is cooling down goes last, but is still tried.
         self._untried = deque(
             sorted(models.items(), key=lambda each: isinstance(each[1], Upstream) and each[1].is_cooling_down)
         )
@@ -46,10 +36,10 @@ class Answer:
         self.failure = b""  # after `pieces` has raised: the error as the stream's last bytes
 
     @classmethod
-    async def begin(cls, preparation: Preparation, models: dict[str, Model]) -> Self:
-        answer = cls(preparation, models)
-        await answer._prepare_next(None)
-        return answer
+    async def prepare(cls, request: RequestState, models: dict[str, Model], preparer: Preparer) -> Self:
+        chain = cls(request, models, preparer)
+        await chain._prepare_next(None)
+        return chain
 
     @property
     def plan(self) -> ReplyPlan:
@@ -79,20 +69,20 @@ class Answer:
                         yield data
                         direct = write
             quiet_since = buffer.last_put_at or quiet_since
-            self._note(buffer.error)
+            self._update_cooldown(buffer.error)
             if buffer.error is None:
                 return
-            if buffer.is_committed or not self._preparation.is_mixed:
+            if buffer.is_committed or not self._request.has_fallbacks:
                 self.failure = buffer.failure
                 raise buffer.error
             await self._fall_back(buffer.error, buffer.last_output)
 
     async def _fall_back(self, error: GatewayError, last_output: bytes) -> None:
-        protocol = PROTOCOLS[self.plan.protocol]
-        opened = protocol.opened_by(self.plan, last_output) if protocol.opened_by else None
+        format = self._request.incoming.operation.reply
+        opened = format.opened_by(self.plan, last_output) if format.opened_by else None
         try:
             # A fallback may refuse what the asked model would have taken, such as a long prompt.
-            if error.code in _OUR_FAULTS or (self._model is self._asked and not is_models_fault(error)):
+            if error.blame is Blame.GATEWAY or (error.blame is Blame.CALLER and self._model is self._asked):
                 raise error
             self._error = error if self._model is self._asked else self._error or error
             await self._prepare_next(opened)
@@ -100,7 +90,7 @@ class Answer:
             if not isinstance(cause, GatewayError):
                 logger.error("A fallback failed.", exc_info=cause)
             error = cause if isinstance(cause, GatewayError) else internal()
-            self.failure = protocol.failure_event(error, replace(self.plan, opened=opened), b"")
+            self.failure = format.failure_event(error, replace(self.plan, opened=opened), b"")
             raise error from None
 
     async def _prepare_next(self, opened: Opened | None) -> None:
@@ -108,20 +98,20 @@ class Answer:
         while self._untried:
             name, model = self._untried.popleft()
             try:
-                self._attempt = await self._preparation.attempt(model, opened)
+                self._attempt = await self._preparer.attempt(self._request, model, opened)
             except GatewayError:
                 if model is self._asked:
                     raise
             else:
-                self._model, visit = model, self._preparation.visit
-                visit.fallbacks += name != visit.model
-                visit.model = name
+                if name != self._request.model:
+                    self._request.fallbacks += 1
+                self._model, self._request.model = model, name
                 return
         raise self._error or internal()
 
-    def _note(self, error: GatewayError | None) -> None:
+    def _update_cooldown(self, error: GatewayError | None) -> None:
         if isinstance(self._model, Upstream):
             if error is None:
                 self._model.succeeded()
-            elif is_models_fault(error) and error.code != BAD_FINISH:
+            elif error.blame is Blame.MODEL:
                 self._model.failed(error)

@@ -35,8 +35,7 @@ async def with_images(prompt: Prompt, model: LocalModel, config: LiveConfig) -> 
         return prompt.token_ids
     await model.facts()  # so that the call does not wait for a replica without end
     loaded = Prompt("", prompt.token_ids, await load_images(prompt.images, config.images))
-    token_ids: list[int] = await model.ask("expand", loaded, config.max_failovers)
-    return token_ids
+    return await model.replicas.expand(loaded, config.max_failovers)
 
 
 class _Fetcher:
@@ -72,7 +71,9 @@ class _Fetcher:
         for hop in range(_MAX_REDIRECTS + 1):
             if not self._rules.allows(url):
                 which = "the host that it redirects to" if hop else "its host"
-                raise _not_fetched(param, f"{which} is not in the gateway's `images.hosts`. Send it inline")
+                raise _not_fetched(
+                    param, f"{which} is not in the gateway's `images.hosts`. Send the image as base64 instead"
+                )
             async with session.get(url, allow_redirects=False) as response:
                 if response.status == 200:
                     return await self._read(response, param)
@@ -88,7 +89,7 @@ class _Fetcher:
             self._room -= len(piece)
             self._rules.check_size(len(data), param)
             if self._room < 0:
-                raise _not_fetched(param, "the request's images are too large together")
+                raise _not_fetched(param, "the total size of the request's images is too large")
         return bytes(data)
 
 

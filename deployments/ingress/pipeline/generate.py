@@ -1,23 +1,42 @@
-"""An attempt on a local model, on as many replicas as it takes."""
+"""An attempt on a local model. If its replica is lost, it goes on with another."""
 
 import asyncio
 from dataclasses import dataclass, field
-from typing import Any
+
+from msgspec.structs import replace
 
 from deployments.ingress.models.local import GenerativeModel
 from deployments.ingress.pipeline.attempt import Attempt
-from deployments.ingress.pipeline.queue_timeout import QueueTimeout
+from deployments.ingress.pipeline.queue_timeout import queue_key, queue_timeout
 from deployments.ingress.streams.buffer import StreamBuffer
-from deployments.link.messages import Fault, Job, Resume
+from deployments.link.messages import AdapterAddress, Fault, Job, Open, Resume
 from deployments.util.log import logger
 from deployments.util.tasks import spawn
-from gateway.config.live import LiveConfig
-from gateway.conversation import Constraint, Conversation, Image
-from gateway.errors import GatewayError
-from gateway.protocols import PROTOCOLS
+from gateway.conversation import Image
+from gateway.errors import REPLICA_LOST, GatewayError, Retry
+from gateway.preprocess.prepare import EngineRequest
 from gateway.routing.prefix_hashes import PrefixHashes
 
 _FULL_QUEUE_PAUSE_S = 0.5
+
+
+def job_for(prepared: EngineRequest, adapter: AdapterAddress, lora: str | None, images: list[Image]) -> Job:
+    """Each call to a replica fills in `stream`, `attempt` and `made`."""
+    conversation, parsing = prepared.conversation, prepared.parsing
+    return Job(
+        adapter=adapter,
+        stream=0,
+        attempt=0,
+        prompts=[prompt.token_ids for prompt in prepared.prompts],
+        input_param=prepared.operation.input_param,
+        n=conversation.n,
+        sampling=conversation.sampling,
+        constraint=prepared.constraint,
+        cache_salt=conversation.cache_salt,
+        reasoning_switches=parsing.switches if parsing and parsing.grammar_waits else None,
+        lora=lora,
+        images=images,
+    )
 
 
 @dataclass(slots=True)
@@ -26,72 +45,50 @@ class Generation(Attempt):
     _GRACE_S = 30
 
     model: GenerativeModel
-    lora: str | None
-    conversation: Conversation
-    prompts: list[list[int]]
-    constraint: Constraint | None
+    job: Job
     prefix: PrefixHashes
-    images: list[Image]
-    queue_timeout: QueueTimeout
     _failovers: int = field(default=0, init=False)
     _watch: asyncio.Task[None] | None = field(default=None, init=False)
 
-    def flowing(self) -> None:
+    def on_first_token(self) -> None:
         if self._watch:
             self._watch.cancel()
 
-    def lost(self, resume: Resume) -> None:
-        logger.warning("A request to model '%s' lost its replica, and goes on elsewhere.", self.model.name)
+    def on_replica_lost(self, resume: Resume) -> None:
+        logger.warning("A request to model '%s' lost its replica, and continues on another.", self.model.name)
         self._failovers = resume.attempt
-        has_fallback = self._has_fallback and resume.made == [[]] * len(resume.made)
+        has_fallback = self._has_fallback and all(made == [] for made in resume.made)
         self._call_again(self._generate(resume.stream, resume.made, has_fallback))
 
-    def _open(self, config: LiveConfig, buffer: StreamBuffer, **terms: Any) -> int:
-        return self.link.open(self.model.name, self.plan, config, buffer, self, failovers=config.max_failovers, **terms)
+    def _open(self, order: Open, buffer: StreamBuffer) -> None:
+        order.model, order.failovers = self.model.name, self.request.config.max_failovers
+        self.link.open(order, buffer, self.request.config, self._take_stats, listener=self)
 
     async def _call(self, stream: int) -> None:
-        if refusal := self.model.quarantine.refusal(self.visit.key.name, self.prompts, self.images):
+        if refusal := self.model.quarantine.refusal(self.request.key.name, self.job.prompts, self.job.images):
             self.link.call_ended(stream, Fault.of(refusal))
         else:
             await self._generate(stream, None, self._has_fallback)
 
     def _ended(self, error: GatewayError | None) -> None:
-        if error and error.code == "replica_lost" and self._failovers:
-            self.model.quarantine.add(self.visit.key.name, self.prompts, self.images)
+        if error and error.code == REPLICA_LOST and self._failovers:
+            self.model.quarantine.add(self.request.key.name, self.job.prompts, self.job.images)
 
     async def _generate(self, stream: int, made: list[list[int] | None] | None, has_fallback: bool) -> None:
-        job, attempt = self._job(stream, made), self._failovers
+        attempt, replicas = self._failovers, self.model.replicas
+        job = replace(self.job, stream=stream, attempt=attempt, made=made)
         watch = self._watch = spawn(self._watch_queue(stream, attempt, has_fallback))
         try:
-            # A reply that has begun neither waits its turn again, nor is refused for want of room.
-            fault = await self.model.call(
-                "generate", job, self.prefix, None if attempt else self.queue_timeout.contender
-            )
-            while fault and fault.code == "overloaded" and attempt:
+            # A reply that has begun neither waits its turn again, nor is refused because the queue is full.
+            fault = await replicas.generate(job, self.prefix, None if attempt else queue_key(self.request))
+            while fault and fault.retry is Retry.WHEN_FREE and attempt:
                 await asyncio.sleep(_FULL_QUEUE_PAUSE_S)
-                fault = await self.model.call("generate", job, self.prefix)
+                fault = await replicas.generate(job, self.prefix)
             self.link.call_ended(stream, fault, attempt)
         finally:
             watch.cancel()
 
-    def _job(self, stream: int, made: list[list[int] | None] | None) -> Job:
-        asked, parsing = self.conversation, self.plan.parsing
-        return Job(
-            adapter=self.link.address,
-            stream=stream,
-            attempt=self._failovers,
-            prompts=self.prompts,
-            input_param=PROTOCOLS[self.plan.protocol].input_param,
-            n=asked.n,
-            sampling=asked.sampling,
-            constraint=self.constraint,
-            cache_salt=asked.cache_salt,
-            reasoning_switches=parsing.switches if parsing and parsing.grammar_waits else None,
-            made=made,
-            lora=self.lora,
-            images=self.images,
-        )
-
     async def _watch_queue(self, stream: int, attempt: int, has_fallback: bool) -> None:
         """Until the first token."""
-        self.link.give_up(stream, await self.queue_timeout.runs_out(has_fallback, is_resumed=bool(attempt)), attempt)
+        error = await queue_timeout(self.request, self.model, has_fallback, is_resumed=attempt > 0)
+        self.link.give_up(stream, error, attempt)

@@ -1,4 +1,4 @@
-"""An attempt on a local embedding or rerank model. It has no stream, so it needs no adapter."""
+"""An attempt on a local embedding or rerank model. It has no stream, so it needs no stream adapter."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import orjson
 
 from deployments.ingress.models.local import PoolingModel
-from deployments.ingress.pipeline.queue_timeout import QueueTimeout
+from deployments.ingress.pipeline.queue_timeout import queue_key, queue_timeout
 from deployments.ingress.request import RequestState
 from deployments.ingress.streams.buffer import StreamBuffer
 from deployments.util.log import logger
@@ -25,12 +25,10 @@ _SHARDS_AT_ONCE = 16  # so that one batch does not fill the model's queue
 
 @dataclass(slots=True)
 class Pooling:
+    request: RequestState
     plan: ReplyPlan
     model: PoolingModel
     batch: Batch
-    is_small: bool
-    queue_timeout: QueueTimeout
-    visit: RequestState
     headers: list[tuple[str, str]] = field(default_factory=list)
 
     @asynccontextmanager
@@ -46,7 +44,7 @@ class Pooling:
             work.cancel()
 
     async def _watch_queue(self, buffer: StreamBuffer, has_fallback: bool) -> None:
-        buffer.end(b"", await self.queue_timeout.runs_out(has_fallback), had_output=False)
+        buffer.end(b"", await queue_timeout(self.request, self.model, has_fallback), had_output=False)
 
     async def _answer(self, buffer: StreamBuffer, watch: asyncio.Task[None]) -> None:
         try:
@@ -60,16 +58,14 @@ class Pooling:
 
     async def _body(self, watch: asyncio.Task[None]) -> bytes:
         facts = await self.model.facts(wait_s=None)
-        shards = await compute(self.is_small, lambda: self.model.inputs.shards(self.batch, facts))
+        shards = await compute(self.request.is_small, lambda: self.model.inputs.shards(self.batch, facts))
         turns = asyncio.Semaphore(_SHARDS_AT_ONCE)
 
         async def pooled(shard: list[PoolingInput]) -> list[bytes]:
             async with turns:
-                vectors = await self.model.pool(
-                    shard, self.queue_timeout.config.max_failovers, self.queue_timeout.contender
-                )
+                vectors = await self.model.pool(shard, self.request.config.max_failovers, queue_key(self.request))
             watch.cancel()
-            self.visit.use(Usage(sum(len(each.token_ids) for each in shard), 0, 0))
+            self.request.add_usage(Usage(sum(len(each.token_ids) for each in shard), 0, 0))
             return vectors
 
         async with asyncio.TaskGroup() as group:

@@ -2,20 +2,18 @@
 
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 from deployments.ingress.models.upstream import Upstream
 from deployments.ingress.pipeline.attempt import Attempt
 from deployments.ingress.streams.buffer import StreamBuffer
-from deployments.link.messages import Fault, StreamStats
+from deployments.link.messages import Fault, Open, StreamStats
 from deployments.util.log import logger
 from gateway.access.token_estimate import estimate_tokens
-from gateway.config.live import LiveConfig
 from gateway.errors import GatewayError, internal
 from gateway.events import Usage
+from gateway.protocols import operation_named
 from gateway.protocols.upstream.plan import RelayPlan
 from gateway.relay.endpoint import Outgoing
-from gateway.routes import TASKS
 
 
 @dataclass(slots=True)
@@ -30,18 +28,20 @@ class Relaying(Attempt):
     def headers(self) -> list[tuple[str, str]]:
         return self.relay.redactor.headers(self._received_headers)
 
-    def _open(self, config: LiveConfig, buffer: StreamBuffer, **terms: Any) -> int:
+    def _open(self, order: Open, buffer: StreamBuffer) -> None:
         self._buffer = buffer
-        return self.link.open(self.upstream.name, self.plan, config, buffer, relay=self.relay, **terms)
+        order.model, order.relay = self.upstream.name, self.relay
+        self.link.open(order, buffer, self.request.config, self._take_stats)
 
     def _take_stats(self, stats: StreamStats) -> None:
         """A stream that was cut, or whose client asked for no usage, must still count against its key."""
         has_run = stats.first_token_at or (self._buffer and not self._buffer.error)
         said = stats.usage or Usage(0, 0, 0)
-        if has_run and self.relay.dialect in TASKS and (not stats.usage or self.visit.status != 200):
+        uses_tokens = not self.relay.counts_tokens and operation_named(self.relay.operation).task is not None
+        if has_run and uses_tokens and (not stats.usage or self.request.status != 200):
             prompt = said.prompt_tokens or estimate_tokens(self.outgoing.body)
             stats.usage = Usage(prompt, said.cached_tokens, max(said.output_tokens, stats.events))
-            self.visit.is_estimate = True
+            self.request.is_estimate = True
         Attempt._take_stats(self, stats)
 
     async def _call(self, stream: int) -> None:
@@ -49,7 +49,7 @@ class Relaying(Attempt):
         try:
             await self.upstream.call(self.outgoing, self._received_headers.extend, partial(self.link.feed, stream))
         except GatewayError as error:
-            fault = Fault.of(error)  # the adapter disguises it
+            fault = Fault.of(error)  # the stream adapter redacts it
         except Exception as error:
             # Only the kind is logged: the client library's messages quote the URL, which may hold a key.
             logger.error("A call to upstream '%s' raised %s.", self.upstream.name, type(error).__name__)

@@ -22,7 +22,7 @@ _SPLIT_STORE = (
     "Set user_config.store.url to a PostgreSQL database."
 )
 _UNFIT = GatewayError(
-    "The upstream's response cannot be stored: its id or its output is unfit.", 502, "upstream_malformed"
+    "The upstream's response cannot be stored: its id or its output is missing or malformed.", 502, "upstream_malformed"
 )
 
 

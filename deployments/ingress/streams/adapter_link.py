@@ -4,26 +4,28 @@ import itertools
 from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 from deployments.ingress.streams.buffer import StreamBuffer
 from deployments.link.channel import Channel, Flusher
 from deployments.link.messages import Abort, AdapterAddress, CallEnded, Fault, Feed, Open, Ready, Resume, StreamStats
 from gateway.config.live import LiveConfig
 from gateway.conversation import ReplyPlan
-from gateway.errors import GatewayError, unavailable
-from gateway.protocols import PROTOCOLS
+from gateway.errors import Blame, GatewayError, unavailable
+from gateway.protocols import operation_named
 
 _BULK_BYTES = 16 << 10  # an upstream that sends this much at once can outrun the adapter
 _FRAME_TARGET_BYTES = 1 << 20
-_LOST = unavailable("The stream adapter was lost.", "adapter_lost")
-_TOO_SLOW = GatewayError("The client read the stream too slowly, so it was cut off.", 408, "slow_client")
+_LOST = unavailable("The stream adapter was lost.", "adapter_lost", Blame.GATEWAY)
+_TOO_SLOW = GatewayError(
+    "The client read the stream too slowly, so it was cut off.", 408, "slow_client", blame=Blame.GATEWAY
+)
 
 
-class Caller(Protocol):
-    def flowing(self) -> None: ...
+class StreamListener(Protocol):
+    def on_first_token(self) -> None: ...
 
-    def lost(self, resume: Resume) -> None: ...
+    def on_replica_lost(self, resume: Resume) -> None: ...
 
 
 @dataclass(slots=True)
@@ -31,7 +33,7 @@ class _Route:
     buffer: StreamBuffer
     plan: ReplyPlan
     backlog_limit: int | None
-    caller: Caller | None
+    listener: StreamListener | None
 
 
 class AdapterLink:
@@ -49,27 +51,25 @@ class AdapterLink:
     def __len__(self) -> int:
         return len(self._routes.keys() | self._awaiting_stats.keys())
 
+    def new_stream(self) -> int:
+        """Open it before the next `await`, since the adapter expects streams in the order of their numbers."""
+        return next(self._stream_ids)
+
     def open(
         self,
-        model: str,
-        plan: ReplyPlan,
-        config: LiveConfig,
+        order: Open,
         buffer: StreamBuffer,
-        caller: Caller | None = None,
-        **terms: Any,
-    ) -> int:
-        """`terms` are the later fields of Open."""
+        config: LiveConfig,
+        take_stats: Callable[[StreamStats], None],
+        listener: StreamListener | None = None,
+    ) -> None:
+        """`take_stats` is called once, however the stream ends."""
         if self._is_lost:
             raise copy(_LOST)
-        stream = next(self._stream_ids)
-        self._channel.send(Open(stream, model, plan, config.heartbeat_s, **terms))
-        limit = config.stream_buffer_bytes if plan.delivery.stream else None
-        self._routes[stream] = _Route(buffer, plan, limit, caller)
-        return stream
-
-    def on_stats(self, stream: int, take: Callable[[StreamStats], None]) -> None:
-        """Call it straight after `open`."""
-        self._awaiting_stats[stream] = take
+        self._channel.send(order)
+        limit = config.stream_buffer_bytes if order.plan.delivery.stream else None
+        self._routes[order.stream] = _Route(buffer, order.plan, limit, listener)
+        self._awaiting_stats[order.stream] = take_stats
 
     async def feed(self, stream: int, data: bytes) -> None:
         """All that upstreams sent in one turn of the event loop goes in one frame."""
@@ -104,7 +104,9 @@ class AdapterLink:
             self._is_lost, error = True, copy(_LOST)
             self._deliver(Ready(stats=[StreamStats(stream) for stream in self._awaiting_stats]))
             for route in self._routes.values():
-                failure = PROTOCOLS[route.plan.protocol].failure_event(error, route.plan, route.buffer.last_output)
+                failure = operation_named(route.plan.operation).reply.failure_event(
+                    error, route.plan, route.buffer.last_output
+                )
                 route.buffer.end(failure, error)
             self._routes.clear()
 
@@ -124,11 +126,11 @@ class AdapterLink:
             if route := self._routes.pop(ended.stream, None):
                 route.buffer.end(ended.data, ended.fault.error() if ended.fault else None, ended.had_output)
         for stream in ready.flowing:
-            if (route := self._routes.get(stream)) and route.caller:
-                route.caller.flowing()
+            if (route := self._routes.get(stream)) and route.listener:
+                route.listener.on_first_token()
         for resume in ready.lost:
-            if (route := self._routes.get(resume.stream)) and route.caller:
-                route.caller.lost(resume)
+            if (route := self._routes.get(resume.stream)) and route.listener:
+                route.listener.on_replica_lost(resume)
         for stats in ready.stats:
             if take := self._awaiting_stats.pop(stats.stream, None):
                 take(stats)

@@ -4,15 +4,14 @@ import asyncio
 import tempfile
 from typing import Any
 
-import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
-
 from deployments.adapter.actor import AdapterModel, StreamAdapter
+from deployments.cluster.actors import Actors
 from deployments.ingress.streams.adapter_link import AdapterLink
 from deployments.link.channel import Channel
 from deployments.util.log import logger
+from deployments.util.remote import remote
 from deployments.util.tasks import spawn
-from gateway.errors import unavailable
+from gateway.errors import Blame, unavailable
 
 _START_TIMEOUT_S = 300
 _REQUEST_WAIT_S = 60
@@ -20,7 +19,8 @@ _RETRY_DELAY_S = 1
 
 
 class AdapterSupervisor:
-    def __init__(self, models: dict[str, AdapterModel]) -> None:
+    def __init__(self, models: dict[str, AdapterModel], actors: Actors) -> None:
+        self._actors = actors
         self._models = models
         self._is_up = asyncio.Event()
         self.actor: Any = None
@@ -31,20 +31,23 @@ class AdapterSupervisor:
 
     async def start(self) -> None:
         await self._launch()
-        self._keeping = spawn(self._keep())
+        self._supervising = spawn(self._supervise())
 
     def stop(self) -> None:
-        self._keeping.cancel()
+        self._supervising.cancel()
 
     async def link(self) -> AdapterLink:
         if not self.is_up:
             try:
                 await asyncio.wait_for(self._is_up.wait(), _REQUEST_WAIT_S)
             except TimeoutError:
-                raise unavailable("The stream adapter is starting again.", "adapter_lost") from None
+                raise unavailable("The stream adapter is restarting.", "adapter_lost", Blame.GATEWAY) from None
         return self._link
 
-    async def _keep(self) -> None:
+    async def open_streams(self) -> int:
+        return (await remote(self.actor, StreamAdapter.inspect)())["streams"]
+
+    async def _supervise(self) -> None:
         while True:
             await self._link.run()
             self._is_up.clear()
@@ -58,10 +61,8 @@ class AdapterSupervisor:
 
     async def _launch(self) -> None:
         if self.actor is not None:
-            ray.kill(self.actor)
-        this_node = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        actor_class: Any = ray.remote(StreamAdapter)
-        self.actor = actor_class.options(num_cpus=0, scheduling_strategy=this_node).remote(self._models)
+            self._actors.kill(self.actor)
+        self.actor = self._actors.start_on_this_node(StreamAdapter, self._models)
         connected: asyncio.Future[Channel] = asyncio.get_running_loop().create_future()
         # The folder is private, and gone once the adapter has connected.
         with tempfile.TemporaryDirectory(prefix="raygate-") as folder:
@@ -69,7 +70,7 @@ class AdapterSupervisor:
             server = await asyncio.start_unix_server(lambda *ends: connected.set_result(Channel(*ends)), path)
             try:
                 async with asyncio.timeout(_START_TIMEOUT_S):
-                    address = await self.actor.start.remote(path, ray.util.get_node_ip_address())
+                    address = await remote(self.actor, StreamAdapter.start)(path, self._actors.node_address())
                     self._link = AdapterLink(await connected, address)
             finally:
                 server.close()

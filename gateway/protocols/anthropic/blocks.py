@@ -62,7 +62,7 @@ def _pieces(block: Block, param: str) -> list[Piece]:
         case "search_result", _:
             return _all_pieces(block.content, f"{param}.content")
         case "compaction", _:
-            raise unsupported(param, "This gateway does not compact on the server.")
+            raise unsupported(param, "This gateway does not support server-side compaction.")
     raise unread_kind(param, block.type)
 
 

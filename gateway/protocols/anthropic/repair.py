@@ -49,10 +49,13 @@ class AnthropicRepair(Repair):
 
     def _mend(self, payload: Payload) -> list[Payload]:
         kind = text_at(payload.value, "type")
-        self.has_output |= kind not in ("message_start", "ping")
-        self._has_started |= kind == "message_start"
+        if kind not in ("message_start", "ping"):
+            self.has_output = True
+        if kind == "message_start":
+            self._has_started = True
         if kind == "message_delta":
-            self._has_stop_reason |= bool(text_at(object_at(payload.value, "delta"), "stop_reason"))
+            if text_at(object_at(payload.value, "delta"), "stop_reason"):
+                self._has_stop_reason = True
         elif kind == "message_stop":
             if not self._has_started:
                 raise cut_off()

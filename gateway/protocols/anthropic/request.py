@@ -123,7 +123,7 @@ def read(body: dict[str, Any]) -> Conversation:
     refuse_unsupported(body, _UNSUPPORTED)
     request = MessagesRequest.read(body)
     if any(edit.type.startswith("compact") for edit in request.context_management.edits):
-        raise unsupported("context_management", "This gateway does not compact on the server.")
+        raise unsupported("context_management", "This gateway does not support server-side compaction.")
     constraint = None
     if format := request.output_config.format or request.output_format:
         if format.type == "json_schema" and format.body is None:

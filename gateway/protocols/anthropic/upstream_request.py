@@ -69,7 +69,7 @@ def _turns(messages: list[Message]) -> list[Json]:
 
 
 def _blocks(message: Message) -> list[Json]:
-    """Reasoning without its seal stays out: Anthropic refuses a block that it did not sign."""
+    """Reasoning without its signature stays out: Anthropic refuses a block that it did not sign."""
     said = [_block(piece) for piece in message.pieces if not isinstance(piece, str) or piece.strip()]
     if message.role == "tool":
         content = said if message.mixed else message.text

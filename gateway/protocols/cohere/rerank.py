@@ -43,7 +43,7 @@ class RerankRequest(TruncationFields):
 
     def body(self, vectors: list[bytes], tokens: int) -> dict[str, Any]:
         if any(len(vector) != 4 for vector in vectors):
-            message = f"The model '{self.model}' gives several scores for a pair, so it is no reranker."
+            message = f"The model '{self.model}' gives several scores for a pair, so it is not a reranker."
             raise GatewayError(message, 400, "unsupported_route", "model")
         scores = struct.unpack(f"<{len(vectors)}f", b"".join(vectors))
         results = []

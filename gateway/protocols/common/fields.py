@@ -58,7 +58,7 @@ def refuse_unsupported(body: dict[str, Any], harmless_values: Mapping[str, tuple
 
 
 def unread_kind(param: str, kind: str) -> Exception:
-    return unsupported(param, f"Only text and images are read, not '{kind[:40]}'.")
+    return unsupported(param, f"Only text and images are supported, not '{kind[:40]}'.")
 
 
 def schema_constraint(schema: dict[str, Any]) -> Constraint:

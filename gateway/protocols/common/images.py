@@ -8,7 +8,7 @@ from gateway.errors import invalid, unsupported
 
 def inline_image(encoded: str, media_type: str, param: str, detail: str | None = None) -> Image:
     if not (media_type := media_type.lower()).startswith("image/"):
-        raise unsupported(param, f"Only text and images are read, not '{media_type[:40]}'.")
+        raise unsupported(param, f"Only text and images are supported, not '{media_type[:40]}'.")
     try:
         data = base64.urlsafe_b64decode(encoded + "==")  # it reads both alphabets, and Google's SDK writes this one
     except ValueError:

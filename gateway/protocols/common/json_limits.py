@@ -35,7 +35,7 @@ def _outside_strings(data: bytes) -> Iterator[tuple[bytes, int]]:
     in_string, escape = 0, b""
     for start in range(0, len(data), _SLICE_BYTES):
         text = (escape + data[start : start + _SLICE_BYTES]).replace(b"\\\\", b"")
-        escape = b"\\" * text.endswith(b"\\")
+        escape = b"\\" if text.endswith(b"\\") else b""
         runs = text.replace(b'\\"', b"").translate(None, _NOT_MARKS).split(b'"')
         yield b"".join(runs[in_string::2]), len(runs) // 2
         in_string = (in_string + len(runs) - 1) % 2

@@ -1,57 +1,76 @@
-"""What a protocol supplies, and the fold that makes an unstreamed reply from a stream's events."""
+"""What a protocol supplies. Shared code learns all that it knows of a protocol from these."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-import orjson
+from pydantic import BaseModel
 
-from gateway.conversation import Conversation, Opened, ReplyPlan
-from gateway.errors import GatewayError
-from gateway.events import End, Event, Failure, Finish, Start, Usage
-from gateway.protocols.common.parts import WholeChoice
-from gateway.protocols.common.writer import Writer
+from gateway.conversation import Conversation, Json, Task
+from gateway.pooling.batch import Batch
+from gateway.protocols.common.reply_format import ReplyFormat
+from gateway.protocols.upstream.format import RelayFormat, UpstreamApi
+
+
+@dataclass(frozen=True, slots=True)
+class TokenCounting:
+    """The routes that count a request's tokens and run no model."""
+
+    paths: tuple[str, ...]
+    body: Callable[[int], Json] = lambda count: {"input_tokens": count}
+
+
+@dataclass(frozen=True, slots=True)
+class Operation:
+    """One kind of request that runs a model, such as a chat or an embedding."""
+
+    name: str
+    routes: Mapping[str, Json]  # each POST path, with the request fields that it implies
+    reply: ReplyFormat
+    span_name: str  # OpenTelemetry's name for such an operation
+    task: Task | None = None  # of the local models that serve it; None if only an upstream can
+    read: Callable[[Json], Conversation] | None = None  # for the task `generate`
+    read_batch: Callable[[Json], Batch] | None = None  # for the other tasks
+    input_param: str = "input"  # the field that an error about the prompt names
+    request_model: type[BaseModel] | None = None  # for /openapi.json
+    counting: TokenCounting | None = None
+    relay: RelayFormat | None = None  # None if no upstream serves it as it is
+    query_fields: Mapping[str, str] = field(default_factory=dict)  # query parameters that replace an implied field
+    stream_fields: Json = field(default_factory=lambda: {"stream": True})  # those that ask for SSE
+    has_default_model: bool = False  # its clients may name no model
+    takes_form: bool = False  # a multipart body
+    is_stored: bool = False  # in the store of responses
+
+
+class ListedModel(NamedTuple):
+    name: str
+    created: int
+    window: int | None = None
+    task: Task = "generate"
+
+
+@dataclass(frozen=True, slots=True)
+class ModelList:
+    """`GET /v1/models`, which several protocols have with different bodies."""
+
+    model_body: Callable[[ListedModel], Json]
+    list_body: Callable[[list[Json]], Json]
+
+
+class ClientSigns(NamedTuple):
+    """What tells whose client has sent a request."""
+
+    path: str
+    headers: Mapping[str, str]
+    query: Mapping[str, str]
 
 
 @dataclass(frozen=True, slots=True)
 class Protocol:
-    input_param: str  # the field that an error about the prompt names
-    read: Callable[[dict[str, Any]], Conversation]
-    stream_writer: Callable[[ReplyPlan], Writer]
-    whole_body: Callable[[ReplyPlan, list[WholeChoice], Usage], Any] | None  # None if the stream's writer does both
-    error_body: Callable[[GatewayError], Any]
-    # Ends a stream whose writer is lost, given the last bytes that the writer made.
-    failure_event: Callable[[GatewayError, ReplyPlan, bytes], bytes]
-    routes: dict[str, dict[str, Any]]  # each POST path, with the request fields that it stands for
-    count_paths: tuple[str, ...] = ()
-    count_body: Callable[[int], Any] = lambda count: {"input_tokens": count}
-    # Given if a heartbeat needs the opening events ahead of it, so that a fallback must go on from there.
-    opened_by: Callable[[ReplyPlan, bytes], Opened | None] | None = None
-    failure_pause_s: float = 0  # for clients that see a failure only in a read of its own
-
-    def writer(self, plan: ReplyPlan) -> Writer:
-        if plan.delivery.stream or self.whole_body is None:
-            return self.stream_writer(plan)
-        return _Fold(plan, self.whole_body, self.error_body)
-
-
-class _Fold(Writer):
-    def __init__(self, plan: ReplyPlan, whole_body: Callable[..., Any], error_body: Callable[..., Any]) -> None:
-        super().__init__(plan)
-        self._whole_body = whole_body
-        self._error_body = error_body
-        self._choices = [WholeChoice() for _ in range(plan.choices)]
-
-    def _encode(self, event: Event) -> list[bytes]:
-        match event:
-            case Start():
-                pass
-            case Finish():
-                self._choices[event.choice].finish(event)
-            case End():
-                return [orjson.dumps(self._whole_body(self._plan, self._choices, event.usage))]
-            case Failure():
-                return [orjson.dumps(self._error_body(event.error))]
-            case _:
-                self._choices[event.choice].add(event)
-        return []
+    operations: tuple[Operation, ...]  # errors on a shared route have the first one's format
+    upstream: UpstreamApi | None = None
+    model_list: ModelList | None = None
+    is_its_client: Callable[[ClientSigns], bool] = lambda _: False
+    # Where its clients put an API key, if not in `Authorization: Bearer`.
+    key_header: str | None = None
+    key_parameter: str | None = None

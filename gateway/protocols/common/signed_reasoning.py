@@ -1,6 +1,6 @@
-"""Some upstreams want their signed reasoning back. A seal carries it through a client of another protocol.
+"""Some upstreams want their signed reasoning back. A packed signature carries it through a client of another protocol.
 
-Seals that a client has joined into one string can still be told apart.
+Signatures that a client has joined into one string can still be told apart.
 """
 
 import base64

@@ -29,7 +29,7 @@ class EmbedRequest(EmbedConfig):
     def item(self, param: str) -> Item:
         config, pieces = self.embed_content_config, self.content.pieces(param)
         if len(texts := [piece for piece in pieces if isinstance(piece, str)]) < len(pieces):
-            raise unsupported(param, "Only text is embedded.")
+            raise unsupported(param, "Only text can be embedded.")
         text = "\n".join(filter(None, [self.title or config.title, *texts]))
         return Item(param, text, self.output_dimensionality or config.output_dimensionality)
 
@@ -54,6 +54,6 @@ def read_batch(body: dict[str, Any]) -> Batch:
 
     requests = (batch := BatchRequest.read(body)).requests
     if len({request.truncation for request in requests}) > 1:
-        raise invalid("requests", "`autoTruncate` must be the same in all")
+        raise invalid("requests", "`autoTruncate` must be the same in all requests of a batch")
     items = [request.item(f"requests[{index}].content") for index, request in enumerate(requests)]
     return Batch(items, reply, Truncation() if batch.auto_truncate else requests[0].truncation, _HOW_TO_TRUNCATE)

@@ -135,7 +135,8 @@ class ContentStream(Writer):
                     for index, choice in enumerate(self._choices)
                 ]
                 return [
-                    self._chunk(_body(self._plan, candidates, event.usage)) + b"]" * self._plan.delivery.as_json_array
+                    self._chunk(_body(self._plan, candidates, event.usage))
+                    + (b"]" if self._plan.delivery.as_json_array else b"")
                 ]
             case Failure():
                 return [_failure(event.error, self._plan, self._has_output)]

@@ -25,7 +25,6 @@ from gateway.protocols.common.tools import choose_tools
 from gateway.protocols.gemini.contents import Content, Contents, GeminiModel, read_contents
 from gateway.protocols.gemini.schemas import json_schema
 
-MODEL_PATHS = ("/v1/models/{model:path}", "/v1beta/models/{model:path}")
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {"cachedContent": ("",), "cached_content": ("",)}
 
 Schema = Annotated[dict[str, Any], AfterValidator(lambda schema: json_schema(schema))]
@@ -136,7 +135,7 @@ def read(body: dict[str, Any]) -> Conversation:
     request = GenerateRequest.read(body)
     config = request.generation_config
     if set(config.response_modalities) - {"TEXT"}:
-        raise unsupported("generationConfig.responseModalities", "Only TEXT is made.")
+        raise unsupported("generationConfig.responseModalities", "Only TEXT output is supported.")
     delivery = Delivery(
         stream=request.stream,
         stop=config.stop_sequences,

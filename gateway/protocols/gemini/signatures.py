@@ -8,12 +8,12 @@ _SIGNATURES_FOLLOW = b"\xff"  # no text has it
 
 def sign(reasoning: str, signatures: str = "") -> str:
     return base64.b64encode(
-        _MARK + reasoning.encode() + (_SIGNATURES_FOLLOW + signatures.encode()) * bool(signatures)
+        _MARK + reasoning.encode() + (_SIGNATURES_FOLLOW + signatures.encode() if signatures else b"")
     ).decode()
 
 
 def read_signature(signature: str) -> tuple[str, str]:
-    """Its reasoning and its seals. Both are empty for a signature that is not ours."""
+    """Its reasoning and the signatures packed in it. Both are empty for a signature that is not ours."""
     try:
         data = base64.urlsafe_b64decode(signature + "==")  # it takes both alphabets
         reasoning, _, signatures = data[len(_MARK) :].partition(_SIGNATURES_FOLLOW)

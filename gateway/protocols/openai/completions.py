@@ -29,7 +29,7 @@ class CompletionRequest(Options):
         if not self.suffix:
             return RawPrompts(self.prompt, self.add_special_tokens)
         if self.echo or not isinstance(self.prompt[0], str):
-            raise invalid("suffix", f"it does not go with {'`echo`' if self.echo else 'a prompt of token ids'}")
+            raise invalid("suffix", f"it cannot be used with {'`echo`' if self.echo else 'a prompt of token ids'}")
         return Infill(list(map(str, self.prompt)), self.suffix, "suffix")
 
 

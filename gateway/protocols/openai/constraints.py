@@ -67,5 +67,7 @@ def read_constraint(response_format: ResponseFormat | None, outputs: StructuredO
     constraints = _from_response_format(response_format) if response_format else []
     constraints += _from_structured_outputs(outputs) if outputs else []
     if len(constraints) > 1:
-        raise invalid("structured_outputs", "a request takes one constraint, counting 'response_format'")
+        raise invalid(
+            "structured_outputs", "a request can have only one output constraint, including 'response_format'"
+        )
     return constraints[0] if constraints else None

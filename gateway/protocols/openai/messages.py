@@ -164,7 +164,7 @@ class DialogueFields(WireModel):
         if not self.continue_final_message:
             return "none" if self.add_generation_prompt is False else "new_turn"
         if self.add_generation_prompt:
-            raise invalid("continue_final_message", "it does not go with 'add_generation_prompt'")
+            raise invalid("continue_final_message", "it cannot be used with 'add_generation_prompt'")
         if self.messages[-1].role != "assistant":
             raise invalid("continue_final_message", "the last message must be the assistant's")
         return "continue"

@@ -79,7 +79,7 @@ class ChatRepair(Repair):
             raise cut_off()
         self.is_over = True
         head = {name: self._last[name] for name in _HEAD if name in self._last}
-        blank: Json = {"text": ""} if self._plan.dialect == "completions" else {"delta": {}}
+        blank: Json = {"text": ""} if self._plan.operation == "completions" else {"delta": {}}
         endings = [{"index": index, **blank, "finish_reason": "stop"} for index in unfinished]
         return self._mend(Payload(head | {"choices": endings})) if endings else []
 
@@ -98,7 +98,7 @@ class ChatRepair(Repair):
     def as_stream(self, body: Any) -> list[Any]:
         if not (choices := objects_at(body, "choices")):
             raise cut_off()
-        if self._plan.dialect == "chat":
+        if self._plan.operation == "chat":
             body["object"] = "chat.completion.chunk"
             for choice in choices:
                 choice["delta"] = choice.pop("message", {})

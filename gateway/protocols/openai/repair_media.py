@@ -13,7 +13,7 @@ class ImagesRepair(Repair):
 
     def as_stream(self, body: Any) -> list[Any]:
         shared = {name: value for name, value in body.items() if name != "data"} if isinstance(body, dict) else {}
-        kind = "image_edit" if self._plan.dialect == "image_edits" else "image_generation"
+        kind = "image_edit" if self._plan.operation == "image_edits" else "image_generation"
         return [shared | image | {"type": f"{kind}.completed"} for image in objects_at(body, "data")]
 
     def _mend(self, payload: Payload) -> list[Payload]:
@@ -40,4 +40,4 @@ class EmbeddingsRepair(Repair):
                     packed = base64.b64decode(vector, validate=True)
                     body.set(item, "embedding", struct.unpack(f"<{len(packed) // 4}f", packed))
             except (struct.error, ValueError, OverflowError):
-                raise malformed("an embedding is no vector of 32-bit floats") from None
+                raise malformed("an embedding is not a vector of 32-bit floats") from None

@@ -18,7 +18,9 @@ _HOSTED = {"web_search_call", "file_search_call", "code_interpreter_call", "imag
 
 
 def no_compaction(param: str) -> GatewayError:
-    return unsupported(param, "This gateway does not compact on the server: have the client summarize the history.")
+    return unsupported(
+        param, "This gateway does not support server-side compaction: have the client summarize the history."
+    )
 
 
 def as_items(given: Any) -> Any:
@@ -108,4 +110,4 @@ def _message(item: _Item, param: str, tools: list[Tool]) -> Message:
             raise no_compaction(param)
         case "item_reference":
             raise unsupported(param, "An item_reference needs stored responses.")
-    raise unsupported(f"{param}.type", f"Items of type '{item.type[:40]}' are not read.")
+    raise unsupported(f"{param}.type", f"Items of type '{item.type[:40]}' are not supported.")

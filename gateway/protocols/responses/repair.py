@@ -46,7 +46,8 @@ class ResponsesRepair(Repair):
             return [] if name in _NUMBERED else [payload]
         if name in _OPENINGS:
             return self._numbered(self._take_opening(name, payload, response))
-        self.has_output |= name.startswith("response.")
+        if name.startswith("response."):
+            self.has_output = True
         opening = self._opening(response or {"id": text_at(value, "response_id")})
         if name in _ENDINGS:
             return self._numbered(opening + self._take_ending(name, payload, response))
@@ -153,7 +154,8 @@ class ResponsesRepair(Repair):
             given = count_at(value, "sequence_number")
             if given is None and text_at(value, "type") not in _NUMBERED:
                 continue
-            self._keeps_numbers &= payload.frame is not None and given is not None and given >= self._next_number
+            if payload.frame is None or given is None or given < self._next_number:
+                self._keeps_numbers = False
             number = given if self._keeps_numbers and given is not None else self._next_number
             payload.set(value, "sequence_number", number)
             self._next_number = number + 1

@@ -214,7 +214,7 @@ class Lifecycle:
         for name in {part.kind.holder or part.kind.field for part in item.parts}:
             if not has_text and any(part.text for part in item.parts):
                 payload.set(whole, name, built[name])
-        for name in [*_BLANKS.get(item.type, ()), *["status"] * (item.type == "function_call")]:
+        for name in [*_BLANKS.get(item.type, ()), *(["status"] if item.type == "function_call" else [])]:
             if name == "call_id" or whole.get(name) is None or (name == "name" and not whole[name]):
                 payload.set(whole, name, built[name])
 

@@ -106,7 +106,7 @@ def read(body: dict[str, Any]) -> Conversation:
     request = ResponsesRequest.read(body)
     formatted, extra = request.text.format.constraint(), read_constraint(None, request.structured_outputs)
     if formatted and extra:
-        raise invalid("structured_outputs", "a request takes one constraint, counting 'text.format'")
+        raise invalid("structured_outputs", "a request can have only one output constraint, including 'text.format'")
     wants_logprobs = request.top_logprobs or "message.output_text.logprobs" in request.include
     repeated = {name: default if body.get(name) is None else body[name] for name, default in _REPEATED.items()}
     return Conversation(

@@ -8,10 +8,13 @@ from email.utils import parsedate_to_datetime
 from typing import Any
 
 from gateway.conversation import Json
-from gateway.errors import GatewayError
+from gateway.errors import Blame, GatewayError
 from gateway.sse.payloads import Payload, count_at, dump, encodable, load, object_at, objects_at, text_at
 
 _MAX_DELAY_S = 7 * 86400
+# The key and the account at an upstream are the operator's, so these are no mistake of the client's.
+_OPERATORS_STATUSES = (401, 402, 403, 408, 429)
+_OPERATORS_CODES = ("model_not_found", "invalid_api_key")
 # An error inside a stream has no status, but its type or code implies one.
 _STATUSES = {
     "invalid_request_error": 400,
@@ -63,12 +66,14 @@ def error_in(value: Any, status: int | None = None) -> GatewayError:
     if status == 404 and code != "model_not_found" and not _STORED_THING.search(message):
         code, message = "model_not_found", f"Check the upstream's `base_url` and `model`. It answered 404: {message}"
     if status == 401 or code == "invalid_api_key":  # the message may show part of our key
-        message = "The upstream refused this gateway's key."
+        message = "The upstream refused the API key that the gateway has for it."
     if status < 500 and status != 429 and (code == "context_length_exceeded" or _is_overflow(message)):
         code = "context_length_exceeded"
         message = message if _KNOWN_OVERFLOW.search(message) else f"prompt is too long: {message}"
     code = code or ("overloaded" if kind == "overloaded_error" else "upstream_error")
-    return GatewayError(message, status, encodable(code), encodable(text_at(body, "param")) or None, _delay_in(body))
+    blame = Blame.MODEL if status in _OPERATORS_STATUSES or code in _OPERATORS_CODES else None
+    param = encodable(text_at(body, "param")) or None
+    return GatewayError(message, status, encodable(code), param, _delay_in(body), blame=blame)
 
 
 def http_error(status: int, headers: Mapping[str, str], body: bytes, now: float) -> GatewayError:

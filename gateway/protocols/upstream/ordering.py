@@ -60,7 +60,7 @@ class OrderedChoice:
         if (call := self._calls.get(key)) is None:
             self._waiting.append(call := self._calls.setdefault(key, _Call()))
         if call.is_ended and arguments.strip():
-            raise malformed("a call's arguments went on after their end")
+            raise malformed("a tool call got more arguments after it had ended")
         call.id, call.name = call.id or id, call.name or call.characters.of(name)
         if arguments := call.characters.of(arguments):
             call.pieces.append(arguments)
@@ -99,10 +99,11 @@ class OrderedChoice:
         """Returns whether the call is over."""
         if not call.name:
             if call.is_ended:
-                raise malformed("a call has no name")
+                raise malformed("a tool call has no name")
             return False
         start = call.start = call.start or self._start(call)
-        call.is_ended |= len(self._waiting) > 1 and is_whole_object(call.pieces)
+        if len(self._waiting) > 1 and is_whole_object(call.pieces):
+            call.is_ended = True
         if start.kind != "free_text":
             text = "".join(call.pieces[call.sent :])
             if call.is_ended and not any(map(str.strip, call.pieces)) and self.reason != "length":

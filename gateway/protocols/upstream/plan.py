@@ -12,7 +12,7 @@ DEFAULT_MAX_BYTES = 64 << 20
 
 class RelayPlan(Struct, frozen=True):
     reply: ReplyPlan  # the client's side
-    dialect: str  # what the upstream sends
+    operation: str  # that the upstream is asked for
     redactor: Redactor
     translates: bool = False
     max_bytes: int = DEFAULT_MAX_BYTES  # of an event or a body
@@ -20,6 +20,7 @@ class RelayPlan(Struct, frozen=True):
     used_call_ids: list[str] = []
     encoding_format: str = "float"
     previous_response_id: str | None = None  # if the gateway's store has stood in for the upstream's
+    counts_tokens: bool = False  # the upstream runs no model
 
     def following(self, previous_response_id: str | None) -> "RelayPlan":
         if self.translates:  # the reader has noted it

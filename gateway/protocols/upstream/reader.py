@@ -3,10 +3,8 @@
 from abc import ABC, abstractmethod
 
 from gateway.conversation import Json
-from gateway.errors import GatewayError
+from gateway.errors import Blame, GatewayError
 from gateway.protocols.upstream.ordering import OrderedReply
-
-BAD_FINISH = "upstream_bad_finish"  # one reply went wrong, which says nothing of the upstream's health
 
 
 class Reader(ABC):
@@ -18,4 +16,5 @@ class Reader(ABC):
 
 
 def ended_badly(reason: str) -> GatewayError:
-    return GatewayError(f"The upstream ended its reply with the reason {reason[:64]!a}.", 502, BAD_FINISH)
+    message = f"The upstream ended its reply with the reason {reason[:64]!a}."
+    return GatewayError(message, 502, "upstream_bad_finish", blame=Blame.OUTPUT)

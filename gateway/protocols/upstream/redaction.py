@@ -23,7 +23,7 @@ class Redactor(Struct, frozen=True):
     secrets: list[str] = []
 
     def __repr__(self) -> str:
-        return f"Disguise({self.alias!r})"
+        return f"Redactor({self.alias!r})"
 
     def text(self, text: str) -> str:
         for secret in self.secrets:
@@ -42,10 +42,11 @@ class Redactor(Struct, frozen=True):
 
     def error(self, error: GatewayError) -> GatewayError:
         code, param = (each and self.text(each)[:256] for each in (error.code, error.param))
-        return GatewayError(self.text(error.message)[:_MAX_MESSAGE], error.status, code, param, error.retry_after_s)
+        message = self.text(error.message)[:_MAX_MESSAGE]
+        return GatewayError(message, error.status, code, param, error.retry_after_s, blame=error.blame)
 
     def error_value(self, value: Any, is_error: bool = False) -> Any:
-        """A failure event, with the texts of its error disguised."""
+        """A failure event, with the texts of its error redacted."""
         if not isinstance(value, dict):
             return self.text(value) if is_error and isinstance(value, str) else value
         return {

@@ -3,7 +3,6 @@
 from typing import Any
 
 from gateway.errors import GatewayError
-from gateway.protocols import PROTOCOLS
 from gateway.protocols.upstream.errors import ReportedFailure, cut_off, error_in, is_error
 from gateway.protocols.upstream.plan import RelayPlan
 from gateway.sse.payloads import Payload, object_at, text_at
@@ -40,8 +39,9 @@ class Repair:
         """The events that an unstreamed reply stands for."""
         raise cut_off()
 
-    def heartbeat(self) -> list[Payload] | bytes:
-        return PROTOCOLS[self._plan.reply.protocol].stream_writer(self._plan.reply).heartbeat()
+    def heartbeat(self) -> list[Payload] | None:
+        """None if the protocol's heartbeat does not depend on what was sent."""
+        return None
 
     def failure(self, error: GatewayError) -> list[Payload] | None:
         """None if the protocol's failure event does not depend on what was sent."""

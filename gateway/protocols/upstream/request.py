@@ -1,6 +1,7 @@
 """What the writers of requests share."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
@@ -10,6 +11,7 @@ from msgspec.structs import asdict
 
 from gateway.conversation import INSTRUCTING_ROLES, Constraint, Conversation, Dialogue, Json, Message, Sampling, Tool
 from gateway.errors import GatewayError, unsupported
+from gateway.sse.payloads import count_at
 
 # At these values a setting changes nothing, so no upstream need know it.
 _NEUTRAL: Json = {
@@ -21,6 +23,7 @@ _NEUTRAL: Json = {
     "frequency_penalty": 0,
     "repetition_penalty": 1,
 }
+_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "maxOutputTokens")
 _SWITCHES = ("enable_thinking", "thinking", "reasoning_effort")
 
 
@@ -56,7 +59,7 @@ class Thinking:
 
 
 def not_relayed(param: str) -> GatewayError:
-    return unsupported(param, "This model is relayed to another protocol, which has no such setting.")
+    return unsupported(param, "This model is relayed to an upstream whose protocol has no such setting.")
 
 
 def present(fields: Json) -> Json:
@@ -125,3 +128,20 @@ def only_tool(dialogue: Dialogue) -> str | None:
 
 def plain_id(id: str) -> str:
     return re.sub(r"[^A-Za-z0-9_-]", "_", id) or "call"
+
+
+def with_output_limit(fields: Json, target: Target, usual_name: str | None = None) -> Json:
+    """Lowers any limit to the upstream's `max_output_tokens`. Where there is none, it sets `usual_name`."""
+    if (limit := target.max_output_tokens) is None:
+        return fields
+    if usual_name and all(fields.get(name) is None for name in _LIMITS):
+        return fields | {usual_name: limit}
+    return fields | {name: limit for name in _LIMITS if (count_at(fields, name) or 0) > limit}
+
+
+def with_each(body: Json, name: str, change: Callable[[Json], Json | None]) -> Json:
+    """`change` takes each object of the list `name`, and returns its replacement, or None to drop it."""
+    if not isinstance(body.get(name), list):
+        return body
+    changed = (change(each) if isinstance(each, dict) else each for each in body[name])
+    return body | {name: [each for each in changed if each is not None]}

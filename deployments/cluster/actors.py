@@ -1,0 +1,28 @@
+"""Starts the Ray actors that an ingress owns. They end with it, so nothing is left behind."""
+
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+
+class Actors:
+    def start_on_this_node(self, actor_class: type, *arguments: object) -> Any:
+        return _options(actor_class, may_move=False).remote(*arguments)
+
+    def find_or_start(self, actor_class: type, name: str) -> Any:
+        """One that all ingress replicas share. It blocks."""
+        return _options(actor_class, may_move=True, name=name, get_if_exists=True).remote()
+
+    def kill(self, actor: Any) -> None:
+        ray.kill(actor)
+
+    def node_address(self) -> str:
+        address: str = ray.util.get_node_ip_address()
+        return address
+
+
+def _options(actor_class: type, may_move: bool, **more: object) -> Any:
+    this_node = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=may_move)
+    remote_class: Any = ray.remote(actor_class)
+    return remote_class.options(num_cpus=0, scheduling_strategy=this_node, **more)

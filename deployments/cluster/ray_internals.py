@@ -1,0 +1,122 @@
+"""Every name of Ray's that is not part of its public API. No other module may use one.
+
+tests/wiring/test_ray_internals.py states what is assumed of each. Run it first when Ray's version changes.
+"""
+
+from pathlib import Path
+from typing import Any
+from weakref import WeakValueDictionary
+
+import ray._private.thirdparty.pynvml
+import ray._private.worker
+from ray._common.utils import get_default_system_temp_dir
+from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
+from ray._private.resource_and_label_spec import ResourceAndLabelSpec
+from ray._private.utils import estimate_available_memory
+from ray.serve._private import constants
+from ray.serve._private.api import serve_start
+from ray.serve._private.logging_utils import get_serve_logs_dir
+from ray.serve._private.utils import get_capacity_adjusted_num_replicas
+from ray.serve.config import gRPCOptions
+from ray.serve.context import _get_global_client, _get_serve_request_context
+from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
+from ray.serve.schema import ServeDeploySchema
+
+pynvml: Any = ray._private.thirdparty.pynvml  # untyped, since it makes its error classes on import
+
+
+def is_on_fast_path() -> bool:
+    return bool(constants.RAY_SERVE_ENABLE_HA_PROXY and constants.RAY_SERVE_THROUGHPUT_OPTIMIZED)
+
+
+def serve_details() -> dict[str, Any] | None:
+    """What `GET /api/serve/applications/` gives, or None if Serve is not running. It blocks."""
+    client = _get_global_client(raise_if_no_controller_running=False)
+    return client.get_serve_details() if client else None
+
+
+def submit_config(schema: ServeDeploySchema) -> None:
+    """What `serve run` does with a file."""
+    client = serve_start(
+        http_options=schema.http_options.model_dump(),
+        proxy_location=schema.proxy_location,
+        grpc_options=gRPCOptions(**schema.grpc_options.model_dump()),
+        global_tracing_config=schema.tracing_config,
+        controller_options=schema.controller_options,
+    )
+    client.deploy_apps(schema, _blocking=False)
+
+
+def serve_log_folder() -> Path:
+    return Path(get_serve_logs_dir())
+
+
+def temp_folder() -> str:
+    """Where a new cluster would put its logs."""
+    return str(get_default_system_temp_dir())
+
+
+def worker_log_files() -> list[Path]:
+    """Where the output of this process and its children goes."""
+    worker = ray._private.worker.global_worker
+    return [Path(each) for each in (worker.get_out_file_path(), worker.get_err_file_path()) if each]
+
+
+def current_request_id() -> str:
+    return _get_serve_request_context().request_id
+
+
+def through_object_store(handle: Any) -> Any:
+    """The handle, with actor calls in place of gRPC, whose messages stop at 4 MiB."""
+    return handle.options(_by_reference=True)
+
+
+async def until_replica_has_call(response: Any) -> None:
+    """`response` is what a handle's `remote` returned."""
+    await response._fetch_future_result_async()
+
+
+def resources_of_this_machine() -> dict[str, float]:
+    """What Ray would count, if it started here."""
+    return dict(ResourceAndLabelSpec().resolve(is_head=True, node_ip_address="127.0.0.1").to_resource_dict())
+
+
+def free_memory_bytes() -> int:
+    """Within a container's limit."""
+    return int(estimate_available_memory())
+
+
+def replicas_at_capacity(replicas: int, target_capacity: float | None) -> int:
+    return get_capacity_adjusted_num_replicas(replicas, target_capacity)
+
+
+def ensure_auth_token() -> None:
+    ensure_token_if_auth_enabled()
+
+
+class ExactRouter(RequestRouter):
+    """Gives a replica to the very call that it was chosen for.
+
+    Serve's own router hangs on two calls of one request, and FIFOMixin may give the replica to some other request.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._by_metadata: WeakValueDictionary[int, PendingRequest] = WeakValueDictionary()
+
+    def begin_choosing(self, request: PendingRequest) -> None:
+        """`choose_replicas` must call this."""
+        request.routing_context.should_backoff = True  # or Serve spins while all replicas are full
+        self._by_metadata[id(request.metadata)] = request
+
+    def on_assigned(self, request: PendingRequest, replica: RunningReplica) -> None:
+        """Called sooner than Serve's `on_request_routed`, which sees a burst only after all of it is routed."""
+
+    def _fulfill_next_pending_request(self, replica: RunningReplica, request_metadata: Any = None) -> None:
+        if pending := self._get_pending_request_matching_internal_request_id(request_metadata):
+            self.on_assigned(pending, replica)
+        super()._fulfill_next_pending_request(replica, request_metadata)
+
+    def _get_pending_request_matching_internal_request_id(self, request_metadata: Any = None) -> PendingRequest | None:
+        pending = self._by_metadata.get(id(request_metadata))
+        return pending if pending and not pending.future.done() else None

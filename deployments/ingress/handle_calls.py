@@ -1,0 +1,62 @@
+"""Calls that reach the ingress through a handle. They carry dicts, and need no API key."""
+
+import sys
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from contextlib import aclosing
+from typing import Any
+
+from deployments.cluster.ray_internals import current_request_id
+from deployments.ingress.pipeline.read import RawRequest
+from deployments.ingress.request import RequestState
+from deployments.ingress.service import Service
+from gateway.access.keys import PYTHON
+from gateway.conversation import Json
+from gateway.errors import invalid
+from gateway.protocols import operation_named, operations
+from gateway.protocols.common.wire import to_json
+from gateway.sse.framing import Framer
+from gateway.sse.payloads import load
+
+Fields = Mapping[str, Any]
+
+
+class HandleCalls:
+    def __init__(self, service: Service) -> None:
+        self.service = service
+
+    async def whole(self, operation: str, fields: Fields) -> Json:
+        with self._begin(operation) as request:
+            reply = await self.service.run_model(request, RawRequest(operation_named(operation), to_json(fields)))
+            if reply.plan.delivery.stream:
+                raise invalid("stream", "for a stream, call the method that ends in _stream")
+            result: Json = load(await reply.whole())
+        return result
+
+    async def chunks(self, operation: str, fields: Fields) -> AsyncGenerator[Json, None]:
+        with self._begin(operation) as request:
+            streamed = operation_named(operation)
+            reply = await self.service.run_model(request, RawRequest(streamed, to_json(fields), streamed.stream_fields))
+            framer = Framer(max_bytes=sys.maxsize)
+            async with aclosing(reply.pieces(heartbeats=False)) as pieces:
+                async for data in pieces:
+                    for frame in framer.push(data):
+                        if frame.data and frame.data.strip() != b"[DONE]":
+                            yield load(frame.data)
+
+    async def count_tokens(self, protocol: str, fields: Fields) -> Json:
+        counted = [each.name for each in operations() if each.counting]
+        if protocol not in counted:
+            raise invalid("protocol", f"it should be one of {', '.join(counted)}")
+        with self._begin("count_tokens") as request:
+            return await self.service.count_tokens(request, RawRequest(operation_named(protocol), to_json(fields)))
+
+    async def with_body(
+        self, route: str, work: Callable[[RequestState, bytes], Awaitable[Json]], fields: Fields
+    ) -> Json:
+        with self._begin(route) as request:
+            return await work(request, to_json(fields))
+
+    def _begin(self, route: str) -> RequestState:
+        request = self.service.begin_request(current_request_id(), PYTHON)
+        request.route = route
+        return request

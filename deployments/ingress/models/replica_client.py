@@ -1,0 +1,90 @@
+"""The calls to one model's replicas. A failed call returns a Fault."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
+from typing import Any, TypeVar
+
+from msgspec import msgpack
+from ray.exceptions import RayActorError
+from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
+
+from deployments.cluster.ray_internals import through_object_store
+from deployments.engine.replica import EngineReplica
+from deployments.ingress.models.fair_queue import FairQueue
+from deployments.link.messages import Fault, Job
+from deployments.util.log import logger
+from deployments.util.remote import remote
+from gateway.config.models import ModelSpec
+from gateway.conversation import Prompt
+from gateway.errors import GatewayError, Retry, overloaded, replica_lost, unavailable
+from gateway.pooling.inputs import PoolingInput
+from gateway.preprocess.limits import ModelFacts
+from gateway.routing.prefix_hashes import NO_PREFIX, PrefixHashes
+
+Result = TypeVar("Result")
+
+# Serve's gRPC calls take 4 MiB. Larger jobs go as actor calls, through the object store.
+_MAX_GRPC_BYTES = 3 << 20
+
+
+class ReplicaClient:
+    """A call that has a `key` waits in the fair queue, among those of other keys."""
+
+    def __init__(self, name: str, handle: Any, fair_queue: FairQueue) -> None:
+        self._name = name
+        self._handle = handle
+        self._fair_queue = fair_queue
+
+    async def describe(self) -> tuple[ModelSpec, ModelFacts]:
+        return await remote(self._handle, EngineReplica.describe)()
+
+    async def generate(self, job: Job, prefix: PrefixHashes, key: str | None = None) -> Fault | None:
+        return await self._call(EngineReplica.generate, job, prefix, key)
+
+    async def pool(self, shard: list[PoolingInput], failovers: int, key: str | None) -> list[bytes]:
+        return await _repeated(lambda: self._call(EngineReplica.pool, shard, NO_PREFIX, key), failovers)
+
+    async def expand(self, prompt: Prompt, failovers: int) -> list[int]:
+        return await _repeated(lambda: self._call(EngineReplica.expand, prompt, NO_PREFIX, None), failovers)
+
+    async def _call(
+        self,
+        method: Callable[[EngineReplica, bytes, PrefixHashes, int], Awaitable[Result | Fault]],
+        work: object,
+        prefix: PrefixHashes,
+        key: str | None,
+    ) -> Result | Fault:
+        call = None
+        try:
+            async with self._fair_queue.turn(key) if key else nullcontext(0) as priority:
+                encoded = msgpack.encode(work)
+                handle = through_object_store(self._handle) if len(encoded) > _MAX_GRPC_BYTES else self._handle
+                call = remote(handle, method)(encoded, prefix, priority)
+                return await call
+        except asyncio.CancelledError:
+            if call is not None:
+                call.cancel()
+            raise
+        except Exception as error:
+            return Fault.of(self._as_gateway_error(error))
+
+    def _as_gateway_error(self, error: Exception) -> GatewayError:
+        if isinstance(error, GatewayError):
+            return error
+        if isinstance(error, BackPressureError):
+            return overloaded()
+        if isinstance(error, DeploymentUnavailableError):
+            return unavailable("The model failed to start.", "model_unavailable")
+        logger.warning("A call to model '%s' failed.", self._name, exc_info=not isinstance(error, RayActorError))
+        return replica_lost()
+
+
+async def _repeated(call: Callable[[], Awaitable[Result | Fault]], failovers: int) -> Result:
+    result = await call()
+    for _ in range(failovers):
+        if isinstance(result, Fault) and result.retry is Retry.ON_ANOTHER_REPLICA:
+            result = await call()
+    if isinstance(result, Fault):
+        raise result.error()
+    return result

@@ -1,0 +1,75 @@
+"""Anthropic's row in the table of protocols."""
+
+from datetime import UTC, datetime
+
+from yarl import URL
+
+from gateway.conversation import Json
+from gateway.protocols.anthropic import passthrough, reply, request, upstream_request
+from gateway.protocols.anthropic.repair import AnthropicRepair
+from gateway.protocols.anthropic.upstream_reply import AnthropicReader
+from gateway.protocols.common.protocol import ListedModel, ModelList, Operation, Protocol, TokenCounting
+from gateway.protocols.common.reply_format import ReplyFormat
+from gateway.protocols.upstream.format import Call, RelayFormat, UpstreamApi, bearer, with_path
+
+_PATH = "/v1/messages"
+_COUNT_PATH = f"{_PATH}/count_tokens"
+
+
+def _url(base: URL, call: Call) -> URL:
+    root = base.path.rstrip("/").removesuffix("/v1")
+    return with_path(base, root + (_COUNT_PATH if call.counts_tokens else _PATH))
+
+
+def _headers(key: str | None) -> dict[str, str]:
+    # Anthropic reads either header, and its imitators only one or the other.
+    return {"anthropic-version": "2023-06-01"} | bearer(key) | ({"x-api-key": key} if key else {})
+
+
+def _model_body(model: ListedModel) -> Json:
+    return {
+        "id": model.name,
+        "type": "model",
+        "display_name": model.name,
+        "created_at": datetime.fromtimestamp(model.created, UTC).isoformat(),
+        "lifecycle": "active",
+        "max_input_tokens": model.window,
+        "max_tokens": model.window,
+    }
+
+
+def _list_body(models: list[Json]) -> Json:
+    first, last = (models[0]["id"], models[-1]["id"]) if models else (None, None)
+    return {"data": models, "has_more": False, "first_id": first, "last_id": last}
+
+
+_MESSAGES = Operation(
+    name="anthropic",
+    routes={_PATH: {}},
+    reply=ReplyFormat(reply.MessageStream, reply.whole_body, reply.error_body, reply.failure_event),
+    span_name="chat",
+    task="generate",
+    read=request.read,
+    input_param="messages",
+    request_model=request.MessagesRequest,
+    counting=TokenCounting((_COUNT_PATH,)),
+    relay=RelayFormat(
+        url=_url,
+        repair=AnthropicRepair,
+        write_request=upstream_request.write,
+        reader=AnthropicReader,
+        pass_through=passthrough.write,
+        limit_output=passthrough.limit_output,
+        client_headers=("anthropic-version", "anthropic-beta"),
+        model_paths=(("model",), ("message", "model")),
+        names_events=True,
+    ),
+)
+
+ANTHROPIC = Protocol(
+    operations=(_MESSAGES,),
+    upstream=UpstreamApi("anthropic", _MESSAGES.name, headers=_headers),
+    model_list=ModelList(_model_body, _list_body),
+    is_its_client=lambda signs: "anthropic-version" in signs.headers or _PATH in signs.path,
+    key_header="x-api-key",
+)

@@ -1,0 +1,81 @@
+"""OpenAI's row in the table of protocols."""
+
+from dataclasses import replace
+
+from gateway.conversation import Json
+from gateway.protocols.common.protocol import ListedModel, ModelList, Operation, Protocol
+from gateway.protocols.common.reply_format import ReplyFormat
+from gateway.protocols.openai import chat, completions, embeddings, errors, passthrough, upstream_request
+from gateway.protocols.openai.repair import ChatRepair
+from gateway.protocols.openai.repair_media import EmbeddingsRepair, ImagesRepair
+from gateway.protocols.openai.upstream_reply import ChatReader
+from gateway.protocols.upstream.format import RelayFormat, UpstreamApi, at_path
+
+CHAT_REPLY = ReplyFormat(chat.ChatStream, chat.whole_body, errors.error_body, errors.failure_event)
+# Servers of both of OpenAI's APIs have these routes too.
+PLAIN_OPERATIONS = ("completions", "embeddings", "rerank", "images", "image_edits")
+
+CHAT = Operation(
+    name="chat",
+    routes={"/v1/chat/completions": {}},
+    reply=CHAT_REPLY,
+    span_name="chat",
+    task="generate",
+    read=chat.read,
+    input_param="messages",
+    request_model=chat.ChatRequest,
+    relay=RelayFormat(
+        url=at_path("chat/completions"),
+        repair=ChatRepair,
+        write_request=upstream_request.write,
+        reader=ChatReader,
+        pass_through=passthrough.chat_request,
+        limit_output=passthrough.limit_chat,
+        plan_reply=passthrough.plan_chat,
+        ends_with_done=True,
+    ),
+)
+_COMPLETIONS = Operation(
+    name="completions",
+    routes={"/v1/completions": {}},
+    reply=replace(CHAT_REPLY, stream_writer=completions.CompletionStream, whole_body=completions.whole_body),
+    span_name="text_completion",
+    task="generate",
+    read=completions.read,
+    input_param="prompt",
+    request_model=completions.CompletionRequest,
+    relay=RelayFormat(at_path("completions"), ChatRepair, plan_reply=passthrough.plan_completions, ends_with_done=True),
+)
+_EMBEDDINGS = Operation(
+    name="embeddings",
+    routes={"/v1/embeddings": {}},
+    reply=CHAT_REPLY,
+    span_name="embeddings",
+    task="embed",
+    read_batch=embeddings.read,
+    request_model=embeddings.EmbeddingsRequest,
+    relay=RelayFormat(at_path("embeddings"), EmbeddingsRepair, can_stream=False),
+)
+
+
+def _images(name: str, path: str, takes_form: bool = False) -> Operation:
+    relay = RelayFormat(at_path(path), ImagesRepair, names_events=True)
+    return Operation(name, {f"/v1/{path}": {}}, CHAT_REPLY, "generate_content", relay=relay, takes_form=takes_form)
+
+
+def _model_body(model: ListedModel) -> Json:
+    return {"id": model.name, "object": "model", "created": model.created, "owned_by": "raygate"}
+
+
+MODEL_LIST = ModelList(_model_body, lambda models: {"object": "list", "data": models})
+OPENAI = Protocol(
+    operations=(
+        CHAT,
+        _COMPLETIONS,
+        _EMBEDDINGS,
+        _images("images", "images/generations"),
+        _images("image_edits", "images/edits", takes_form=True),
+    ),
+    upstream=UpstreamApi("openai-chat", CHAT.name, PLAIN_OPERATIONS),
+    model_list=MODEL_LIST,
+)

@@ -1,0 +1,90 @@
+"""What a protocol supplies so that requests can be relayed to its servers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from msgspec.structs import replace
+from pydantic import Field
+from yarl import URL
+
+from gateway.conversation import Conversation, Delivery, Dialogue, Json, ReplyPlan
+from gateway.protocols.common.wire import WireModel
+from gateway.protocols.upstream.reader import Reader
+from gateway.protocols.upstream.repair import Repair
+from gateway.protocols.upstream.request import Target, with_output_limit
+
+
+class Call(NamedTuple):
+    """What an upstream's URL may depend on."""
+
+    model: str
+    streams: bool = False
+    counts_tokens: bool = False
+
+
+class ReplyOptions(WireModel):
+    """All that is read of a request that stays in its protocol."""
+
+    stream: bool = False
+    alt: Literal["sse", "json"] = "sse"
+    n: int = Field(1, ge=1, le=128)
+    encoding_format: str = "float"
+    background: bool = False
+
+
+def one_choice(plan: ReplyPlan, options: ReplyOptions, request: Json) -> ReplyPlan:
+    return replace(plan, delivery=Delivery(options.stream, stream_usage=True))
+
+
+def with_model(request: Json, target: Target, is_mixed: bool = False) -> Json:
+    return request | {"model": target.model}
+
+
+def at_path(path: str) -> Callable[[URL, Call], URL]:
+    """For an operation that has one path below the base URL."""
+    return lambda base, _: with_path(base, f"{base.path.rstrip('/')}/{path}")
+
+
+def with_path(base: URL, path: str) -> URL:
+    return base.with_path(path).with_query(base.query)
+
+
+@dataclass(frozen=True, slots=True)
+class RelayFormat:
+    """How one operation goes to an upstream, and what comes back."""
+
+    url: Callable[[URL, Call], URL]
+    repair: type[Repair] = Repair
+    # With these two, it is translated to and from the other operations that have them.
+    write_request: Callable[[Conversation, Dialogue, Target], Json] | None = None
+    reader: type[Reader] | None = None
+
+    # The next four concern a request that stays in its protocol. The flag of the first says that other models
+    # answer to the same name, so the history may hold their reasoning.
+    pass_through: Callable[[Json, Target, bool], Json] = with_model
+    limit_output: Callable[[Json, Target], Json] = with_output_limit
+    plan_reply: Callable[[ReplyPlan, ReplyOptions, Json], ReplyPlan] = one_choice
+    client_headers: tuple[str, ...] = ()  # the only ones that go upstream
+
+    model_paths: tuple[tuple[str, ...], ...] = (("model",),)  # where a reply names its model
+    can_stream: bool = True
+    names_events: bool = False
+    ends_with_done: bool = False
+    takes_comments: bool = True  # and `[DONE]`
+
+
+def bearer(key: str | None) -> dict[str, str]:
+    return {"authorization": f"Bearer {key}"} if key else {}
+
+
+@dataclass(frozen=True, slots=True)
+class UpstreamApi:
+    """A kind of server that requests can be relayed to."""
+
+    name: str  # an upstream's `protocol` in the config
+    operation: str  # the one that other protocols' conversations are translated to
+    also_serves: tuple[str, ...] = ()  # operations that pass through as they are
+    headers: Callable[[str | None], dict[str, str]] = bearer  # for the upstream's key
+    model_prefix: str = ""  # the config's `model` may have it or not
+    refuses_foreign_reasoning: bool = False

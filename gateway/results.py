@@ -1,0 +1,211 @@
+"""The shapes of replies, for the Python client's type hints."""
+
+from typing import Any, Literal, NotRequired, TypedDict
+
+
+class PromptTokensDetails(TypedDict):
+    cached_tokens: int
+
+
+class CompletionTokensDetails(TypedDict):
+    reasoning_tokens: int
+
+
+class Usage(TypedDict):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptTokensDetails
+    completion_tokens_details: CompletionTokensDetails
+
+
+class _Envelope(TypedDict):
+    id: str
+    object: str
+    created: int
+    model: str
+
+
+class _Choice(TypedDict):
+    index: int
+    logprobs: dict[str, Any] | None
+    finish_reason: Literal["stop", "length", "tool_calls", "content_filter"] | None
+
+
+class ChatMessage(TypedDict):
+    role: Literal["assistant"]
+    content: str | None  # None only beside calls
+    refusal: None
+    reasoning: NotRequired[str]
+    reasoning_content: NotRequired[str]
+    tool_calls: NotRequired[list[dict[str, Any]]]
+
+
+class ChatDelta(TypedDict, total=False):
+    role: Literal["assistant"]
+    content: str
+    reasoning: str
+    reasoning_content: str
+    tool_calls: list[dict[str, Any]]
+
+
+class ChatChoice(_Choice):
+    message: ChatMessage
+
+
+class ChatChunkChoice(_Choice):
+    delta: ChatDelta
+
+
+class CompletionChoice(_Choice):
+    text: str
+
+
+class ChatCompletion(_Envelope):
+    choices: list[ChatChoice]
+    usage: Usage
+
+
+class ChatChunk(_Envelope):
+    choices: list[ChatChunkChoice]
+    usage: NotRequired[Usage | None]
+
+
+class Completion(_Envelope):
+    choices: list[CompletionChoice]
+    usage: Usage
+
+
+class CompletionChunk(_Envelope):
+    choices: list[CompletionChoice]
+    usage: NotRequired[Usage | None]
+
+
+# The types below name the top-level fields. What is inside them is as the protocol's own reference describes it.
+Object = dict[str, Any]
+
+
+class Response(TypedDict):
+    id: str
+    object: str
+    created_at: int
+    model: str
+    status: str
+    output: list[Object]
+    usage: Object | None
+    error: Object | None
+    incomplete_details: Object | None
+    previous_response_id: str | None
+    store: bool
+
+
+class Message(TypedDict):
+    id: str
+    type: Literal["message"]
+    role: Literal["assistant"]
+    model: str
+    content: list[Object]
+    stop_reason: str
+    stop_sequence: str | None
+    usage: Object
+
+
+class GeneratedContent(TypedDict):
+    candidates: list[Object]
+    modelVersion: str
+    responseId: str
+    usageMetadata: NotRequired[Object]
+
+
+class Infill(TypedDict):
+    content: str
+    stop: bool
+    stop_type: NotRequired[str]
+    tokens_evaluated: NotRequired[int]
+    tokens_predicted: NotRequired[int]
+    truncated: NotRequired[bool]
+
+
+class Embeddings(TypedDict):
+    object: str
+    model: str
+    data: list[Object]
+    usage: Object
+
+
+class ContentEmbedding(TypedDict):
+    embedding: Object
+
+
+class ContentEmbeddings(TypedDict):
+    embeddings: list[Object]
+
+
+class Ranking(TypedDict):
+    results: list[Object]
+    usage: NotRequired[Object]
+
+
+class Images(TypedDict):
+    created: int
+    data: list[Object]
+
+
+class TokenCount(TypedDict, total=False):
+    input_tokens: int
+    totalTokens: int  # Gemini's name for it
+
+
+class Tokens(TypedDict):
+    count: int
+    tokens: list[int]
+
+
+class Text(TypedDict):
+    prompt: str
+    content: str  # the same, under llama.cpp's name
+
+
+class Deletion(TypedDict):
+    id: str
+    object: str
+    deleted: bool
+
+
+class Page(TypedDict):
+    object: str
+    data: list[Object]
+    has_more: bool
+    first_id: str | None
+    last_id: str | None
+
+
+class Model(TypedDict):
+    id: str
+    object: str
+    created: int
+    owned_by: str
+
+
+class Models(TypedDict):
+    object: str
+    data: list[Model]
+
+
+class Props(TypedDict):
+    default_generation_settings: Object
+    total_slots: int
+    model_alias: str
+    chat_template: str
+    modalities: dict[str, bool]
+
+
+class Health(TypedDict):
+    status: Literal["ok", "unavailable"]
+    problems: list[str]
+    ready_replicas: dict[str, int]
+    fast_path: bool
+    config_error: str | None
+    store: Literal["ok", "down", "off"]
+    upstreams: dict[str, Literal["ok", "resting"]]
+    warnings: NotRequired[list[str]]
