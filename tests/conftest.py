@@ -19,7 +19,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 # Quick tests first, and one cluster at a time.
-_ORDER = ["library", "families", "wiring", "store", "engine", "relay", "access", "cluster", "commands"]
+_ORDER = ["library", "families", "wiring", "store", "pipeline", "engine", "relay", "access", "cluster", "commands"]
 _ORDER += ["heavy", "real_models", "fleet", "launch", "cuda", "gpu", "agents", "chaos", "soak"]
 
 

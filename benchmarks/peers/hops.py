@@ -38,7 +38,7 @@ class Adapter:
 
     async def stream(self, prepared):
         reply = Postprocessor(prepared, self._tokenizer)
-        async for chunk in self._replica.generate.remote(prepared.token_ids, prepared._conversation.sampling):
+        async for chunk in self._replica.generate.remote(prepared.token_ids, prepared._request.conversation.sampling):
             yield b"".join(reply.push(chunk))
 
 

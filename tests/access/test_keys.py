@@ -124,5 +124,5 @@ def test_apply_warns_when_a_file_opens_the_gateway(server):
     del ingress["user_config"]["keys"]
     opened, closed = server.apply(keyless), server.apply(server.config)
     assert (opened.returncode, closed.returncode) == (0, 0)
-    assert "opened to all" in opened.stdout
+    assert "anyone will be able" in opened.stdout
     assert "Warning" not in closed.stdout

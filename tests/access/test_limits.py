@@ -48,17 +48,17 @@ def test_tokens_a_minute(unevenly, mock):
     assert 0.9 * 2000 <= 50 * admitted(unevenly("terse"), 100, stream=True) <= 1.1 * 2000
 
 
-def test_concurrent_requests_outlive_the_ledger_and_end_with_their_clients(unevenly, mock):
+def test_concurrent_requests_outlive_the_limiter_and_end_with_their_clients(unevenly, mock):
     mock.answer("first", sse(chunk({"content": "a"})), HANG)
     clients, request = unevenly("narrow"), {"model": "first", "messages": user("Hi"), "stream": True}
 
-    def ledger():
+    def limiter():
         with contextlib.suppress(ValueError):
-            return ray.get_actor("raygate-ledger", namespace="serve")
+            return ray.get_actor("raygate-limiter", namespace="serve")
 
     def open_requests():
         with contextlib.suppress(ray.exceptions.RayActorError):
-            return (actor := ledger()) and ray.get(actor.open_requests.remote())
+            return (actor := limiter()) and ray.get(actor.open_requests.remote())
 
     with contextlib.ExitStack() as streams:
 
@@ -66,9 +66,9 @@ def test_concurrent_requests_outlive_the_ledger_and_end_with_their_clients(uneve
             return streams.enter_context(next(clients).stream("POST", "/v1/chat/completions", json=request)).status_code
 
         assert [status() for _ in range(6)] == [200] * 4 + [429] * 2
-        old = ledger()
+        old = limiter()
         ray.kill(old)
-        eventually(lambda: (new := ledger()) and new._actor_id != old._actor_id and open_requests() == 4, timeout=60)
+        eventually(lambda: (new := limiter()) and new._actor_id != old._actor_id and open_requests() == 4, timeout=60)
         assert status() == 429
     eventually(lambda: open_requests() == 0, timeout=90)
 

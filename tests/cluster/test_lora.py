@@ -1,4 +1,4 @@
-"""LoRA adapters on real vLLM, beside PEFT."""
+"""LoRAs on real vLLM, beside PEFT."""
 
 import openai
 import pytest

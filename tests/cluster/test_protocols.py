@@ -121,7 +121,7 @@ def test_websocket_and_compaction_are_refused(http):
     }
     assert [http.get("/v1/responses", headers=headers).status_code for headers in ({}, upgrade)] == [426, 426]
     reply = http.post("/v1/responses/compact", json={})
-    assert (reply.status_code, "does not compact" in reply.text) == (400, True)
+    assert (reply.status_code, "server-side compaction" in reply.text) == (400, True)
 
 
 def test_each_sdk_lists_models(sdk, claude, gemini, http):

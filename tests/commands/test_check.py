@@ -42,7 +42,7 @@ BESIDE_SOURCE = f"{SOURCE}\n          "
             "model 'chat': tool_parser: vLLM has no parser 'hermse' (did you",
         ),
         (SOURCE, BESIDE_SOURCE + "reasoning_parser: x", "model 'chat': reasoning_parser: vLLM has no parser 'x'"),
-        ("raygate:smollm2-tools", "raygate:other", "chat_template: the shipped ones are raygate:smollm2-tools"),
+        ("raygate:smollm2-tools", "raygate:other", "chat_template: the built-in templates are raygate:smollm2-tools"),
         ("- name: ingress", "- name: ingress\n        ray_actor_options: {num_gpu: 1}", "ray_actor_options.num_gpu: "),
         ("- name: ingress", "- name: ingress\n        autoscaling_config: {min_replica: 0}", "config.min_replica: "),
         ("port: 8000", "port: 80000", "http_options.port: it should be from 1"),

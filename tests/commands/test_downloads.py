@@ -102,15 +102,15 @@ def test_the_token_and_the_folder_reach_every_download(hub, tmp_path, capsys, en
 @pytest.mark.parametrize(
     ("given", "message"),
     [
-        (model(), "no public model on the hub. A private one needs a token"),
+        (model(), "not a public model on the hub. A private one needs a token"),
         (model(hf_token="hf_wrong"), "does not show it to this token"),
-        (model(hf_token=True), "engine.hf_token: it is true, and there is no token"),
+        (model(hf_token=True), "engine.hf_token: it is true, but no token was found"),
         (model("org/gated"), "'org/gated' is gated. Accept its terms"),
         (model(hf_token=TOKEN, revision="v9"), "has no revision 'v9'"),
         (model(hf_token=TOKEN, tokenizer="org/typo"), "model 'chat': engine.tokenizer: 'org/typo'"),
         (model("org/model-GGUF", hf_token=TOKEN), "GGUF cannot be loaded"),
         (model(hf_token=TOKEN, load_format="mistral"), "vLLM would look for consolidated*.safetensors"),
-        (model("my model"), "'my model' is no folder"),
+        (model("my model"), "'my model' is not a folder"),
     ],
 )
 def test_a_refusal_is_explained_before_any_download(hub, tmp_path, given, message):
@@ -193,5 +193,5 @@ def test_object_storage_is_left_to_vllm_where_its_reader_is_installed(tmp_path, 
     monkeypatch.syspath_prepend(tmp_path)
     check_models(file := file_with(tmp_path, model("s3://bucket/model", tokenizer="org/words")))
     assert file.models[0].source == "s3://bucket/model"
-    with pytest.raises(ConfigError, match="object storage gives only weights"):
+    with pytest.raises(ConfigError, match="only weights can be loaded from object storage"):
         check_models(file_with(tmp_path, model("s3://bucket/model")))

@@ -5,7 +5,7 @@ from tests.support.families import family
 from tests.support.replies import user
 
 
-def test_the_shortcut_carries_the_middle_of_a_reply_and_changes_no_token(generate):
+def test_the_fast_path_carries_the_middle_of_a_reply_and_changes_no_token(generate):
     prepared = family().prepare({"model": "m", "messages": user("Go")})
 
     def tokens_and_outputs(**settings):

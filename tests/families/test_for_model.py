@@ -46,7 +46,7 @@ def test_parsers_are_picked_named_or_turned_off(folder):
 
 
 def test_a_named_parser_that_misreads_the_template_is_kept_with_a_warning(folder):
-    with pytest.warns(UserWarning, match="misreads a call as its chat template writes it: '<tool_call>"):
+    with pytest.warns(UserWarning, match="misreads a call, which its chat template writes as: '<tool_call>"):
         assert Preprocessor.for_model(folder, tool_parser="glm45").tool_parser == "glm45"
 
 

@@ -72,7 +72,7 @@ def test_a_rolling_update_and_a_scale_down_cut_no_stream(server, http):
 
 
 def test_a_request_that_kills_replicas_is_given_up_and_then_refused(server, http):
-    server.change(ingress={"num_replicas": 1})  # each has its own list of suspects
+    server.change(ingress={"num_replicas": 1})  # each has its own quarantine
     eventually(lambda: len(details("ingress")["replicas"]) == 1 and running("scripted"), timeout=300)
     poison = {"model": "scripted", "prompt": script("a", then="die")}
     first, again = (http.post("/v1/completions", json=poison) for _ in range(2))

@@ -56,7 +56,7 @@ def _read(protocol, upstream, body):
         prepared(protocol, upstream, parse_body(body))
     with _only_400s():
         request = _preprocessor().prepare(parse_body(body), protocol)
-        msgpack.encode([request._conversation, request._parsing])
+        msgpack.encode([request._request.conversation, request._request.parsing])
         Postprocessor(request, _preprocessor().tokenizer).push(EngineChunk([100, 200], 0, "length"))
 
 

@@ -96,12 +96,12 @@ def test_only_a_model_that_sees_says_so(http):
         False,
     ]
     refused = ask(http, "chat", showing("chat", RED), model="thinker")
-    assert (refused.status_code, "reads only text" in refused.text) == (400, True)
+    assert (refused.status_code, "accepts only text" in refused.text) == (400, True)
 
 
 @pytest.mark.parametrize(
     ("image", "problem"),
-    [(RED[:-30], "cannot be decoded"), (picture("red", format="BMP"), "no image")],
+    [(RED[:-30], "cannot be decoded"), (picture("red", format="BMP"), "not an image")],
     ids=["cut", "bmp"],
 )
 def test_a_bad_image_is_a_400(http, image, problem):

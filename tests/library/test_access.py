@@ -26,7 +26,7 @@ from tests.support.upstream_replies import reply, usage_in
     [
         (None, "write `[]` to admit nobody"),
         ([{"name": "a", "sha256": "rg-pasted"}], "key 'a': sha256: it should be 64 hex digits"),
-        ([key("a"), key("a") | {"name": "b"}], "key 'b': sha256: two keys have it"),
+        ([key("a"), key("a") | {"name": "b"}], "key 'b': sha256: two keys have the same value"),
         ([key("a", models=["fast"])], "'fast' is an alias: name its model, 'up'"),
         ([key("a", rpm=5)], "key 'a': rpm: there is no such setting"),
     ],
@@ -49,13 +49,13 @@ def test_only_a_public_address_without_keys_is_warned_of():
 
 @pytest.mark.parametrize("lasts_s", [0.5, 20, 90])
 def test_tokens_hold_within_a_tenth_however_long_requests_last(lasts_s):
-    ledger, chance, allowance = RateLimiter(), random.Random(0), Allowance("a", None, 100_000, None)
+    limiter, chance, allowance = RateLimiter(), random.Random(0), Allowance("a", None, 100_000, None)
     ending, spent = {}, 0
     for tick in range(12_000):
         now = tick / 10
         if tokens := ending.pop(begun := tick - round(10 * lasts_s), 0):
-            ledger.settle("one", begun, tokens, now)
-        if not ledger.admit("one", tick, allowance, 300, now):
+            limiter.settle("one", begun, tokens, now)
+        if not limiter.admit("one", tick, allowance, 300, now):
             ending[tick] = chance.randint(200, 1800)
             spent += ending[tick] * (now >= 600)
     assert spent / 10 == pytest.approx(100_000, rel=0.1)
@@ -63,30 +63,37 @@ def test_tokens_hold_within_a_tenth_however_long_requests_last(lasts_s):
 
 @given(st.lists(st.floats(0, 30), max_size=60), st.integers(1, 5))
 def test_no_minute_has_more_requests_and_the_delay_is_true(pauses, limit):
-    ledger, allowance, now, admitted = RateLimiter(), Allowance("a", limit, None, None), 0, []
+    limiter, allowance, now, admitted = RateLimiter(), Allowance("a", limit, None, None), 0, []
     for ticket, pause in enumerate(pauses):
         now += pause
-        if refusal := ledger.admit("one", ticket, allowance, 0, now):
+        if refusal := limiter.admit("one", ticket, allowance, 0, now):
             now += refusal.wait_s + 1e-6
-            assert ledger.admit("two", ticket, allowance, 0, now) is None
+            assert limiter.admit("two", ticket, allowance, 0, now) is None
         admitted.append(now)
     assert all(late - early > 59.999 for early, late in zip(admitted, admitted[limit:], strict=False))
 
 
 def test_a_burst_that_was_guessed_too_small_is_paid_off():
-    ledger, allowance = RateLimiter(), Allowance("a", None, 1000, None)
-    assert [bool(ledger.admit("one", ticket, allowance, 10, 0)) for ticket in range(10)] == [False] * 10
+    limiter, allowance = RateLimiter(), Allowance("a", None, 1000, None)
+    assert [bool(limiter.admit("one", ticket, allowance, 10, 0)) for ticket in range(10)] == [False] * 10
     for ticket in range(10):
-        ledger.settle("one", ticket, 500, 1)
-    assert ledger.admit("one", 10, allowance, 10, 100).wait_s == 126
+        limiter.settle("one", ticket, 500, 1)
+    assert limiter.admit("one", 10, allowance, 10, 100).wait_s == 126
+
+
+def test_a_request_that_waited_a_minute_and_never_ran_does_not_raise_the_limit():
+    limiter, allowance = RateLimiter(), Allowance("a", None, 1000, None)
+    limiter.admit("one", 0, allowance, 1000, 0)
+    limiter.settle("one", 0, 0, 61)
+    assert sum(limiter.admit("one", ticket, allowance, 100, 62) is None for ticket in range(1, 30)) == 10
 
 
 def test_a_report_releases_a_ticket_whose_end_was_lost():
-    ledger = RateLimiter()
+    limiter = RateLimiter()
     for ticket in (0, 1, 1):
-        ledger.admit("one", ticket, Allowance("a", None, None, 9), 0, 0)
-    ledger.report("one", {1: None}, 1)
-    assert ledger.open_requests() == 1
+        limiter.admit("one", ticket, Allowance("a", None, None, 9), 0, 0)
+    limiter.report("one", {1: None}, 1)
+    assert limiter.open_requests() == 1
 
 
 def test_an_image_is_not_guessed_to_be_text():
@@ -99,13 +106,13 @@ def test_no_salt_leads_into_a_private_cache():
 
 
 def test_a_huge_request_is_paid_off_and_a_dead_ingress_holds_nothing():
-    ledger, allowance = RateLimiter(), Allowance("a", None, 100, 1)
-    ledger.admit("one", 0, allowance, 1, 0)
-    ledger.settle("one", 0, 500, 1)
-    assert ledger.admit("one", 1, allowance, 1, 100).wait_s == 126
-    assert ledger.admit("one", 2, allowance, 1, 300) is None
-    ledger.report("two", {}, 301 + SILENCE_S)
-    assert ledger.open_requests() == 0
+    limiter, allowance = RateLimiter(), Allowance("a", None, 100, 1)
+    limiter.admit("one", 0, allowance, 1, 0)
+    limiter.settle("one", 0, 500, 1)
+    assert limiter.admit("one", 1, allowance, 1, 100).wait_s == 126
+    assert limiter.admit("one", 2, allowance, 1, 300) is None
+    limiter.report("two", {}, 301 + SILENCE_S)
+    assert limiter.open_requests() == 0
 
 
 @pytest.mark.parametrize("protocol", NAMES)

@@ -20,11 +20,11 @@ def model(**fields):
         ({"models": [{"name": "chat"}]}, "model 'chat': source: it is required"),
         ({"models": [{"source": "x"}]}, "args.models[0].name: it is required"),
         ({"models": {"name": "chat"}}, "args.models: it should be a list"),
-        ({"models": model()["models"] * 2}, "model 'chat': name: two models have it"),
+        ({"models": model()["models"] * 2}, "model 'chat': name: two models have the same name"),
         (model(name="ingress"), "model 'ingress': name: that is the name of the gateway's own"),
         (model(name="my model"), "model 'my model': name: "),
         (model(device="tpu"), "model 'chat': device: it should be 'auto', 'cpu' or 'gpu'"),
-        (model(device="cpu", gpus=0.5), "model 'chat': `gpus` and `accelerator_type` do not go"),
+        (model(device="cpu", gpus=0.5), "model 'chat': `gpus` and `accelerator_type` cannot be used"),
         (model(engine={"model": "x"}), "model 'chat': engine: `model` cannot be set here"),
         (model(engine={"max_num_seqs": 0}), "model 'chat': engine: `max_num_seqs` should be a whole number"),
     ],
@@ -59,7 +59,7 @@ def test_ordinary_variations():
         ({"adapters": {"a": {"model": "chat", "source": "x"}}}, "adapters.a.model: 'chat' needs `enable_lora: true`"),
         ({"adapters": {"a": {"model": "b", "source": "x"}}}, "adapters.a.model: 'b' is not a local model"),
         ({"fallbacks": {"chat": ["nope"]}}, "it names 'nope'"),
-        ({"fallbacks": {"chat": "chat"}}, "one model twice"),
+        ({"fallbacks": {"chat": "chat"}}, "the same model twice"),
     ],
 )
 def test_bad_live_config(config, message):

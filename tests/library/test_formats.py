@@ -271,7 +271,7 @@ def test_a_forced_call_is_read_when_its_marker_is_spelt_out(tools):
 
 def test_a_forced_call_that_never_comes_is_a_failure():
     body = json.loads(wire_of(family("hermes", "qwen3"), REQUEST | {"tool_choice": "required"}, "<think>Hm"))
-    assert "without the call that was forced" in body["error"]["message"]
+    assert "without making the required tool call" in body["error"]["message"]
 
 
 def test_a_forced_call_cannot_be_padded():
@@ -298,10 +298,10 @@ BAD_SCHEMA = {"type": "object", "properties": {"x": 5}}
         ({"tools": [*TOOLS, function("f", BAD_SCHEMA)], "tool_choice": "required"}, "tools", "schema of 'f'"),
         ({"tools": [function("f", {"$ref": "#/$defs/no"}, strict=True)]}, "tools", "schema of 'f'"),
         ({"tools": [function('a"b')]}, "tools", "a name"),
-        ({"tools": TOOLS * 2}, "tools", "two are named 'edit'"),
+        ({"tools": TOOLS * 2}, "tools", "two tools are named 'edit'"),
         ({"tool_choice": function("other")}, "tool_choice", "'other'"),
         ({"tool_choice": "required", "tools": [{"type": "web_search"}]}, "tool_choice", "no tool"),
-        ({"tool_choice": "required", "ignore_eos": True}, "ignore_eos", "end token"),
+        ({"tool_choice": "required", "ignore_eos": True}, "ignore_eos", "forced call"),
     ],
 )
 def test_what_cannot_be_enforced_is_refused_by_name(fields, param, says):

@@ -13,7 +13,7 @@ from gateway import GatewayError, Preprocessor
 from gateway.config.models import ModelSpec, read_chat_template
 from gateway.formats.families import format_of, jinja_template
 from gateway.preprocess.prompts import Bound, PromptBuilder
-from gateway.protocols import PROTOCOLS
+from gateway.protocols import operation_named
 from tests.support.families import function, marked_tokenizer, new_tokenizer
 from tests.support.replies import user, wire_of
 
@@ -187,7 +187,9 @@ def test_the_configs_parsers_win_over_the_familys(smol):
 
 def test_text_far_over_the_window_is_refused_unrendered(smol):
     builder = PromptBuilder(smol, jinja_template(smol, None))
-    fits, too_long = (PROTOCOLS["chat"].read({"model": "m", "messages": user("-" * n)}).input for n in (800, 10**6))
+    fits, too_long = (
+        operation_named("chat").read({"model": "m", "messages": user("-" * n)}).input for n in (800, 10**6)
+    )
     assert builder.build(fits, bound=Bound(100, "messages"))
     builder.template.render = None
     with pytest.raises(GatewayError, match=r"maximum context length is 100 tokens\. The prompt has at least"):

@@ -13,7 +13,7 @@ from yarl import URL
 
 from gateway import GatewayError, Preprocessor
 from gateway.preprocess.images import ImageRules
-from gateway.protocols import PROTOCOLS
+from gateway.protocols import operation_named
 from tests.support.pictures import picture, showing, showing_in_result
 from tests.support.protocols import NAMES
 from tests.support.relaying import prepared
@@ -67,7 +67,7 @@ def test_other_schemes_are_refused(seeing, protocol, url):
 
 @pytest.mark.parametrize("protocol", NAMES)
 def test_a_text_model_says_that_it_is_one(preprocessor, protocol):
-    with pytest.raises(GatewayError, match=r"reads only text, and '.*\[1\]' is an image"):
+    with pytest.raises(GatewayError, match=r"accepts only text, and '.*\[1\]' is an image"):
         prepare(preprocessor, protocol, showing(protocol, "Look", RED))
 
 
@@ -77,7 +77,7 @@ def test_images_go_up_in_the_upstreams_protocol(client, upstream):
         body = json.loads(prepared(client, upstream, request)[0].body) | {"model": "m"}
         return [
             (message.role, piece if isinstance(piece, str) else piece.data or piece.url)
-            for message in PROTOCOLS[upstream].read(body).input.messages
+            for message in operation_named(upstream).read(body).input.messages
             for piece in message.pieces
         ]
 
@@ -115,5 +115,5 @@ def test_a_requests_pixels_are_limited_together():
     rules = ImageRules(max_pixels=ImageRules().check(data := picture("red"), "a"))
     images = [SimpleNamespace(data=data, param="a")] * 9
     rules.check_all(images[:8])
-    with pytest.raises(GatewayError, match="pixels together"):
+    with pytest.raises(GatewayError, match="pixels in total"):
         rules.check_all(images)

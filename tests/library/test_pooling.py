@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from gateway import GatewayError
 from gateway.pooling.inputs import InputBuilder
-from gateway.pooling.routes import POOLING_ROUTES
 from gateway.preprocess.limits import ModelFacts
+from gateway.protocols import operation_named
 from tests.support.retrieval import RERANKER, tokenizer_of
 
 FACTS = ModelFacts(window=16, vocab_size=30522, slots=1)
@@ -23,7 +23,7 @@ def builder(takes_pairs):
 
 
 def inputs(kind, facts=FACTS, **request):
-    batch = POOLING_ROUTES[kind].read({"model": "m", **request})
+    batch = operation_named(kind).read_batch({"model": "m", **request})
     return [each for shard in builder(kind == "rerank").shards(batch, facts) for each in shard]
 
 
@@ -80,7 +80,7 @@ def test_a_refusal_names_the_item(kind, fields, param):
 
 def test_documents_are_ranked_by_their_fields_and_come_back_whole():
     documents = ["plain", {"title": "Tea", "text": "Green", "id": 7}]
-    batch = POOLING_ROUTES["rerank"].read(
+    batch = operation_named("rerank").read_batch(
         {"model": "m", "query": "a", "documents": documents, "rank_fields": ["title", "text"]}
     )
     assert [item.content for item in batch.items] == ["text: plain", "title: Tea\ntext: Green"]
@@ -97,4 +97,4 @@ def test_a_ranked_field_need_not_be_a_string():
         "documents": [{"title": "Tea", "year": 1999}],
         "rank_fields": ["title", "year"],
     }
-    assert POOLING_ROUTES["rerank"].read(request).items[0].content == "title: Tea\nyear: 1999"
+    assert operation_named("rerank").read_batch(request).items[0].content == "title: Tea\nyear: 1999"

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from gateway import GatewayError
 from gateway.conversation import Delivery, ReplyPlan
 from gateway.events import Failure, Start, Text
-from gateway.protocols import PROTOCOLS
+from gateway.protocols import operation_named
 from tests.support.families import family, marked_tokenizer, output
 from tests.support.protocols import NAMES, Seen, asking, response_of, seen_streamed, seen_whole
 from tests.support.replies import typed_events_of, wire_of
@@ -117,21 +117,21 @@ def test_responses_failure_follows_the_text():
 @pytest.mark.parametrize("steps", ["", "b", "bb", "st", "bstb"])
 def test_responses_heartbeats_and_a_lost_writer_keep_the_sequence(steps):
     plan = ReplyPlan(
-        "responses", "1", 0, "m", [1], delivery=PROTOCOLS["responses"].read({"model": "m", "input": "a"}).delivery
+        "responses", "1", 0, "m", [1], delivery=operation_named("responses").read({"model": "m", "input": "a"}).delivery
     )
-    writer = PROTOCOLS["responses"].stream_writer(plan)
+    writer = operation_named("responses").reply.stream_writer(plan)
     events = {"s": Start(0), "t": Text(0, '\ndata: {"type":"a","sequence_number":99')}
     sent = [b""] + [writer.heartbeat() if step == "b" else b"".join(writer.write(events[step])) for step in steps]
     error = GatewayError("Lost.", 503)
     response = response_of(
-        typed_events_of(b"".join(sent) + PROTOCOLS["responses"].failure_event(error, plan, sent[-1]))
+        typed_events_of(b"".join(sent) + operation_named("responses").reply.failure_event(error, plan, sent[-1]))
     )
     assert response["error"] == {"code": "server_error", "message": "Lost."}
 
 
 @pytest.mark.parametrize(("code", "sent"), [("context_length_exceeded",) * 2, ("invalid_value", "invalid_prompt")])
 def test_responses_late_refusal_has_a_code_that_codex_does_not_retry(code, sent):
-    writer = PROTOCOLS["responses"].stream_writer(ReplyPlan("responses", "1", 0, "m", [1]))
+    writer = operation_named("responses").reply.stream_writer(ReplyPlan("responses", "1", 0, "m", [1]))
     events = typed_events_of(writer.heartbeat() + b"".join(writer.write(Failure(GatewayError("No.", 400, code)))))
     assert events[-1]["response"]["error"]["code"] == sent
 
@@ -165,7 +165,10 @@ def test_gemini_stream_without_sse_is_one_json_array(reason):
 def test_gemini_array_is_closed_for_a_lost_writer():
     plan = ReplyPlan("gemini", "1", 0, "m", [1], delivery=Delivery(stream=True, as_json_array=True))
     for sent in (b"", b"[{}\n"):
-        assert "error" in json.loads(sent + PROTOCOLS["gemini"].failure_event(GatewayError("No."), plan, sent))[-1]
+        assert (
+            "error"
+            in json.loads(sent + operation_named("gemini").reply.failure_event(GatewayError("No."), plan, sent))[-1]
+        )
 
 
 def test_gemini_hides_thoughts_unless_asked_and_counts_them():

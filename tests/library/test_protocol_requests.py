@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from gateway import GatewayError
 from gateway.conversation import ToolChoice
-from gateway.protocols import PROTOCOLS
+from gateway.protocols import operation_named
 from gateway.protocols.gemini.schemas import json_schema
 from tests.support.families import family
 from tests.support.protocols import NAMES, asking
@@ -159,7 +159,9 @@ def prepare(protocol, request):
 
 
 def read(protocol, **fields):
-    return PROTOCOLS[protocol].read({"model": "m", **asking(protocol, "Hi", {"f": SCHEMA, "g": SCHEMA}), **fields})
+    return operation_named(protocol).read(
+        {"model": "m", **asking(protocol, "Hi", {"f": SCHEMA, "g": SCHEMA}), **fields}
+    )
 
 
 @pytest.mark.parametrize("protocol", NAMES[1:])
@@ -167,11 +169,14 @@ def test_one_conversation_gives_the_same_ids_and_settings(protocol):
     ours, chat = (prepare(name, ONE_CONVERSATION[name]) for name in (protocol, "chat"))
     assert (ours.text, ours.token_ids) == (chat.text, chat.token_ids)
     assert all(text in chat.text for text in ("Effort: low", "Two cities.", "Lima", "Sun"))
-    assert (ours._conversation.sampling, ours._conversation.delivery.stop) == (chat._conversation.sampling, ["END"])
+    assert (ours._request.conversation.sampling, ours._request.conversation.delivery.stop) == (
+        chat._request.conversation.sampling,
+        ["END"],
+    )
 
 
 def test_gemini_results_without_ids_pair_with_their_calls_in_order():
-    _, _, turn, first, second, _ = prepare("gemini", ONE_CONVERSATION["gemini"])._conversation.input.messages
+    _, _, turn, first, second, _ = prepare("gemini", ONE_CONVERSATION["gemini"])._request.conversation.input.messages
     assert [call.id for call in turn.tool_calls] == [first.tool_call_id, second.tool_call_id]
     assert first.tool_call_id != second.tool_call_id
 

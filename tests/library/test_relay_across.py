@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gateway import GatewayError
-from gateway.protocols import PROTOCOLS
+from gateway.protocols import operation_named
 from gateway.protocols.upstream.errors import http_error
 from gateway.relay.multipart import Form
 from tests.support.protocols import NAMES, Seen, asking, response_of, seen_by_client, seen_streamed, seen_whole
@@ -99,7 +99,7 @@ def test_a_second_turn_goes_up_whole_with_the_upstreams_signature(client, upstre
     body = sent_up(
         client, upstream, next_turn(client, request, json.loads(across(client, upstream, request, stream(upstream))[0]))
     )
-    conversation = PROTOCOLS[upstream].read(body | {"model": "m"})
+    conversation = operation_named(upstream).read(body | {"model": "m"})
     asked, answer, *results = conversation.input.messages
     assert (asked.text, answer.text, [(call.name, json.loads(call.arguments)) for call in answer.tool_calls]) == (
         "Hi",
@@ -132,7 +132,7 @@ def test_settings_go_up_in_the_upstreams_terms(upstream):
         "presence_penalty": 0,
         "reasoning_effort": "low",
     }
-    got = PROTOCOLS[upstream].read(sent_up("chat", upstream, request, max_output_tokens=50) | {"model": "m"})
+    got = operation_named(upstream).read(sent_up("chat", upstream, request, max_output_tokens=50) | {"model": "m"})
     assert [(message.role, message.text) for message in got.input.messages] == [("system", "Be brief."), ("user", "Hi")]
     assert (got.input.tool_choice.mode, [tool.name for tool in got.input.callable_tools]) == ("required", ["read"])
     assert (json.loads(got.constraint.value), got.sampling.temperature, got.sampling.max_tokens) == (schema, 0.5, 50)
@@ -270,7 +270,7 @@ def test_a_form_changes_only_in_its_model():
     form = file + b'--b\r\nContent-Disposition: form-data; name="model"\r\n\r\n%b\r\n--b--\r\n'
     parsed = Form(form % b"fast", 'multipart/form-data; boundary="b"')
     assert (parsed.fields, parsed.with_model("big-7")) == ({"model": "fast"}, form % b"big-7")
-    with pytest.raises(GatewayError, match="not a whole multipart form"):
+    with pytest.raises(GatewayError, match="not a complete multipart form"):
         Form(file, "multipart/form-data; boundary=b")
 
 
@@ -355,7 +355,7 @@ def test_the_upstreams_output_limit_holds_whatever_the_client_says(protocol, ask
             400,
             b'{"error": {"message": "x", "details": [{"reason": "API_KEY_INVALID"}]}}',
             "invalid_api_key",
-            "gateway's key",
+            "key that the gateway has",
         ),
     ],
 )

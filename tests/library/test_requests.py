@@ -12,7 +12,7 @@ from gateway import GatewayError
 from gateway.conversation import ReplyPlan, Sampling
 from gateway.events import Arguments, CallStart, End, Failure, Finish, Reasoning, Start, Text, Usage
 from gateway.preprocess.limits import ModelFacts, check_fit, settle_sampling
-from gateway.protocols import PROTOCOLS
+from gateway.protocols import operation_named, operations
 from gateway.protocols.common.wire import as_body, parse_body
 from gateway.protocols.openai.chat import ChatRequest
 from gateway.protocols.openai.completions import CompletionRequest
@@ -23,7 +23,7 @@ FACTS = ModelFacts(window=100, vocab_size=50, slots=1, sampling_defaults={"tempe
 
 
 def read(protocol="chat", **fields):
-    return PROTOCOLS[protocol].read(as_body(BASE[protocol] | fields))
+    return operation_named(protocol).read(as_body(BASE[protocol] | fields))
 
 
 @pytest.mark.parametrize(
@@ -129,7 +129,7 @@ def test_any_json_is_prepared_or_is_the_callers_error(preprocessor, protocol, fi
     except GatewayError as error:
         assert error.status == 400
     else:
-        sampling = prepared._conversation.sampling
+        sampling = prepared._request.conversation.sampling
         assert msgpack.decode(msgpack.encode(sampling), type=Sampling) == sampling
 
 
@@ -159,14 +159,14 @@ def test_error_survives_pickling():
     assert vars(pickle.loads(pickle.dumps(error))) == vars(error)
 
 
-@pytest.mark.parametrize("protocol", list(PROTOCOLS))
+@pytest.mark.parametrize("protocol", [each.name for each in operations() if each.read])
 def test_writer_accepts_only_legal_orders(protocol):
     events = {"s": Start(0), "t": Text(0, "a"), "f": Finish(0, "stop"), "e": End(Usage(1, 0, 1))}
     events |= {"r": Reasoning(0, "a"), "c": CallStart(0, 0, "1", "f"), "a": Arguments(0, 0, "{}")}
     events["x"] = Failure(GatewayError("no"))
     legal = re.compile(r"x|s(t|r|ca*)*(x|f[ex]?)?")
     for letters in itertools.product(events, repeat=4):
-        writer, accepted = PROTOCOLS[protocol].stream_writer(ReplyPlan(protocol, "1", 0, "m", [1])), 0
+        writer, accepted = operation_named(protocol).reply.stream_writer(ReplyPlan(protocol, "1", 0, "m", [1])), 0
         with contextlib.suppress(GatewayError):
             for letter in letters:
                 writer.write(events[letter])

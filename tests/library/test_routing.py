@@ -102,12 +102,12 @@ def test_a_conversation_stays_when_replicas_come_and_moves_once_when_its_own_goe
 
 
 @given(st.lists(st.text(max_size=5), min_size=3, max_size=9).filter(lambda texts: len(texts) % 2))
-def test_a_trail_holds_the_end_of_each_earlier_request(texts):
+def test_the_prefix_hashes_hold_the_end_of_each_earlier_request(texts):
     messages = [Message("assistant" if place % 2 else "user", text) for place, text in enumerate(texts)]
     assert prefix(SYSTEM, *messages).turns[:-1] == prefix(SYSTEM, *messages[:-2]).turns
 
 
-def test_what_keeps_caches_apart_keeps_trails_apart():
+def test_what_keeps_caches_apart_keeps_prefix_hashes_apart():
     hi = Message("user", "Hi")
     assert len({each.turns[0] for each in (prefix(hi), prefix(hi, lora="a"), prefix(hi, cache_salt="a"))}) == 3
 

@@ -14,7 +14,7 @@ _FAILURES = {
     "no such path": {"steps": [b"Not Found"], "status": 404},
     "our key refused": {"steps": [b"{}"], "status": 401},
     "cut after its opening": {"steps": [OPENING, 0.05, RESET], "status": 200},
-    "an error behind heartbeats": {"steps": [OPENING, 0.5, sse({"error": {"message": "Oh"}})], "status": 200},
+    "an error after heartbeats": {"steps": [OPENING, 0.5, sse({"error": {"message": "Oh"}})], "status": 200},
 }
 
 

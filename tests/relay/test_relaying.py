@@ -104,7 +104,7 @@ def test_an_error_keeps_its_status_and_delay_and_loses_the_name_and_key(http, mo
     assert error.get("type", error.get("status")) in ("rate_limit_error", "RESOURCE_EXHAUSTED")
 
 
-def test_headers_come_down_disguised(http, mock):
+def test_headers_come_down_redacted(http, mock):
     sent = {"openai-model": MODEL, "x-note": f"{MODEL} {KEY}", "x-request-id": "r1", "set-cookie": "a=b"}
     mock.answer("chat", stream("chat"), headers=sent | {"openai-organization": "ours"})
     for streams in (True, False):
@@ -195,7 +195,7 @@ def test_the_other_routes_go_to_the_same_paths(sdk, http, mock):
     assert list(received) == ["/embeddings", "/images/generations", "/images/edits", "/rerank", "/completions"]
     assert all(b"big-7" in body for body in received.values())
     assert b"\x89PNG\r\n--fast" in received["/images/edits"]
-    with pytest.raises(openai.BadRequestError, match="lacks this route"):
+    with pytest.raises(openai.BadRequestError, match="does not have this route"):
         sdk.images.generate(model="up-gemini", prompt="a")
 
 

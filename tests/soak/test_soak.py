@@ -75,7 +75,7 @@ def resident_mb(server):
 
 def open_entries():
     tables = serve.get_app_handle("raygate").options(method_name="_open_entries").remote().result()
-    tables["ledger"] = ray.get(ray.get_actor("raygate-ledger", namespace="serve").open_requests.remote())
+    tables["limiter"] = ray.get(ray.get_actor("raygate-limiter", namespace="serve").open_requests.remote())
     return tables | {"engine": probes("scripted", 1)[0]["running"]}
 
 

@@ -5,6 +5,7 @@ from itertools import cycle
 from gateway import Relay
 from gateway.config.upstreams import UpstreamConfig
 from gateway.conversation import ReplyPlan
+from gateway.protocols import operation_named
 from gateway.relay.endpoint import Endpoint, Incoming
 from gateway.relay.reply import RelayedReply
 from tests.support.upstream_replies import MODEL
@@ -39,8 +40,8 @@ def repaired(protocol, wire, sizes=(1 << 30,), **options):
 def prepared(client, upstream, request, is_mixed=False, headers=None, **config):
     """What goes upstream, and the plan of its reply."""
     config = {"protocol": UPSTREAM_PROTOCOLS[upstream], "base_url": "http://upstream.invalid", "model": MODEL} | config
-    incoming = Incoming(client, {"model": "fast"} | request, headers or {})
-    plan = ReplyPlan(client if client in UPSTREAM_PROTOCOLS else "chat", "a" * 32, 7, "fast", [0])
+    incoming = Incoming(operation_named(client), {"model": "fast"} | request, headers or {})
+    plan = ReplyPlan(client, "a" * 32, 7, "fast", [0])
     return Endpoint("cloud", UpstreamConfig(**config), KEY).prepare(incoming, plan, is_mixed)
 
 

@@ -25,12 +25,25 @@ def script(say="", *, group=1, wait_s=0, pace_s=0, repeat=1, then="stop"):
     return _START + json.dumps([say, group, wait_s, pace_s, repeat, then]).replace("<", "\\u003c")
 
 
+class _OutputProcessor:
+    """The part of vLLM's that the replica's fast path replaces. So scripted tokens take that path too."""
+
+    def __init__(self):
+        self.request_states = {}
+        self.fast_steps = 0
+
+    def process_outputs(self, outputs, timestamp, iteration_stats):
+        return outputs
+
+    def _update_stats_from_output(self, state, output, timestamp, iteration_stats):
+        self.fast_steps += 1
+
+
 class ScriptedLLM:
     errored = False
 
     def __init__(self, plan):
         self._tokenizer = tokenizer_of(plan.model)
-        self._running = 0
         self.scheduler_config = SimpleNamespace(**{"max_num_seqs": 256} | plan.settings)
         self.vllm_config = SimpleNamespace(parallel_config=SimpleNamespace(data_parallel_size=plan.model.ranks))
         self.model_config = SimpleNamespace(
@@ -39,14 +52,14 @@ class ScriptedLLM:
             get_diff_sampling_param=dict,
             encoder_config=None,
         )
-        self.output_processor = SimpleNamespace(process_outputs=None)
+        self.output_processor = _OutputProcessor()
         self.renderer = SimpleNamespace(mm_processor=None)
 
     async def get_supported_tasks(self):
         return ["generate"]
 
     def get_num_unfinished_requests(self):
-        return self._running
+        return len(self.output_processor.request_states)
 
     def shutdown(self):
         self.errored = True
@@ -65,16 +78,22 @@ class ScriptedLLM:
         del tokens[:made]
         reason = "length" if len(tokens) > params.max_tokens else "stop" if then == "stop" else None
         del tokens[params.max_tokens :]
-        self._running += 1
+        states = self.output_processor.request_states
+        states[request_id] = SimpleNamespace(external_req_id=request_id, stream_interval=1)
         try:
             await asyncio.sleep(wait_s)
             for start in range(0, len(tokens), group):
-                yield _output(tokens[start : start + group], reason if start + group >= len(tokens) else None)
+                finish = reason if start + group >= len(tokens) else None
+                step = SimpleNamespace(
+                    request_id=request_id, new_token_ids=tokens[start : start + group], finish_reason=finish
+                )
+                for left in self.output_processor.process_outputs([step], 0.0, None):
+                    yield _output(left.new_token_ids, left.finish_reason)
                 await asyncio.sleep(pace_s)
             if reason is None:
                 yield await self._misbehave(then)
         finally:
-            self._running -= 1
+            del states[request_id]
 
     async def _misbehave(self, how):
         if how == "hang":
@@ -109,6 +128,9 @@ class ProbedReplica(EngineReplica):
 class ScriptedReplica(ProbedReplica):
     def _start_llm(self):
         return ScriptedLLM(self._plan)
+
+    async def probe(self):
+        return await super().probe() | {"fast_steps": self._engine._llm.output_processor.fast_steps}
 
 
 class LogicalReplica(ProbedReplica):

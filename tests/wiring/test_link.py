@@ -18,11 +18,11 @@ from deployments.engine.uplink import Uplinks
 from deployments.ingress.streams.adapter_link import AdapterLink
 from deployments.ingress.streams.buffer import StreamBuffer
 from deployments.link.channel import Channel, LinkError
-from deployments.link.messages import FRAME_VERSION, Entry, Fault, Hello, Resume, Step, Stop, Welcome
+from deployments.link.messages import FRAME_VERSION, Entry, Fault, Hello, Open, Resume, Step, Stop, Welcome
 from gateway import EngineChunk, GatewayError
 from gateway.config.live import LiveConfig
 from gateway.conversation import Delivery, ReplyPlan
-from gateway.errors import unavailable
+from gateway.errors import overloaded, replica_lost
 from gateway.formats.families import ModelFormat
 from tests.support.replies import events_of, reasons_of, text_of
 from tests.support.tokenizers import tokenizer_of_kind
@@ -40,11 +40,19 @@ def in_event_loop(test):
 
 
 class Rig:
+    def __init__(self):
+        self.stats = []
+
     async def open(self, stop=(), stream=True, **config):
         buffer = StreamBuffer()
         plan = ReplyPlan("chat", "1", 0, "m", [3], delivery=Delivery(stream=stream, stop=list(stop)))
-        stream_id = self.ingress.open("m", plan, LiveConfig(**config), buffer)
-        return stream_id, buffer
+        return self.send_order(plan, LiveConfig(**config), buffer), buffer
+
+    def send_order(self, plan, config, buffer, listener=None, failovers=0):
+        order = Open(self.ingress.new_stream(), "m", plan, config.heartbeat_s, failovers=failovers)
+        self.stats.append(stats := asyncio.Future())
+        self.ingress.open(order, buffer, config, stats.set_result, listener)
+        return order.stream
 
     async def connect(self, **changes):
         address = self.ingress.address
@@ -67,7 +75,9 @@ async def rig():
     running = asyncio.create_task(made.ingress.run())
     made.replica, _ = await made.connect()
     yield made
-    assert ((await made.adapter.inspect())["streams"], len(made.ingress)) == (0, 0)
+    assert (await made.adapter.inspect())["streams"] == 0
+    await asyncio.gather(*made.stats)
+    assert len(made.ingress) == 0
     made.replica.close()
     running.cancel()
 
@@ -103,11 +113,11 @@ async def test_one_frame_carries_a_whole_step():
 @in_event_loop
 async def test_a_gap_a_repeat_or_an_exception_ends_only_its_stream(bad):
     async with rig() as r:
-        (hurt, hurt_inbox), (other, other_inbox) = await r.open(), await r.open()
+        (hurt, hurt_buffer), (other, other_buffer) = await r.open(), await r.open()
         r.replica.send([tea(hurt, 0), tea(other, 0), tea(hurt, **bad), tea(other, 1, "length")])
-        *text, failure, _ = events_of(await read_all(hurt_inbox))
+        *text, failure, _ = events_of(await read_all(hurt_buffer))
         assert (text_of(text), reasons_of(text), failure["error"]["type"]) == (" tea", [], "server_error")
-        assert text_of(events_of(await read_all(other_inbox))) == " tea tea"
+        assert text_of(events_of(await read_all(other_buffer))) == " tea tea"
 
 
 @in_event_loop
@@ -126,11 +136,11 @@ async def test_tokens_that_overtake_their_streams_opening_wait_for_it():
     async with rig() as r:
         r.replica.send([tea(0, 0), tea(1, 0, "length")])
         r.replica.send([tea(0, 1, "length")])
-        inboxes = []
+        buffers = []
         for _ in range(2):
             await asyncio.sleep(0.05)
-            inboxes.append((await r.open())[1])
-        assert [text_of(events_of(await read_all(buffer))) for buffer in inboxes] == [" tea tea", " tea"]
+            buffers.append((await r.open())[1])
+        assert [text_of(events_of(await read_all(buffer))) for buffer in buffers] == [" tea tea", " tea"]
 
 
 @in_event_loop
@@ -153,7 +163,7 @@ async def test_a_call_that_returns_without_its_frames_fails(monkeypatch):
 
 
 @in_event_loop
-async def test_a_lost_link_fails_behind_the_text():
+async def test_a_lost_link_fails_after_the_text():
     async with rig() as r:
         stream, buffer = await r.open()
         r.replica.send([tea(stream, 0)])
@@ -238,16 +248,16 @@ async def test_oversized_frame_is_refused_unread():
 
 
 class Resumes(asyncio.Queue):
-    lost = asyncio.Queue.put_nowait
+    on_replica_lost = asyncio.Queue.put_nowait
 
-    def flowing(self):
+    def on_first_token(self):
         pass
 
 
 async def open_resumable(r, failovers, n=1, stop=()):
     buffer, resumes = StreamBuffer(), Resumes()
     plan = ReplyPlan("chat", "1", 0, "m", [3], n, Delivery(stream=True, stream_usage=True, stop=list(stop)))
-    stream = r.ingress.open("m", plan, LiveConfig(), buffer, resumes, failovers=failovers)
+    stream = r.send_order(plan, LiveConfig(), buffer, resumes, failovers=failovers)
     return stream, buffer, resumes
 
 
@@ -258,7 +268,7 @@ async def test_a_stream_goes_on_from_another_link_with_its_stop_string_half_matc
         r.replica.send([tea(stream, 0), tea(stream, 0, "length", choice=1)])
         r.replica.close()
         assert await resumes.get() == Resume(stream, 1, [[TEA], None])
-        r.ingress.call_ended(stream, Fault.of(unavailable("The first call's late end.", "replica_lost")), attempt=0)
+        r.ingress.call_ended(stream, Fault.of(replica_lost()), attempt=0)
         r.replica, _ = await r.connect()
         r.replica.send([tea(stream, 1, "length", attempt=0), tea(stream, 1, attempt=1)])
         events = events_of(await read_all(buffer))
@@ -267,6 +277,30 @@ async def test_a_stream_goes_on_from_another_link_with_its_stop_string_half_matc
             (" tea", ["length"]),
         ]
         assert (events[-2]["usage"]["prompt_tokens"], events[-2]["usage"]["completion_tokens"]) == (3, 3)
+
+
+@pytest.mark.parametrize("stale", ["the first token has come", "another attempt has begun", None])
+@in_event_loop
+async def test_a_give_up_ends_only_the_wait_that_it_was_meant_for(stale):
+    async with rig() as r:
+        stream, buffer, resumes = await open_resumable(r, failovers=1)
+        attempt, made, data = 0, 0, b""
+        if stale == "the first token has come":
+            r.replica.send([tea(stream, 0)])
+            made, data = 1, await buffer.take()
+        elif stale:
+            r.ingress.call_ended(stream, Fault.of(replica_lost()))
+            attempt = (await resumes.get()).attempt
+        r.ingress.give_up(stream, overloaded(), attempt=0)
+        # Orders are read in turn, so when this later stream has ended, the give-up has been read.
+        later, later_buffer = await r.open()
+        r.replica.send([tea(later, 0, "length")])
+        await read_all(later_buffer)
+        r.replica.send([tea(stream, made, "length", attempt)])
+        text = text_of(events_of(data.decode() + await read_all(buffer)))
+        assert (text, buffer.error and buffer.error.code) == (
+            (" tea" * (made + 1), None) if stale else ("", "overloaded")
+        )
 
 
 @given(lengths=st.lists(st.integers(0, 3), min_size=1, max_size=5), failovers=st.integers(0, 3))

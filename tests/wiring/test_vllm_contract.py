@@ -88,19 +88,19 @@ def test_an_output():
 
 
 @pytest.mark.parametrize(("interval", "last", "expected"), [(1, [8], [[6, 7]]), (4, [6, 7, 8], [])])
-def test_the_shortcut_passes_tokens_in_order_and_keeps_vllms_counts(interval, last, expected):
+def test_the_fast_path_passes_tokens_in_order_and_keeps_vllms_counts(interval, last, expected):
     processor, taken, stats = OutputProcessor(None, log_stats=True, stream_interval=interval), [], IterationStats()
     params = SamplingParams(detokenize=False, output_kind=RequestOutputKind.DELTA)
     request = EngineCoreRequest("inner", [1], None, params, None, 0.0, None, None, None, external_req_id="ours")
     processor.add_request(request, None)
-    shortcut = TokenFastPath(processor)
+    fast_path = TokenFastPath(processor)
 
     def step(*tokens, reason=None):
         outputs = [EngineCoreOutput("inner", list(tokens), finish_reason=reason), EngineCoreOutput("aborted", [9])]
         return [each.outputs[0].token_ids for each in processor.process_outputs(outputs, 1.0, stats).request_outputs]
 
     assert step(5) == [[5]]
-    shortcut.receivers["ours"] = taken.append
+    fast_path.receivers["ours"] = taken.append
     assert (step(6, 7), step(8, reason=FinishReason.LENGTH), taken) == ([], [last], expected)
     assert (stats.num_generation_tokens, stats.finished_requests[0].num_generation_tokens) == (4, 4)
 

@@ -1,0 +1,37 @@
+"""The whole way of a request, in this process."""
+
+import pytest
+
+from tests.support.in_process import InProcessGateway
+from tests.support.mock_upstream import MockUpstream
+from tests.support.server import eventually
+from tests.support.tiny_model import SMOL
+from tests.support.upstream_replies import MODEL
+
+
+@pytest.fixture(scope="package")
+def running_mock():
+    with MockUpstream() as mock:
+        yield mock
+
+
+@pytest.fixture
+def mock(running_mock):
+    running_mock.forget()
+    return running_mock
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory, running_mock):
+    models = [{"name": "scripted", "source": SMOL, "device": "cpu", "engine": {"max_model_len": 2048}}]
+    cloud = {"protocol": "openai-chat", "base_url": running_mock.url("cloud"), "model": MODEL}
+    with InProcessGateway(models, {"upstreams": {"cloud": cloud}}, tmp_path_factory.mktemp("pipeline")) as server:
+        yield server
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_left(server):
+    yield
+    server.handles["scripted"].failures.clear()
+    eventually(lambda: not any(server.run(server.service.open_entries()).values()), timeout=10)
+    server.configure()

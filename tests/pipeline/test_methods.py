@@ -1,0 +1,105 @@
+"""The clients' methods, through the ingress's own, with the results that their types declare."""
+
+import inspect
+import subprocess
+import sys
+from typing import get_type_hints
+
+import msgspec
+import pytest
+
+from deployments.client import AsyncClient, Client
+from deployments.ingress.deployment import Ingress
+from deployments.ingress.handle_calls import HandleCalls
+from deployments.methods import Methods
+from tests.support.replies import user
+from tests.support.scripted import script
+
+NAMES = [name for name in vars(Methods) if not name.startswith("_")]
+SAY = script("one two")
+ASKED = {
+    "chat": {"messages": user(SAY)},
+    "completions": {"prompt": SAY},
+    "responses": {"input": SAY},
+    "messages": {"messages": user(SAY), "max_tokens": 9},
+    "generate_content": {"contents": SAY},
+}
+
+
+@pytest.fixture
+def gateway(server):
+    """A Client whose handle is the ingress object."""
+    ingress = object.__new__(type("LocalIngress", (Ingress,), {"__del__": lambda _: None}))
+    ingress._calls = HandleCalls(server.service)
+
+    async def collected(chunks):
+        return [each async for each in chunks]
+
+    class LocalClient(Client):
+        def __init__(self):
+            pass
+
+        def _call(self, method, arguments):
+            return server.run(getattr(ingress, method)(*arguments))
+
+        def _stream(self, method, arguments):
+            return server.run(collected(getattr(ingress, method)(*arguments)))
+
+    return LocalClient()
+
+
+def checked(gateway, method, *args, **kwargs):
+    result = getattr(gateway, method)(*args, **kwargs)
+    msgspec.convert(result, get_type_hints(getattr(Client, method))["return"])
+    return result
+
+
+def test_all_three_classes_have_the_thirty_methods():
+    assert len(NAMES) == 30
+    for name in NAMES:
+        streams = name.endswith("_stream")
+        assert inspect.isasyncgenfunction(getattr(Ingress, name)) == streams
+        assert inspect.iscoroutinefunction(getattr(Ingress, name)) != streams
+        assert inspect.iscoroutinefunction(getattr(AsyncClient, name)) != streams
+        assert not inspect.iscoroutinefunction(getattr(Client, name))
+        assert getattr(Client, name).__doc__
+
+
+@pytest.mark.parametrize("method", ASKED)
+def test_a_model_answers_whole_and_streamed(gateway, method):
+    assert "one two" in str(checked(gateway, method, model="scripted", **ASKED[method]))
+    chunks = getattr(gateway, f"{method}_stream")(model="scripted", **ASKED[method])
+    assert len(chunks) > 1
+    assert " two" in str(chunks)
+
+
+def test_the_methods_that_run_no_model(gateway):
+    tokens = checked(gateway, "tokenize", prompt="one two")["tokens"]
+    assert checked(gateway, "detokenize", tokens=tokens)["prompt"] == "one two"
+    assert checked(gateway, "count_tokens", protocol="gemini", model="scripted", contents="Hi")["totalTokens"] > 1
+    assert checked(gateway, "model", "scripted") in checked(gateway, "models")["data"]
+    assert checked(gateway, "props")["default_generation_settings"]["n_ctx"] == 2048
+    assert checked(gateway, "health")["status"] == "ok"
+    made = gateway.responses(model="scripted", input=[*user("Hi"), *user(SAY)])
+    assert checked(gateway, "get_response", id=made["id"]) == made
+    assert checked(gateway, "response_input_items", made["id"], limit=1)["has_more"]
+    assert checked(gateway, "delete_response", made["id"])["deleted"]
+
+
+def test_a_missing_argument_is_a_type_error(gateway):
+    with pytest.raises(TypeError, match="messages"):
+        gateway.chat(model="scripted")
+
+
+def test_a_type_checker_sees_each_clients_own_signatures(tmp_path):
+    (tmp_path / "use.py").write_text(
+        "from deployments.client import AsyncClient, Client\n"
+        "async def use(plain: Client, other: AsyncClient) -> None:\n"
+        "    count: int = plain.tokenize(prompt='a')['count']\n"
+        "    count = (await other.tokenize(prompt='a'))['count']\n"
+        "    count = (await anext(other.chat_stream(model='m', messages=[])))['created']\n"
+        "    count = next(plain.chat_stream(model='m', messages=[]))['id']\n"
+        "    plain.chat(model='m')\n"
+    )
+    report = subprocess.run([sys.executable, "-m", "mypy", tmp_path / "use.py"], capture_output=True, text=True).stdout
+    assert [line.split(":")[1] for line in report.splitlines() if ": error:" in line] == ["6", "7"], report

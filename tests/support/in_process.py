@@ -1,0 +1,161 @@
+"""The ingress, the stream adapter and scripted replicas in one event loop, behind a real port. No Ray runs.
+
+Only Ray's part is replaced: a call to a handle is a call to the object.
+"""
+
+import asyncio
+import inspect
+import json
+import threading
+from collections import defaultdict
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import uvicorn
+
+from deployments.cluster.placement import Nodes, place
+from deployments.cluster.replica_status import Replicas
+from deployments.engine import replica
+from deployments.ingress.http.app import HttpApp
+from deployments.ingress.runtime import Runtime
+from deployments.ingress.service import Service
+from gateway.config.models import read_chat_template, read_models
+from tests.support.scripted import ScriptedReplica
+from tests.support.server import eventually, free_port
+
+
+class LocalHandle:
+    """`handle.method.remote(...)` calls the target's method, unless `failures` has an exception for it."""
+
+    def __init__(self, target):
+        self.target = target
+        self.failures = []
+        self._loop = asyncio.get_event_loop()
+
+    def options(self, **_):
+        return self
+
+    def __getattr__(self, name):
+        return SimpleNamespace(remote=lambda *args: self._loop.create_task(self._call(name, args)))
+
+    async def _call(self, name, args):
+        if self.failures and name != "describe":
+            raise self.failures.pop(0)
+        result = getattr(self.target, name)(*args)
+        return await result if inspect.isawaitable(result) else result
+
+
+class _LocalActors:
+    def __init__(self):
+        self._loop = asyncio.get_running_loop()
+
+    def start_on_this_node(self, actor_class, *arguments):
+        return LocalHandle(actor_class(*arguments))
+
+    def find_or_start(self, actor_class, name):
+        asyncio.set_event_loop(self._loop)  # this runs in a thread
+        return LocalHandle(actor_class())
+
+    def node_address(self):
+        return "127.0.0.1"
+
+
+class _OneReplicaEach:
+    http_host = "127.0.0.1"
+    last = defaultdict(lambda: Replicas(ready=1, wanted=True, nodes=1))
+
+    async def read(self):
+        return self.last
+
+    def recent(self):
+        return self.last
+
+
+class InProcessGateway:
+    def __init__(self, models, user_config, folder):
+        self._log = folder / "requests.jsonl"
+        self._port = free_port()
+        self.url = f"http://127.0.0.1:{self._port}"
+        self._models = read_models({"models": models})
+        self.user_config = {"store": {"url": f"sqlite:///{folder}/responses.db"}} | user_config
+        self._loop = asyncio.new_event_loop()
+
+    def __enter__(self):
+        threading.Thread(target=self._loop.run_forever, daemon=True).start()
+        self.run(self._start())
+        eventually(lambda: self._server.started)
+        return self
+
+    def __exit__(self, *_):
+        self.run(self._stop())
+        self._loop.call_soon_threadsafe(self._loop.stop)
+
+    def run(self, coroutine):
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result(300)
+
+    def configure(self, **changes):
+        self.run(self.service.configure(self.user_config | changes))
+        assert self.service.config_error is None
+
+    def logged(self, request_id):
+        """The request's line in the log, once it has been accounted for."""
+
+        def found():
+            lines = self._log.read_text().splitlines() if self._log.exists() else []
+            return [entry for entry in map(json.loads, lines) if entry["id"] == request_id]
+
+        (entry,) = eventually(found)
+        return entry
+
+    async def _start(self):
+        templates = [read_chat_template(model) for model in self._models]
+        plans = place(self._models, templates, Nodes([{"CPU": 8}]))
+        self.handles = {plan.model.name: LocalHandle(await _scripted_replica(plan)) for plan in plans}
+        runtime = Runtime("raygate", _OneReplicaEach(), _LocalActors(), self._log, fast_path=False)
+        self.service = Service(plans, list(self.handles.values()), runtime)
+        await self.service.adapter.start()
+        await self.service.configure(self.user_config)
+        app = _cancelled_on_disconnect(HttpApp(self.service))
+        self._server = uvicorn.Server(uvicorn.Config(app, port=self._port, lifespan="off", log_config=None))
+        self._serving = asyncio.create_task(self._server.serve())
+
+    async def _stop(self):
+        self._server.should_exit = True
+        await self._serving
+        await self.service.stop()
+        others = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in others:
+            task.cancel()
+        await asyncio.gather(*others, return_exceptions=True)
+
+
+async def _scripted_replica(plan):
+    class Replica(ScriptedReplica):
+        def __del__(self):
+            pass  # the real one is a coroutine, which only Serve awaits
+
+    made = object.__new__(Replica)
+    with patch.object(replica, "prepare_process"), patch.object(replica, "own_cards", list):
+        await made.__init__(plan)
+    return made
+
+
+def _cancelled_on_disconnect(app):
+    """As Serve does, and uvicorn does not."""
+
+    async def wrapped(scope, receive, send):
+        messages, is_answered = asyncio.Queue(), False
+
+        async def send_and_note(message):
+            nonlocal is_answered
+            is_answered = message["type"] == "http.response.body" and not message.get("more_body")
+            await send(message)
+
+        work = asyncio.create_task(app(scope, messages.get, send_and_note))
+        while (message := await receive())["type"] != "http.disconnect":
+            messages.put_nowait(message)
+        if not is_answered:
+            work.cancel()
+        await asyncio.wait([work])
+
+    return wrapped
