@@ -6,8 +6,9 @@ import os
 import sysconfig
 from unittest.mock import patch
 
-from deployments.engine.settings import EnginePlan
 from gateway.models import ModelSpec
+
+from deployments.engine.settings import EnginePlan
 from tests.cuda.card import described_card
 
 
@@ -34,6 +35,7 @@ def our_config(model):
     for name, value in plan.environment().items():
         os.environ.setdefault(name, value)
     from deployments.engine.arguments import engine_args
+
     from deployments.engine.vllm_engine import start_llm
 
     args = engine_args(plan.model.source, plan.settings | {"served_model_name": "m"})

@@ -1,9 +1,9 @@
 """On the same card, a replica's engine gets the config that `vllm serve`'s does."""
 
 import pytest
+from gateway.models import ModelSpec
 
 from deployments.engine.settings import EnginePlan
-from gateway.models import ModelSpec
 from tests.cuda.machines import CARDS, Machine
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3}

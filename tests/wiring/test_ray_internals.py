@@ -22,6 +22,8 @@ REVIEWED = "2.61"
 FENCE = ROOT / "deployments/cluster/ray_internals.py"
 # Each name, with the parameters that we pass to it.
 NAMES = {
+    "ray.serve._private.api:serve_start": ["http_options", "proxy_location", "grpc_options", "controller_options"],
+    "ray.serve._private.client:ServeControllerClient.deploy_apps": ["config", "_blocking"],
     "ray._common.utils:get_default_system_temp_dir": [],
     "ray._private.thirdparty.pynvml:nvmlInit": [],
     "ray._private.worker:global_worker.get_out_file_path": [],
