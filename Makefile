@@ -9,7 +9,7 @@ UV_VERSION := 0.13.15
 INSTALLED := .venv/installed-$(DEVICE)
 RAYGATE := exec $(BIN)/python -m deployments.cli
 
-.PHONY: wheel serve check apply doctor key install install-cuda models lint test test-slow test-families install-vocabularies test-cuda test-gpu chaos soak fuzz agents install-agents bench install-peers lock check-lock aws-token
+.PHONY: wheel serve check apply doctor key install install-cuda models lint test test-quick test-slow test-families install-vocabularies test-cuda test-gpu chaos soak fuzz agents install-agents bench install-peers lock check-lock aws-token
 
 serve check apply doctor: install
 	@$(RAYGATE) $@ "$(CONFIG)"
@@ -43,6 +43,9 @@ lint: install
 
 test: lint
 	$(BIN)/pytest $(ARGS)
+
+test-quick: install
+	$(BIN)/pytest tests/library tests/wiring tests/pipeline tests/store $(ARGS)
 
 test-slow: install
 	$(BIN)/pytest tests/heavy tests/real_models tests/fleet tests/launch $(ARGS)
