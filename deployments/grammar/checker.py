@@ -21,7 +21,7 @@ from gateway.errors import GatewayError
 Result = TypeVar("Result")
 
 _VERDICTS, _VERDICT_S = 4096, 3600
-_TOKENIZER_SETTINGS = ("tokenizer", "tokenizer_revision", "revision", "trust_remote_code")  # others may be secret
+_TOKENIZER_SETTINGS = ("tokenizer", "tokenizer_revision", "revision", "trust_remote_code", "hf_token", "download_dir")
 _TOO_COSTLY = "too costly"
 _TRIALS_AT_ONCE, _OF_ONE_KEY = 4, 2
 
@@ -58,7 +58,7 @@ class GrammarChecker:
     def start(self) -> None:
         """After the last `for_model`."""
         if self._models:
-            self._sandbox = Sandbox("deployments.grammar.worker", *self._models)
+            self._sandbox = Sandbox("deployments.grammar.worker", RAYGATE_MODELS="\n".join(self._models))
 
     def _problem(self, model: str, constraint: Constraint) -> str | None:
         key = (model, self.limit_s, constraint.kind, hashlib.sha256(constraint.value.encode()).digest())

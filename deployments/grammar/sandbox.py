@@ -27,9 +27,10 @@ class OverLimit(Exception):
 
 
 class Sandbox:
-    def __init__(self, module: str, *arguments: str) -> None:
+    def __init__(self, module: str, **variables: str) -> None:
         """`module` is a program that calls `serve`. Calls wait until it has loaded."""
-        self._command = [sys.executable, "-m", module, *arguments]
+        self._command = [sys.executable, "-m", module]
+        self._variables = variables  # not arguments, which every user of the machine can read
         self._sending = threading.Lock()
         self._start()
 
@@ -53,7 +54,7 @@ class Sandbox:
     def _start(self) -> None:
         self._control, theirs = socket.socketpair()
         with theirs:
-            self._helper = subprocess.Popen(self._command, stdin=theirs.fileno())
+            self._helper = subprocess.Popen(self._command, stdin=theirs.fileno(), env=os.environ | self._variables)
 
 
 def serve(function: Callable[..., Any]) -> None:

@@ -1,8 +1,7 @@
-"""The program that compiles grammars in a sandbox. Each argument is a model's settings, in JSON."""
+"""The program that compiles grammars in a sandbox. Each line of RAYGATE_MODELS is a model's settings, in JSON."""
 
 import gc
 import os
-import sys
 from typing import Any
 
 from deployments.grammar.sandbox import serve
@@ -16,7 +15,7 @@ def main() -> None:
     os.environ["VLLM_REGEX_COMPILATION_TIMEOUT_S"] = "0"  # the sandbox has the only timer
     from gateway.formats.vllm_grammars import compile_problem, compiler_for
 
-    models = map(ModelSpec.model_validate_json, sys.argv[1:])
+    models = map(ModelSpec.model_validate_json, os.environ["RAYGATE_MODELS"].split("\n"))
     compilers = {model.name: compiler_for(tokenizer_of(model)) for model in models}
 
     def problem(model: str, kind: Any, value: str) -> str | None:
