@@ -12,6 +12,7 @@ from gateway.errors import ConfigError
 from gateway.validation import Section
 
 INGRESS = "ingress"
+_TEMPLATES = Path(__file__).parents[1] / "templates"
 _SHIPPED_TEMPLATE = "raygate:"
 _PARALLEL_SIZES = (
     "tensor_parallel_size",
@@ -141,7 +142,7 @@ def read_chat_template(model: ModelSpec) -> str | None:
     if model.chat_template is None:
         return None
     if model.chat_template.startswith(_SHIPPED_TEMPLATE):
-        shipped = {_SHIPPED_TEMPLATE + file.stem: file for file in Path(__file__).with_name("templates").iterdir()}
+        shipped = {_SHIPPED_TEMPLATE + file.stem: file for file in _TEMPLATES.iterdir()}
         if model.chat_template not in shipped:
             raise ConfigError(f"model '{model.name}': chat_template: the built-in templates are {', '.join(shipped)}")
         return shipped[model.chat_template].read_text(encoding="utf-8")

@@ -75,7 +75,7 @@ def test_check_tests_a_models_parsers_against_its_template(tmp_path, capsys):
             check_formats(read_file(path))
         return capsys.readouterr().out
 
-    assert "tool_parser: hermes, reasoning_parser: none. 12 of 12 turns" in check(SOURCE)
+    assert "tool_parser: hermes, reasoning_parser: none. 12 of 12 sample replies" in check(SOURCE)
     with pytest.raises(ConfigError, match=r"model 'chat': With tool_parser: pythonic.* misreads a call"):
         check(BESIDE_SOURCE + "tool_parser: pythonic")
     assert "was not checked" in check(f"source: {tmp_path}")
