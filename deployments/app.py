@@ -20,6 +20,7 @@ _MAX_QUEUED_REQUESTS = 2048
 
 
 def build(args: dict[str, Any]) -> serve.Application:
+    """The gateway for the `models` in `args`. Raises ConfigError for a bad setting."""
     return _assemble(read_models(args), lambda _: EngineReplica)
 
 

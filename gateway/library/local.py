@@ -44,14 +44,17 @@ class Prepared:
 
     @property
     def text(self) -> str:
+        """The rendered prompt."""
         return self._only_prompt().text
 
     @property
     def token_ids(self) -> list[int]:
+        """The prompt's ids, for the engine."""
         return self._only_prompt().token_ids
 
     @property
     def token_count(self) -> int:
+        """The tokens of all its prompts together."""
         return sum(len(prompt.token_ids) for prompt in self.prompts)
 
     @property
@@ -162,6 +165,7 @@ class Postprocessor:
         return self._reply.done
 
     def push(self, chunk: EngineChunk) -> list[bytes]:
+        """Takes the engine's next tokens, and returns what to send to the client, which may be nothing yet."""
         return self._reply.push(chunk)
 
     def push_many(self, chunks: Iterable[EngineChunk], limit: int | None = None) -> tuple[list[bytes], int]:

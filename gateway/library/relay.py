@@ -40,6 +40,7 @@ class AliasRewriter:
         return b"".join(map(self._event, frames))
 
     def finish(self) -> bytes:
+        """Call it when the reply has ended. Returns what was still held back."""
         rest = self._framer.rest()
         return self._json(rest) if self._framer.is_body else self._event(Frame(rest))
 
@@ -83,16 +84,20 @@ class Relay:
 
     @property
     def done(self) -> bool:
+        """True once the reply is whole or has failed."""
         return self._reply.done
 
     @property
     def error(self) -> GatewayError | None:
+        """Why the reply failed, if it did."""
         return self._reply.error
 
     def push(self, data: bytes) -> bytes:
+        """Takes the upstream's next bytes, cut anywhere, and returns what to send to the client."""
         return b"" if self.done else self._reply.push(data) + self._reply.failure
 
     def finish(self) -> bytes:
+        """Call it when the upstream's reply has ended. If that was cut off, it returns the protocol's error."""
         return b"" if self.done else self._reply.finish() + self._reply.failure
 
     def heartbeat(self) -> bytes:

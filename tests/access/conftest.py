@@ -4,7 +4,6 @@ import httpx
 import pytest
 
 from tests.support.keys import bearer, key
-from tests.support.mock_upstream import MockUpstream
 from tests.support.server import Server, connected, serve_config
 from tests.support.upstream_replies import MODEL, stream
 
@@ -16,12 +15,6 @@ KEYS = [
     key("terse", tokens_per_minute=2000),
     key("narrow", concurrent_requests=4),
 ]
-
-
-@pytest.fixture(scope="package")
-def running_mock():
-    with MockUpstream() as mock:
-        yield mock
 
 
 @pytest.fixture(autouse=True)

@@ -3,22 +3,9 @@
 import pytest
 
 from tests.support.in_process import InProcessGateway
-from tests.support.mock_upstream import MockUpstream
 from tests.support.server import eventually
 from tests.support.tiny_model import SMOL
 from tests.support.upstream_replies import MODEL
-
-
-@pytest.fixture(scope="package")
-def running_mock():
-    with MockUpstream() as mock:
-        yield mock
-
-
-@pytest.fixture
-def mock(running_mock):
-    running_mock.forget()
-    return running_mock
 
 
 @pytest.fixture(scope="module")

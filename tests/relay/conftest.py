@@ -3,25 +3,12 @@
 import httpx
 import pytest
 
-from tests.support.mock_upstream import MockUpstream
 from tests.support.one_gpu import with_share
 from tests.support.relaying import KEY, UPSTREAM_PROTOCOLS
 from tests.support.server import Server, free_port, serve_config
 from tests.support.tiny_model import write_tiny_model
 from tests.support.upstream_replies import MODEL
 from tests.support.vllm_serve import VllmServe
-
-
-@pytest.fixture(scope="package")
-def running_mock():
-    with MockUpstream() as mock:
-        yield mock
-
-
-@pytest.fixture
-def mock(running_mock):
-    running_mock.forget()
-    return running_mock
 
 
 @pytest.fixture(scope="package")

@@ -6,6 +6,7 @@ import httpx
 import pytest
 from ray import serve
 
+from tests.support.mock_upstream import MockUpstream
 from tests.support.server import Server, eventually
 
 
@@ -14,6 +15,18 @@ def http(server):
     with httpx.Client(base_url=server.url, timeout=120, trust_env=False) as client:
         eventually(lambda: client.get("/health").status_code == 200, timeout=300)
         yield client
+
+
+@pytest.fixture(scope="session")
+def running_mock():
+    with MockUpstream() as mock:
+        yield mock
+
+
+@pytest.fixture
+def mock(running_mock):
+    running_mock.forget()
+    return running_mock
 
 
 @pytest.fixture
