@@ -5,9 +5,10 @@ from dataclasses import replace
 
 from gateway.chat_model import ChatModel, CompileProblem
 from gateway.config.models import ModelSpec
-from gateway.conformance import QUESTION, Case, Turn, cases_of, reply_to
+from gateway.conformance import ANSWER, QUESTION, Case, Turn, cases_of, reply_to
 from gateway.conversation import Message
 from gateway.formats.families import OFF, choose_format, given_parsers, load_template
+from gateway.formats.reasoning import find_reasoning
 from gateway.tokenizer import tokenizer_of
 
 _MARKUP = re.compile(r"<[^<>]+>|\[[^\[\]]+\]")
@@ -18,6 +19,14 @@ _UNKNOWN_CALLS = (
 _UNKNOWN_REPLIES = (
     "Its chat template puts markers in a reply that raygate does not know, so chat requests are refused. "
     "If vLLM has a parser for them, name that in `reasoning_parser`. To get the raw text, set `reasoning_parser: none`."
+)
+_UNEXPECTED_REASONING = (
+    "Its chat template shows no reasoning, but the config has `reasoning_parser: {}`. "
+    "If the model does not reason, its whole reply will be taken for reasoning. In that case, remove the setting."
+)
+_FOREIGN_TEMPLATE = (
+    "Its `chat_template` writes {}, which is not one of this model's tokens. "
+    "If that template is for another model, remove the setting."
 )
 
 
@@ -38,17 +47,36 @@ def load_model(spec: ModelSpec, chat_template: str | None, compile_problem: Comp
     if reasoning_parser is None and any(_is_garbled(model, *each) for each in misread):
         model.chat_refusal = _UNKNOWN_REPLIES
         model.warnings.append(_UNKNOWN_REPLIES)
-    elif misread and reasoning_parser != OFF:
-        case, _ = misread[0]
+    # With the reasoning parser off, thoughts are meant to stay in the text.
+    elif wrong := [case for case, reply in misread if reasoning_parser != OFF or reply.calls != case.turn.calls]:
+        name, written = wrong[0].name, wrong[0].written
         model.warnings.append(
-            f"With {model.format}, raygate misreads {case.name}, which its chat template writes as: {case.written!r}"
+            f"With {model.format}, raygate misreads {name}, which its chat template writes as: {written!r}"
         )
+    if reasoning_parser and _takes_answer_for_thought(model):
+        model.warnings.append(_UNEXPECTED_REASONING.format(reasoning_parser))
+    if chat_template and (marker := _foreign_marker(model)):
+        model.warnings.append(_FOREIGN_TEMPLATE.format(marker))
     return model
 
 
 def uses_xgrammar(spec: ModelSpec) -> bool:
     """Another backend takes other grammars."""
     return not re.search(r"guidance|outlines|lm-format-enforcer", str(spec.engine.get("structured_outputs_config")))
+
+
+def _takes_answer_for_thought(model: ChatModel) -> bool:
+    template = model.prompts.template
+    if template is None or find_reasoning(template, model.tokenizer.get_added_vocab())[0]:
+        return False
+    request = {"model": "m", "messages": [{"role": "user", "content": QUESTION}]}
+    return bool(reply_to(model, Case("an answer", request, ANSWER, Turn(text=ANSWER))).reasoning)
+
+
+def _foreign_marker(model: ChatModel) -> str | None:
+    template, tokens = model.prompts.template, model.tokenizer.get_added_vocab()
+    prompt = template.probe([Message("user", QUESTION)], [], "new_turn") if template else ""
+    return next((marker for marker in re.findall(r"<\|\w+\|>", prompt) if marker not in tokens), None)
 
 
 def _is_garbled(model: ChatModel, case: Case, reply: Turn) -> bool:

@@ -125,7 +125,7 @@ _FORMATS = [
     CallFormat("llama4_pythonic", ("[NAME(a=",), Layout("NAME(", ")", "[", "]", ",\n", arguments="python")),
 ]
 # Other names of vLLM's for the same parsers.
-_ALIASES = {"qwen3_xml": "qwen3_coder", "qwen3_json": "hermes", "granite4": "hermes", "glm47": "glm45"}
+_ALIASES = {"qwen3_xml": "qwen3_coder", "qwen3_json": "hermes", "glm47": "glm45"}
 
 
 def call_format_in(written: str) -> CallFormat | None:

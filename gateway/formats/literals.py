@@ -17,6 +17,7 @@ _UNENFORCED = {
 }
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 _WORD = r"[A-Za-z_][A-Za-z0-9_]*"
+_GEMMA_KEY = r"""[^\x00-\x20:,{}\[\]<"][^\x00-\x1f:,{}\[\]<"]*"""  # it is written with no quotes
 
 
 class UnusableSchema(Exception):
@@ -43,7 +44,7 @@ SYNTAXES = {
         sequence(","),
         r"""
 string ::= "<|\"|>" ([^<] | "<"+ [^<|])* "<"* "<|\"|>"
-key ::= [A-Za-z_] [A-Za-z0-9_-]* | string
+key ::= [^\x00-\x20:,{}\[\]<"] [^\x00-\x1f:,{}\[\]<"]* | string
 word ::= "true" | "false" | "null" | "None"
 """,
     ),
@@ -166,7 +167,8 @@ class _Builder:
         elif others is False or ("properties" in schema and "additionalProperties" not in schema):
             body = sequence()
         else:
-            key = self._string({}, quotes) if self._syntax.is_python and not are_keywords else regex(_WORD)
+            python_key = regex(_WORD) if are_keywords else self._string({}, quotes)
+            key = python_key if self._syntax.is_python else regex(_GEMMA_KEY)
             body = self._list(sequence(key, "=" if are_keywords else regex(": ?"), self.value(others, quotes=quotes)))
         return body if are_keywords else sequence("{", body, "}")
 

@@ -1,6 +1,7 @@
 """vLLM's tool parsers, corrected where they misread what a family's own template writes."""
 
 import json
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
@@ -14,6 +15,7 @@ from vllm.parser.gemma4 import Gemma4Parser, _gemma4_arg_converter
 from vllm.parser.granite import granite_config
 from vllm.parser.mistral import mistral_config
 from vllm.parser.qwen3 import Qwen3Parser
+from vllm.tool_parsers.hermes_tool_parser import Hermes2ProToolParser
 from vllm.tool_parsers.utils import extract_types_from_schema, find_tool_properties
 
 from gateway.formats.calls import MISTRAL_BEFORE_V11
@@ -123,6 +125,18 @@ class _Qwen3(Qwen3Parser):  # type: ignore[misc]
         return json.dumps(arguments, ensure_ascii=False)
 
 
+class _Hermes(Hermes2ProToolParser):  # type: ignore[misc]
+    """vLLM ends a call at the first `</tool_call>`, even inside one of its strings."""
+
+    _JSON = r'(?:[^"<]++|"(?:[^"\\\n]++|\\.)*+"?)*+'  # up to the first `<` that is not in a string
+    _CALL = re.compile(f"(?<=<tool_call>){_JSON}")
+    tool_call_regex = re.compile(f"<tool_call>({_JSON})</tool_call>|<tool_call>(.*)", re.DOTALL)
+
+    def _extract_tool_call_jsons(self, text: str) -> list[tuple[str, bool]]:
+        masked = self._CALL.sub(lambda call: call[0].replace("<", _QUOTED), text)
+        return [(call.replace(_QUOTED, "<"), is_whole) for call, is_whole in super()._extract_tool_call_jsons(masked)]
+
+
 _CORRECTED: dict[str, Callable[[], type]] = {
     "gemma4": lambda: _Gemma4,
     "qwen3_coder": lambda: _Qwen3,
@@ -137,6 +151,8 @@ _CORRECTED: dict[str, Callable[[], type]] = {
 @cache
 def corrected_tool_parser(format: str) -> Any:
     """The class that replaces vLLM's for a format of calls, if any does."""
+    if format == "hermes":
+        return _Hermes
     if format not in _CORRECTED:
         return None
     _, parser = make_adapters(_CORRECTED[format]())

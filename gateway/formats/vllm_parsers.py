@@ -147,7 +147,11 @@ class Parsers:
         if self.format.tool_parser in _LLAMA4 and choice.mode == "auto" and not reasons:
             return Llama4Parser(parsing.tools)
         parser_class = self._classes[bool(parsing.tools), reasons]
-        return RunningParser(parser_class, self._tokenizer, _request(parsing.tools, choice), parsing)
+        request = _request(parsing.tools, choice)
+        if reasons or choice.mode == "required":
+            return RunningParser(parser_class, self._tokenizer, request, parsing)
+        call_end = self.calls.layout.end.rpartition("\n")[2] if self.calls and self.calls.layout else ""
+        return _CallParser(parser_class, self._tokenizer, request, parsing, call_end)
 
     def _reasoner(self, switches: Json) -> Any:
         return self._classes[False, True](self._tokenizer, chat_template_kwargs=switches).reasoning_parser
@@ -209,6 +213,20 @@ class RunningParser:
         reasoning, content, calls = self._new().parse(text, self._request, True, token_ids)
         pieces = [CallPiece(index, call.name, call.arguments) for index, call in enumerate(calls or ())]
         return Parsed(reasoning or "", content or "", pieces)
+
+
+class _CallParser(RunningParser):
+    """Keeps text that only mentions a marker. vLLM would drop the rest of the reply, or take it for a call."""
+
+    def __init__(self, parser_class: Any, tokenizer: Tokenizer, request: Any, parsing: Parsing, call_end: str) -> None:
+        super().__init__(parser_class, tokenizer, request, parsing)
+        self._names = {name for tool in parsing.tools for name in (tool.name, tool.full_name)}
+        self._call_end = call_end
+
+    def read_whole(self, text: str, token_ids: list[int]) -> Parsed:
+        parsed = super().read_whole(text, token_ids)
+        has_call = any(call.name in self._names or self._call_end in text for call in parsed.calls)
+        return parsed if has_call else Parsed(text=text)
 
 
 class _HarmonyParser(RunningParser):

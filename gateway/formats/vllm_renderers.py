@@ -2,14 +2,16 @@
 
 from typing import Any
 
-from mistral_common.exceptions import MistralCommonException
+from mistral_common.exceptions import InvalidToolException, InvalidToolSchemaException, MistralCommonException
 from vllm.tokenizers import TokenizerRegistry
 
 from gateway.config.models import ModelSpec
 from gateway.conversation import Ending, Json
+from gateway.errors import invalid
 from gateway.preprocess.renderer import Refused, Renderer
 from gateway.tokenizer import tokenizer_hub_options
 
+_NAME_RULE = "a name must have at most 64 letters, digits, `_` and `-`"
 _DEEPSEEK_EFFORTS = {"deepseek_v4": ("low", "high", "max"), "deepseek_v41": ("low", "high", "xhigh", "max")}
 
 
@@ -52,6 +54,13 @@ class _Mistral(Renderer):
                 continue_final_message=ending == "continue",
                 reasoning_effort=effort,
             )
+        except (InvalidToolException, InvalidToolSchemaException) as error:
+            for tool in tools if len(tools) > 1 else ():  # to learn which one it is
+                self.render(messages, [tool], ending, variables)
+            rule = _NAME_RULE if isinstance(error, InvalidToolException) else "its parameters must be valid JSON Schema"
+            raise invalid(
+                "tools", f"this model cannot take the tool '{tools[0]['function']['name']}': {rule}"
+            ) from None
         except (MistralCommonException, AssertionError) as error:
             raise Refused(f"it raised {type(error).__name__}") from None
         return token_ids

@@ -11,7 +11,7 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from gateway.chat_model import ChatModel
-from gateway.config.models import ModelSpec
+from gateway.config.models import ModelSpec, read_chat_template
 from gateway.conversation import Constraint, Json, Prompt
 from gateway.errors import GatewayError, unsupported
 from gateway.events import EngineChunk
@@ -91,7 +91,7 @@ class Preprocessor:
         template = jinja_template(tokenizer, chat_template)
         format = choose_format(tokenizer, template, tool_parser or OFF, reasoning_parser or OFF)
         check = _compile_problem if format.has_parser else None
-        self._adopt(ChatModel(tokenizer, template, format, check, is_bare=True), {})
+        self._adopt(ChatModel(tokenizer, template, format, check, has_explicit_parsers=True), {})
 
     @classmethod
     def for_model(
@@ -104,11 +104,14 @@ class Preprocessor:
     ) -> Self:
         """With the template, parsers and sampling defaults that the server would choose for a hub id or a folder.
 
-        `"none"` turns a parser off. A format that is not known gives a warning.
+        `chat_template` is Jinja text, or as in the config a file or a built-in name. `"none"` turns a parser off.
+        A format that is not known gives a warning.
         """
         spec = ModelSpec(
             name="model", source=os.fspath(source), tool_parser=tool_parser, reasoning_parser=reasoning_parser
         )
+        if chat_template and "{{" not in chat_template and "{%" not in chat_template:
+            chat_template = read_chat_template(spec.model_copy(update={"chat_template": chat_template}))
         model = load_model(spec, chat_template, _compile_problem if find_spec("vllm") else None)
         for warning in model.warnings:
             warnings.warn(f"{spec.source}: {warning}", stacklevel=2)

@@ -18,9 +18,14 @@ class Verdict(BaseModel):
 
 
 def thinking_briefly():
-    """Makes the random model say " tea" a few times, and then end its reasoning."""
-    tea, end = (marked_tokenizer().encode(text)[0] for text in (" tea", "</think>"))
-    return {"logit_bias": {tea: 100, end: 80}, "frequency_penalty": 2, "temperature": 0}
+    """Makes the random model open a thought, say " tea" a few times, and then end it."""
+    start, tea, end = (marked_tokenizer().encode(text)[0] for text in ("<think>", " tea", "</think>"))
+    return {
+        "logit_bias": {start: 82, tea: 100, end: 80},
+        "frequency_penalty": 2,
+        "presence_penalty": 2,
+        "temperature": 0,
+    }
 
 
 def test_chat_forced_call_and_its_second_turn(sdk):
@@ -86,7 +91,7 @@ def test_a_grammar_starts_after_the_reasoning(sdk):
     chosen = sdk.chat.completions.create(**request, extra_body={"structured_outputs": {"choice": ["yes", "no"]}})
     message = chosen.choices[0].message
     assert (set(message.reasoning.split()), message.content in ("yes", "no")) == ({"tea"}, True)
-    assert chosen.usage.completion_tokens_details.reasoning_tokens == len(message.reasoning.split())
+    assert chosen.usage.completion_tokens_details.reasoning_tokens == 1 + len(message.reasoning.split())
 
     forced = (
         sdk.chat.completions.create(**request, tools=[function("now")], tool_choice=function("now")).choices[0].message

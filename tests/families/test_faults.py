@@ -4,10 +4,12 @@ import json
 
 import pytest
 
+from gateway import GatewayError
 from gateway.conformance import TOOLS, Turn, messages_of
 from tests.families.models import NAMES, WITHOUT_TOOLS
 from tests.support.families import function
 from tests.support.grammars import accepts
+from tests.support.protocols import seen_streamed, seen_whole
 from tests.support.replies import events_of, folded, user, wire_of
 
 WITH_TOOLS = [name for name in NAMES if name not in WITHOUT_TOOLS]
@@ -185,3 +187,38 @@ def test_an_agents_history_keeps_every_call_and_result(model, name):
         each for each in ("Be brief.", "Oslo", "Lima", "Hurry.", "Bern", "Thun", "Mild.") if each not in prompt
     ] == []
     assert prompt.count("Cold") == 2
+
+
+@pytest.mark.parametrize("name", ["granite", "qwen3"])
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_marker_inside_a_json_string_is_part_of_the_argument(model, name, stream):
+    calls = [("get_forecast", {"city": 'if "</tool_call>" in x or y < "<tool_call>\\":'}), LIMA]
+    said = "\n".join(f"<tool_call>\n{json.dumps({'name': f, 'arguments': a})}\n</tool_call>" for f, a in calls)
+    wire = wire_of(model(name), {"messages": user("Go"), "stream": stream, "tools": TOOLS}, said)
+    seen = seen_streamed("chat", wire) if stream else seen_whole("chat", json.loads(wire))
+    assert (seen.text, seen.calls) == ("", calls)
+
+
+@pytest.mark.parametrize("name", ["granite", "qwen3-coder", "qwen3.5", "nemotron-3-super", "glm-4.5", "glm-5.2"])
+@pytest.mark.parametrize("said", ["Qwen writes `<function=foo>` first. Done.", "Use the `<tool_call>` tag. Done."])
+def test_prose_that_mentions_a_marker_is_kept_and_is_no_call(model, name, said):
+    _, text, calls = reply(model(name), said, tools=TOOLS, reasoning_effort="none")
+    assert (text.replace("<tool_call>", ""), calls) == (said.replace("<tool_call>", ""), [])
+
+
+@pytest.mark.parametrize(
+    "bad", [function("github.create"), function("odd", {"type": "object", "properties": {"a": {"description": None}}})]
+)
+def test_mistrals_renderer_names_the_tool_that_it_refuses(model, bad):
+    with pytest.raises(GatewayError, match=f"Invalid 'tools'.*'{bad['function']['name']}'"):
+        prepare(model("tekken-v15"), tools=[*TOOLS, bad])
+
+
+def test_gemma_4_may_write_any_key_in_a_free_object(model):
+    tools = [function("f", {"type": "object", "properties": {"headers": {"type": "object"}}})]
+    forced = prepare(model("gemma-4"), tools=tools, tool_choice="required")
+    said = "<|tool_call>call:f{headers:{Content-Type:1,a b:2,src/x.py:3}}<tool_call|>"
+    assert accepts(forced.constraint, said)
+    assert reply(model("gemma-4"), said, tools=tools)[2] == [
+        ("f", {"headers": {"Content-Type": 1, "a b": 2, "src/x.py": 3}})
+    ]

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from gateway import GatewayError, Preprocessor
 from gateway.conformance import TOOLS, Turn, messages_of
+from tests.families.models import GRANITE
 from tests.support.families import function, marked_tokenizer, template
 from tests.support.replies import events_of, folded, user, wire_of
 from tests.support.tiny_model import SMOL
@@ -158,3 +159,16 @@ def test_kimis_ids_count_on_through_the_history(kimi):
         "kimi_k2",
         [2, 2, 0],
     )
+
+
+@pytest.mark.parametrize(
+    ("settings", "warning"),
+    [
+        ({"reasoning_parser": "deepseek_r1"}, "whole reply will be taken for reasoning"),
+        ({"tool_parser": "pythonic", "reasoning_parser": "none"}, "misreads a call"),
+        ({"chat_template": "raygate:smollm2-tools"}, r"writes <\|im_start\|>, which is not one of this model's tokens"),
+    ],
+)
+def test_a_setting_that_is_meant_for_another_model_is_warned_of(settings, warning):
+    with pytest.warns(UserWarning, match=warning):
+        Preprocessor.for_model(GRANITE, **settings)
