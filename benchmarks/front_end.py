@@ -21,7 +21,7 @@ _ROLES = {
     "OpenAiIngress": "ingress",
     "LLMRouter": "router",
     ":adapter": "adapter",
-    "deployments.grammar.worker": "grammar helper",
+    "deployments.grammar.worker": "grammar checker",
     "ray::ServeReplica:": "replica",
     "ray::StreamAdapter": "adapter",
     "/haproxy ": "HAProxy",

@@ -37,7 +37,7 @@ def run(options, folder):
         load = partial(run_load, server.wait_until_ready().url, script=said)
         load(16, options.tokens)
         grown = asyncio.run(_memory_of_open_streams(server, options.tokens))
-        del grown["grammar helper"]  # it holds nothing for a stream, and may still have been loading
+        del grown["grammar checker"]  # it holds nothing for a stream, and may still have been loading
         for row, value in rows("memory, KiB an open stream", grown, 2**-10 / _MANY).items():
             print(f"{row:34}{value:.1f}")
         rounds = {f"{streams} streams": [] for streams in (_MANY, options.streams)}

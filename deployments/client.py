@@ -10,6 +10,7 @@ from ray import serve
 from ray.exceptions import RayTaskError
 
 from deployments.cluster.ray_internals import through_object_store, until_replica_has_call
+from deployments.method_kinds import install
 from deployments.methods import Methods
 from gateway.errors import GatewayError
 
@@ -139,3 +140,7 @@ class AsyncClient(Methods):
 
     def _stream(self, method: str, arguments: list[Any]) -> AsyncStream[Any]:
         return AsyncStream(_async_chunks(getattr(self._streams, method), arguments))
+
+
+install(Methods, Client, lambda name, method: method.for_client(name, Client))
+install(Methods, AsyncClient, lambda name, method: method.for_client(name, AsyncClient))

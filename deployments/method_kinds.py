@@ -3,8 +3,7 @@
 import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping
 from contextlib import aclosing
-from functools import wraps
-from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar, cast, get_origin, overload
 
 if TYPE_CHECKING:
     from deployments.client import AsyncClient, AsyncStream, Client, Stream
@@ -17,90 +16,112 @@ Work = Callable[..., Awaitable[Any]]  # takes the ingress's HandleCalls, and the
 
 
 class Method:
-    name: str
+    """Type checkers see its `__get__`. At run time, `install` gives each class a plain function in its place."""
 
-    def __init__(self, definition: Function) -> None:
+    def __init__(self, definition: Function, work: Function) -> None:
         self.definition = definition
-        self._signature = inspect.signature(definition)
+        self.work = work
+        self.signature = inspect.signature(definition)
 
-    def __set_name__(self, owner: type, name: str) -> None:
-        self.name = name
+    def for_client(self, name: str, client: Any) -> Function:
+        raise NotImplementedError
 
     def for_ingress(self) -> Function:
         raise NotImplementedError
 
-    def _named(self, function: Function) -> Function:
-        function = wraps(self.definition)(function)
-        function.__name__ = function.__qualname__ = self.name
-        return function
-
-    def _handle_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    def _handle_arguments(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         """The positional arguments, and then one dict of the others if the definition has any."""
-        bound = self._signature.bind(None, *args, **kwargs)
+        try:
+            bound = self.signature.bind(None, *args, **kwargs)
+        except TypeError as error:
+            raise TypeError(f"{name}(): {error}") from None
         bound.apply_defaults()
-        positional = bound.args[1:]
-        takes_keywords = len(self._signature.parameters) > len(bound.args)
-        return [*positional, bound.kwargs] if takes_keywords else [*positional]
+        takes_keywords = len(self.signature.parameters) > len(bound.args)
+        return [*bound.args[1:], bound.kwargs] if takes_keywords else [*bound.args[1:]]
 
 
 class Call(Method, Generic[Arguments, Result]):
     """A method with one result."""
 
     def __init__(self, definition: Function, work: Work, operation: str | None = None) -> None:
-        super().__init__(definition)
-        self._work = work
+        super().__init__(definition, work)
         self.operation = operation
 
-    @overload
-    def __get__(self, client: "Client", owner: type) -> Callable[Arguments, Result]: ...
-    @overload
-    def __get__(self, client: "AsyncClient", owner: type) -> Callable[Arguments, Coroutine[Any, Any, Result]]: ...
-    def __get__(self, client: Any, owner: Any) -> Any:
+    if TYPE_CHECKING:
+
+        @overload
+        def __get__(self, client: "Client", owner: type) -> Callable[Arguments, Result]: ...
+        @overload
+        def __get__(self, client: "AsyncClient", owner: type) -> Callable[Arguments, Coroutine[Any, Any, Result]]: ...
+        def __get__(self, client: Any, owner: type) -> Any: ...
+
+    def for_client(self, name: str, client: Any) -> Function:
         def call(client: Any, /, *args: Any, **kwargs: Any) -> Any:
-            return client._call(self.name, self._handle_arguments(args, kwargs))
+            return client._call(name, self._handle_arguments(name, args, kwargs))
 
         async def call_async(client: Any, /, *args: Any, **kwargs: Any) -> Any:
             return await call(client, *args, **kwargs)
 
-        return self._named(call_async if inspect.iscoroutinefunction(owner._call) else call).__get__(client, owner)
+        return _with_signature(call_async if inspect.iscoroutinefunction(client._call) else call, self.signature)
 
     def for_ingress(self) -> Function:
-        work = self._work
+        work = self.work
 
         async def method(ingress: Any, /, *args: Any, **kwargs: Any) -> Any:
             return await work(ingress._calls, *args, **kwargs)
 
-        return method
+        return _with_signature(method, inspect.signature(work))
 
 
 class StreamingCall(Method, Generic[Arguments, Chunk]):
     """A method whose result is a stream of chunks."""
 
-    def __init__(self, definition: Function, operation: str) -> None:
-        super().__init__(definition)
-        self._operation = operation
+    def __init__(self, definition: Function, work: Function, chunk: type[Chunk]) -> None:
+        super().__init__(definition, work)
+        self._chunk = chunk
 
-    @overload
-    def __get__(self, client: "Client", owner: type) -> Callable[Arguments, "Stream[Chunk]"]: ...
-    @overload
-    def __get__(self, client: "AsyncClient", owner: type) -> Callable[Arguments, "AsyncStream[Chunk]"]: ...
-    def __get__(self, client: Any, owner: Any) -> Any:
+    if TYPE_CHECKING:
+
+        @overload
+        def __get__(self, client: "Client", owner: type) -> Callable[Arguments, "Stream[Chunk]"]: ...
+        @overload
+        def __get__(self, client: "AsyncClient", owner: type) -> Callable[Arguments, "AsyncStream[Chunk]"]: ...
+        def __get__(self, client: Any, owner: type) -> Any: ...
+
+    def for_client(self, name: str, client: Any) -> Function:
         def stream(client: Any, /, *args: Any, **kwargs: Any) -> Any:
-            return client._stream(self.name, self._handle_arguments(args, kwargs))
+            return client._stream(name, self._handle_arguments(name, args, kwargs))
 
-        function = self._named(stream)
-        function.__doc__ = f"{function.__doc__} The reply comes as a stream of chunks."
-        return function.__get__(client, owner)
+        stream_class = get_origin(inspect.signature(client._stream).return_annotation)
+        return _with_signature(stream, self.signature.replace(return_annotation=stream_class[self._chunk]))
 
     def for_ingress(self) -> Function:
-        operation = self._operation
+        work = self.work
 
         async def method(ingress: Any, request: Mapping[str, Any]) -> AsyncIterator[Any]:
-            async with aclosing(ingress._calls.chunks(operation, request)) as chunks:
+            async with aclosing(work(ingress._calls, request)) as chunks:
                 async for chunk in chunks:
                     yield chunk
 
         return method
+
+
+def _with_signature(function: Any, signature: inspect.Signature) -> Function:
+    annotations = {name: each.annotation for name, each in signature.parameters.items()}
+    annotations["return"] = signature.return_annotation
+    function.__signature__ = signature
+    function.__annotations__ = {name: each for name, each in annotations.items() if each is not signature.empty}
+    return cast(Function, function)
+
+
+def install(definitions: type, target: type, make: Callable[[str, Method], Function]) -> None:
+    """Gives `target` a function for each method that the class `definitions` has."""
+    for name, method in vars(definitions).items():
+        if isinstance(method, Method):
+            function = make(name, method)
+            function.__name__, function.__qualname__ = name, f"{target.__name__}.{name}"
+            function.__doc__ = method.definition.__doc__
+            setattr(target, name, function)
 
 
 def calls(work: Work) -> Callable[[Callable[Concatenate[Any, Arguments], Result]], Call[Arguments, Result]]:
@@ -114,6 +135,6 @@ def runs(operation: str) -> Callable[[Callable[Concatenate[Any, Arguments], Resu
 
 
 def streams(whole: Call[Arguments, Any], chunk: type[Chunk]) -> StreamingCall[Arguments, Chunk]:
-    """The streaming form of a method that runs a model. `chunk` is for type checkers."""
+    """The streaming form of a method that runs a model."""
     assert whole.operation, "only a model's reply can be streamed"
-    return StreamingCall(whole.definition, whole.operation)
+    return StreamingCall(whole.definition, lambda ingress, request: ingress.chunks(whole.operation, request), chunk)

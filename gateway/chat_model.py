@@ -22,15 +22,17 @@ class ChatModel:
         template: ChatTemplate | None,
         format: ModelFormat,
         compile_problem: CompileProblem | None = None,
-        is_bare: bool = False,
+        has_explicit_parsers: bool = False,
     ) -> None:
-        """`is_bare` is for a library user who chose the parsers: tools need no parser, and constraints stay plain."""
+        """`has_explicit_parsers` is for the plain `Preprocessor`: tools need no parser, and constraints stay plain."""
         self.tokenizer = tokenizer
         self.format = format
-        self._needs_parser = format.has_parser or not is_bare
+        self._needs_parser = format.has_parser or not has_explicit_parsers
         self.prompts = PromptBuilder(tokenizer, template)
         self.parsers = format.load_parsers(tokenizer)
-        self.output = OutputPlanner(self.prompts, self.parsers, compile_problem, format.takes_tags and not is_bare)
+        self.output = OutputPlanner(
+            self.prompts, self.parsers, compile_problem, format.takes_tags and not has_explicit_parsers
+        )
         self.warnings: list[str] = []  # about its format, for whoever starts it
         self.chat_refusal: str | None = None
         added = tokenizer.get_added_vocab()

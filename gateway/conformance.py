@@ -13,14 +13,14 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from gateway.chat_model import ChatModel
-from gateway.conversation import Conversation, Json, arguments_object
+from gateway.conversation import Json, arguments_object
 from gateway.errors import GatewayError
 from gateway.events import Arguments, CallStart, EngineChunk, Reasoning, Text
 from gateway.formats.reasoning import Markers
 from gateway.postprocess.reply import choice_decoder
 from gateway.postprocess.vocabulary import vocabulary_of
 from gateway.preprocess.effort import THINKING_OFF, THINKING_ON
-from gateway.preprocess.prepare import EngineRequest
+from gateway.preprocess.prepare import EngineRequest, with_grammar
 from gateway.protocols.openai import chat
 from gateway.protocols.openai.protocol import CHAT
 
@@ -115,10 +115,7 @@ def case_of(model: ChatModel, name: str, history: list[Json], turn: Turn, thinks
 
 def reply_to(model: ChatModel, case: Case) -> Turn:
     """What a client gets when the model writes the case's text, a token at a time."""
-    conversation = _read(case.request)
-    prompts = model.prompts.build(conversation.input)
-    parsing = model.output.plan(conversation, prompts[0].token_ids).parsing
-    plan = EngineRequest(CHAT, conversation, prompts, None, parsing).reply_plan("", 0)
+    plan = with_grammar(model, _with_prompt(model, case.request)).reply_plan("", 0)
     choice = choice_decoder(0, plan, vocabulary_of(model.tokenizer), model.parsers)
     chunks = [EngineChunk([each]) for each in model.tokenizer.encode(case.written, add_special_tokens=False)]
     events = [event for chunk in [*chunks, EngineChunk([0], finish_reason="stop")] for event in choice.push(chunk)]
@@ -138,8 +135,8 @@ def fits_forced_grammar(model: ChatModel, case: Case) -> bool:
 
     if case.turn.text or not case.turn.calls:
         return True
-    conversation = _read(case.request | {"tool_choice": "required"})
-    parsing, constraint = model.output.plan(conversation, model.prompts.build(conversation.input)[0].token_ids)
+    forced = with_grammar(model, _with_prompt(model, case.request | {"tool_choice": "required"}))
+    parsing, constraint = forced.parsing, forced.constraint
     if not (parsing and constraint and model.parsers) or constraint.kind != "structural_tag":
         return True  # it is forced as plain JSON
     end = model.parsers.reasoning_markers[1] if parsing.grammar_waits else None
@@ -157,13 +154,15 @@ def messages_of(turn: Turn, result: str = "Done.") -> list[Json]:
     return [message, *results]
 
 
-def _read(request: Json) -> Conversation:
-    return chat.read(request)
+def _with_prompt(model: ChatModel, request: Json) -> EngineRequest:
+    """Even for a request that the model would refuse."""
+    conversation = chat.read(request)
+    return EngineRequest(CHAT, conversation, model.prompts.build(conversation.input))
 
 
 def _render(model: ChatModel, request: Json, sequel: list[Json] | None = None) -> str:
     """The prompt from the end of the request's last message on. It is empty if the template refuses."""
-    dialogue = _read(request | {"messages": request["messages"] + (sequel or [])}).input
+    dialogue = chat.read(request | {"messages": request["messages"] + (sequel or [])}).input
     try:
         (prompt,) = model.prompts.build(replace(dialogue, ending="none") if sequel else dialogue)
     except GatewayError:

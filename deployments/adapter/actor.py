@@ -13,7 +13,7 @@ from deployments.adapter.local_streams import LocalStreams
 from deployments.adapter.outbox import Outbox
 from deployments.adapter.relayed_streams import RelayedStreams
 from deployments.link.channel import GREETING_TIMEOUT_S, MAX_GREETING_BYTES, Channel
-from deployments.link.messages import FRAME_VERSION, AdapterAddress, Feed, Hello, Open, Order, Step, Welcome
+from deployments.link.messages import FRAME_VERSION, AdapterAddress, Command, Feed, Hello, Open, Step, Welcome
 from deployments.util.gc_tuning import tune_garbage_collector
 from deployments.util.log import logger
 from deployments.util.tasks import spawn
@@ -60,15 +60,15 @@ class StreamAdapter:
 
     async def _serve_ingress(self, ingress: Channel) -> None:
         try:
-            async for order in ingress.frames(Order):
-                if isinstance(order, Feed):
-                    self._relays.feed(order.pieces)
-                elif (isinstance(order, Open) and order.relay) or order.stream in self._relays:
-                    self._relays.take_order(order)
+            async for command in ingress.frames(Command):
+                if isinstance(command, Feed):
+                    self._relays.feed(command.pieces)
+                elif (isinstance(command, Open) and command.relay) or command.stream in self._relays:
+                    self._relays.take_command(command)
                 else:
-                    self._streams.take_order(order)
-                if isinstance(order, Open):
-                    self._newest_stream = order.stream
+                    self._streams.take_command(command)
+                if isinstance(command, Open):
+                    self._newest_stream = command.stream
                     self._stream_opened.set()
         finally:
             ingress.close()  # the ingress then starts another adapter
@@ -87,7 +87,7 @@ class StreamAdapter:
             self._streams.link_lost(link)
 
     async def _until_open(self, stream: int) -> None:
-        """The ingress calls the model as soon as it has sent its order, which a token may overtake."""
+        """The ingress calls the model as soon as it has sent its command, which a token may overtake."""
         while stream > self._newest_stream:
             self._stream_opened.clear()
             await self._stream_opened.wait()

@@ -49,18 +49,18 @@ class LocalStreams:
     def __len__(self) -> int:
         return len(self._open)
 
-    def take_order(self, order: Open | CallEnded | Abort) -> None:
-        if isinstance(order, Open):
-            self._start(order)
+    def take_command(self, command: Open | CallEnded | Abort) -> None:
+        if isinstance(command, Open):
+            self._start(command)
             return
-        if (stream := self._open.get(order.stream)) is None:
+        if (stream := self._open.get(command.stream)) is None:
             return
-        cause = order.fault.error() if order.fault else None
-        match order:
-            case CallEnded() if order.attempt == stream.attempt:
+        cause = command.fault.error() if command.fault else None
+        match command:
+            case CallEnded() if command.attempt == stream.attempt:
                 self._signal(stream, Signal.CALL_FAILED if cause else Signal.CALL_RETURNED, cause)
-            case Abort() if order.only_if_waiting is not None:
-                if (stream.attempt, stream.progress.state) == (order.only_if_waiting, State.WAITING):
+            case Abort() if command.only_if_waiting is not None:
+                if (stream.attempt, stream.progress.state) == (command.only_if_waiting, State.WAITING):
                     self._signal(stream, Signal.BROKEN, cause)
             case Abort() if cause:
                 self._signal(stream, Signal.BROKEN, cause)
@@ -89,17 +89,17 @@ class LocalStreams:
         for stream in [each for each in self._open.values() if each.link is link]:
             self._signal(stream, Signal.BROKEN, replica_lost())
 
-    def _start(self, order: Open) -> None:
+    def _start(self, command: Open) -> None:
         try:
-            reply = self._replies[order.model](order.plan)
+            reply = self._replies[command.model](command.plan)
         except Exception:
             logger.exception("A stream did not start in the stream adapter.")
-            self._outbox.ended(order.stream, b"", internal())
-            self._outbox.stats(StreamStats(order.stream))
+            self._outbox.ended(command.stream, b"", internal())
+            self._outbox.stats(StreamStats(command.stream))
             return
-        output = StreamOutput(order, reply, self._outbox)
-        made = [array("i") for _ in range(order.plan.choices)]
-        self._open[order.stream] = _Stream(order.stream, reply, output, made, order.failovers)
+        output = StreamOutput(command, reply, self._outbox)
+        made = [array("i") for _ in range(command.plan.choices)]
+        self._open[command.stream] = _Stream(command.stream, reply, output, made, command.failovers)
 
     def _take_entry(self, stream: _Stream, entry: Entry, now: float) -> None:
         if (chunk := entry.chunk) is None:

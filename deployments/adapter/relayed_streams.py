@@ -38,14 +38,14 @@ class RelayedStreams:
     def __contains__(self, stream: int) -> bool:
         return stream in self._open
 
-    def take_order(self, order: Open | CallEnded | Abort) -> None:
-        if isinstance(order, Open):
-            if order.relay:
-                reply = RelayedReply(order.relay)
-                self._open[order.stream] = _Relay(order.stream, reply, StreamOutput(order, reply, self._outbox))
+    def take_command(self, command: Open | CallEnded | Abort) -> None:
+        if isinstance(command, Open):
+            if command.relay:
+                reply = RelayedReply(command.relay)
+                self._open[command.stream] = _Relay(command.stream, reply, StreamOutput(command, reply, self._outbox))
             return
-        relay, cause = self._open[order.stream], order.fault.error() if order.fault else None
-        if isinstance(order, CallEnded):
+        relay, cause = self._open[command.stream], command.fault.error() if command.fault else None
+        if isinstance(command, CallEnded):
             self._finish(relay, cause)
         elif cause:
             relay.reply.fail(cause)

@@ -19,19 +19,19 @@ class Source(Protocol):
 
 
 class StreamOutput:
-    def __init__(self, order: Open, source: Source, outbox: Outbox) -> None:
-        self._stream = order.stream
+    def __init__(self, command: Open, source: Source, outbox: Outbox) -> None:
+        self._stream = command.stream
         self._source = source
         self._outbox = outbox
-        self._streams = order.plan.delivery.stream
-        self._heartbeat_s = order.heartbeat_s
-        self._beats_after_opening = operation_named(order.plan.operation).reply.opened_by is not None
-        self._held = bytearray() if order.holds_opening else None
+        self._streams = command.plan.delivery.stream
+        self._heartbeat_s = command.heartbeat_s
+        self._beats_after_opening = operation_named(command.plan.operation).reply.opened_by is not None
+        self._held = bytearray() if command.holds_opening else None
         self._loop = asyncio.get_running_loop()
         self._last_output_at = 0.0
         self._timer: asyncio.TimerHandle | None = None
         if self._streams:
-            wait = min(HEADER_WAIT_S, order.heartbeat_s or HEADER_WAIT_S) - order.quiet_s
+            wait = min(HEADER_WAIT_S, command.heartbeat_s or HEADER_WAIT_S) - command.quiet_s
             self._timer = self._loop.call_later(wait, self._beat, 0.0)
 
     def send(self, data: bytes, now: float | None) -> None:

@@ -81,7 +81,7 @@ def shortfalls(demands: list[Demand], nodes: Nodes) -> list[str]:
             lines.append(f"{where}: there is no room for its {demand}{_lacking(demand, nodes)}")
         elif not _fits([*fitted, demand], nodes):
             others = ", ".join(f"'{each.plan.model.name}' ({each})" for each in fitted if each.replicas)
-            lines.append(f"{where}: there is no room for its {demand} beside {others}")
+            lines.append(f"{where}: there is no room for its {demand} after placing {others}")
         else:
             fitted.append(demand)
     return [*lines, *_summary(demands, nodes)] if lines else []

@@ -112,7 +112,7 @@ class EngineReplica:
         try:
             return await work
         except Exception as error:
-            return Fault.of(self._blame(error))
+            return Fault.of(self._as_gateway_error(error))
         finally:
             self._reporter.running -= 1
 
@@ -140,7 +140,7 @@ class EngineReplica:
         try:
             await self._run_choices(job, link, generate)
         except ExceptionGroup as errors:
-            error = self._blame(errors)
+            error = self._as_gateway_error(errors)
             link.send(Entry(job.stream, job.attempt, 0, None, Fault.of(error)))
             raise error from None
         if not link.is_open:
@@ -186,7 +186,7 @@ class EngineReplica:
 
         await generate(choice, settings, deliver)
 
-    def _blame(self, error: Exception) -> GatewayError:
+    def _as_gateway_error(self, error: Exception) -> GatewayError:
         if self._engine.is_dead:
             self._exit()
         error = error.exceptions[0] if isinstance(error, ExceptionGroup) else error

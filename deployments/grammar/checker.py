@@ -20,34 +20,36 @@ from gateway.errors import GatewayError
 
 Result = TypeVar("Result")
 
-_VERDICTS, _VERDICT_S = 4096, 3600
+_RESULTS, _RESULT_S = 4096, 3600
 _TOKENIZER_SETTINGS = ("tokenizer", "tokenizer_revision", "revision", "trust_remote_code", "hf_token", "download_dir")
 _TOO_COSTLY = "too costly"
-_TRIALS_AT_ONCE, _OF_ONE_KEY = 4, 2
+_COMPILES_AT_ONCE, _OF_ONE_KEY = 4, 2
 
 
-class _Untried(GatewayError):
+class _NotCompiled(GatewayError):
     pass
 
 
 class GrammarChecker:
     def __init__(self) -> None:
         self._models: list[str] = []
-        self._verdicts: TTLCache[tuple[Any, ...], str | None] = TTLCache(_VERDICTS, _VERDICT_S)
+        self._results: TTLCache[tuple[Any, ...], str | None] = TTLCache(_RESULTS, _RESULT_S)
         self._lock = threading.Lock()
         self._thread = threading.local()
-        self._trial_threads = ThreadPoolExecutor(_TRIALS_AT_ONCE, "trial", setattr, (self._thread, "may_try", True))
+        self._compile_threads = ThreadPoolExecutor(
+            _COMPILES_AT_ONCE, "grammar", setattr, (self._thread, "may_compile", True)
+        )
         self._turns: defaultdict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(_OF_ONE_KEY))
         self.limit_s = Limits().grammar_s
 
     async def run(self, work: Callable[[], Result], key: str) -> Result:
         """For work that calls what `for_model` gave. Only if it meets a new grammar does it wait behind others."""
-        with suppress(_Untried):
+        with suppress(_NotCompiled):
             return await asyncio.to_thread(work)
         await (turn := self._turns[key]).acquire()
-        trial = asyncio.get_running_loop().run_in_executor(self._trial_threads, work)
-        trial.add_done_callback(lambda _: turn.release())  # a trial goes on though its client has left
-        return await asyncio.shield(trial)
+        compiling = asyncio.get_running_loop().run_in_executor(self._compile_threads, work)
+        compiling.add_done_callback(lambda _: turn.release())  # a compilation goes on though its client has left
+        return await asyncio.shield(compiling)
 
     def for_model(self, model: ModelSpec) -> Callable[[Constraint], str | None]:
         """The function says why a constraint cannot be used."""
@@ -63,17 +65,17 @@ class GrammarChecker:
     def _problem(self, model: str, constraint: Constraint) -> str | None:
         key = (model, self.limit_s, constraint.kind, hashlib.sha256(constraint.value.encode()).digest())
         with self._lock:
-            verdict = self._verdicts.get(key, "")
-        if verdict == "":
-            if not hasattr(self._thread, "may_try"):
-                raise _Untried("The grammar has not been tried.")
+            result = self._results.get(key, "")
+        if result == "":
+            if not hasattr(self._thread, "may_compile"):
+                raise _NotCompiled("The grammar has not been compiled yet.")
             try:
-                verdict = self._sandbox.run(self.limit_s, model, constraint.kind, constraint.value)
+                result = self._sandbox.run(self.limit_s, model, constraint.kind, constraint.value)
             except OverLimit:
-                verdict = _TOO_COSTLY
+                result = _TOO_COSTLY
             with self._lock:
-                self._verdicts[key] = verdict
-        if verdict == _TOO_COSTLY:
+                self._results[key] = result
+        if result == _TOO_COSTLY:
             message = f"The schema or grammar does not compile within {self.limit_s:g} s and {MEMORY_BYTES >> 30} GiB."
             raise GatewayError(message, 400, "request_too_complex")
-        return verdict
+        return result

@@ -9,23 +9,13 @@ from deployments.ingress.handle_calls import HandleCalls
 from deployments.ingress.http.app import HttpApp
 from deployments.ingress.runtime import Runtime
 from deployments.ingress.service import Service
-from deployments.method_kinds import Method
+from deployments.method_kinds import install
 from deployments.methods import Methods
 from deployments.util.gc_tuning import tune_garbage_collector
 from deployments.util.log import logger
 from deployments.util.threads import favour_event_loop
 
 
-def _with_handle_methods(ingress: type) -> type:
-    for name, method in vars(Methods).items():
-        if isinstance(method, Method):
-            function = method.for_ingress()
-            function.__name__, function.__doc__ = name, method.definition.__doc__
-            setattr(ingress, name, function)
-    return ingress
-
-
-@_with_handle_methods
 class Ingress:
     async def __init__(self, plans: list[EnginePlan], handles: list[Any]) -> None:  # type: ignore[misc]
         runtime = Runtime.of_this_replica()
@@ -54,3 +44,6 @@ class Ingress:
 
     async def _open_entries(self) -> dict[str, int]:
         return await self._service.open_entries()
+
+
+install(Methods, Ingress, lambda _, method: method.for_ingress())

@@ -142,7 +142,7 @@ class Abort(_Tagged):
     only_if_waiting: int | None = None  # for the first token of this attempt
 
 
-Order = Open | Feed | CallEnded | Abort
+Command = Open | Feed | CallEnded | Abort
 
 
 # Adapter to ingress

@@ -111,7 +111,7 @@ class RateLimiter:
             account.paid_at = max(account.paid_at, now) + MINUTE_S * tokens / allowance.tokens
 
     def report(self, ingress: str, held: dict[int, Allowance | None], now: float) -> None:
-        """A sign of life, which also mends what lost calls left. A ticket is None while it awaits its answer."""
+        """A sign of life, which also repairs what lost calls left. A ticket is None while it awaits its answer."""
         self._hear(ingress, now)
         known = self._tickets[ingress]
         for ticket in known.keys() - held.keys():

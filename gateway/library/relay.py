@@ -15,7 +15,9 @@ from gateway.relay.reply import RelayedReply
 from gateway.sse.framing import Frame, Framer
 from gateway.sse.payloads import load
 
-RelayProtocol = Literal["chat", "completions", "responses", "anthropic", "gemini", "images", "embeddings", "rerank"]
+RelayProtocol = Literal[
+    "chat", "completions", "responses", "anthropic", "gemini", "images", "image_edits", "embeddings", "rerank"
+]
 
 
 def _format_of(protocol: str) -> RelayFormat:

@@ -1,6 +1,6 @@
 """A request as all that an engine needs. The server and the library both call this, and it waits for nothing."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gateway.chat_model import ChatModel
 from gateway.conversation import Constraint, Conversation, Parsing, Prompt, ReplyPlan
@@ -14,8 +14,8 @@ class EngineRequest:
     operation: Operation
     conversation: Conversation
     prompts: list[Prompt]
-    constraint: Constraint | None
-    parsing: Parsing | None
+    constraint: Constraint | None = None
+    parsing: Parsing | None = None
 
     def reply_plan(self, id: str, now: float) -> ReplyPlan:
         conversation = self.conversation
@@ -39,13 +39,25 @@ def prepare(
     model: ChatModel, operation: Operation, conversation: Conversation, facts: ModelFacts | None = None
 ) -> EngineRequest:
     """Raises GatewayError for what the model cannot do. With `facts`, that includes a prompt that is too long."""
+    return with_grammar(model, with_prompts(model, operation, conversation, facts))
+
+
+def with_prompts(
+    model: ChatModel, operation: Operation, conversation: Conversation, facts: ModelFacts | None = None
+) -> EngineRequest:
+    """The first half of `prepare`."""
     conversation = model.accept(conversation)
     if facts is None:
         prompts = model.prompts.build(conversation.input, salt=conversation.cache_salt)
     else:
         prompts = _fitting_prompts(model, conversation, facts, operation.input_param)
-    parsing, constraint = model.output.plan(conversation, prompts[0].token_ids)
-    return EngineRequest(operation, conversation, prompts, constraint, parsing)
+    return EngineRequest(operation, conversation, prompts)
+
+
+def with_grammar(model: ChatModel, request: EngineRequest) -> EngineRequest:
+    """The second half, which may compile a new grammar. The server runs that in threads of its own."""
+    parsing, constraint = model.output.plan(request.conversation, request.prompts[0].token_ids)
+    return replace(request, constraint=constraint, parsing=parsing)
 
 
 def _fitting_prompts(model: ChatModel, conversation: Conversation, facts: ModelFacts, param: str) -> list[Prompt]:

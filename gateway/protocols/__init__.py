@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from gateway.conversation import Conversation, Json
 from gateway.protocols.anthropic.protocol import ANTHROPIC
 from gateway.protocols.cohere.protocol import COHERE
-from gateway.protocols.common.protocol import ClientSigns, Operation, Protocol
+from gateway.protocols.common.protocol import ClientHints, Operation, Protocol
 from gateway.protocols.gemini.protocol import GEMINI
 from gateway.protocols.llama_cpp.protocol import LLAMA_CPP
 from gateway.protocols.openai.protocol import OPENAI
@@ -36,6 +36,6 @@ def upstream_apis() -> dict[str, UpstreamApi]:
     return {each.upstream.name: each.upstream for each in PROTOCOLS if each.upstream}
 
 
-def protocol_of_client(signs: ClientSigns) -> Protocol:
+def protocol_of_client(hints: ClientHints) -> Protocol:
     """For a route that several protocols share."""
-    return next((each for each in PROTOCOLS if each.is_its_client(signs)), PROTOCOLS[0])
+    return next((each for each in PROTOCOLS if each.is_its_client(hints)), PROTOCOLS[0])

@@ -58,14 +58,14 @@ class Endpoint:
         """Whether the upstream serves it as it is, with no translation."""
         return operation.name == self._api.operation or operation.name in self._api.also_serves
 
-    def prepare(self, incoming: Incoming, reply: ReplyPlan, is_mixed: bool) -> tuple[Outgoing, RelayPlan]:
+    def prepare(self, incoming: Incoming, reply: ReplyPlan, has_fallbacks: bool) -> tuple[Outgoing, RelayPlan]:
         """`reply` has the client's name for the model, and lacks all that the request's other fields decide.
 
-        `is_mixed` says that other models answer to that name too.
+        `has_fallbacks` says that other models answer to that name too.
         """
         plan = RelayPlan(reply, self._api.operation, self._redactor(reply.model), max_bytes=self._config.max_bytes)
         write = self._passed_through if self.passes_through(incoming.operation) else self._translated
-        body, plan = write(incoming, plan, is_mixed)
+        body, plan = write(incoming, plan, has_fallbacks)
         format = relay_format(plan.operation)
         url = format.url(self.base, Call(self._target.model, streams=plan.reply.delivery.stream))
         headers = self._headers(incoming)
@@ -85,24 +85,24 @@ class Endpoint:
         plan = RelayPlan(reply, incoming.operation.name, self._redactor(reply.model), counts_tokens=True)
         return Outgoing(url, self._headers(incoming), body), plan
 
-    def _passed_through(self, incoming: Incoming, plan: RelayPlan, is_mixed: bool) -> tuple[Json, RelayPlan]:
+    def _passed_through(self, incoming: Incoming, plan: RelayPlan, has_fallbacks: bool) -> tuple[Json, RelayPlan]:
         """With every field that we do not know."""
         name, options = incoming.operation.name, ReplyOptions.read(incoming.fields)
         format = relay_format(name)
         if not format.can_stream:
             options = options.model_copy(update={"stream": False})
         reply = format.plan_reply(plan.reply, options, incoming.fields)
-        body = format.limit_output(format.pass_through(incoming.fields, self._target, is_mixed), self._target)
+        body = format.limit_output(format.pass_through(incoming.fields, self._target, has_fallbacks), self._target)
         return body, replace(plan, reply=reply, operation=name, encoding_format=options.encoding_format)
 
-    def _translated(self, incoming: Incoming, plan: RelayPlan, is_mixed: bool) -> tuple[Json, RelayPlan]:
+    def _translated(self, incoming: Incoming, plan: RelayPlan, has_fallbacks: bool) -> tuple[Json, RelayPlan]:
         operation, write = incoming.operation, relay_format(self._api.operation).write_request
         is_translatable = operation.relay and operation.relay.write_request
         conversation = read_conversation(operation, incoming.fields) if is_translatable else None
         if not (write and conversation and isinstance(dialogue := conversation.input, Dialogue)):
             message = f"The model '{plan.reply.model}' is relayed to an upstream that does not have this route."
             raise GatewayError(message, 400, "unsupported_route", "model")
-        if is_mixed and self._api.refuses_foreign_reasoning:
+        if has_fallbacks and self._api.refuses_foreign_reasoning:
             dialogue = replace(dialogue, messages=[replace(each, reasoning=None) for each in dialogue.messages])
         return write(conversation, dialogue, self._target), replace(
             plan,

@@ -135,7 +135,7 @@ class RelayedReply:
             for value in self._repair.as_stream(body.value):
                 self._write(Payload(value))
             return
-        self._repair.mend_body(body)
+        self._repair.repair_body(body)
         self.meter.read(body.value)
         if body.is_changed:
             self.meter.repairs += 1

@@ -70,7 +70,7 @@ def test_the_report_says_who_has_the_room_and_what_to_do(tmp_path):
     nodes = [{"GPU": 2, "accelerator_type:L4": 1}]
     *lines, advice = report(file_of(tmp_path, shares(0.6, 0.6), {"num_replicas": 2}), nodes)
     assert lines == [
-        "model 'b': there is no room for its 0.6 GPU beside 'a' (2 replicas of 0.6 GPU)",
+        "model 'b': there is no room for its 0.6 GPU after placing 'a' (2 replicas of 0.6 GPU)",
         "GPUs needed: 1.8. GPUs found: 2 L4. A share must fit on one card.",
     ]
     assert "`gpus: 0.25`" in advice

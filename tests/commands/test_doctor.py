@@ -100,7 +100,7 @@ def test_an_old_driver_gets_one_message_from_doctor_serve_and_install(run, rayga
 def test_serve_counts_the_visible_gpus_before_it_downloads(raygate):
     code, output = raygate("serve", models=["chat", "more"], STAND_IN_CARDS="2", CUDA_VISIBLE_DEVICES="1")
     assert (code, "Starting Ray" in output) == (1, False)
-    assert "model 'more': there is no room for its 1 GPU beside 'chat' (1 GPU)" in output
+    assert "model 'more': there is no room for its 1 GPU after placing 'chat' (1 GPU)" in output
 
 
 def test_with_no_vllm_and_a_driver_that_does_not_answer_it_still_reports(raygate):

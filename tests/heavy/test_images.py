@@ -123,7 +123,7 @@ def test_urls_are_fetched_only_from_listed_hosts_and_within_limits(http, gallery
         "/none": "answered 404",
         "/large": "up to 5000 bytes",
         "/slow": "more than 1 s",
-        "/text": "no image",
+        "/text": "not an image",
     }
     for path, problem in problems.items():
         assert ((refused := answer(path)).status_code, problem in refused.text) == (400, True), refused.text

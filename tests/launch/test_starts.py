@@ -79,7 +79,7 @@ def test_the_retrieval_examples_shares_start_on_one_logical_gpu_and_one_more_is_
     server.path.write_text(yaml.safe_dump(config))
     refused = make("apply", server.path)
     assert refused.returncode != 0
-    assert "model 'scripted-chat': there is no room for its 0.6 GPU beside" in refused.stdout
+    assert "model 'scripted-chat': there is no room for its 0.6 GPU after placing" in refused.stdout
     request = {"model": "scripted-chat", "prompt": script("still here")}
     reply = httpx.post(f"{server.url}/v1/completions", json=request, trust_env=False, timeout=60)
     assert reply.json()["choices"][0]["text"] == "still here"

@@ -49,6 +49,7 @@ def test_ordinary_variations():
     [
         ({"aliases": {"a": "nope"}}, "'a' points to 'nope'"),
         ({"aliases": {"chat": "chat"}}, "already the name of a model"),
+        ({"max_failovers": -1}, "max_failovers: it should be greater than or equal to 0"),
         ({"kees": []}, "kees: there is no such setting"),
         ({"heartbeat_s": 0}, "heartbeat_s"),
         ({"upstreams": {"chat": CLOUD}}, "already the name of a model"),

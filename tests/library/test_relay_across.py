@@ -257,11 +257,11 @@ def test_a_fallback_does_not_get_reasoning_that_another_model_made(protocol):
     foreign = next_turn(protocol, request, json.loads(across(protocol, "chat", request, stream("chat"))[0]))
     own = next_turn(protocol, request, reply(protocol)[1])
     mark = {"responses": '"reasoning"', "anthropic": '"thinking"', "gemini": "cmF5Z2F0"}[protocol]
-    assert [mark in json.dumps(sent_up(protocol, protocol, foreign, is_mixed=each)) for each in (False, True)] == [
+    assert [mark in json.dumps(sent_up(protocol, protocol, foreign, has_fallbacks=each)) for each in (False, True)] == [
         True,
         False,
     ]
-    assert sent_up(protocol, protocol, own, is_mixed=True) == sent_up(protocol, protocol, own)
+    assert sent_up(protocol, protocol, own, has_fallbacks=True) == sent_up(protocol, protocol, own)
 
 
 def test_a_form_changes_only_in_its_model():
@@ -303,18 +303,18 @@ def test_a_prompt_over_the_window_is_told_so_that_agents_compact(message):
 
 
 @pytest.mark.parametrize("protocol", NAMES[1:])
-@pytest.mark.parametrize("is_mixed", [False, True])
-def test_a_signature_goes_back_up_as_it_came_from_a_stream_that_was_folded(protocol, is_mixed):
+@pytest.mark.parametrize("has_fallbacks", [False, True])
+def test_a_signature_goes_back_up_as_it_came_from_a_stream_that_was_folded(protocol, has_fallbacks):
     request = asking(protocol, "Hi", TOOLS)
     folded = json.loads(across(protocol, protocol, request, stream(protocol))[0])
-    sent = json.dumps(sent_up(protocol, protocol, next_turn(protocol, request, folded), is_mixed=is_mixed))
+    sent = json.dumps(sent_up(protocol, protocol, next_turn(protocol, request, folded), has_fallbacks=has_fallbacks))
     assert (f'"{SIGNATURE}"' in sent, "raygate." in sent) == (True, False)
 
 
 def test_a_chat_fallback_does_not_get_reasoning_that_another_model_signed():
     request = asking("chat", "Hi", TOOLS)
     foreign = next_turn("chat", request, json.loads(across("chat", "anthropic", request, stream("anthropic"))[0]))
-    assert [THOUGHT in json.dumps(sent_up("chat", "chat", foreign, is_mixed=each)) for each in (False, True)] == [
+    assert [THOUGHT in json.dumps(sent_up("chat", "chat", foreign, has_fallbacks=each)) for each in (False, True)] == [
         True,
         False,
     ]

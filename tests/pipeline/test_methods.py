@@ -4,14 +4,16 @@ import inspect
 import subprocess
 import sys
 from typing import get_type_hints
+from unittest.mock import create_autospec
 
 import msgspec
 import pytest
 
-from deployments.client import AsyncClient, Client
+from deployments.client import AsyncClient, AsyncStream, Client
 from deployments.ingress.deployment import Ingress
 from deployments.ingress.handle_calls import HandleCalls
 from deployments.methods import Methods
+from gateway.results import ChatChunk
 from tests.support.replies import user
 from tests.support.scripted import script
 
@@ -54,8 +56,8 @@ def checked(gateway, method, *args, **kwargs):
     return result
 
 
-def test_all_three_classes_have_the_thirty_methods():
-    assert len(NAMES) == 30
+def test_all_three_classes_have_every_method():
+    assert len(NAMES) >= 30
     for name in NAMES:
         streams = name.endswith("_stream")
         assert inspect.isasyncgenfunction(getattr(Ingress, name)) == streams
@@ -86,8 +88,16 @@ def test_the_methods_that_run_no_model(gateway):
     assert checked(gateway, "delete_response", made["id"])["deleted"]
 
 
+def test_tools_that_inspect_a_client_see_plain_methods():
+    fake = create_autospec(Client, instance=True)
+    fake.chat(model="m", messages=[])
+    fake.chat.assert_called_once_with(model="m", messages=[])
+    assert inspect.signature(AsyncClient.chat_stream).return_annotation == AsyncStream[ChatChunk]
+    assert list(inspect.signature(Ingress.count_tokens).parameters)[1:] == ["protocol", "request"]
+
+
 def test_a_missing_argument_is_a_type_error(gateway):
-    with pytest.raises(TypeError, match="messages"):
+    with pytest.raises(TypeError, match=r"chat.*messages"):
         gateway.chat(model="scripted")
 
 

@@ -79,6 +79,12 @@ def test_a_lost_replica_is_tried_again_and_a_full_queue_is_not(server, http):
     assert chat(http, script("a")).json()["error"]["code"] == "overloaded"
 
 
+def test_max_failovers_bounds_the_retries(server, http):
+    server.configure(max_failovers=0)
+    server.handles["scripted"].failures.append(RayActorError())
+    assert chat(http, script("a")).json()["error"]["code"] == "replica_lost"
+
+
 def test_a_resumed_request_waits_for_room(server, http):
     full = BackPressureError(num_queued_requests=1, max_queued_requests=1)
     server.handles["scripted"].failures += [RayActorError(), full]

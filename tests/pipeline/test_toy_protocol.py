@@ -78,6 +78,12 @@ def test_other_protocols_are_relayed_to_it(http, mock, protocol):
     assert mock.received["toybox"][0].json["say"] == "Hi"
 
 
+def test_its_upstream_counts_tokens(http, mock):
+    mock.answer("toybox", {"tokens": 7})
+    assert http.post("/toy/count", json={"model": "toybox", "say": "Hi"}).json() == {"tokens": 7}
+    assert mock.received["toybox"][0].path == "/count"
+
+
 def test_a_stream_that_is_cut_off_fails(http, mock):
     mock.answer("toybox", sse(PIECES[0]))
     wire = http.post("/toy/talk", json={"model": "toybox", "say": "Hi", "stream": True}).text

@@ -37,12 +37,12 @@ def repaired(protocol, wire, sizes=(1 << 30,), **options):
     return pushed(new_relay(protocol, **options), wire, sizes)
 
 
-def prepared(client, upstream, request, is_mixed=False, headers=None, **config):
+def prepared(client, upstream, request, has_fallbacks=False, headers=None, **config):
     """What goes upstream, and the plan of its reply."""
     config = {"protocol": UPSTREAM_PROTOCOLS[upstream], "base_url": "http://upstream.invalid", "model": MODEL} | config
     incoming = Incoming(operation_named(client), {"model": "fast"} | request, headers or {})
     plan = ReplyPlan(client, "a" * 32, 7, "fast", [0])
-    return Endpoint("cloud", UpstreamConfig(**config), KEY).prepare(incoming, plan, is_mixed)
+    return Endpoint("cloud", UpstreamConfig(**config), KEY).prepare(incoming, plan, has_fallbacks)
 
 
 def across(client, upstream, request, wire, sizes=(1 << 30,)):

@@ -34,6 +34,10 @@ def error_body(error):
     return {"error": {"message": error.message, "toy": True}}
 
 
+def failure_event(error, plan, last_output):
+    return sse(error_body(error))
+
+
 def last_event(plan, text, reason, usage):
     return {"model": plan.model, "piece": text, "why": reason, "tokens": usage.output_tokens}
 
@@ -44,6 +48,9 @@ def whole_body(plan, choices, usage):
 
 
 class ToyWriter(Writer):
+    def heartbeat(self):
+        return b": ping\n\n"
+
     def _encode(self, event):
         match event:
             case Text():
@@ -62,7 +69,7 @@ def write_request(conversation, dialogue, target):
 
 
 class ToyRepair(Repair):
-    def _mend(self, payload):
+    def _repair_event(self, payload):
         self.has_output, self.is_over = True, "why" in payload.value
         return [payload]
 
@@ -78,17 +85,21 @@ class ToyReader(Reader):
             choice.reason, self._reply.usage = event["why"], Usage(0, 0, event["tokens"])
 
 
+def upstream_url(base, call):
+    return at_path("count" if call.counts_tokens else "talk")(base, call)
+
+
 TALK = Operation(
     name="toy",
     routes={"/toy/talk": {}},
-    reply=ReplyFormat(ToyWriter, whole_body, error_body, lambda error, *_: sse(error_body(error))),
+    reply=ReplyFormat(ToyWriter, whole_body, error_body, failure_event),
     span_name="chat",
     task="generate",
     read=read,
     input_param="say",
     request_model=ToyRequest,
     counting=TokenCounting(("/toy/count",), lambda count: {"tokens": count}),
-    relay=RelayFormat(at_path("talk"), ToyRepair, write_request, ToyReader),
+    relay=RelayFormat(upstream_url, ToyRepair, write_request, ToyReader),
 )
 TOY = Protocol(
     operations=(TALK,),

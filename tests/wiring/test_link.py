@@ -46,13 +46,13 @@ class Rig:
     async def open(self, stop=(), stream=True, **config):
         buffer = StreamBuffer()
         plan = ReplyPlan("chat", "1", 0, "m", [3], delivery=Delivery(stream=stream, stop=list(stop)))
-        return self.send_order(plan, LiveConfig(**config), buffer), buffer
+        return self.send_open(plan, LiveConfig(**config), buffer), buffer
 
-    def send_order(self, plan, config, buffer, listener=None, failovers=0):
-        order = Open(self.ingress.new_stream(), "m", plan, config.heartbeat_s, failovers=failovers)
+    def send_open(self, plan, config, buffer, listener=None, failovers=0):
+        command = Open(self.ingress.new_stream(), "m", plan, config.heartbeat_s, failovers=failovers)
         self.stats.append(stats := asyncio.Future())
-        self.ingress.open(order, buffer, config, stats.set_result, listener)
-        return order.stream
+        self.ingress.open(command, buffer, config, stats.set_result, listener)
+        return command.stream
 
     async def connect(self, **changes):
         address = self.ingress.address
@@ -257,7 +257,7 @@ class Resumes(asyncio.Queue):
 async def open_resumable(r, failovers, n=1, stop=()):
     buffer, resumes = StreamBuffer(), Resumes()
     plan = ReplyPlan("chat", "1", 0, "m", [3], n, Delivery(stream=True, stream_usage=True, stop=list(stop)))
-    stream = r.send_order(plan, LiveConfig(), buffer, resumes, failovers=failovers)
+    stream = r.send_open(plan, LiveConfig(), buffer, resumes, failovers=failovers)
     return stream, buffer, resumes
 
 
@@ -292,7 +292,7 @@ async def test_a_give_up_ends_only_the_wait_that_it_was_meant_for(stale):
             r.ingress.call_ended(stream, Fault.of(replica_lost()))
             attempt = (await resumes.get()).attempt
         r.ingress.give_up(stream, overloaded(), attempt=0)
-        # Orders are read in turn, so when this later stream has ended, the give-up has been read.
+        # Commands are read in turn, so when this later stream has ended, the give-up has been read.
         later, later_buffer = await r.open()
         r.replica.send([tea(later, 0, "length")])
         await read_all(later_buffer)

@@ -15,6 +15,7 @@ from deployments.ingress.http.transport import error_response, protocol_of, rece
 from deployments.ingress.service import Service
 from gateway.errors import GatewayError
 from gateway.openapi import openapi
+from gateway.protocols import PROTOCOLS
 
 
 def router(service: Service) -> Router:
@@ -50,12 +51,9 @@ def _other_routes(service: Service) -> list[Route]:
     async def props(http: Request) -> Any:
         return await service.props(state_of(http).key, http.query_params.get("model"))
 
+    list_paths = {path for each in PROTOCOLS if each.model_list for path in each.model_list.paths}
     return [
-        *(
-            route("GET", f"/{version}/models{rest}", models)
-            for version in ("v1", "v1beta")
-            for rest in ("", "/{name:path}")
-        ),
+        *(route("GET", path + rest, models) for path in sorted(list_paths) for rest in ("", "/{name:path}")),
         route("POST", "/tokenize", tokenize),
         route("POST", "/detokenize", detokenize),
         route("GET", "/props", props),

@@ -17,7 +17,7 @@ from deployments.util.threads import compute
 from gateway.config.live import Limits
 from gateway.errors import GatewayError, internal, unavailable
 from gateway.protocols import protocol_of_client
-from gateway.protocols.common.protocol import ClientSigns, Protocol
+from gateway.protocols.common.protocol import ClientHints, Protocol
 from gateway.protocols.common.reply_format import ReplyFormat
 
 REQUEST_STATE = "raygate.request"  # its key in an ASGI scope
@@ -36,7 +36,7 @@ def state_of(http: HTTPConnection) -> RequestState:
 
 def protocol_of(http: HTTPConnection) -> Protocol:
     """The client's protocol, on a path that several protocols share."""
-    return protocol_of_client(ClientSigns(http.scope["path"], http.headers, http.query_params))
+    return protocol_of_client(ClientHints(http.scope["path"], http.headers, http.query_params))
 
 
 def error_response(error: Exception, http: HTTPConnection, format: ReplyFormat | None = None) -> Response:

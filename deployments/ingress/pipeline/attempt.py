@@ -67,8 +67,8 @@ class Attempt(ABC):
         pass
 
     @abstractmethod
-    def _open(self, order: Open, buffer: StreamBuffer) -> None:
-        """Completes the order and sends it."""
+    def _open(self, command: Open, buffer: StreamBuffer) -> None:
+        """Completes the command and sends it."""
 
     @abstractmethod
     async def _call(self, stream: int) -> None: ...

@@ -60,9 +60,9 @@ class Generation(Attempt):
         has_fallback = self._has_fallback and all(made == [] for made in resume.made)
         self._call_again(self._generate(resume.stream, resume.made, has_fallback))
 
-    def _open(self, order: Open, buffer: StreamBuffer) -> None:
-        order.model, order.failovers = self.model.name, self.request.config.max_failovers
-        self.link.open(order, buffer, self.request.config, self._take_stats, listener=self)
+    def _open(self, command: Open, buffer: StreamBuffer) -> None:
+        command.model, command.failovers = self.model.name, self.request.config.max_failovers
+        self.link.open(command, buffer, self.request.config, self._take_stats, listener=self)
 
     async def _call(self, stream: int) -> None:
         if refusal := self.model.quarantine.refusal(self.request.key.name, self.job.prompts, self.job.images):

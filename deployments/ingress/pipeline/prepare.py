@@ -23,7 +23,7 @@ from deployments.ingress.streams.adapter_supervisor import AdapterSupervisor
 from deployments.util.threads import compute
 from gateway.conversation import Conversation, Infill, Json, Opened, ReplyPlan, Task
 from gateway.errors import GatewayError
-from gateway.preprocess.prepare import prepare
+from gateway.preprocess.prepare import prepare, with_grammar, with_prompts
 from gateway.protocols import operations, read_conversation
 from gateway.relay.endpoint import Incoming
 from gateway.routing.prefix_hashes import prefix_hashes_of
@@ -68,11 +68,12 @@ class Preparer:
         if isinstance(conversation.input, Infill) and conversation.input.may_cut:
             with suppress(GatewayError):
                 await model.facts()  # the cut depends on the window
-        work = partial(prepare, model.chat, operation, conversation, model.known_facts())
+        arguments = (model.chat, operation, conversation, model.known_facts())
         if model.chat.output.may_constrain(conversation):
-            prepared = await self.grammars.run(work, request.key.name)
+            prompted = await compute(is_small, lambda: with_prompts(*arguments))
+            prepared = await self.grammars.run(partial(with_grammar, model.chat, prompted), request.key.name)
         else:
-            prepared = await compute(is_small, work)
+            prepared = await compute(is_small, lambda: prepare(*arguments))
         first = prepared.prompts[0]
         images = await load_images(first.images, request.config.images)
         prefix = await compute(is_small, lambda: prefix_hashes_of(prepared.conversation, first.token_ids, lora))
@@ -121,7 +122,7 @@ def _serving(request: RequestState, asked: Model) -> GenerativeModel | PoolingMo
 
 
 def _wrong_route(alias: str, task: Task) -> GatewayError:
-    paths = [path for each in operations() if each.task == task for path in each.routes if "/v1/models/" not in path]
+    paths = [path for each in operations() if each.task == task for path in each.routes]
     listed = ", ".join(paths).replace("{model:path}", alias)
     message = f"The model '{alias}' has `task: {task}`, so it does not serve this route. It serves {listed}."
     return GatewayError(message, 400, "unsupported_route", "model")

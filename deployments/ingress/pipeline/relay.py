@@ -28,10 +28,10 @@ class Relaying(Attempt):
     def headers(self) -> list[tuple[str, str]]:
         return self.relay.redactor.headers(self._received_headers)
 
-    def _open(self, order: Open, buffer: StreamBuffer) -> None:
+    def _open(self, command: Open, buffer: StreamBuffer) -> None:
         self._buffer = buffer
-        order.model, order.relay = self.upstream.name, self.relay
-        self.link.open(order, buffer, self.request.config, self._take_stats)
+        command.model, command.relay = self.upstream.name, self.relay
+        self.link.open(command, buffer, self.request.config, self._take_stats)
 
     def _take_stats(self, stats: StreamStats) -> None:
         """A stream that was cut, or whose client asked for no usage, must still count against its key."""

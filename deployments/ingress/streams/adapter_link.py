@@ -57,7 +57,7 @@ class AdapterLink:
 
     def open(
         self,
-        order: Open,
+        command: Open,
         buffer: StreamBuffer,
         config: LiveConfig,
         take_stats: Callable[[StreamStats], None],
@@ -66,10 +66,10 @@ class AdapterLink:
         """`take_stats` is called once, however the stream ends."""
         if self._is_lost:
             raise copy(_LOST)
-        self._channel.send(order)
-        limit = config.stream_buffer_bytes if order.plan.delivery.stream else None
-        self._routes[order.stream] = _Route(buffer, order.plan, limit, listener)
-        self._awaiting_stats[order.stream] = take_stats
+        self._channel.send(command)
+        limit = config.stream_buffer_bytes if command.plan.delivery.stream else None
+        self._routes[command.stream] = _Route(buffer, command.plan, limit, listener)
+        self._awaiting_stats[command.stream] = take_stats
 
     async def feed(self, stream: int, data: bytes) -> None:
         """All that upstreams sent in one turn of the event loop goes in one frame."""

@@ -7,21 +7,21 @@ from gateway.protocols.upstream.request import Target, with_each, with_output_li
 from gateway.sse.payloads import text_at
 
 
-def write(request: Json, target: Target, is_mixed: bool) -> Json:
-    return with_each(with_model(request, target), "messages", lambda message: _own_thinking(message, is_mixed))
+def write(request: Json, target: Target, has_fallbacks: bool) -> Json:
+    return with_each(with_model(request, target), "messages", lambda message: _own_thinking(message, has_fallbacks))
 
 
 def limit_output(body: Json, target: Target) -> Json:
     return with_output_limit(body, target, "max_tokens")
 
 
-def _own_thinking(message: Json, is_mixed: bool) -> Json | None:
+def _own_thinking(message: Json, has_fallbacks: bool) -> Json | None:
     def own(block: Json) -> Json | None:
         signature = text_at(block, "signature")
         for signed in unpack_signature("anthropic", signature):
             return signed
         is_foreign = block.get("type") == "thinking" and (not signature or signatures_in(signature))
-        return None if is_mixed and is_foreign else block
+        return None if has_fallbacks and is_foreign else block
 
     kept = with_each(message, "content", own)
     return None if kept.get("content") == [] != message["content"] else kept

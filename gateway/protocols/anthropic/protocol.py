@@ -70,6 +70,6 @@ ANTHROPIC = Protocol(
     operations=(_MESSAGES,),
     upstream=UpstreamApi("anthropic", _MESSAGES.name, headers=_headers),
     model_list=ModelList(_model_body, _list_body),
-    is_its_client=lambda signs: "anthropic-version" in signs.headers or _PATH in signs.path,
+    is_its_client=lambda hints: "anthropic-version" in hints.headers or _PATH in hints.path,
     key_header="x-api-key",
 )

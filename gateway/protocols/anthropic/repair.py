@@ -23,13 +23,13 @@ class AnthropicRepair(Repair):
 
     def close(self, said_done: bool) -> list[Payload]:
         if self._has_stop_reason and not self.is_over:
-            return self._mend(Payload({"type": "message_stop"}))
+            return self._repair_event(Payload({"type": "message_stop"}))
         return super().close(said_done)
 
     def may_repeat(self, taken: Payload) -> bool:
         return text_at(taken.value, "type") == "content_block_delta"
 
-    def mend_body(self, body: Payload) -> None:
+    def repair_body(self, body: Payload) -> None:
         if text_at(body.value, "type") == "message" and body.value.get("stop_reason", "") is None:
             raise cut_off()
 
@@ -47,7 +47,7 @@ class AnthropicRepair(Repair):
         stop = {name: body.get(name) for name in ("stop_reason", "stop_sequence")}
         return [*events, {"type": "message_delta", "delta": stop, "usage": object_at(body, "usage")}]
 
-    def _mend(self, payload: Payload) -> list[Payload]:
+    def _repair_event(self, payload: Payload) -> list[Payload]:
         kind = text_at(payload.value, "type")
         if kind not in ("message_start", "ping"):
             self.has_output = True

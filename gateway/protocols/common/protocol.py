@@ -1,7 +1,7 @@
 """What a protocol supplies. Shared code learns all that it knows of a protocol from these."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import NamedTuple
 
 from pydantic import BaseModel
@@ -25,6 +25,7 @@ class Operation:
     """One kind of request that runs a model, such as a chat or an embedding."""
 
     name: str
+    _: KW_ONLY
     routes: Mapping[str, Json]  # each POST path, with the request fields that it implies
     reply: ReplyFormat
     span_name: str  # OpenTelemetry's name for such an operation
@@ -55,9 +56,10 @@ class ModelList:
 
     model_body: Callable[[ListedModel], Json]
     list_body: Callable[[list[Json]], Json]
+    paths: tuple[str, ...] = ("/v1/models",)  # `is_its_client` decides whose body a path gives
 
 
-class ClientSigns(NamedTuple):
+class ClientHints(NamedTuple):
     """What tells whose client has sent a request."""
 
     path: str
@@ -70,7 +72,7 @@ class Protocol:
     operations: tuple[Operation, ...]  # errors on a shared route have the first one's format
     upstream: UpstreamApi | None = None
     model_list: ModelList | None = None
-    is_its_client: Callable[[ClientSigns], bool] = lambda _: False
+    is_its_client: Callable[[ClientHints], bool] = lambda _: False
     # Where its clients put an API key, if not in `Authorization: Bearer`.
     key_header: str | None = None
     key_parameter: str | None = None

@@ -50,7 +50,9 @@ class Writer(ABC):
         return self._encode(event)
 
     def heartbeat(self) -> bytes:
+        """What keeps a silent stream open, such as an SSE comment. By default, nothing does."""
         return b""
 
     @abstractmethod
-    def _encode(self, event: Event) -> list[bytes]: ...
+    def _encode(self, event: Event) -> list[bytes]:
+        """The bytes for one event, if it has any. Events come in a legal order."""

@@ -1,9 +1,12 @@
 """A Gemini request for an upstream of the same protocol."""
 
+from typing import Literal
+
 from msgspec.structs import replace
 
 from gateway.conversation import Delivery, Json, ReplyPlan
 from gateway.protocols.common.signed_reasoning import unpack_signature
+from gateway.protocols.common.wire import WireModel
 from gateway.protocols.gemini.signatures import is_ours, read_signature
 from gateway.protocols.gemini.upstream_request import UNSIGNED
 from gateway.protocols.upstream.format import ReplyOptions
@@ -11,11 +14,11 @@ from gateway.protocols.upstream.request import Target, with_each, with_output_li
 from gateway.sse.payloads import object_at, objects_at, text_at
 
 
-def write(request: Json, target: Target, is_mixed: bool) -> Json:
+def write(request: Json, target: Target, has_fallbacks: bool) -> Json:
     body = {name: value for name, value in request.items() if name not in ("model", "stream", "alt")}
     for name in body.keys() & {"generateContentRequest", "generate_content_request"}:
         body[name] = object_at(body, name) | {"model": f"models/{target.model}"}
-    return with_each(body, "contents", lambda content: _resigned(content, is_mixed))
+    return with_each(body, "contents", lambda content: _resigned(content, has_fallbacks))
 
 
 def limit_output(body: Json, target: Target) -> Json:
@@ -25,12 +28,16 @@ def limit_output(body: Json, target: Target) -> Json:
     return body | {name: with_output_limit(object_at(body, name), target, "maxOutputTokens")}
 
 
+class _Framing(WireModel):
+    alt: Literal["sse", "json"] = "sse"
+
+
 def plan_reply(plan: ReplyPlan, options: ReplyOptions, request: Json) -> ReplyPlan:
-    as_json_array = options.stream and options.alt == "json"
+    as_json_array = _Framing.read(request).alt == "json" and options.stream
     return replace(plan, delivery=Delivery(options.stream, stream_usage=True, as_json_array=as_json_array))
 
 
-def _resigned(content: Json, is_mixed: bool) -> Json:
+def _resigned(content: Json, has_fallbacks: bool) -> Json:
     first_call = next((part for part in objects_at(content, "parts") if "functionCall" in part), None)
 
     def resigned(part: Json) -> Json:
@@ -38,6 +45,6 @@ def _resigned(content: Json, is_mixed: bool) -> Json:
         for signed in unpack_signature("gemini", read_signature(signature)[1]):
             return part | signed
         is_foreign = is_ours(signature) or (part is first_call and not signature)
-        return part | {"thoughtSignature": UNSIGNED} if is_mixed and is_foreign else part
+        return part | {"thoughtSignature": UNSIGNED} if has_fallbacks and is_foreign else part
 
     return with_each(content, "parts", resigned)

@@ -8,7 +8,7 @@ from yarl import URL
 
 from gateway.conversation import Json
 from gateway.pooling.batch import Batch
-from gateway.protocols.common.protocol import ClientSigns, ListedModel, ModelList, Operation, Protocol, TokenCounting
+from gateway.protocols.common.protocol import ClientHints, ListedModel, ModelList, Operation, Protocol, TokenCounting
 from gateway.protocols.common.reply_format import ReplyFormat
 from gateway.protocols.gemini import embeddings, passthrough, reply, request, upstream_request
 from gateway.protocols.gemini.repair import GeminiRepair
@@ -16,6 +16,7 @@ from gateway.protocols.gemini.upstream_reply import GeminiReader
 from gateway.protocols.upstream.format import Call, RelayFormat, UpstreamApi, with_path
 
 _KEY_HEADER, _KEY_PARAMETER = "x-goog-api-key", "key"
+_VERSIONS = ("v1beta", "v1")
 _OWN_PATH = re.compile(r"/v1beta/|/v1/models/.*:\w+(Contents?|Tokens)$")
 _METHODS = {
     "generate": ["generateContent", "streamGenerateContent", "countTokens"],
@@ -25,7 +26,7 @@ _REPLY = ReplyFormat(reply.ContentStream, reply.whole_body, reply.error_body, re
 
 
 def _routes(method: str, **implied: object) -> dict[str, Json]:
-    return {f"/{version}/models/{{model:path}}:{method}": implied for version in ("v1", "v1beta")}
+    return {f"/{version}/models/{{model:path}}:{method}": implied for version in _VERSIONS}
 
 
 def _url(base: URL, call: Call) -> URL:
@@ -37,7 +38,15 @@ def _url(base: URL, call: Call) -> URL:
 
 
 def _embedding(name: str, method: str, read: Callable[[Json], Batch], model: type[BaseModel]) -> Operation:
-    return Operation(name, _routes(method), _REPLY, "embeddings", "embed", read_batch=read, request_model=model)
+    return Operation(
+        name,
+        routes=_routes(method),
+        reply=_REPLY,
+        span_name="embeddings",
+        task="embed",
+        read_batch=read,
+        request_model=model,
+    )
 
 
 def _model_body(model: ListedModel) -> Json:
@@ -46,8 +55,8 @@ def _model_body(model: ListedModel) -> Json:
     return {"name": f"models/{model.name}", "displayName": model.name, "supportedGenerationMethods": methods, **limits}
 
 
-def _is_its_client(signs: ClientSigns) -> bool:
-    return _KEY_HEADER in signs.headers or _KEY_PARAMETER in signs.query or bool(_OWN_PATH.search(signs.path))
+def _is_its_client(hints: ClientHints) -> bool:
+    return _KEY_HEADER in hints.headers or _KEY_PARAMETER in hints.query or bool(_OWN_PATH.search(hints.path))
 
 
 _GENERATE_CONTENT = Operation(
@@ -84,7 +93,9 @@ GEMINI = Protocol(
     upstream=UpstreamApi(
         "gemini", _GENERATE_CONTENT.name, headers=lambda key: {_KEY_HEADER: key} if key else {}, model_prefix="models/"
     ),
-    model_list=ModelList(_model_body, lambda models: {"models": models}),
+    model_list=ModelList(
+        _model_body, lambda models: {"models": models}, tuple(f"/{each}/models" for each in _VERSIONS)
+    ),
     is_its_client=_is_its_client,
     key_header=_KEY_HEADER,
     key_parameter=_KEY_PARAMETER,

@@ -17,15 +17,15 @@ class GeminiRepair(Repair):
         self.is_over = bool(self._finished) and all(self._finished.values())
         return super().close(said_done)
 
-    def mend_body(self, body: Payload) -> None:
-        self._mend(body)
+    def repair_body(self, body: Payload) -> None:
+        self._repair_event(body)
         if self._finished:
             self.close(said_done=False)
 
     def as_stream(self, body: Any) -> list[Any]:
         return body if isinstance(body, list) else [body]
 
-    def _mend(self, payload: Payload) -> list[Payload]:
+    def _repair_event(self, payload: Payload) -> list[Payload]:
         self.has_output = True
         for candidate in objects_at(payload.value, "candidates"):
             index = count_at(candidate, "index") or 0

@@ -11,9 +11,9 @@ from gateway.protocols.upstream.format import ReplyOptions, one_choice, with_mod
 from gateway.protocols.upstream.request import Target, with_each, with_output_limit
 
 
-def chat_request(request: Json, target: Target, is_mixed: bool) -> Json:
+def chat_request(request: Json, target: Target, has_fallbacks: bool) -> Json:
     body = with_model(request, target)
-    return with_each(body, "messages", _without_foreign_reasoning) if is_mixed else body
+    return with_each(body, "messages", _without_foreign_reasoning) if has_fallbacks else body
 
 
 def limit_chat(body: Json, target: Target) -> Json:

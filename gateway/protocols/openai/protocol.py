@@ -60,7 +60,14 @@ _EMBEDDINGS = Operation(
 
 def _images(name: str, path: str, takes_form: bool = False) -> Operation:
     relay = RelayFormat(at_path(path), ImagesRepair, names_events=True)
-    return Operation(name, {f"/v1/{path}": {}}, CHAT_REPLY, "generate_content", relay=relay, takes_form=takes_form)
+    return Operation(
+        name,
+        routes={f"/v1/{path}": {}},
+        reply=CHAT_REPLY,
+        span_name="generate_content",
+        relay=relay,
+        takes_form=takes_form,
+    )
 
 
 def _model_body(model: ListedModel) -> Json:

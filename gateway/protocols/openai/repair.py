@@ -29,7 +29,7 @@ class _Choice:
         self.has_role = False
         self.is_finished = False
 
-    def mend_call(self, piece: Json, payload: Payload) -> None:
+    def repair_call(self, piece: Json, payload: Payload) -> None:
         """Some upstreams give every call index 0, or none. Others repeat its id and name, which SDKs would join."""
         function = object_at(piece, "function")
         if isinstance(function.get("arguments"), dict):
@@ -81,14 +81,14 @@ class ChatRepair(Repair):
         head = {name: self._last[name] for name in _HEAD if name in self._last}
         blank: Json = {"text": ""} if self._plan.operation == "completions" else {"delta": {}}
         endings = [{"index": index, **blank, "finish_reason": "stop"} for index in unfinished]
-        return self._mend(Payload(head | {"choices": endings})) if endings else []
+        return self._repair_event(Payload(head | {"choices": endings})) if endings else []
 
     def may_repeat(self, taken: Payload) -> bool:
         deltas = (object_at(choice, "delta") for choice in objects_at(taken.value, "choices"))
         return self.has_output and not any(delta.get("tool_calls") or delta.get("role") for delta in deltas)
 
-    def mend_body(self, body: Payload) -> None:
-        _mend_usage(body)
+    def repair_body(self, body: Payload) -> None:
+        _repair_usage(body)
         for choice in objects_at(body.value, "choices"):
             if choice.get("finish_reason", "") is None:
                 raise cut_off()
@@ -106,21 +106,21 @@ class ChatRepair(Repair):
                     call["index"] = index
         return [body]
 
-    def _mend(self, payload: Payload) -> list[Payload]:
+    def _repair_event(self, payload: Payload) -> list[Payload]:
         value = payload.value
         if not isinstance(value, dict) or not ("choices" in value or "usage" in value):
             self.has_output = True
             return [payload]
         if value.get("usage"):
-            _mend_usage(payload)
+            _repair_usage(payload)
         if value.get("choices") is None:
             payload.set(value, "choices", [])
         for choice in objects_at(value, "choices"):
             self._last = value
-            self._mend_choice(choice, payload)
+            self._repair_choice(choice, payload)
         return [payload]
 
-    def _mend_choice(self, choice: Json, payload: Payload) -> None:
+    def _repair_choice(self, choice: Json, payload: Payload) -> None:
         if (index := count_at(choice, "index")) is None:
             payload.set(choice, "index", index := 0)
         if (state := self._choices.get(index)) is None:
@@ -133,7 +133,7 @@ class ChatRepair(Repair):
             state.has_role = True
         if "tool_calls" in delta:
             for piece in objects_at(delta, "tool_calls"):
-                state.mend_call(piece, payload)
+                state.repair_call(piece, payload)
         if reason:
             state.is_finished = True
             if reason == "stop" and state.calls:
@@ -142,7 +142,7 @@ class ChatRepair(Repair):
             self.has_output = bool(reason or choice.get("text") or any(delta[key] for key in delta if key != "role"))
 
 
-def _mend_usage(payload: Payload) -> None:
+def _repair_usage(payload: Payload) -> None:
     usage = object_at(payload.value, "usage")
     details = object_at(usage, "prompt_tokens_details")
     if usage and details.get("cached_tokens") is None:

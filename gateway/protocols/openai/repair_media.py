@@ -16,7 +16,7 @@ class ImagesRepair(Repair):
         kind = "image_edit" if self._plan.operation == "image_edits" else "image_generation"
         return [shared | image | {"type": f"{kind}.completed"} for image in objects_at(body, "data")]
 
-    def _mend(self, payload: Payload) -> list[Payload]:
+    def _repair_event(self, payload: Payload) -> list[Payload]:
         self.has_output = True
         if (kind := text_at(payload.value, "type")).endswith((".completed", ".partial_image")):
             self._is_whole = kind.endswith(".completed")
@@ -29,7 +29,7 @@ class ImagesRepair(Repair):
 
 
 class EmbeddingsRepair(Repair):
-    def mend_body(self, body: Payload) -> None:
+    def repair_body(self, body: Payload) -> None:
         wants_base64 = self._plan.encoding_format == "base64"
         for item in objects_at(body.value, "data"):
             vector = item.get("embedding")

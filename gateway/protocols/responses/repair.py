@@ -61,11 +61,11 @@ class ResponsesRepair(Repair):
             return self.take(Payload({"type": "response.completed"}))
         return super().close(said_done)
 
-    def mend_body(self, body: Payload) -> None:
+    def repair_body(self, body: Payload) -> None:
         if (status := text_at(body.value, "status")) in ("in_progress", "queued", "failed", "cancelled"):
             raise error_in(body.value) if status == "failed" else cut_off()
         if text_at(body.value, "object") == "response":
-            self._mend_response(body, body.value)
+            self._repair_response(body, body.value)
 
     def as_stream(self, body: Any) -> list[Any]:
         if f"response.{(status := text_at(body, 'status'))}" not in _ENDINGS:
@@ -87,14 +87,14 @@ class ResponsesRepair(Repair):
             return []
         said = {name: value for name, value in known.items() if value not in (None, "")}
         self._response = open_body(self._plan.reply) | said | _UNFINISHED
-        self._mend_response(Payload(None), self._response)
+        self._repair_response(Payload(None), self._response)
         return [Payload({"type": name, "response": self._response}) for name in (_CREATED, _IN_PROGRESS)]
 
     def _take_opening(self, name: str, payload: Payload, response: Json) -> list[Payload]:
         if name == _CREATED and self._response is None and text_at(response, "id"):
             if response.get("output") != []:
                 payload.set(response, "output", [])
-            self._mend_response(payload, response)
+            self._repair_response(payload, response)
             self._response = response | {"status": "in_progress"}
             return [payload]
         created = self._opening(response)[:1]
@@ -121,10 +121,10 @@ class ResponsesRepair(Repair):
             payload.value["response"] = response = dict(known)
             payload.is_changed = True
         payload.set(response, "id", known["id"])
-        self._mend_response(payload, response)
+        self._repair_response(payload, response)
         return response
 
-    def _mend_response(self, payload: Payload, response: Json) -> None:
+    def _repair_response(self, payload: Payload, response: Json) -> None:
         if self._plan.previous_response_id:
             payload.set(response, "previous_response_id", self._plan.previous_response_id)
         # Codex cannot read a usage that lacks these.

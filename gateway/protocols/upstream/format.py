@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from msgspec.structs import replace
 from pydantic import Field
@@ -27,17 +27,15 @@ class ReplyOptions(WireModel):
     """All that is read of a request that stays in its protocol."""
 
     stream: bool = False
-    alt: Literal["sse", "json"] = "sse"
     n: int = Field(1, ge=1, le=128)
     encoding_format: str = "float"
-    background: bool = False
 
 
 def one_choice(plan: ReplyPlan, options: ReplyOptions, request: Json) -> ReplyPlan:
     return replace(plan, delivery=Delivery(options.stream, stream_usage=True))
 
 
-def with_model(request: Json, target: Target, is_mixed: bool = False) -> Json:
+def with_model(request: Json, target: Target, has_fallbacks: bool = False) -> Json:
     return request | {"model": target.model}
 
 
@@ -60,8 +58,8 @@ class RelayFormat:
     write_request: Callable[[Conversation, Dialogue, Target], Json] | None = None
     reader: type[Reader] | None = None
 
-    # The next four concern a request that stays in its protocol. The flag of the first says that other models
-    # answer to the same name, so the history may hold their reasoning.
+    # The next four concern a request that stays in its protocol. The flag of the first says that the model has
+    # fallbacks, so the history may hold their reasoning.
     pass_through: Callable[[Json, Target, bool], Json] = with_model
     limit_output: Callable[[Json, Target], Json] = with_output_limit
     plan_reply: Callable[[ReplyPlan, ReplyOptions, Json], ReplyPlan] = one_choice

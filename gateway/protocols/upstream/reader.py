@@ -1,4 +1,4 @@
-"""What every reader is."""
+"""Reads an upstream's events into the events that are common to all protocols."""
 
 from abc import ABC, abstractmethod
 
@@ -12,7 +12,8 @@ class Reader(ABC):
         self._reply = reply
 
     @abstractmethod
-    def take(self, event: Json) -> None: ...
+    def take(self, event: Json) -> None:
+        """Tells `self._reply` what one repaired event of the upstream says."""
 
 
 def ended_badly(reason: str) -> GatewayError:

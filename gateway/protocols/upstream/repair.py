@@ -9,7 +9,7 @@ from gateway.sse.payloads import Payload, object_at, text_at
 
 
 class Repair:
-    """As it stands, for a route that has no stream."""
+    """Checks and corrects one reply of an upstream. This base class suits a route that has no stream."""
 
     def __init__(self, plan: RelayPlan) -> None:
         self._plan = plan
@@ -20,7 +20,7 @@ class Repair:
         if is_error(payload.value) or (payload.frame and payload.frame.name == b"error"):
             error = error_in(payload.value)
             raise ReportedFailure(error, [payload] if error.status != 401 and self._is_own_error(payload) else [])
-        return self._mend(payload)
+        return self._repair_event(payload)
 
     def close(self, said_done: bool) -> list[Payload]:
         """What must go out ahead of `[DONE]` or the end. Raises if the reply is not whole."""
@@ -32,7 +32,7 @@ class Repair:
         """Whether the same event again, with any other text, would pass as this one did and change no state."""
         return False
 
-    def mend_body(self, body: Payload) -> None:
+    def repair_body(self, body: Payload) -> None:
         """For an unstreamed reply that stays one."""
 
     def as_stream(self, body: Any) -> list[Any]:
@@ -47,7 +47,8 @@ class Repair:
         """None if the protocol's failure event does not depend on what was sent."""
         return None
 
-    def _mend(self, payload: Payload) -> list[Payload]:
+    def _repair_event(self, payload: Payload) -> list[Payload]:
+        """The events to send for this one. It must set `has_output` at the first output, and `is_over` at the end."""
         raise cut_off()
 
     def _is_own_error(self, payload: Payload) -> bool:
