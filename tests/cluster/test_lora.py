@@ -43,7 +43,7 @@ def said(sdk, model, **options):
     )
 
 
-def test_an_adapter_is_a_model_that_answers_as_peft_does(sdk, folders, adapters, smol):
+def test_a_lora_is_a_model_that_answers_as_peft_does(sdk, folders, adapters, smol):
     adapters(poet=folders["poet"], pirate=folders["pirate"])
     assert {"poet", "pirate"} <= {model.id for model in sdk.models.list()}
     poet, pirate, base = (said(sdk, name) for name in ("poet", "pirate", "tiny"))
@@ -64,7 +64,7 @@ def test_a_request_cannot_name_a_path(sdk, folders):
     assert said(sdk, "tiny", extra_headers={"serve_multiplexed_model_id": folders["poet"]}) == said(sdk, "tiny")
 
 
-def test_an_adapter_that_does_not_load_harms_nothing(sdk, adapters, probe, tmp_path):
+def test_a_lora_that_does_not_load_harms_nothing(sdk, adapters, probe, tmp_path):
     pid = probe("org/tiny")["pid"]
     adapters(broken=str(tmp_path))
     with pytest.raises(openai.InternalServerError, match="did not load") as raised:

@@ -6,9 +6,8 @@ import os
 import sysconfig
 from unittest.mock import patch
 
-from gateway.models import ModelSpec
-
 from deployments.engine.settings import EnginePlan
+from gateway.config.models import ModelSpec
 from tests.cuda.card import described_card
 
 
@@ -34,8 +33,7 @@ def our_config(model):
     plan = EnginePlan(ModelSpec(name="m", **model), "gpu")
     for name, value in plan.environment().items():
         os.environ.setdefault(name, value)
-    from deployments.engine.arguments import engine_args
-
+    from deployments.engine.vllm_arguments import engine_args
     from deployments.engine.vllm_engine import start_llm
 
     args = engine_args(plan.model.source, plan.settings | {"served_model_name": "m"})

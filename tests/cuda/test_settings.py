@@ -1,9 +1,9 @@
 """On the same card, a replica's engine gets the config that `vllm serve`'s does."""
 
 import pytest
-from gateway.models import ModelSpec
 
 from deployments.engine.settings import EnginePlan
+from gateway.config.models import ModelSpec
 from tests.cuda.machines import CARDS, Machine
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3}
@@ -22,7 +22,7 @@ CASES = {
 # Every difference that is meant.
 FAIRNESS = {"scheduler_config.policy": "'priority'"}
 GENERATION = {
-    "scheduler_config.scheduler_cls": "'deployments.engine.scheduler.resuming_scheduler'",
+    "scheduler_config.scheduler_cls": "'deployments.engine.vllm_scheduler.resuming_scheduler'",
     "structured_outputs_config.backend": "'xgrammar'",
     "structured_outputs_config.disable_any_whitespace": "True",
 }

@@ -53,7 +53,7 @@ def test_a_model_that_no_node_can_hold_says_so(http):
     assert [(each.status_code, cause in each.text) for each in (refused, http.get("/health"))] == [(503, True)] * 2
 
 
-def test_a_key_of_an_adapter_alone_is_not_told_of_its_absent_base(server, http):
+def test_a_key_of_a_lora_alone_is_not_told_of_its_absent_base(server, http):
     def change(user_config, is_open):
         server.change(ingress={"user_config": user_config})
         eventually(lambda: all(answers(f"{server.url}/v1/models") == is_open for _ in range(20)), timeout=120)

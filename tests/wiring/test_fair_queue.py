@@ -11,7 +11,7 @@ from deployments.ingress.models.fair_queue import FairQueue
 from gateway import GatewayError
 
 
-def new_gate(max_queued=-1):
+def new_queue(max_queued=-1):
     """It has six places."""
     counts = {"m": Replicas(1, True, max_ongoing=8, max_queued=max_queued), "ingress": Replicas(1, True)}
     return FairQueue("m", 4, SimpleNamespace(last=counts, read=lambda: asyncio.sleep(0)))
@@ -25,7 +25,7 @@ async def settle():
 @given(st.lists(st.sampled_from("aaaabbc") | st.integers(0, 30), max_size=60))
 def test_no_place_is_idle_no_key_under_its_share_waits_and_none_leaks(steps):
     async def play():
-        fair_queue, tasks, inside = new_gate(), [], Counter()
+        fair_queue, tasks, inside = new_queue(), [], Counter()
 
         async def request(key):
             async with fair_queue.turn(key):
@@ -64,7 +64,7 @@ def test_places_follow_the_engines_own_slots_unless_the_file_sets_the_limit(limi
 
 def test_a_flood_fills_only_its_own_queue_and_goes_behind_in_the_engine():
     async def play():
-        fair_queue = new_gate(max_queued=2)
+        fair_queue = new_queue(max_queued=2)
         turns = [fair_queue.turn("flood") for _ in range(8)]
         flood = [asyncio.create_task(turn.__aenter__()) for turn in turns]
         await settle()
