@@ -9,7 +9,7 @@ UV_VERSION := 0.13.15
 INSTALLED := .venv/installed-$(DEVICE)
 RAYGATE := exec $(BIN)/python -m deployments.cli
 
-.PHONY: wheel serve check apply doctor key install install-cuda models lint test test-quick test-slow test-families install-vocabularies test-cuda test-gpu chaos soak fuzz agents install-agents bench install-peers lock check-lock aws-token
+.PHONY: wheel serve check apply doctor key install install-cuda models lint test test-quick test-slow test-families install-vocabularies test-cuda test-gpu chaos soak fuzz agents install-agents bench install-peers lock check-lock aws-token deploy-files
 
 serve check apply doctor: install
 	@$(RAYGATE) $@ "$(CONFIG)"
@@ -19,6 +19,12 @@ key: install
 
 models: install
 	@$(RAYGATE) models serve.yaml examples/retrieval.yaml examples/vision.yaml examples/tools.yaml "$(CONFIG)"
+
+deploy-files: install
+	{ echo '# `make deploy-files` writes this file from aws.yaml.'; $(RAYGATE) render deploy/aws.yaml; } > .venv/rendered
+	mv .venv/rendered deploy/serve.yaml
+	($(RAYGATE) render deploy/kubernetes.yaml) > .venv/rendered
+	sed -i '/serveConfigV2:/q' deploy/rayservice.yaml && sed 's/^/    /' .venv/rendered >> deploy/rayservice.yaml
 
 # Through a file, since Ray prints the commands that it runs. cluster.yaml passes it on to workers that start later.
 aws-token: install

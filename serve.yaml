@@ -1,4 +1,5 @@
-# A Ray Serve config file. docs/configuration.md describes every setting.
+# A Ray Serve file with everything in one application, which plain `serve run` takes too.
+# For a config of your own, start from the shorter ones in examples/. docs/configuration.md describes both forms.
 controller_options:
   runtime_env:
     env_vars:
@@ -28,7 +29,7 @@ applications:
           chat_template: raygate:smollm2-tools
     deployments:
       - name: ingress
-        # `make apply` changes these with no restart.
+        # `raygate apply` changes these with no restart.
         user_config:
           aliases:
             gpt-4o-mini: chat

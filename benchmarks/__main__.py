@@ -10,7 +10,18 @@ import sys
 import tempfile
 from pathlib import Path
 
-PARTS = ["generation", "protocols", "streams", "turns", "parsing", "relay", "routing", "embeddings", "sharing"]
+PARTS = [
+    "generation",
+    "protocols",
+    "streams",
+    "turns",
+    "parsing",
+    "relay",
+    "routing",
+    "embeddings",
+    "sharing",
+    "startup",
+]
 
 
 class Options(argparse.Namespace):

@@ -36,7 +36,7 @@ async def _rate(url, clients, size, requests):
 
 
 def run(options, folder):
-    model = example_models("retrieval")[0] | {"engine": {"gpu_memory_utilization": 0.4}}
+    model = example_models("retrieval")[0] | {"task": "embed", "engine": {"gpu_memory_utilization": 0.4}}
     config = serve_config(args={"models": [model]}, deployments=[])
     with Server(config, folder) as raygate, VllmServe(model, folder) as vllm:
         rounds = {raygate.wait_until_ready(): [], vllm.wait_until_ready(): []}

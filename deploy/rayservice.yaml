@@ -4,38 +4,6 @@ kind: RayService
 metadata:
   name: raygate
 spec:
-  serveConfigV2: |
-    controller_options:
-      runtime_env:
-        env_vars:
-          RAY_SERVE_THROUGHPUT_OPTIMIZED: "1"
-          RAY_SERVE_ENABLE_HA_PROXY: "1"
-          RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "3600"
-          RAY_SERVE_HAPROXY_LOG_TARGET: 127.0.0.1:9
-    http_options: {host: 0.0.0.0, port: 8000}
-    applications:
-      - name: raygate
-        import_path: deployments.app:build
-        args:
-          models:
-            - name: chat
-              source: Qwen/Qwen3.5-27B-FP8
-              device: gpu  # `auto` would find none while the workers are at zero
-              tool_parser: qwen3_coder
-              reasoning_parser: qwen3
-              engine: {max_model_len: 65536, max_num_seqs: 32}
-        deployments:
-          - name: chat
-            autoscaling_config: {min_replicas: 1, max_replicas: 3, target_ongoing_requests: 24}
-          - name: ingress
-            num_replicas: 2
-            # Only the head has this resource, so the ingress keeps no GPU worker alive.
-            ray_actor_options: {num_cpus: 1, resources: {ingress: 1}}
-            user_config:
-              aliases: {"claude-*": chat, "gpt-*": chat, "gemini-*": chat}
-              # keys: [...]  # from `make key`. Without them, every pod is admitted.
-              queue_timeout_s: 1800  # a worker's start and a model's download
-              store: {url: "postgresql://raygate@postgres/raygate"}
   rayClusterConfig:
     rayVersion: 2.61.0
     enableInTreeAutoscaling: true
@@ -84,3 +52,62 @@ spec:
                 volumeMounts: *mounts
                 resources:
                   limits: {cpu: "6", memory: 48Gi, nvidia.com/gpu: "1"}
+  # `make deploy-files` writes the rest of this file from kubernetes.yaml.
+  serveConfigV2: |
+    controller_options:
+      runtime_env:
+        env_vars:
+          RAY_SERVE_THROUGHPUT_OPTIMIZED: '1'
+          RAY_SERVE_ENABLE_HA_PROXY: '1'
+          RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: '3600'
+          RAY_SERVE_HAPROXY_LOG_TARGET: 127.0.0.1:9
+          RAY_SERVE_HAPROXY_NBTHREAD: '1'
+    http_options:
+      host: 0.0.0.0
+      port: 8000
+    applications:
+    - name: raygate
+      import_path: deployments.app:build
+      deployments:
+      - name: ingress
+        num_replicas: 2
+        ray_actor_options:
+          num_cpus: 1
+          resources:
+            ingress: 1
+        user_config:
+          models:
+          - name: chat
+            source: Qwen/Qwen3.5-27B-FP8
+            tool_parser: qwen3_coder
+            reasoning_parser: qwen3
+            device: gpu
+            engine:
+              max_model_len: 65536
+              max_num_seqs: 32
+          aliases:
+            claude-*: chat
+            gpt-*: chat
+            gemini-*: chat
+          queue_timeout_s: 1800
+          store:
+            url: postgresql://raygate@postgres/raygate
+    - name: raygate-chat
+      route_prefix: null
+      import_path: deployments.app:build_model
+      args:
+        model:
+          name: chat
+          source: Qwen/Qwen3.5-27B-FP8
+          tool_parser: qwen3_coder
+          reasoning_parser: qwen3
+          device: gpu
+          engine:
+            max_model_len: 65536
+            max_num_seqs: 32
+      deployments:
+      - name: chat
+        autoscaling_config:
+          min_replicas: 1
+          max_replicas: 3
+          target_ongoing_requests: 24

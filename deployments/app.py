@@ -1,4 +1,4 @@
-"""The Serve application: `import_path: deployments.app:build`."""
+"""The Serve applications: `import_path: deployments.app:build`, and `deployments.app:build_model`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,14 +9,14 @@ from deployments.cluster.placement import CPU_SHARE, Nodes, place, resource_opti
 from deployments.cluster.router import router_config
 from deployments.engine.replica import EngineReplica
 from deployments.engine.settings import PLACES_PER_SLOT, EnginePlan
-from deployments.ingress.deployment import Ingress
 from deployments.util.log import logger
 from gateway.config.models import INGRESS, ModelSpec, read_chat_template, read_models
 
-__all__ = ["build"]
+__all__ = ["build", "build_model"]
 
 _LONGEST_REQUEST_S = 3600
 _MAX_QUEUED_REQUESTS = 2048
+_ROOT = "(root)"  # no model can have this name
 
 
 def build(args: dict[str, Any]) -> serve.Application:
@@ -24,12 +24,40 @@ def build(args: dict[str, Any]) -> serve.Application:
     return _assemble(read_models(args), lambda _: EngineReplica)
 
 
-def _assemble(models: list[ModelSpec], replica_class: Callable[[ModelSpec], type]) -> serve.Application:
+def build_model(args: dict[str, Any]) -> serve.Application:
+    """The replicas of the `model` in `args`, as an application of their own. `raygate render` writes its entry."""
+    return _assemble_model(args, lambda _: EngineReplica)
+
+
+class _Root:
+    """Serve lets no application's root have a router of its own. So the model is below this, which never runs."""
+
+    def __init__(self, model: Any) -> None:
+        pass
+
+
+def _assemble_model(args: dict[str, Any], replica_class: Callable[[ModelSpec], type]) -> serve.Application:
+    (plan,) = _plans(read_models({"models": [args.get("model")]}))
+    at_zero = {"min_replicas": 0, "initial_replicas": 0, "max_replicas": 1}
+    root = serve.deployment(_Root, name=_ROOT, autoscaling_config=at_zero, ray_actor_options={"num_cpus": 0})
+    app: serve.Application = root.bind(_engine(plan, replica_class(plan.model), max_surge_percent=100))
+    return app
+
+
+def _plans(models: list[ModelSpec]) -> list[EnginePlan]:
     nodes = Nodes.live()
     plans = place(models, [read_chat_template(model) for model in models], nodes)
     for plan in plans:
+        logger.info("Model '%s' will run on a %s.", plan.model.name, plan.device.upper())
         if shortfall := nodes.shortfall(plan):
             logger.warning("Model '%s' is waiting for more nodes: %s.", plan.model.name, shortfall)
+    return plans
+
+
+def _assemble(models: list[ModelSpec], replica_class: Callable[[ModelSpec], type]) -> serve.Application:
+    from deployments.ingress.deployment import Ingress  # here, so that a model's application is built without it
+
+    plans = _plans(models)
     ingress = serve.deployment(
         serve.ingress()(Ingress),
         name=INGRESS,
@@ -43,7 +71,7 @@ def _assemble(models: list[ModelSpec], replica_class: Callable[[ModelSpec], type
     return app
 
 
-def _engine(plan: EnginePlan, replica_class: type) -> serve.Application:
+def _engine(plan: EnginePlan, replica_class: type, **options: Any) -> serve.Application:
     deployment = serve.deployment(
         replica_class,
         name=plan.model.name,
@@ -53,6 +81,7 @@ def _engine(plan: EnginePlan, replica_class: type) -> serve.Application:
         graceful_shutdown_timeout_s=_LONGEST_REQUEST_S,
         health_check_period_s=1,  # this is how the controller, and so /health, learns of a death
         **resource_options(plan),
+        **options,
     )
     app: serve.Application = deployment.bind(plan)
     return app

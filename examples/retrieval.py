@@ -1,6 +1,6 @@
 """Embeds, reranks and answers.
 
-With `make serve CONFIG=examples/retrieval.yaml` running: .venv/bin/python examples/retrieval.py
+With `raygate serve examples/retrieval.yaml` running: .venv/bin/python examples/retrieval.py
 """
 
 import numpy

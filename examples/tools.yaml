@@ -1,19 +1,4 @@
-# A small model that calls tools: make serve CONFIG=examples/tools.yaml
-controller_options:
-  runtime_env:
-    env_vars:
-      RAY_SERVE_THROUGHPUT_OPTIMIZED: "1"
-      RAY_SERVE_ENABLE_HA_PROXY: "1"
-      RAY_SERVE_HAPROXY_NBTHREAD: "1"
-      RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "3600"
-      RAY_SERVE_HAPROXY_LOG_TARGET: 127.0.0.1:9
-
-http_options: {host: 127.0.0.1, port: 8000}
-
-applications:
-  - name: raygate
-    import_path: deployments.app:build
-    args:
-      models:
-        - name: chat
-          source: ibm-granite/granite-4.0-350m
+# A small model that calls tools: raygate serve examples/tools.yaml
+models:
+  - name: chat
+    source: ibm-granite/granite-4.0-350m

@@ -4,12 +4,13 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from gateway.conversation import Constraint, Conversation, Dialogue, Infill
+from gateway.conversation import Constraint, Conversation, Dialogue, Infill, Input, Json
 from gateway.errors import GatewayError
 from gateway.formats.families import ModelFormat
 from gateway.preprocess.constraints import OutputPlanner
 from gateway.preprocess.prompts import PromptBuilder
 from gateway.preprocess.template import ChatTemplate
+from gateway.protocols.common.fields import template_variables
 from gateway.tokenizer import Tokenizer
 
 CompileProblem = Callable[[Constraint], str | None]
@@ -35,16 +36,19 @@ class ChatModel:
         )
         self.warnings: list[str] = []  # about its format, for whoever starts it
         self.chat_refusal: str | None = None
+        self.template_defaults: Json = {}
         added = tokenizer.get_added_vocab()
         calls = self.parsers.calls if self.parsers else None
         self._end_ids = [added[token] for token in (calls.end_tokens if calls else ()) if token in added]
 
     def accept(self, conversation: Conversation) -> Conversation:
-        """The request with the end tokens of its format. Raises GatewayError for what the model cannot do."""
+        """The request with the model's defaults and end tokens. Raises GatewayError for what the model cannot do."""
         source, sampling = conversation.input, conversation.sampling
         if isinstance(source, Dialogue) and self.chat_refusal:
             message = f"The model '{conversation.model}' cannot chat. {self.chat_refusal}"
             raise GatewayError(message, 400, "unknown_model_format", "model")
+        if self.template_defaults:
+            conversation = replace(conversation, input=self.with_defaults(source))
         self.output.check_tools(conversation, self._needs_parser)
         end_ids = self._end_ids if isinstance(source, Dialogue) else []
         if isinstance(source, Infill) and self.prompts.infill:
@@ -54,3 +58,12 @@ class ChatModel:
         return replace(
             conversation, sampling=replace(sampling, stop_token_ids=[*(sampling.stop_token_ids or ()), *end_ids])
         )
+
+    def with_defaults(self, source: Input) -> Input:
+        """The config's template variables, under the request's own."""
+        if not isinstance(source, Dialogue):
+            return source
+        defaults = template_variables(self.template_defaults, None, None)
+        if source.template_kwargs.get("enable_thinking") is False:  # a default effort would turn thinking back on
+            defaults.pop("reasoning_effort", None)
+        return replace(source, template_kwargs=defaults | source.template_kwargs)

@@ -4,7 +4,7 @@ from enum import StrEnum, auto
 from functools import partial
 from typing import Any
 
-REPLICA_LOST = "replica_lost"
+REPLICA_LOST, MODEL_CHANGED = "replica_lost", "model_changed"
 
 
 class Blame(StrEnum):
@@ -80,6 +80,15 @@ def overloaded(message: str = "The model is overloaded: its queue is full.") -> 
 
 def replica_lost() -> GatewayError:
     return unavailable("The model's replica was lost.", REPLICA_LOST, retry=Retry.ON_ANOTHER_REPLICA)
+
+
+def model_changed() -> GatewayError:
+    """The request was built for another version of the model than the replica has."""
+    return unavailable("The model was replaced while this request was on its way.", MODEL_CHANGED)
+
+
+def shutting_down() -> GatewayError:
+    return unavailable("The gateway is shutting down.", "shutting_down", Blame.GATEWAY)
 
 
 def link_failed(message: str) -> GatewayError:

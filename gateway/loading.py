@@ -6,7 +6,8 @@ from dataclasses import replace
 from gateway.chat_model import ChatModel, CompileProblem
 from gateway.config.models import ModelSpec
 from gateway.conformance import ANSWER, QUESTION, Case, Turn, cases_of, reply_to
-from gateway.conversation import Message
+from gateway.conversation import Dialogue, Message
+from gateway.errors import ConfigError, GatewayError
 from gateway.formats.families import OFF, choose_format, given_parsers, load_template
 from gateway.formats.reasoning import find_reasoning
 from gateway.tokenizer import tokenizer_of
@@ -57,7 +58,17 @@ def load_model(spec: ModelSpec, chat_template: str | None, compile_problem: Comp
         model.warnings.append(_UNEXPECTED_REASONING.format(reasoning_parser))
     if chat_template and (marker := _foreign_marker(model)):
         model.warnings.append(_FOREIGN_TEMPLATE.format(marker))
+    _set_template_defaults(model, spec)  # last, since the checks above count on the template's own
     return model
+
+
+def _set_template_defaults(model: ChatModel, spec: ModelSpec) -> None:
+    model.template_defaults = spec.chat_template_kwargs
+    if spec.chat_template_kwargs and model.prompts.template and not model.chat_refusal:
+        try:
+            model.prompts.build(Dialogue([Message("user", QUESTION)], template_kwargs=spec.chat_template_kwargs))
+        except GatewayError as error:
+            raise ConfigError(f"chat_template_kwargs: {error.message}") from None
 
 
 def uses_xgrammar(spec: ModelSpec) -> bool:

@@ -185,6 +185,9 @@ class Model(TypedDict):
     object: str
     created: int
     owned_by: str
+    root: str
+    parent: str | None
+    max_model_len: int | None
 
 
 class Models(TypedDict):
@@ -209,3 +212,8 @@ class Health(TypedDict):
     store: Literal["ok", "down", "off"]
     upstreams: dict[str, Literal["ok", "resting"]]
     warnings: NotRequired[list[str]]
+
+
+class LastFailure(TypedDict):
+    time: float
+    cause: str

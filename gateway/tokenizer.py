@@ -34,6 +34,11 @@ def _load(source: str, trust_remote_code: bool = False, **hub_options: Any) -> T
     return tokenizer
 
 
+def forget_tokenizers() -> None:
+    """So that a source whose files have changed is read again."""
+    _load.cache_clear()
+
+
 def as_tokenizer(tokenizer: str | os.PathLike[str] | Tokenizer) -> Tokenizer:
     """Takes a hub id, a folder or a loaded tokenizer. Each source is read once in a process."""
     if isinstance(tokenizer, str | os.PathLike):

@@ -1,6 +1,8 @@
 """Pydantic's complaints as one path and one problem, and the base of every part of the config."""
 
-from typing import Any, Self
+import difflib
+from collections.abc import Iterable
+from typing import Any, Self, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, field_validator
 
@@ -11,6 +13,10 @@ Path = tuple[int | str, ...]
 _MAY_BE_BARE = (
     "models",
     "engine",
+    "chat_template_kwargs",
+    "deployment",
+    "ingress",
+    "request_log",
     "adapters",
     "aliases",
     "upstreams",
@@ -22,9 +28,10 @@ _MAY_BE_BARE = (
     "cors",
 )
 _MAX_PROBLEMS = 5000
+NO_SUCH_SETTING, NO_SUCH_ARGUMENT = "there is no such setting", "vLLM has no such engine argument"
 _PLAIN = {
     "missing": "it is required",
-    "extra_forbidden": "there is no such setting",
+    "extra_forbidden": NO_SUCH_SETTING,
     "model_type": "it should be an object",
     "dict_type": "it should be an object",
     "list_type": "it should be a list",
@@ -48,12 +55,36 @@ class Section(BaseModel):
             return cls.model_validate({} if raw is None else raw)
         except ValidationError as error:
             path, problem = first_problem(error)
+        if problem == NO_SUCH_SETTING:
+            problem += nearest(str(path[-1]), _section_at(cls, path[:-1]).model_fields)
         match path:
             case ("models" | "keys" as entries, int(index), *rest):
                 place = by_name(entries.removesuffix("s"), raw[entries][index], (where, *path), tuple(rest))
             case _:
                 place = dotted((where, *path))
-        raise ConfigError(f"{place}: {problem}")
+        raise ConfigError(f"{place or 'the file'}: {problem}")
+
+
+def nearest(name: str, valid: Iterable[str]) -> str:
+    """A hint to put after a complaint about `name`, or nothing."""
+    return "".join(f" (did you mean {close}?)" for close in difflib.get_close_matches(name.lower(), list(valid), n=1))
+
+
+def _section_at(section: type[BaseModel], path: Path) -> type[BaseModel]:
+    is_in_table = False  # so that an upstream called `timeouts` is not taken for that setting
+    for step in path:
+        if is_in_table or isinstance(step, int) or step not in section.model_fields:
+            is_in_table = False
+            continue
+        kind = section.model_fields[step].annotation
+        is_in_table, section = getattr(kind, "__origin__", None) is dict, _section_in(kind) or section
+    return section
+
+
+def _section_in(kind: Any) -> type[BaseModel] | None:
+    if get_args(kind):
+        return next(filter(None, map(_section_in, get_args(kind))), None)
+    return kind if isinstance(kind, type) and issubclass(kind, BaseModel) else None
 
 
 def first_problem(error: ValidationError) -> tuple[Path, str]:

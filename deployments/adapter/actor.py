@@ -3,8 +3,9 @@
 import asyncio
 import os
 import secrets
+import uuid
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import tokenizers
@@ -14,7 +15,7 @@ from deployments.adapter.outbox import Outbox
 from deployments.adapter.relayed_streams import RelayedStreams
 from deployments.link.channel import GREETING_TIMEOUT_S, MAX_GREETING_BYTES, Channel
 from deployments.link.messages import FRAME_VERSION, AdapterAddress, Command, Feed, Hello, Open, Step, Welcome
-from deployments.util.gc_tuning import tune_garbage_collector
+from deployments.util.gc_tuning import paused_garbage_collector, tune_garbage_collector
 from deployments.util.log import logger
 from deployments.util.tasks import spawn
 from gateway.config.models import ModelSpec
@@ -22,15 +23,18 @@ from gateway.conversation import ReplyPlan
 from gateway.formats.families import ModelFormat
 from gateway.postprocess.reply import Reply
 from gateway.postprocess.vocabulary import Vocabulary
-from gateway.tokenizer import tokenizer_of
+from gateway.tokenizer import forget_tokenizers, tokenizer_of
 
 
 @dataclass(frozen=True)
 class AdapterModel:
+    """One version of a model. While it is replaced, the adapter has two."""
+
     tokenizer_json: str  # with this a model that has no parser needs only `tokenizers`, which loads in a second
     fingerprint: str
     spec: ModelSpec
     format: ModelFormat
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     def replies(self) -> Callable[[ReplyPlan], Reply]:
         vocabulary = Vocabulary(tokenizers.Tokenizer.from_str(self.tokenizer_json))
@@ -39,9 +43,9 @@ class AdapterModel:
 
 
 class StreamAdapter:
-    def __init__(self, models: dict[str, AdapterModel]) -> None:
-        self._fingerprints = {name: model.fingerprint for name, model in models.items()}
-        self._replies = {name: model.replies() for name, model in models.items()}
+    def __init__(self, models: list[AdapterModel]) -> None:
+        self._fingerprints = {model.id: (model.spec.name, model.fingerprint) for model in models}
+        self._replies = {model.id: model.replies() for model in models}
         self._secret = secrets.token_hex(32)
         self._newest_stream = -1  # the ingress numbers them upward
         self._stream_opened = asyncio.Event()
@@ -54,6 +58,18 @@ class StreamAdapter:
         self._server = await asyncio.start_server(self._serve_replica, host, 0)
         spawn(self._serve_ingress(ingress))
         return AdapterAddress(host, self._server.sockets[0].getsockname()[1], self._secret)
+
+    async def add(self, model: AdapterModel, in_use: list[str]) -> None:
+        """It also drops the models whose id is not `in_use`. Their open streams go on."""
+        if any(name == model.spec.name for name, _ in self._fingerprints.values()):
+            forget_tokenizers()
+        with paused_garbage_collector():
+            self._replies[model.id] = await asyncio.to_thread(model.replies)
+        self._fingerprints[model.id] = (model.spec.name, model.fingerprint)
+        for id in self._replies.keys() - in_use:
+            del self._replies[id], self._fingerprints[id]
+        if self._newest_stream < 0:
+            tune_garbage_collector()
 
     async def inspect(self) -> dict[str, int]:
         return {"pid": os.getpid(), "streams": len(self._streams) + len(self._relays)}
@@ -103,7 +119,7 @@ class StreamAdapter:
         refusal = None
         if hello.version != FRAME_VERSION:
             refusal = f"the replica writes frames of version {hello.version}, and the adapter reads {FRAME_VERSION}"
-        elif hello.fingerprint != self._fingerprints.get(hello.model):
+        elif (hello.model, hello.fingerprint) not in self._fingerprints.values():
             refusal = "the replica and the ingress have different tokenizers"
         if refusal:
             logger.warning("Refused a replica of model '%s': %s.", hello.model, refusal)

@@ -1,1 +1,1 @@
-"""The commands behind `make serve`, `make check`, `make apply`, `make doctor` and `make models`."""
+"""The `raygate` command."""

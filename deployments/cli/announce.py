@@ -1,11 +1,12 @@
-"""The ready line of `make serve`, and a first request to try."""
+"""The ready line of `raygate serve`, and a first request to try."""
 
 import time
 import urllib.request
 
 import orjson
 
-from deployments.cli.check import ServeFile
+from deployments.cli.serve_file import ServeFile
+from gateway.conversation import Json
 from gateway.errors import ConfigError
 
 _FIRST_ANSWER_S = 60
@@ -16,15 +17,15 @@ _FIRST_REQUESTS: dict[str, tuple[str, dict[str, object]]] = {
 }
 
 
-def announce(file: ServeFile, is_local: bool) -> None:
+def announce(file: ServeFile, status: Json, is_local: bool) -> None:
     http = file.schema.http_options
     host = "127.0.0.1" if http.host in ("0.0.0.0", "::") else f"[{http.host}]" if ":" in http.host else http.host
-    url = f"http://{host}:{http.port}{(file.app.route_prefix or '').rstrip('/')}"
+    url = f"http://{host}:{http.port}{(file.apps[file.name].get('route_prefix') or '').rstrip('/')}"
     if is_local and not _first_health_report(url)["fast_path"]:
-        print("This is the slow path. For the fast one, copy `controller_options` from serve.yaml.")
+        print("This is the slow path. For the fast one, add the `controller_options` that `raygate render` prints.")
     print(f"\nraygate is ready at {url} (Ctrl-C stops it)")
     if file.served_names:
-        path, fields = _FIRST_REQUESTS[file.models[0].task if file.models else "generate"]
+        path, fields = _FIRST_REQUESTS[status["models"][0]["task"] if file.models else "generate"]
         key = "" if file.live.keys is None else ' -H "Authorization: Bearer $RAYGATE_KEY"'
         print(f"\n  curl {url}{path}{key} -d '{orjson.dumps({'model': file.served_names[0]} | fields).decode()}'\n")
 

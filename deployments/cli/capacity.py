@@ -4,10 +4,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from deployments.cli.check import ServeFile
+from deployments.cli.serve_file import ServeFile
+from deployments.cluster.applications import first_replicas
 from deployments.cluster.placement import Nodes, place, resource_options
 from deployments.cluster.ray_internals import replicas_at_capacity, resources_of_this_machine
+from deployments.driver import old_driver_message
 from deployments.engine.settings import EnginePlan
+from gateway.errors import ConfigError
 
 _CARD = 10_000  # Ray counts in these parts of a GPU
 _MAX_STEPS = 5000  # of the search, which is then complete for a few cards and quick for a fleet
@@ -53,16 +56,29 @@ def this_machine() -> Nodes:
 
 
 def demands_of(file: ServeFile, nodes: Nodes) -> list[Demand]:
-    given = {each.name: each.model_dump(exclude_unset=True) for each in file.app.deployments}
     plans = place(file.models, [None] * len(file.models), nodes)
-    return [demand_of(plan, given.get(plan.model.name, {}), file.schema.target_capacity) for plan in plans]
+    return [demand_of(plan, file.options_of(plan.model), file.schema.target_capacity) for plan in plans]
 
 
 def demand_of(plan: EnginePlan, given: dict[str, Any], target_capacity: float | None = None) -> Demand:
     """Each of the deployment's `given` options replaces the built one whole, as in Serve."""
     options = resource_options(plan) | given
-    replicas = replicas_at_capacity(_first_replicas(options), target_capacity)
+    replicas = replicas_at_capacity(first_replicas(options), target_capacity)
     return Demand(plan, replicas, _pieces(options), options.get("max_replicas_per_node"))
+
+
+def check_gpus(file: ServeFile, nodes: Nodes, is_local: bool) -> None:
+    """Serve would wait in silence for the cluster to grow. One that is not ours may do so."""
+    demands = demands_of(file, nodes)
+    if is_local and any(each.plan.device == "gpu" for each in demands) and (message := old_driver_message()):
+        raise ConfigError(message)
+    if lines := "\n  ".join(shortfalls(demands, nodes)):
+        if is_local:
+            raise ConfigError(f"the models do not fit the GPUs:\n  {lines}")
+        print(f"Some models wait for nodes:\n  {lines}")
+    elif is_local:
+        for name in cannot_wake(demands, nodes):
+            print(f"Warning: model '{name}' starts with no replica, and has no room for one while the others run.")
 
 
 def shortfalls(demands: list[Demand], nodes: Nodes) -> list[str]:
@@ -77,9 +93,9 @@ def shortfalls(demands: list[Demand], nodes: Nodes) -> list[str]:
             lines.append(f"{where}: device: {alone}")
         elif crowded := _too_many_for_nodes(demand, nodes):
             lines.append(f"{where}: max_replicas_per_node: {crowded}")
-        elif not _fits([demand], nodes):
+        elif not fits([demand], nodes):
             lines.append(f"{where}: there is no room for its {demand}{_lacking(demand, nodes)}")
-        elif not _fits([*fitted, demand], nodes):
+        elif not fits([*fitted, demand], nodes):
             others = ", ".join(f"'{each.plan.model.name}' ({each})" for each in fitted if each.replicas)
             lines.append(f"{where}: there is no room for its {demand} after placing {others}")
         else:
@@ -90,14 +106,7 @@ def shortfalls(demands: list[Demand], nodes: Nodes) -> list[str]:
 def cannot_wake(demands: list[Demand], nodes: Nodes) -> list[str]:
     """The models that start with no replica, and have no room for one beside the others."""
     asleep = [each for each in demands if not each.replicas]
-    return [each.plan.model.name for each in asleep if not _fits([*demands, replace(each, replicas=1)], nodes)]
-
-
-def _first_replicas(options: dict[str, Any]) -> int:
-    scaling = options.get("autoscaling_config") or {}
-    fixed = options.get("num_replicas")
-    counts = (fixed if isinstance(fixed, int) else None, scaling.get("initial_replicas"), scaling.get("min_replicas"))
-    return int(next((count for count in counts if count is not None), 1))
+    return [each.plan.model.name for each in asleep if not fits([*demands, replace(each, replicas=1)], nodes)]
 
 
 def _pieces(options: dict[str, Any]) -> list[_Piece]:
@@ -144,7 +153,7 @@ def _kind_of(resources: dict[str, float]) -> str:
     return "".join(name.partition(":")[2] for name in resources if name.startswith("accelerator_type:"))
 
 
-def _fits(demands: list[Demand], nodes: Nodes) -> bool:
+def fits(demands: list[Demand], nodes: Nodes) -> bool:
     """Keeps many packings, since the first choice of a card for a share can rule out one that exists."""
     pieces = [piece for each in demands for piece in each.pieces * each.replicas]
     wanted = {name for piece in pieces for name in piece.resources}

@@ -1,8 +1,7 @@
-"""The Ray cluster that `make serve` starts, and its removal."""
+"""The Ray cluster that `raygate serve` starts, and its removal."""
 
 import ctypes
 import logging
-import signal
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -10,15 +9,16 @@ from typing import Any
 import psutil
 import ray
 from ray import serve
+from ray.exceptions import AuthenticationError
 
 from deployments.cli.environment import avoid_busy_ports, private_home
-from deployments.cluster.ray_internals import ensure_auth_token
+from deployments.cli.signals import StopSignals
+from deployments.cluster.ray_internals import ensure_auth_token, keep_ray_out_of_process_group
 from gateway.errors import ConfigError
 
 _PR_SET_CHILD_SUBREAPER = 36
 # Loopback, but not 127.0.0.1: a Python caller's Ray would swap that for the machine's own address, and miss us.
 _NODE_ADDRESS = "127.0.0.2"
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def _init(address: str, **options: Any) -> Any:
@@ -27,47 +27,44 @@ def _init(address: str, **options: Any) -> Any:
     return context
 
 
-def _on_stop_signals(handler: Any) -> None:
-    for each in _STOP_SIGNALS:
-        signal.signal(each, handler)
-
-
 @contextmanager
-def own_cluster() -> Iterator[Any]:
+def own_cluster(signals: StopSignals) -> Iterator[Any]:
     # Engines and HAProxy can outlive the actors that started them. As orphans they then come to this process.
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    ensure_auth_token()  # in the real home, where `make apply` and Python callers look for it
+    ensure_auth_token()  # in the real home, where `raygate apply` and Python callers look for it
     avoid_busy_ports()
+    keep_ray_out_of_process_group()
     with private_home():
         try:
-            _on_stop_signals(signal.default_int_handler)
             context = _init("local", _node_ip_address=_NODE_ADDRESS)
-            _on_stop_signals(signal.default_int_handler)  # Ray has set its own
+            signals.listen()
             yield context
         finally:
-            _on_stop_signals(signal.SIG_IGN)
+            signals.ignore()
             ray.shutdown()
             _kill_descendants()
 
 
 @contextmanager
-def running_cluster() -> Iterator[Any]:
+def running_cluster(signals: StopSignals) -> Iterator[Any]:
     """The one at RAY_ADDRESS, or else the last one started on this machine."""
     try:
         context = _init("auto")
     except ConnectionError:
-        raise ConfigError("no Ray cluster is running: run `make serve`, or set RAY_ADDRESS") from None
+        raise ConfigError("no Ray cluster is running: run `raygate serve`, or set RAY_ADDRESS") from None
+    except AuthenticationError:
+        raise ConfigError("the Ray cluster refused this user's token: set RAY_AUTH_TOKEN to the cluster's") from None
     try:
-        _on_stop_signals(signal.default_int_handler)
+        signals.listen()
         yield context
     finally:
         ray.shutdown()
 
 
 @contextmanager
-def borrowed_cluster() -> Iterator[Any]:
+def borrowed_cluster(signals: StopSignals) -> Iterator[Any]:
     """Like `serve run`, it leaves Ray running and shuts Serve down."""
-    with running_cluster() as context:
+    with running_cluster(signals) as context:
         try:
             yield context
         finally:

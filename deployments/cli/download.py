@@ -7,9 +7,10 @@ from contextlib import contextmanager
 
 from huggingface_hub import snapshot_download
 
-from deployments.cli.check import ServeFile
+from deployments.cli.doctor.findings import size
 from deployments.cli.hub import Listing, explained, look_up
 from deployments.cli.repos import Repo, repos_of
+from deployments.cli.serve_file import ServeFile
 from gateway.errors import ConfigError
 
 
@@ -43,7 +44,8 @@ def _download(listing: Listing) -> None:
     elif listing.origin == "refused":
         print(f"The hub refused {repo.source}, so the cached copy is used. Check the token.")
     elif listing.origin == "hub":
-        print(f"Fetching {repo.source}")
+        missing = f": {size(listing.missing_bytes)} to download" if listing.missing_bytes else ""
+        print(f"Fetching {repo.source}{missing}")
         try:
             names = [glob.escape(name) for name in listing.needed]
             snapshot_download(repo.source, revision=repo.revision, allow_patterns=names, **repo.model.hub_options)

@@ -31,6 +31,7 @@ _SIDE_PORTS = {
     "RAY_SERVE_HAPROXY_METRICS_PORT": 9101,
     "RAY_SERVE_HAPROXY_STATS_PORT": 8404,
 }
+_claims: list[socket.socket] = []
 
 
 def check_port(host: str, port: int) -> None:
@@ -46,6 +47,9 @@ def avoid_busy_ports() -> None:
     for name, usual in _SIDE_PORTS.items():
         try:
             socket.create_server(("127.0.0.1", usual)).close()
+            # Serve takes the port only seconds from now, so a second gateway that starts meanwhile must be told.
+            _claims.append(socket.socket(socket.AF_UNIX))
+            _claims[-1].bind(f"\0raygate-port-{usual}")
         except OSError:
             with socket.create_server(("127.0.0.1", 0)) as spare:
                 os.environ.setdefault(name, str(spare.getsockname()[1]))

@@ -1,4 +1,4 @@
-"""`make key`."""
+"""`raygate key`."""
 
 import sys
 
@@ -12,7 +12,7 @@ def print_key(name: str) -> None:
     try:
         key = Key(name=name, sha256=digest_of(secret))
     except ValidationError:
-        sys.exit("error: give the key a name of letters, digits and _.@+-, as in: make key NAME=team-a")
+        sys.exit("error: give the key a name of letters, digits and _.@+-, as in: raygate key team-a")
     print(f"The key, which is shown only now:\n\n  {secret}\n")
-    print("Put this line under `keys:` in the ingress's `user_config`, and apply the file that you serve:\n")
+    print("Put this line under `keys:` in your config, and apply the file:\n")
     print(f'  - {{name: "{key.name}", sha256: "{key.sha256}"}}')

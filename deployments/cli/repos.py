@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import orjson
 
-from deployments.cli.check import ServeFile
+from deployments.cli.serve_file import ServeFile
 from gateway.config.models import ModelSpec
 
 _SMALL_FILES = ("*.json", "*.txt", "*.model", "*.model.v*", "*.tiktoken", "*.spm", "*.jinja", "*.py")

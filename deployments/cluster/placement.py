@@ -6,7 +6,6 @@ from typing import Any, Literal
 import ray
 
 from deployments.engine.settings import EnginePlan
-from deployments.util.log import logger
 from gateway.config.models import ModelSpec
 from gateway.errors import ConfigError
 
@@ -41,7 +40,7 @@ class Nodes:
 
 
 def place(models: list[ModelSpec], templates: list[str | None], nodes: Nodes) -> list[EnginePlan]:
-    devices = [_device_for(model, nodes) for model in models]
+    devices = [device_for(model, nodes) for model in models]
     cpu_workers = sum(model.workers for model, device in zip(models, devices, strict=True) if device == "cpu")
     return [
         EnginePlan(model, device, cpu_workers, template, device == "gpu" and _spans_nodes(model, nodes))
@@ -76,11 +75,9 @@ def _spans_nodes(model: ModelSpec, nodes: Nodes) -> bool:
     return spans
 
 
-def _device_for(model: ModelSpec, nodes: Nodes) -> Literal["cpu", "gpu"]:
+def device_for(model: ModelSpec, nodes: Nodes) -> Literal["cpu", "gpu"]:
     if model.device != "auto":
         return model.device
     if not nodes.resources:
         raise ConfigError(f"model '{model.name}': device: `auto` looks at the cluster, so call ray.init() first")
-    has_gpu = any(each.get("GPU") for each in nodes.resources)
-    logger.info("Model '%s' has `device: auto`, and will run on a %s.", model.name, "GPU" if has_gpu else "CPU")
-    return "gpu" if has_gpu else "cpu"
+    return "gpu" if any(each.get("GPU") for each in nodes.resources) else "cpu"

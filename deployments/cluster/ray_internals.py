@@ -3,26 +3,32 @@
 tests/wiring/test_ray_internals.py states what is assumed of each. Run it first when Ray's version changes.
 """
 
+from functools import partialmethod
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
+import ray._private.services
 import ray._private.thirdparty.pynvml
 import ray._private.worker
+from ray import serve
 from ray._common.utils import get_default_system_temp_dir
 from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
 from ray._private.resource_and_label_spec import ResourceAndLabelSpec
 from ray._private.utils import estimate_available_memory
+from ray.experimental.internal_kv import _internal_kv_del, _internal_kv_get, _internal_kv_put
 from ray.serve._private import constants
 from ray.serve._private.api import serve_start
+from ray.serve._private.deploy_utils import get_app_code_version
 from ray.serve._private.logging_utils import get_serve_logs_dir
 from ray.serve._private.utils import get_capacity_adjusted_num_replicas
 from ray.serve.config import gRPCOptions
 from ray.serve.context import _get_global_client, _get_serve_request_context
 from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
-from ray.serve.schema import ServeDeploySchema
+from ray.serve.schema import ServeApplicationSchema, ServeDeploySchema
 
 pynvml: Any = ray._private.thirdparty.pynvml  # untyped, since it makes its error classes on import
+_NAMESPACE = "raygate"
 
 
 def is_on_fast_path() -> bool:
@@ -45,6 +51,35 @@ def submit_config(schema: ServeDeploySchema) -> None:
         controller_options=schema.controller_options,
     )
     client.deploy_apps(schema, _blocking=False)
+
+
+def code_version(app: ServeApplicationSchema) -> str:
+    """When it changes, Serve builds the application again and replaces all of its replicas."""
+    return get_app_code_version(app)
+
+
+def handle_ahead_of(deployment: str, app: str) -> Any:
+    """The deployment need not exist yet. Calls wait for it."""
+    return serve.get_deployment_handle(deployment, app, _check_exists=False)
+
+
+def read_shared(key: str) -> bytes | None:
+    """From the cluster's own key-value store, which outlives any replica. It blocks."""
+    value: bytes | None = _internal_kv_get(key, namespace=_NAMESPACE)
+    return value
+
+
+def write_shared(key: str, value: bytes | None) -> None:
+    if value is None:
+        _internal_kv_del(key, namespace=_NAMESPACE)
+    else:
+        _internal_kv_put(key, value, namespace=_NAMESPACE)
+
+
+def keep_ray_out_of_process_group() -> None:
+    """A signal to this command's group then spares the Ray that it starts. Ray still dies with its parent."""
+    services: Any = ray._private.services
+    services.ConsolePopen.__init__ = partialmethod(services.ConsolePopen.__init__, process_group=0)
 
 
 def serve_log_folder() -> Path:

@@ -1,6 +1,7 @@
 """Serve's request router for models: a conversation goes to the replica that holds its prefix."""
 
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from ray.serve.config import RequestRouterConfig
 from ray.serve.request_router import PendingRequest, ReplicaID, RunningReplica
@@ -9,8 +10,18 @@ from deployments.cluster.ray_internals import ExactRouter
 from gateway.routing.affinity import Affinity
 from gateway.routing.prefix_hashes import PrefixHashes
 
+Argument = TypeVar("Argument")
+
 _REPORT_PERIOD_S = 1
 _SPARES = 3
+
+
+@dataclass(slots=True)
+class Destination:
+    """An argument of a call to a model. The router runs in the caller's process, and fills in `replica`."""
+
+    checkpoint: str  # the version of the model that the work was built for
+    replica: str | None = None
 
 
 def router_config() -> RequestRouterConfig:
@@ -33,7 +44,9 @@ class PrefixRouter(ExactRouter):
         """Serve goes on to the second rank if the first is full."""
         if pending_request:
             self.begin_choosing(pending_request)
-        if len(candidate_replicas) < 2 or (prefix := _prefix_in(pending_request)) is None:
+        if len(candidate_replicas) > 1 and (wanted := _argument(pending_request, Destination)):
+            candidate_replicas = _able_to_run(wanted.checkpoint, candidate_replicas)
+        if len(candidate_replicas) < 2 or (prefix := _argument(pending_request, PrefixHashes)) is None:
             return [candidate_replicas]
         replicas = {each.replica_id.unique_id: each for each in candidate_replicas}
         first = replicas.pop(self._affinity.choose(prefix, replicas))
@@ -43,8 +56,15 @@ class PrefixRouter(ExactRouter):
         self._affinity.ended(replica_id.unique_id)
 
     def on_assigned(self, request: PendingRequest, replica: RunningReplica) -> None:
-        self._affinity.began(_prefix_in(request), replica.replica_id.unique_id)
+        self._affinity.began(_argument(request, PrefixHashes), replica.replica_id.unique_id)
+        if destination := _argument(request, Destination):
+            destination.replica = replica.replica_id.unique_id
 
 
-def _prefix_in(request: PendingRequest | None) -> PrefixHashes | None:
-    return next((each for each in request.args if isinstance(each, PrefixHashes)), None) if request else None
+def _able_to_run(checkpoint: str, replicas: list[RunningReplica]) -> list[RunningReplica]:
+    """One that has not reported yet may be able. If none is, any will do: its refusal tells the caller so."""
+    return [each for each in replicas if each.routing_stats.get("checkpoint", checkpoint) == checkpoint] or replicas
+
+
+def _argument(request: PendingRequest | None, kind: type[Argument]) -> Argument | None:
+    return next((each for each in request.args if isinstance(each, kind)), None) if request else None

@@ -1,10 +1,14 @@
 """Readying a replica's process before it imports vLLM."""
 
 import os
+from dataclasses import replace
 
 import ray
 from huggingface_hub import constants as hub
 
+from deployments.cluster.cpu_share import cpu_workers_on
+from deployments.cluster.placement import Nodes
+from deployments.cluster.ray_internals import serve_details
 from deployments.driver import old_driver_message
 from deployments.engine.settings import EnginePlan
 from gateway.config.models import ModelSpec
@@ -27,12 +31,15 @@ def prepare_process(plan: EnginePlan) -> None:
     # Ray sets OMP_NUM_THREADS from the actor's CPU share, which is not the user's choice unless the file says so.
     if "OMP_NUM_THREADS" not in ray.get_runtime_context().runtime_env.get("env_vars", {}):
         os.environ.pop("OMP_NUM_THREADS", None)
+    if plan.device == "cpu" and (details := serve_details()):
+        workers = cpu_workers_on(ray.get_runtime_context().get_node_id(), details, Nodes.live())
+        plan = replace(plan, cpu_workers=max(workers, plan.cpu_workers))
     for name, value in plan.environment().items():
         os.environ.setdefault(name, value)
-    _set_hub_defaults(plan.model)
+    set_hub_defaults(plan.model)
 
 
-def _set_hub_defaults(model: ModelSpec) -> None:
+def set_hub_defaults(model: ModelSpec) -> None:
     """vLLM uses `hf_token` only for the config, and `download_dir` only for the weights.
 
     The hub's client has read its variables in this process already, so its constants are set as well.

@@ -3,6 +3,8 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
@@ -11,24 +13,23 @@ from huggingface_hub import snapshot_download
 from msgspec import msgpack
 from ray import serve
 
+from deployments.cluster.notes import ReplicaNotes
+from deployments.cluster.router import Destination
 from deployments.engine.card_lock import card_lock
 from deployments.engine.environment import own_cards, prepare_process
 from deployments.engine.processes import EngineProcesses
 from deployments.engine.settings import LOADED_LORAS, EnginePlan
-from deployments.engine.startup import root_cause
+from deployments.engine.startup import reporting_progress, root_cause
 from deployments.engine.uplink import Uplink, Uplinks
+from deployments.engine.vllm_spare_process import SpareProcess
 from deployments.link.messages import Entry, Fault, Job
-from deployments.util.gc_tuning import tune_garbage_collector
+from deployments.util.gc_tuning import paused_garbage_collector, tune_garbage_collector
 from deployments.util.log import logger
 from deployments.util.tasks import spawn
 from gateway.config.models import ModelSpec
+from gateway.config.tasks import with_task
 from gateway.conversation import Image, Prompt
-from gateway.errors import (
-    ConfigError,
-    GatewayError,
-    internal,
-    link_failed,
-)
+from gateway.errors import ConfigError, GatewayError, link_failed, model_changed
 from gateway.events import EngineChunk
 from gateway.formats.families import format_of
 from gateway.pooling.inputs import PoolingInput
@@ -44,24 +45,34 @@ _WATCH_PERIOD_S = 0.25
 
 class EngineReplica:
     async def __init__(self, plan: EnginePlan) -> None:  # type: ignore[misc]
-        self._plan = plan
-        model = plan.model
+        model, self._notes = plan.model, ReplicaNotes.of_this_replica()
         try:
-            prepare_process(plan)
-            from deployments.engine.vllm_engine import Engine
+            with reporting_progress(model, self._notes.progress) as imported, paused_garbage_collector():
+                self._plan = replace(plan, model=(model := with_task(model)))
+                prepare_process(self._plan)
+                spare = self._spare_process()
+                from deployments.engine.vllm_engine import Engine
 
-            self._uplinks = Uplinks(model.name, fingerprint(tokenizer_of(model)))
-            self._engine = Engine(self._start_alone(), model.task)
-            await self._engine.check_task()
+                imported()
+                self._uplinks = Uplinks(model.name, fingerprint(tokenizer_of(model)))
+                with spare.offered() if spare else nullcontext():
+                    self._engine = Engine(self._start_alone(), model.task)
+                await self._engine.check_task()
         except Exception as error:
             logger.exception("Model '%s' did not start.", model.name)
+            self._notes.failure(f"A replica did not start: {(cause := root_cause(error))}")
             # vLLM's own exceptions would make the controller import vLLM to unpickle them.
-            raise ConfigError(f"model '{model.name}': {root_cause(error)}") from None
+            raise ConfigError(f"model '{model.name}': {cause}") from None
+        self._checkpoint = model.checkpoint
         self._processes = EngineProcesses()
         self._reporter = LoadReporter()
         self._ranks = Ranks(model.ranks)
         tune_garbage_collector()
         self._watchdog = spawn(self._exit_when_engine_dies())
+
+    def _spare_process(self) -> SpareProcess | None:
+        """A GPU engine's start is mostly its warm-up, so that one starts in vLLM's usual way."""
+        return SpareProcess() if self._plan.device == "cpu" and self._plan.model.workers == 1 else None
 
     def _start_alone(self) -> Any:
         with card_lock(own_cards()):
@@ -84,33 +95,38 @@ class EngineReplica:
             settings |= {"tokenizer": folder}
         return start_llm(engine_args(model.source, settings | {"served_model_name": model.name}), self._plan.device)
 
-    async def describe(self) -> tuple[ModelSpec, ModelFacts]:
+    async def describe(self, to: Destination) -> tuple[ModelSpec, ModelFacts]:
         return self._plan.model, self._engine.facts
 
     async def record_routing_stats(self) -> dict[str, Any]:
-        return self._reporter.report(time.monotonic())
+        return self._reporter.report(time.monotonic()) | {"checkpoint": self._checkpoint}
 
-    async def generate(self, encoded_job: bytes, prefix: PrefixHashes, priority: int) -> Fault | None:
+    async def generate(self, encoded_job: bytes, to: Destination, prefix: PrefixHashes, priority: int) -> Fault | None:
         """Stays open while tokens travel on the link."""
         job = msgpack.decode(encoded_job, type=Job)
         job.priority = priority
-        return await self._serve(self._run(job, prefix), prefix)
+        return await self._serve(partial(self._run, job, prefix), to, prefix)
 
-    async def pool(self, shard: bytes, prefix: PrefixHashes, priority: int) -> list[bytes] | Fault:
-        return await self._serve(self._pool(msgpack.decode(shard, type=list[PoolingInput]), priority), prefix)
+    async def pool(self, shard: bytes, to: Destination, prefix: PrefixHashes, priority: int) -> list[bytes] | Fault:
+        inputs = msgpack.decode(shard, type=list[PoolingInput])
+        return await self._serve(partial(self._pool, inputs, priority), to, prefix)
 
-    async def expand(self, encoded_prompt: bytes, prefix: PrefixHashes, priority: int) -> list[int] | Fault:
+    async def expand(self, encoded: bytes, to: Destination, prefix: PrefixHashes, priority: int) -> list[int] | Fault:
         """A prompt's ids with those of its images."""
-        prompt = msgpack.decode(encoded_prompt, type=Prompt)
-        expanded = await self._serve(self._expand(prompt.token_ids, prompt.images), prefix)
+        prompt = msgpack.decode(encoded, type=Prompt)
+        expanded = await self._serve(partial(self._expand, prompt.token_ids, prompt.images), to, prefix)
         return expanded if isinstance(expanded, Fault) else expanded["prompt_token_ids"]
 
-    async def _serve(self, work: Awaitable[Result], prefix: PrefixHashes) -> Result | Fault:
+    async def _serve(
+        self, work: Callable[[], Awaitable[Result]], to: Destination, prefix: PrefixHashes
+    ) -> Result | Fault:
         """A failure is returned, since Serve logs what is raised."""
+        if to.checkpoint != self._checkpoint:
+            return Fault.of(model_changed())
         self._reporter.note(prefix, time.monotonic())
         self._reporter.running += 1
         try:
-            return await work
+            return await work()
         except Exception as error:
             return Fault.of(self._as_gateway_error(error))
         finally:
@@ -193,7 +209,9 @@ class EngineReplica:
         if isinstance(error, GatewayError):
             return error
         logger.error("A generation failed.", exc_info=error)
-        return internal()
+        return GatewayError(
+            f"The model's replica raised {type(error).__name__}. Its log has more.", 500, "internal_error"
+        )
 
     async def _exit_when_engine_dies(self) -> None:
         while not self._engine.is_dead:  # noqa: ASYNC110 - vLLM offers only the flag
@@ -203,7 +221,10 @@ class EngineReplica:
     def _exit(self) -> NoReturn:
         """At once: while this process lives it is in rotation, and its own requests could be sent back to it."""
         logger.error("The engine of model '%s' died, so this replica exits.", self._plan.model.name)
-        self._processes.kill_and_exit()
+        try:
+            self._notes.failure(f"The engine of replica {self._notes.replica} died.")
+        finally:
+            self._processes.kill_and_exit()
 
     async def __del__(self) -> None:
         if hasattr(self, "_watchdog"):

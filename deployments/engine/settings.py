@@ -35,7 +35,7 @@ _GPU_MEMORY_SHARE = 0.92  # vLLM's default
 class EnginePlan:
     model: ModelSpec
     device: Literal["cpu", "gpu"]
-    cpu_workers: int = 1  # of all CPU models together, which share a node's cores
+    cpu_workers: int = 1  # of all CPU replicas on the node, which share its cores
     chat_template: str | None = None  # the text, read where the config is, since other nodes may lack the file
     spans_nodes: bool = False
 
@@ -83,6 +83,8 @@ class EnginePlan:
         """Defaults for the replica's own node."""
         environment = {
             "VLLM_NO_USAGE_STATS": "1",
+            # vLLM would give up after 600 s, in the middle of a large download. Its timer takes no longer time.
+            "VLLM_ENGINE_READY_TIMEOUT_S": str(24 * 86400),
             # A fork of a Ray worker inherits its threads' locks.
             "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
             # vLLM hands out a step in slices of this many requests, and each slice would be a frame.

@@ -2,20 +2,28 @@
 
 import argparse
 import dataclasses
-import difflib
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
+from unittest.mock import patch
 
 import orjson
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from gateway.errors import ConfigError
+from gateway.validation import NO_SUCH_ARGUMENT, nearest
 
 
 @cache
 def _parser() -> Any:
     return AsyncEngineArgs.add_cli_args(FlexibleArgumentParser(exit_on_error=False))
+
+
+def engine_setting_names() -> set[str]:
+    return {action.dest for action in _parser()._actions} & {
+        field.name for field in dataclasses.fields(AsyncEngineArgs)
+    }
 
 
 def _word(value: Any) -> str:
@@ -24,10 +32,8 @@ def _word(value: Any) -> str:
 
 def _parse_one(name: str, value: Any) -> Any:
     actions = {action.dest: action for action in _parser()._actions}
-    known = actions.keys() & {field.name for field in dataclasses.fields(AsyncEngineArgs)}
-    if name not in known:
-        hints = [f" (did you mean {close}?)" for close in difflib.get_close_matches(name, known, n=1)]
-        raise ValueError("vLLM has no such engine argument" + "".join(hints))
+    if name not in (known := engine_setting_names()):
+        raise ValueError(NO_SUCH_ARGUMENT + nearest(name, known))
     flag = actions[name].option_strings[0]
     if actions[name].nargs == 0:
         if not isinstance(value, bool):
@@ -54,3 +60,8 @@ def parse_settings(settings: dict[str, Any]) -> dict[str, Any]:
 
 def engine_args(source: str, settings: dict[str, Any]) -> Any:
     return AsyncEngineArgs(model=source, **parse_settings(settings))
+
+
+def inspecting_in_process() -> AbstractContextManager[Any]:
+    """For a process that uses no GPU. To keep CUDA out of it, vLLM would read a model's class in a new one."""
+    return patch("vllm.model_executor.models.registry._run_in_subprocess", lambda inspect: inspect())

@@ -7,7 +7,7 @@ import sysconfig
 import time
 import uuid
 from collections.abc import Callable
-from contextlib import aclosing
+from contextlib import aclosing, nullcontext
 from typing import Any
 
 from vllm.envs import enable_envs_cache
@@ -24,6 +24,7 @@ from vllm.v1.executor import Executor
 
 from deployments.engine.kernels import check_model_kernels, choose_kernels
 from deployments.engine.toolkit import Toolkit
+from deployments.engine.vllm_arguments import inspecting_in_process
 from deployments.engine.vllm_executor import prepare_for_ray
 from deployments.engine.vllm_fast_path import TokenFastPath
 from deployments.engine.vllm_metrics import EngineMetrics
@@ -45,7 +46,7 @@ def engine_config(args: Any, device: str) -> Any:
     if built_for != device:
         raise ConfigError(
             f"device: it is placed on a {device.upper()}, but the installed vLLM is the {built_for.upper()} build. "
-            f"Set `device: {built_for}`, or run `make install DEVICE={device}`"
+            f"Set `device: {built_for}`, or install raygate with the extra `{device}` in a new environment"
         )
     if toolkit := Toolkit.find() if device == "gpu" else None:
         choose_kernels(args, toolkit)
@@ -58,7 +59,8 @@ def engine_config(args: Any, device: str) -> Any:
 def start_llm(args: Any, device: str) -> Any:
     # FlashInfer runs a bare `ninja`, and nothing has activated the environment that holds it.
     os.environ["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
-    config = engine_config(args, device)
+    with inspecting_in_process() if device == "cpu" else nullcontext():
+        config = engine_config(args, device)
     executor = Executor.get_class(config)
     if config.parallel_config.distributed_executor_backend == "ray":
         executor = prepare_for_ray(config.parallel_config, executor)

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 from cachetools import TTLCache
 
@@ -32,7 +33,8 @@ class _NotCompiled(GatewayError):
 
 class GrammarChecker:
     def __init__(self) -> None:
-        self._models: list[str] = []
+        self._in_use: WeakKeyDictionary[partial[str | None], str] = WeakKeyDictionary()
+        self._sandbox: Sandbox | None = None
         self._results: TTLCache[tuple[Any, ...], str | None] = TTLCache(_RESULTS, _RESULT_S)
         self._lock = threading.Lock()
         self._thread = threading.local()
@@ -51,26 +53,39 @@ class GrammarChecker:
         compiling.add_done_callback(lambda _: turn.release())  # a compilation goes on though its client has left
         return await asyncio.shield(compiling)
 
-    def for_model(self, model: ModelSpec) -> Callable[[Constraint], str | None]:
-        """The function says why a constraint cannot be used."""
+    def for_model(self, model: ModelSpec, fingerprint: str) -> Callable[[Constraint], str | None]:
+        """The function says why a constraint cannot be used. Its vocabulary stays loaded while it is held."""
         engine = {name: model.engine[name] for name in _TOKENIZER_SETTINGS if name in model.engine}
-        self._models.append(ModelSpec(name=model.name, source=model.source, engine=engine).model_dump_json())
-        return partial(self._problem, model.name)
+        settings = ModelSpec(name="any", source=model.source, engine=engine).model_dump_json()
+        check = partial(self._problem, hashlib.sha256(f"{fingerprint}{settings}".encode()).hexdigest())
+        with self._lock:
+            self._in_use[check] = settings
+            if self._sandbox:
+                self._send_vocabularies(self._sandbox)
+        return check
 
-    def start(self) -> None:
-        """After the last `for_model`."""
-        if self._models:
-            self._sandbox = Sandbox("deployments.grammar.worker", RAYGATE_MODELS="\n".join(self._models))
+    def start(self) -> Sandbox | None:
+        """The first grammar calls it, if nothing has."""
+        with self._lock:
+            if self._sandbox is None and self._in_use:
+                self._send_vocabularies(sandbox := Sandbox("deployments.grammar.worker"))
+                self._sandbox = sandbox
+            return self._sandbox
 
-    def _problem(self, model: str, constraint: Constraint) -> str | None:
-        key = (model, self.limit_s, constraint.kind, hashlib.sha256(constraint.value.encode()).digest())
+    def _send_vocabularies(self, sandbox: Sandbox) -> None:
+        sandbox.set_up({check.args[0]: settings for check, settings in self._in_use.items()})
+
+    def _problem(self, vocabulary: str, constraint: Constraint) -> str | None:
+        key = (vocabulary, self.limit_s, constraint.kind, hashlib.sha256(constraint.value.encode()).digest())
         with self._lock:
             result = self._results.get(key, "")
         if result == "":
             if not hasattr(self._thread, "may_compile"):
                 raise _NotCompiled("The grammar has not been compiled yet.")
+            sandbox = self.start()
+            assert sandbox, "the caller holds a vocabulary"
             try:
-                result = self._sandbox.run(self.limit_s, model, constraint.kind, constraint.value)
+                result = sandbox.run(self.limit_s, vocabulary, constraint.kind, constraint.value)
             except OverLimit:
                 result = _TOO_COSTLY
             with self._lock:

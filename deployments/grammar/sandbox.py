@@ -20,6 +20,7 @@ from msgspec import msgpack
 MEMORY_BYTES = 2 << 30
 _WALL_FACTOR = 20  # ends a call that hangs without using CPU
 _BEGUN = b"."
+_MAX_SETUP_BYTES = 200 << 10
 
 
 class OverLimit(Exception):
@@ -27,12 +28,18 @@ class OverLimit(Exception):
 
 
 class Sandbox:
-    def __init__(self, module: str, **variables: str) -> None:
+    def __init__(self, module: str) -> None:
         """`module` is a program that calls `serve`. Calls wait until it has loaded."""
         self._command = [sys.executable, "-m", module]
-        self._variables = variables  # not arguments, which every user of the machine can read
+        self._setup = b""
         self._sending = threading.Lock()
         self._start()
+
+    def set_up(self, *arguments: Any) -> None:
+        """The helper itself runs its `set_up` with these, so that later calls find the result loaded."""
+        with self._sending, suppress(ConnectionError):  # a helper that has died gets them when it is started again
+            self._setup = msgpack.encode(arguments)
+            self._control.send(self._setup)
 
     def run(self, cpu_s: float, *arguments: Any) -> Any:
         """It blocks."""
@@ -52,16 +59,24 @@ class Sandbox:
         raise OverLimit
 
     def _start(self) -> None:
-        self._control, theirs = socket.socketpair()
+        self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
-            self._helper = subprocess.Popen(self._command, stdin=theirs.fileno(), env=os.environ | self._variables)
+            self._helper = subprocess.Popen(self._command, stdin=theirs.fileno())
+            if self._setup:
+                self._control.send(self._setup)
 
 
-def serve(function: Callable[..., Any]) -> None:
+def serve(function: Callable[..., Any], set_up: Callable[..., Any]) -> None:
     """The helper's side. It returns when its owner is gone."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     control = socket.socket(fileno=sys.stdin.fileno())
-    while descriptors := socket.recv_fds(control, 1, 1)[1]:
+    while True:
+        message, descriptors, *_ = socket.recv_fds(control, _MAX_SETUP_BYTES, 1)
+        if not message:
+            return
+        if not descriptors:
+            set_up(*msgpack.decode(message))
+            continue
         with socket.socket(fileno=descriptors[0]) as connection:
             if os.fork() == 0:
                 try:

@@ -1,13 +1,14 @@
-"""The program that compiles grammars in a sandbox. Each line of RAYGATE_MODELS is a model's settings, in JSON."""
+"""The program that compiles grammars in a sandbox."""
 
 import gc
 import os
+import traceback
 from typing import Any
 
 from deployments.grammar.sandbox import serve
 from gateway.config.models import ModelSpec
 from gateway.conversation import Constraint
-from gateway.tokenizer import tokenizer_of
+from gateway.tokenizer import forget_tokenizers, tokenizer_of
 
 
 def main() -> None:
@@ -15,14 +16,26 @@ def main() -> None:
     os.environ["VLLM_REGEX_COMPILATION_TIMEOUT_S"] = "0"  # the sandbox has the only timer
     from gateway.formats.vllm_grammars import compile_problem, compiler_for
 
-    models = map(ModelSpec.model_validate_json, os.environ["RAYGATE_MODELS"].split("\n"))
-    compilers = {model.name: compiler_for(tokenizer_of(model)) for model in models}
+    compilers: dict[str, Any] = {}
 
-    def problem(model: str, kind: Any, value: str) -> str | None:
-        return compile_problem(Constraint(kind, value), compilers[model])
+    def problem(vocabulary: str, kind: Any, value: str) -> str | None:
+        if vocabulary not in compilers:
+            return "the model's tokenizer did not load in the process that checks grammars"
+        return compile_problem(Constraint(kind, value), compilers[vocabulary])
 
-    problem(next(iter(compilers)), "json_schema", '{"$ref":"#"}')  # loads all that a call needs
-    serve(problem)
+    def load(settings: dict[str, str]) -> None:
+        """`settings` has a model, in JSON, for each vocabulary that is in use."""
+        for vocabulary in compilers.keys() - settings.keys():
+            del compilers[vocabulary]
+        for vocabulary in settings.keys() - compilers.keys():
+            try:
+                compilers[vocabulary] = compiler_for(tokenizer_of(ModelSpec.model_validate_json(settings[vocabulary])))
+                problem(vocabulary, "json_schema", '{"$ref":"#"}')  # loads all that a call needs
+            except Exception:
+                traceback.print_exc()  # other models' grammars are still checked
+        forget_tokenizers()
+
+    serve(problem, load)
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ class Accounting:
         self._replicas = runtime.replicas
         self.keyring = Keyring([])
         self.limits = LimitsClient(runtime.app_name, runtime.actors)
-        self._log = RequestLog(runtime.request_log)
+        self._log = RequestLog(runtime.replica_id, runtime.log_folder)
         self._metrics = Metrics()
         self._tracing: Tracing | None = None
         self.open_requests = 0
@@ -37,6 +37,7 @@ class Accounting:
     async def configure(self, config: LiveConfig) -> None:
         self.keyring = Keyring(config.keys)
         self.limits.configure(config.keys or [])
+        self._log.configure(config.request_log)
         if config.tracing != (self._tracing and self._tracing.config):
             await self._trace_to(config.tracing)
         spawn(self._warn_if_exposed(config), detached=True)
@@ -72,5 +73,5 @@ class Accounting:
     async def _warn_if_exposed(self, config: LiveConfig) -> None:
         with suppress(GatewayError):
             await self._replicas.read()
-        if warning := exposure(self._replicas.http_host, config.keys):
+        if warning := exposure(self._replicas.http_host or "localhost", config.keys):
             logger.warning(warning)

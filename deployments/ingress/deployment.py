@@ -6,11 +6,13 @@ from starlette.types import ASGIApp
 
 from deployments.engine.settings import EnginePlan
 from deployments.ingress.handle_calls import HandleCalls
+from deployments.ingress.health import ingress_report
 from deployments.ingress.http.app import HttpApp
 from deployments.ingress.runtime import Runtime
 from deployments.ingress.service import Service
 from deployments.method_kinds import install
 from deployments.methods import Methods
+from deployments.status import IngressReport
 from deployments.util.gc_tuning import tune_garbage_collector
 from deployments.util.log import logger
 from deployments.util.threads import favour_event_loop
@@ -26,10 +28,9 @@ class Ingress:
                 "On the slow path. Set RAY_SERVE_THROUGHPUT_OPTIMIZED and RAY_SERVE_ENABLE_HA_PROXY to '1' "
                 "under controller_options.runtime_env.env_vars, and start Serve again."
             )
-        service = Service(plans, handles, runtime)
-        await service.adapter.start()
-        self._service, self._calls = service, HandleCalls(service)
-        tune_garbage_collector()
+        service = Service(runtime)
+        await service.start(plans, handles)
+        self._service, self._calls, self._is_tuned = service, HandleCalls(service), False
         favour_event_loop()
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
@@ -37,10 +38,22 @@ class Ingress:
 
     async def reconfigure(self, user_config: Any) -> None:
         await self._service.configure(user_config)
+        if not self._is_tuned:  # the first config has brought the models
+            self._is_tuned = True
+            tune_garbage_collector()
 
     async def __del__(self) -> None:
         if hasattr(self, "_service"):
             await self._service.stop()
+
+    async def _report(self) -> IngressReport:
+        return ingress_report(self._service)
+
+    async def _drain(self) -> int:
+        return self._service.drain()
+
+    async def _fail_streams(self) -> int:
+        return self._service.drain(fail_streams=True)
 
     async def _open_entries(self) -> dict[str, int]:
         return await self._service.open_entries()

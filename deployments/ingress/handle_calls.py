@@ -11,7 +11,7 @@ from deployments.ingress.request import RequestState
 from deployments.ingress.service import Service
 from gateway.access.keys import PYTHON
 from gateway.conversation import Json
-from gateway.errors import invalid
+from gateway.errors import invalid, shutting_down
 from gateway.protocols import operation_named, operations
 from gateway.protocols.common.wire import to_json
 from gateway.sse.framing import Framer
@@ -57,6 +57,8 @@ class HandleCalls:
             return await work(request, to_json(fields))
 
     def _begin(self, route: str) -> RequestState:
+        if self.service.is_draining:
+            raise shutting_down()
         request = self.service.begin_request(current_request_id(), PYTHON)
         request.route = route
         return request

@@ -1,10 +1,12 @@
-"""What `/health` reports."""
+"""What an ingress says of itself: at `/health`, and for `raygate status`."""
 
 from typing import TYPE_CHECKING
 
-from deployments.ingress.models.local import GenerativeModel
+from deployments.ingress.models.local import GenerativeModel, LocalModel
+from deployments.status import IngressReport, ModelReport, UpstreamReport
 from gateway.access.keys import Key
 from gateway.conversation import Json
+from gateway.errors import shutting_down
 
 if TYPE_CHECKING:
     from deployments.ingress.service import Service
@@ -13,11 +15,19 @@ if TYPE_CHECKING:
 async def health_report(service: "Service", key: Key) -> Json:
     """The status is the whole gateway's. The rest names only the models that the key may use."""
     counts = await service.runtime.replicas.read()
-    down = [model for name, model in service.local.items() if counts[name].wanted and not counts[name].ready]
-    problems = [model.why_down(counts[model.name], key) for model in down]
+    problems = []
+    for name, model in service.local.in_use.items():
+        if name in service.local.being_added:
+            continue
+        if not isinstance(model, LocalModel):
+            problems.append(model.refusal().message if key.may_use(name) else "A model is down.")
+        elif counts[name].wanted and not counts[name].ready:
+            problems.append(model.why_down(counts[name], key))
+    if service.is_draining:
+        problems.append(shutting_down().message)
     if not service.adapter.is_up:
         problems.append("The stream adapter is restarting.")
-    own = {name: model for name, model in service.local.items() if key.may_use(name)}
+    own = {name: model for name, model in service.local.in_use.items() if key.may_use(name)}
     upstreams = {name: each for name, each in service.upstreams.named.items() if key.may_use(name)}
     config_error = service.config_error
     if config_error and key.models is not None:
@@ -38,3 +48,37 @@ async def health_report(service: "Service", key: Key) -> Json:
         for warning in model.chat.warnings
     ]
     return report | {"warnings": warnings} if warnings else report
+
+
+def ingress_report(service: "Service") -> IngressReport:
+    activities, local = service.activities, service.local
+    models = {}
+    for name, model in local.in_use.items():
+        # A LoRA's requests run on its model's replicas.
+        users = [name, *(lora for lora, each in service.config.adapters.items() if each.model == name)]
+        loaded = model if isinstance(model, LocalModel) else None
+        models[name] = ModelReport(
+            source=model.spec.source,
+            task=loaded.spec.task if loaded else None,
+            requests=sum(activities[each].requests for each in users),
+            slots=loaded.last_facts.slots if loaded and loaded.last_facts else None,
+            replicas=service.runtime.replicas.last[name].ready,
+            is_changing=local.is_changing(name),
+            problem=local.problem_of(name),
+            last_failure=activities[name].last_failure,
+        )
+    upstreams = {
+        name: UpstreamReport(
+            is_resting=each.is_cooling_down,
+            requests=activities[name].requests,
+            last_failure=activities[name].last_failure,
+        )
+        for name, each in service.upstreams.named.items()
+    }
+    return IngressReport(
+        models=models,
+        upstreams=upstreams,
+        requests=service.accounting.open_requests,
+        is_draining=service.is_draining,
+        config_error=service.config_error,
+    )

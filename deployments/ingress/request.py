@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from types import TracebackType
 from typing import Self
 
+from deployments.cluster.router import Destination
+from deployments.ingress.activity import cause_of
 from deployments.link.messages import StreamStats
 from gateway.access.keys import Key
 from gateway.config.live import LiveConfig
@@ -41,10 +43,13 @@ class RequestState:
     # Set when its models are known
     has_fallbacks: bool = False
     model: str | None = None  # the last that was tried
+    is_relayed: bool = False  # if that one is an upstream
+    destination: Destination | None = None  # of the last call to a replica
 
     # Its outcome
     status: int = 200
     code: str | None = None
+    cause: str | None = None
     started_at: float | None = None
     first_token_at: float | None = None
     usage: Usage = field(default_factory=lambda: Usage(0, 0, 0))
@@ -72,7 +77,7 @@ class RequestState:
 
     def fail(self, error: GatewayError) -> None:
         """Also after the headers have gone out with status 200."""
-        self.status, self.code = error.status, error.code
+        self.status, self.code, self.cause = error.status, error.code, cause_of(error, self.is_relayed)
 
     def hold(self) -> None:
         self._holds += 1

@@ -1,26 +1,45 @@
-"""All that the ingress takes from Ray, apart from its models' handles. A test can run it with another of these."""
+"""All that the ingress takes from Ray. A test can run it with another of these."""
 
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from ray import serve
 
 from deployments.cluster import ray_internals
 from deployments.cluster.actors import Actors
+from deployments.cluster.applications import model_app
+from deployments.cluster.ingresses import ask_ingresses
+from deployments.cluster.placement import Nodes
 from deployments.cluster.replica_status import ReplicaStatus
 
 
 @dataclass(frozen=True)
 class Runtime:
     app_name: str
+    replica_id: str
     replicas: ReplicaStatus
     actors: Actors
-    request_log: Path
+    nodes: Callable[[], Nodes]
+    handle_of: Callable[[str], Any]  # a model that has an application of its own
+    ask_ingresses: Callable[[str], Awaitable[list[Any]]]  # calls that method of each, this one too
+    log_folder: Path  # Serve's
     fast_path: bool  # HAProxy and Serve's throughput mode
 
     @classmethod
     def of_this_replica(cls) -> Self:
         context = serve.get_replica_context()
-        log = ray_internals.serve_log_folder() / f"requests_{context.replica_id.unique_id}.jsonl"
-        return cls(context.app_name, ReplicaStatus(context.app_name), Actors(), log, ray_internals.is_on_fast_path())
+        app = context.app_name
+        return cls(
+            app_name=app,
+            replica_id=context.replica_id.unique_id,
+            replicas=ReplicaStatus(app),
+            actors=Actors(),
+            nodes=Nodes.live,
+            handle_of=lambda model: ray_internals.handle_ahead_of(model, model_app(app, model)),
+            ask_ingresses=partial(ask_ingresses, app),
+            log_folder=ray_internals.serve_log_folder(),
+            fast_path=ray_internals.is_on_fast_path(),
+        )

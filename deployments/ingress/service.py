@@ -1,17 +1,21 @@
 """The work of every route, whether its caller came over HTTP or through a handle."""
 
+import asyncio
 import time
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
 from deployments.engine.settings import EnginePlan
 from deployments.grammar.checker import GrammarChecker
 from deployments.ingress.accounting import Accounting
-from deployments.ingress.health import health_report
-from deployments.ingress.models.local import GenerativeModel, LocalModel, PoolingModel
+from deployments.ingress.activity import Activities, Activity
+from deployments.ingress.health import health_report, ingress_report
+from deployments.ingress.models.local import GenerativeModel, LocalModel, LoraModel, UnloadedModel
+from deployments.ingress.models.local_models import LocalModels
 from deployments.ingress.models.registry import Model, Registry
 from deployments.ingress.models.upstream import Upstreams
-from deployments.ingress.pipeline.fallback_chain import FallbackChain
+from deployments.ingress.pipeline.fallback_chain import ChainContext, FallbackChain
 from deployments.ingress.pipeline.fetch_images import with_images
 from deployments.ingress.pipeline.prepare import Preparer
 from deployments.ingress.pipeline.read import RawRequest, read
@@ -19,12 +23,15 @@ from deployments.ingress.pipeline.stored_responses import StoredResponses
 from deployments.ingress.request import RequestState
 from deployments.ingress.runtime import Runtime
 from deployments.ingress.streams.adapter_supervisor import AdapterSupervisor
+from deployments.status import gateway_status
 from deployments.util.log import logger
 from deployments.util.threads import INLINE_BODY_BYTES, compute
-from gateway.access.keys import Key
+from gateway.access.exposure import is_loopback
+from gateway.access.keys import ANYONE, Key, is_revoked_by
 from gateway.config.live import LiveConfig, read_live_config
-from gateway.conversation import Json
-from gateway.errors import ConfigError
+from gateway.config.models import INGRESS
+from gateway.conversation import Input, Json, Prompt
+from gateway.errors import ConfigError, GatewayError, shutting_down
 from gateway.protocols.common.protocol import ListedModel, ModelList
 from gateway.protocols.common.wire import parse_body
 from gateway.protocols.llama_cpp.props import props_body
@@ -33,47 +40,73 @@ from gateway.protocols.openai.protocol import MODEL_LIST
 
 
 class Service:
-    def __init__(self, plans: list[EnginePlan], handles: list[Any], runtime: Runtime) -> None:
+    def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
         self._grammars = GrammarChecker()
-        self.local = {plan.model.name: self._load(plan, handle) for plan, handle in zip(plans, handles, strict=True)}
-        self._grammars.start()
-        self.adapter = AdapterSupervisor(
-            {name: model.for_adapter() for name, model in self.local.items() if isinstance(model, GenerativeModel)},
-            runtime.actors,
-        )
+        self.adapter = AdapterSupervisor(runtime.actors)
+        self.local = LocalModels(runtime, self.adapter, self._grammars, self._rebuild_registry)
         self.stored = StoredResponses(runtime.replicas)
         self.accounting = Accounting(runtime)
+        self.activities: Activities = defaultdict(Activity)
         self.upstreams = Upstreams()
         self.config = LiveConfig()
         self.config_error: str | None = None
+        self.is_draining = False
         self._preparer = Preparer(self.adapter, self.stored, self._grammars)
-        self._registry = Registry(self.local, {}, self.config)
+        self._chains = ChainContext(self._preparer, self.activities, self._newest)
+        self._rebuild_registry()
         self._started_at = int(time.time())
         self._is_configured = False
 
-    def _load(self, plan: EnginePlan, handle: Any) -> GenerativeModel | PoolingModel:
-        kind = GenerativeModel if plan.model.task == "generate" else PoolingModel
-        return kind(plan, handle, self.runtime.replicas, self._grammars)
+    async def start(self, plans: list[EnginePlan], handles: list[Any]) -> None:
+        """With the models that are in the ingress's own application. `configure` brings the others."""
+        await asyncio.gather(self.adapter.start(), self.local.load_bundled(plans, handles))
 
     async def configure(self, user_config: Any) -> None:
         """A running ingress survives a bad config. A new one must not start with it."""
         try:
-            config = read_live_config(user_config, [model.spec for model in self.local.values()])
+            config = read_live_config(user_config, self.local.bundled)
             self.upstreams.configure(config.upstreams)
         except ConfigError as error:
             if not self._is_configured:
                 raise
-            self.config_error = str(error)
             logger.error("The new config is invalid, so the last good one stays in use: %s", error)
+            await self._revoke_keys(user_config)
+            self.config_error = str(error)
             return
-        self.config, self._registry = config, Registry(self.local, self.upstreams.named, config)
+        self.config = config
+        self.local.configure(config.models)
+        self._rebuild_registry()
         self._grammars.limit_s = config.limits.grammar_s
         self.stored.configure(config.store)
         self._is_configured, self.config_error = True, None
         await self.accounting.configure(config)
+        await self.local.finish_starting()
+
+    async def _revoke_keys(self, refused_edit: Any) -> None:
+        keys = self.config.keys or []
+        if revoked := [key.name for key in keys if is_revoked_by(refused_edit, key.sha256)]:
+            logger.warning("These keys are revoked all the same: %s.", ", ".join(revoked))
+            self.config = self.config.model_copy(update={"keys": [key for key in keys if key.name not in revoked]})
+            await self.accounting.configure(self.config)
+
+    def _rebuild_registry(self) -> None:
+        self._registry = Registry(self.local.in_use, self.upstreams.named, self.config)
+
+    async def _newest(self, name: str, key: Key) -> Model:
+        if base := self._registry.base_of(name, key):
+            await self.local.switch_now(base.name)
+        return self._registry.named(name, key)
+
+    def drain(self, fail_streams: bool = False) -> int:
+        """Refuses new requests from now on. Returns how many are open."""
+        self.is_draining = True
+        if fail_streams:
+            self.adapter.fail_streams(shutting_down())
+        return self.accounting.open_requests
 
     async def stop(self) -> None:
+        self.local.stop()
         self.adapter.stop()
         self.stored.stop()
         await self.upstreams.close()
@@ -87,7 +120,7 @@ class Service:
         """Raises for a request that is refused. Reading the result makes the model generate."""
         request.operation = raw.operation
         models = await self._admit_and_route(request, raw)
-        return await FallbackChain.prepare(request, models, self._preparer)
+        return await FallbackChain.prepare(request, models, self._chains)
 
     async def count_tokens(self, request: RequestState, raw: RawRequest) -> Json:
         asked, *_ = (await self._admit_and_route(request, raw)).values()
@@ -97,6 +130,8 @@ class Service:
         """Returns the model that was asked for, and then its fallbacks."""
         await self.accounting.limits.admit(request, raw.body)
         alias = await read(request, raw, self._registry)
+        if isinstance(asked := self._registry.named(alias, request.key), UnloadedModel) and asked.tried:
+            await asked.tried.wait()
         models = self._registry.with_fallbacks(alias, request.key)
         request.model, request.has_fallbacks = next(iter(models)), len(models) > 1
         return models
@@ -104,9 +139,13 @@ class Service:
     async def tokenize(self, request: RequestState, body: bytes) -> Json:
         fields, model = await self._for_tokenizer(request, body)
         salt = request.key.salted(None)
-        (prompt,) = await compute(
-            request.is_small, lambda: model.prompts.build(tokens.read_tokenize(fields), salt=salt)
-        )
+
+        def build() -> list[Prompt]:
+            source: Input = tokens.read_tokenize(fields)
+            source = model.chat.with_defaults(source) if isinstance(model, GenerativeModel) else source
+            return model.prompts.build(source, salt=salt)
+
+        (prompt,) = await compute(request.is_small, build)
         return tokens.tokenize_body(await with_images(prompt, model, request.config))
 
     async def detokenize(self, request: RequestState, body: bytes) -> Json:
@@ -125,12 +164,15 @@ class Service:
 
     async def models(self, key: Key, format: ModelList | None = None) -> Json:
         format = format or MODEL_LIST
-        return format.list_body([await self.model(key, name, format) for name in self._registry.names.listed(key)])
+        listed = [self.model(key, name, format) for name in self._registry.names.listed(key)]
+        return format.list_body(await asyncio.gather(*listed))
 
     async def model(self, key: Key, name: str, format: ModelList | None = None) -> Json:
         listed = ListedModel(name, self._started_at)
         if local := self._registry.base_of(name, key):
-            listed = listed._replace(window=local.last_facts.window if local.last_facts else None, task=local.spec.task)
+            lora = named if isinstance(named := self._registry.named(name, key), LoraModel) else None
+            root, parent = (lora.source, local.name) if lora else (local.spec.source, None)
+            listed = listed._replace(window=await local.window(), task=local.spec.task, root=root, parent=parent)
         return (format or MODEL_LIST).model_body(listed)
 
     async def props(self, key: Key, name: str | None) -> Json:
@@ -142,13 +184,24 @@ class Service:
     async def health(self, key: Key) -> Json:
         return await health_report(self, key)
 
+    async def status(self, key: Key) -> Json:
+        replicas = self.runtime.replicas
+        ingresses = (await replicas.read())[INGRESS].ready
+        if key is ANYONE and not is_loopback(replicas.http_host or ""):
+            problem = "With no keys, /admin/ is served only on a loopback address. Add a key with `admin: true`."
+            raise GatewayError(problem, 403, "permission_denied")
+        if key is not ANYONE and not key.admin:
+            raise GatewayError("This route needs a key that has `admin: true`.", 403, "permission_denied")
+        reports = await self.runtime.ask_ingresses("_report") if ingresses > 1 else []
+        return await gateway_status(replicas, reports or [ingress_report(self)], {})
+
     async def open_entries(self) -> dict[str, int]:
         """The size of every table that holds something for a request."""
         return {
             "requests": self.accounting.open_requests,
             "bodies": self.accounting.body_bytes.total(),
             "tickets": len(self.accounting.limits),
-            "fair_queues": sum(len(model.fair_queue) for model in self.local.values()),
+            "fair_queues": sum(len(model.fair_queue) for model in self.local.loaded.values()),
             "link": len(await self.adapter.link()),
             "adapter": await self.adapter.open_streams(),
         }

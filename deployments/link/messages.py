@@ -113,7 +113,7 @@ class Stop(_Plain):
 
 class Open(_Tagged):
     stream: int
-    model: str
+    model: str  # an upstream's name, or an AdapterModel's id
     plan: ReplyPlan
     heartbeat_s: float | None
     quiet_s: float = 0  # how long the client has heard nothing already

@@ -1,8 +1,20 @@
 """Garbage collection for the processes on the token path."""
 
 import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _YOUNG_OBJECTS = 50_000
+
+
+@contextmanager
+def paused_garbage_collector() -> Iterator[None]:
+    """For large imports, which it slows by a sixth."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 def tune_garbage_collector() -> None:

@@ -6,15 +6,15 @@ from gateway.access.keys import Key
 
 
 def exposure(host: str, keys: list[Key] | None) -> str | None:
-    if keys is not None or _is_loopback(host):
+    if keys is not None or is_loopback(host):
         return None
     return (
         f"The gateway listens on {host} with no `keys`, so anyone who can reach it can use every model and upstream. "
-        "Run `make key` to create a key."
+        "Run `raygate key NAME` to create a key."
     )
 
 
-def _is_loopback(host: str) -> bool:
+def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:

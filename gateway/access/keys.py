@@ -3,7 +3,7 @@
 import hashlib
 import secrets
 from collections.abc import Iterable
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field, field_validator
 
@@ -21,6 +21,7 @@ class Key(Section):
     tokens_per_minute: Rate | None = None
     concurrent_requests: Rate | None = None
     private_cache: bool = False
+    admin: bool = False
 
     @field_validator("sha256")
     @classmethod
@@ -28,7 +29,7 @@ class Key(Section):
         digest = given.strip().lower()
         if len(digest) != 64 or digest.strip("0123456789abcdef"):
             raise ValueError(
-                "it should be 64 hex digits: the hash of the key, not the key itself. `make key` prints both"
+                "it should be 64 hex digits: the hash of the key, not the key itself. `raygate key` prints both"
             )
         return digest
 
@@ -66,6 +67,14 @@ def digest_of(key: str) -> str:
 
 def new_key() -> str:
     return f"rg-{secrets.token_urlsafe(32)}"
+
+
+def is_revoked_by(edit: Any, digest: str) -> bool:
+    """Whether an edited `user_config`, which may be invalid, has `keys` and no longer has this one among them.
+
+    A mistake in a key's own entry does not revoke it, so the hash counts wherever it stands in the list.
+    """
+    return isinstance(edit, dict) and "keys" in edit and digest.strip().lower() not in repr(edit["keys"]).lower()
 
 
 class Keyring:

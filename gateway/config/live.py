@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import Field, field_validator
 
 from gateway.access.keys import Key
-from gateway.config.models import ModelSpec, Name
+from gateway.config.models import ModelSpec, Name, check_names
 from gateway.config.sources import Source
 from gateway.config.upstreams import Seconds, UpstreamConfig
 from gateway.errors import ConfigError
@@ -71,11 +71,18 @@ class TracingConfig(Section):
     sample: float = Field(1, ge=0, le=1)
 
 
+class RequestLogConfig(Section):
+    folder: str | None = Field(None, min_length=1)  # by default, one in the user's data folder
+    ttl_s: float = Field(30 * 86400, gt=0)
+
+
 class LiveConfig(Section):
+    models: list[ModelSpec] = []  # those that have an application of their own
     keys: list[Key] | None = None
     limits: Limits = Limits()
     cors: CorsConfig = CorsConfig()
     tracing: TracingConfig | None = None
+    request_log: RequestLogConfig = RequestLogConfig()
     adapters: dict[Name, LoraConfig] = {}
     aliases: dict[str, str] = {}
     upstreams: dict[Name, UpstreamConfig] = {}
@@ -97,8 +104,9 @@ class LiveConfig(Section):
 
 
 def read_live_config(user_config: Any, models: Collection[ModelSpec]) -> LiveConfig:
+    """`models` are those in the ingress's own application."""
     config = LiveConfig.read(user_config, "user_config")
-    local = {model.name: model for model in models}
+    local = {model.name: model for model in check_names([*models, *config.models])}
     names = list(local)
     for section, added in [("adapters", list(config.adapters)), ("upstreams", list(config.upstreams))]:
         if taken := {*added} & {*names}:

@@ -1,10 +1,12 @@
-"""The local models, as the application's `args` give them. A change to one replaces its replicas."""
+"""A local model's settings."""
 
+import hashlib
 import math
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from gateway.config.sources import Source, hub_options
 from gateway.conversation import Task
@@ -12,6 +14,7 @@ from gateway.errors import ConfigError
 from gateway.validation import Section
 
 INGRESS = "ingress"
+INGRESS_ONLY = {"chat_template_kwargs"}
 _TEMPLATES = Path(__file__).parents[1] / "templates"
 _SHIPPED_TEMPLATE = "raygate:"
 _PARALLEL_SIZES = (
@@ -32,14 +35,22 @@ _RESERVED_ENGINE_ARGS = {
 }
 
 
-Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.:/@+-]*$", max_length=128)]
+def _check_name(name: str) -> str:
+    # A folder's path is a name too, since a model with no name goes by its source.
+    if not re.fullmatch(r"[A-Za-z0-9_./~][A-Za-z0-9_.:/@+~-]*", name):
+        raise ValueError("it may have only letters, digits and _.:/@+~-")
+    return name
+
+
+Name = Annotated[str, Field(max_length=128), AfterValidator(_check_name)]
 
 
 class ModelSpec(Section):
     name: Name
     source: Source
-    task: Task = "generate"
+    task: Task = "generate"  # if it is not given, `with_task` finds the true one
     chat_template: str | None = None
+    chat_template_kwargs: dict[str, Any] = {}
     tool_parser: str | None = Field(None, min_length=1)
     reasoning_parser: str | None = Field(None, min_length=1)
     device: Literal["auto", "cpu", "gpu"] = "auto"
@@ -83,8 +94,7 @@ class ModelSpec(Section):
 
     @model_validator(mode="after")
     def _check_task(self) -> Self:
-        chat_settings = [self.chat_template, self.tool_parser, self.reasoning_parser, self.engine.get("enable_lora")]
-        if self.task != "generate" and any(chat_settings):
+        if self.task != "generate" and self.has_chat_settings:
             raise ValueError(f"a template, parsers and LoRA cannot be used with `task: {self.task}`")
         return self
 
@@ -96,6 +106,22 @@ class ModelSpec(Section):
         ):
             raise ValueError("`reasoning_parser` and `engine.reasoning_parser` differ: keep only the first")
         return self
+
+    @property
+    def has_chat_settings(self) -> bool:
+        settings = [self.chat_template, self.chat_template_kwargs, self.tool_parser, self.reasoning_parser]
+        return any(settings) or bool(self.engine.get("enable_lora"))
+
+    @property
+    def for_replicas(self) -> dict[str, Any]:
+        """The settings that a replica is started with. The others can change while it runs."""
+        return self.model_dump(exclude=INGRESS_ONLY)
+
+    @property
+    def checkpoint(self) -> str:
+        """Equal for two versions of a model if a prompt that was built for one can run on the other."""
+        parts = (self.source, self.engine.get("revision"), self.tokenizer_source, self.tokenizer_revision, self.task)
+        return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
     @property
     def tokenizer_source(self) -> str:
@@ -130,12 +156,19 @@ class AppArgs(Section):
 
 
 def read_models(args: Any) -> list[ModelSpec]:
-    models = AppArgs.read(args, "args").models
+    return check_names(AppArgs.read(args, "args").models)
+
+
+def check_names(models: list[ModelSpec]) -> list[ModelSpec]:
     names = [model.name for model in models]
     for name in names:
         if names.count(name) > 1:
             raise ConfigError(f"model '{name}': name: two models have the same name")
     return models
+
+
+def is_template_file(chat_template: str) -> bool:
+    return not (chat_template.startswith(_SHIPPED_TEMPLATE) or "{{" in chat_template or "{%" in chat_template)
 
 
 def read_chat_template(model: ModelSpec) -> str | None:
@@ -146,7 +179,9 @@ def read_chat_template(model: ModelSpec) -> str | None:
         if model.chat_template not in shipped:
             raise ConfigError(f"model '{model.name}': chat_template: the built-in templates are {', '.join(shipped)}")
         return shipped[model.chat_template].read_text(encoding="utf-8")
+    if not is_template_file(model.chat_template):
+        return model.chat_template
     try:
         return Path(model.chat_template).expanduser().read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
+    except (OSError, ValueError) as error:
         raise ConfigError(f"model '{model.name}': chat_template: it should be a file in UTF-8 ({error})") from None

@@ -1,11 +1,14 @@
 """An entry of `user_config.upstreams`."""
 
+import os
 import re
+from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field, field_validator, model_validator
 from yarl import URL
 
+from gateway.errors import ConfigError
 from gateway.protocols import upstream_apis
 from gateway.protocols.upstream.plan import DEFAULT_MAX_BYTES
 from gateway.validation import Section
@@ -26,6 +29,7 @@ class UpstreamConfig(Section):
     # By default, the upstream's name.
     model: Annotated[str, AfterValidator(str.strip)] | None = Field(None, min_length=1)
     api_key_env: str | None = Field(None, repr=False)
+    api_key_file: str | None = Field(None, min_length=1, repr=False)
     timeouts: Timeouts = Timeouts()
     rest_s: float = Field(15, ge=0, le=86400)
     max_bytes: int = Field(DEFAULT_MAX_BYTES, ge=1 << 10, le=1 << 30)
@@ -65,11 +69,36 @@ class UpstreamConfig(Section):
     @classmethod
     def _refuse_key(cls, given: Any) -> Any:
         if isinstance(given, dict) and "api_key" in given:
-            raise ValueError("do not put a key in the file: name its environment variable in `api_key_env`")
+            raise ValueError("do not put a key here: name its variable in `api_key_env`, or its file in `api_key_file`")
         return given
+
+    @model_validator(mode="after")
+    def _check_one_key(self) -> "UpstreamConfig":
+        if self.api_key_env and self.api_key_file:
+            raise ValueError("it has both `api_key_env` and `api_key_file`: keep one")
+        return self
 
     @model_validator(mode="after")
     def _check_patch(self) -> "UpstreamConfig":
         if fixed := self.patch.keys() & {"model", "stream"}:
             raise ValueError(f"`patch` cannot set `{min(fixed)}`")
         return self
+
+
+def key_of(name: str, config: UpstreamConfig) -> str | None:
+    """An error does not quote the setting if that may be the key itself, given in the wrong place."""
+    if path := config.api_key_file:
+        setting, source = "api_key_file", path if path.startswith(("/", ".", "~")) else "the file"
+        try:
+            key, absence = Path(path).expanduser().read_text("utf-8-sig", "replace").strip(), "is empty"
+        except OSError as error:
+            key, absence = "", f"cannot be read by the ingress: {error.strerror}"
+    elif variable := config.api_key_env:
+        setting, source = "api_key_env", variable if variable.isupper() else "the variable"
+        key, absence = os.environ.get(variable, "").strip(), "is not set in the ingress's environment"
+    else:
+        return None
+    if not (key and key.isascii() and key.isprintable()):
+        problem = "holds characters that are not printable ASCII" if key else absence
+        raise ConfigError(f"user_config.upstreams.{name}.{setting}: {source} {problem}")
+    return key

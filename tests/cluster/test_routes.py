@@ -141,4 +141,4 @@ def test_prompts_are_not_logged(server, http):
 
 def test_make_apply_refuses_a_new_port(server, http):
     result = server.apply(server.config | {"http_options": {"host": "127.0.0.1", "port": 9}})
-    assert (result.returncode != 0, "run `make serve` again" in result.stdout) == (True, True), result.stdout
+    assert (result.returncode != 0, "restart the gateway" in result.stdout) == (True, True), result.stdout

@@ -6,11 +6,10 @@ import pytest
 import yaml
 
 from deployments.cli.capacity import cannot_wake, demands_of, shortfalls
-from deployments.cli.check import read_file
 from deployments.cluster.placement import Nodes
 from tests.cluster.conftest import config_in as cluster_config
 from tests.heavy.conftest import config_in as heavy_config
-from tests.support.serve_files import file_with, write_file
+from tests.support.serve_files import file_with, read_file, write_file
 from tests.support.server import ROOT
 
 ONE, TWO = [{"GPU": 1}], [{"GPU": 2}]

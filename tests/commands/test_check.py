@@ -5,12 +5,13 @@ from unittest.mock import patch
 import pytest
 import yaml
 
-from deployments.cli.check import check_models, read_file
-from deployments.cli.deploy import cause_in
-from deployments.cli.formats import check_formats
+from deployments.cli.check import check_models
+from deployments.cli.model_files import check_formats
+from deployments.cluster.replica_status import cause_in
 from gateway.access.keys import Keyring
 from gateway.config.live import read_live_config
 from gateway.errors import ConfigError
+from tests.support.serve_files import read_file
 from tests.support.server import ROOT, make
 
 GOOD = (ROOT / "serve.yaml").read_text()

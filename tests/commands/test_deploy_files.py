@@ -20,9 +20,12 @@ from ray.autoscaler._private.util import validate_config
 from ray.scripts.scripts import rsync_up as ray_rsync_up
 from ray.scripts.scripts import start as ray_start
 
-from deployments.cli.check import check_models, read_file
+from deployments.cli.check import check_models
+from deployments.cli.config_file import ConfigFile
+from deployments.cluster.applications import options_of
 from deployments.cluster.placement import Nodes, place
 from tests.support.mock_hub import TOKEN
+from tests.support.serve_files import read_file
 from tests.support.server import ROOT
 
 CLUSTER = yaml.safe_load((ROOT / "cluster.yaml").read_text())
@@ -34,10 +37,10 @@ def assert_fits(path, node_types):
     nodes = Nodes([each["resources"] for each in node_types.values()])
     for plan in place(file.models, [None] * len(file.models), nodes):
         assert (nodes.shortfall(plan), plan.spans_nodes) == (None, False)
-    (ingress,) = [each for each in file.app.deployments if each.name == "ingress"]
+    ingress = options_of(file.apps[file.name], "ingress")
     (head,) = [each for each in nodes.resources if "ingress" in each]
     # An update runs the new ingress replicas beside the old.
-    assert (head.get("GPU", 0), head["ingress"] >= 2 * ingress.num_replicas) == (0, True)
+    assert (head.get("GPU", 0), head["ingress"] >= 2 * ingress["num_replicas"]) == (0, True)
     assert file.live.store.url.startswith("postgresql")
 
 
@@ -46,6 +49,13 @@ def test_the_cluster_file_is_valid_and_holds_its_serve_config():
     with pytest.raises(jsonschema.ValidationError):
         validate_config(CLUSTER | {"setup_command": []})
     assert_fits(ROOT / "deploy/serve.yaml", CLUSTER["available_node_types"])
+
+
+def test_the_serve_configs_are_what_their_short_configs_render():
+    served = {"aws": (ROOT / "deploy/serve.yaml").read_text(), "kubernetes": SERVICE["spec"]["serveConfigV2"]}
+    for name, text in served.items():
+        short = ConfigFile.load(ROOT / f"deploy/{name}.yaml")
+        assert yaml.safe_load(text) == short.as_serve_file(), "run `make deploy-files`"
 
 
 @pytest.mark.parametrize("role", ["head", "worker"])

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from deployments.cli.check import check_models, read_file
+from deployments.cli.check import check_models
 from deployments.cli.deploy import _with_tokens_masked
 from deployments.cli.download import fetch
 from gateway.config import sources
@@ -15,7 +15,7 @@ from gateway.config.live import read_live_config
 from gateway.config.models import read_models
 from gateway.errors import ConfigError
 from tests.support.mock_hub import TOKEN
-from tests.support.serve_files import file_with
+from tests.support.serve_files import file_with, read_file
 
 SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
 MISTRAL = ["params.json", "tekken.json", "tokenizer.model.v3", "model.safetensors.index.json"]
@@ -141,8 +141,12 @@ def test_with_the_hub_down_only_a_whole_download_serves(hub, tmp_path, capsys):
 
 def test_the_arguments_that_serve_logs_hide_the_token_and_still_hold_it(tmp_path):
     file = file_with(tmp_path, model(**{"hf-token": TOKEN}), {"name": "bare", "source": "org/model"})
-    args = pickle.loads(pickle.dumps(_with_tokens_masked(file))).applications[0].args
-    assert (TOKEN in f"{args}", read_models(args)[0].hub_options["token"], args) == (False, TOKEN, file.app.args)
+    args = pickle.loads(pickle.dumps(_with_tokens_masked(file.apps)))["raygate"]["args"]
+    assert (TOKEN in f"{args}", read_models(args)[0].hub_options["token"], args) == (
+        False,
+        TOKEN,
+        file.apps["raygate"]["args"],
+    )
 
 
 def test_a_syntax_error_does_not_quote_the_token(tmp_path):

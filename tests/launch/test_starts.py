@@ -15,7 +15,7 @@ from tests.support.mock_hub import TOKEN, MockHub
 from tests.support.replicas import alive
 from tests.support.replies import events_of, text_of, user
 from tests.support.scripted import script
-from tests.support.server import Server, attached, eventually, example_models, make, serve_config
+from tests.support.server import Server, attached, eventually, example_models, make, serve_config, short_config
 from tests.support.tiny_model import SMALL_CACHE, SMOL, write_tiny_model
 
 
@@ -92,7 +92,7 @@ def test_a_private_model_starts_from_its_download_folder_with_the_hub_and_then_w
 
     def answer(hub_url):
         variables = {"HF_ENDPOINT": hub_url, "HF_HOME": str(tmp_path / "home"), "HF_HUB_OFFLINE": "0"}
-        with Server(serve_config(args={"models": [model]}), tmp_path, NO_PROXY="127.0.0.1", **variables) as server:
+        with Server(short_config(model), tmp_path, NO_PROXY="127.0.0.1", **variables) as server:
             # With a grammar, since the process that tries grammars loads the tokenizer too.
             request = {"model": "chat", "messages": user("Hi"), "response_format": {"type": "json_object"}}
             url = f"{server.wait_until_ready().url}/v1/chat/completions"

@@ -9,7 +9,7 @@ import json
 import threading
 from collections import defaultdict
 from types import SimpleNamespace
-from unittest.mock import patch
+from unittest.mock import MagicMock, Mock, patch
 
 import uvicorn
 
@@ -22,6 +22,8 @@ from deployments.ingress.service import Service
 from gateway.config.models import read_chat_template, read_models
 from tests.support.scripted import ScriptedReplica
 from tests.support.server import eventually, free_port
+
+_NODES = Nodes([{"CPU": 8}])
 
 
 class LocalHandle:
@@ -62,7 +64,15 @@ class _LocalActors:
 
 class _OneReplicaEach:
     http_host = "127.0.0.1"
-    last = defaultdict(lambda: Replicas(ready=1, wanted=True, nodes=1))
+
+    def __init__(self):
+        self.last = defaultdict(lambda: Replicas(ready=1, wanted=True, nodes=1, is_changing=False))
+
+    def forget(self, model):
+        pass
+
+    async def last_failures(self, models):
+        return dict.fromkeys(models)
 
     async def read(self):
         return self.last
@@ -73,11 +83,14 @@ class _OneReplicaEach:
 
 class InProcessGateway:
     def __init__(self, models, user_config, folder):
-        self._log = folder / "requests.jsonl"
+        self._log = folder / "requests_only.jsonl"
         self._port = free_port()
         self.url = f"http://127.0.0.1:{self._port}"
         self._models = read_models({"models": models})
-        self.user_config = {"store": {"url": f"sqlite:///{folder}/responses.db"}} | user_config
+        self.user_config = {
+            "store": {"url": f"sqlite:///{folder}/responses.db"},
+            "request_log": {"folder": str(folder / "kept")},
+        } | user_config
         self._loop = asyncio.new_event_loop()
 
     def __enter__(self):
@@ -97,6 +110,16 @@ class InProcessGateway:
         self.run(self.service.configure(self.user_config | changes))
         assert self.service.config_error is None
 
+    def start_replica(self, model):
+        """It takes the calls of that model from now on, as the successor of any replica before it."""
+
+        async def start():
+            (spec,) = read_models({"models": [model]})
+            made = await _scripted_replica(place([spec], [read_chat_template(spec)], _NODES)[0])
+            self.handles.setdefault(spec.name, LocalHandle(made)).target = made
+
+        self.run(start())
+
     def logged(self, request_id):
         """The request's line in the log, once it has been accounted for."""
 
@@ -109,11 +132,22 @@ class InProcessGateway:
 
     async def _start(self):
         templates = [read_chat_template(model) for model in self._models]
-        plans = place(self._models, templates, Nodes([{"CPU": 8}]))
+        plans = place(self._models, templates, _NODES)
         self.handles = {plan.model.name: LocalHandle(await _scripted_replica(plan)) for plan in plans}
-        runtime = Runtime("raygate", _OneReplicaEach(), _LocalActors(), self._log, fast_path=False)
-        self.service = Service(plans, list(self.handles.values()), runtime)
-        await self.service.adapter.start()
+        self.replicas = _OneReplicaEach()
+        runtime = Runtime(
+            app_name="raygate",
+            replica_id="only",
+            replicas=self.replicas,
+            actors=_LocalActors(),
+            nodes=lambda: _NODES,
+            handle_of=self.handles.__getitem__,
+            ask_ingresses=None,
+            log_folder=self._log.parent,
+            fast_path=False,
+        )
+        self.service = Service(runtime)
+        await self.service.start(plans, list(self.handles.values()))
         await self.service.configure(self.user_config)
         app = _cancelled_on_disconnect(HttpApp(self.service))
         self._server = uvicorn.Server(uvicorn.Config(app, port=self._port, lifespan="off", log_config=None))
@@ -135,7 +169,9 @@ async def _scripted_replica(plan):
             pass  # the real one is a coroutine, which only Serve awaits
 
     made = object.__new__(Replica)
-    with patch.object(replica, "prepare_process"), patch.object(replica, "own_cards", list):
+    with patch.multiple(
+        replica, prepare_process=Mock(), own_cards=list, ReplicaNotes=Mock(), reporting_progress=MagicMock()
+    ):
         await made.__init__(plan)
     return made
 

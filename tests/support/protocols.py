@@ -170,3 +170,11 @@ def _message_of(events):
             block = None
     assert block is None
     return start["message"] | delta["delta"] | {"content": blocks, "usage": delta["usage"]}
+
+
+def failure_after(text, protocol, wire):
+    """The message of the failure event that ends a stream, which must have had `text` and no normal finish."""
+    last = wire.partition(text)[2].strip().removesuffix("data: [DONE]").strip().splitlines()[-1]
+    assert not any(finish in wire for finish in ('"stop"', "response.completed", "message_stop", "STOP"))
+    event = json.loads(last.removeprefix("data: "))
+    return (event["response"] if protocol == "responses" else event)["error"]["message"]

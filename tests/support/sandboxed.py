@@ -1,3 +1,4 @@
 from deployments.grammar.sandbox import serve
 
-serve(eval)
+names = {"os": __import__("os")}
+serve(lambda code: eval(code, names), lambda code: exec(code, names))

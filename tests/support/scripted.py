@@ -10,7 +10,7 @@ from collections import Counter
 from dataclasses import replace
 from types import SimpleNamespace
 
-from deployments.app import _assemble
+from deployments.app import _assemble, _assemble_model
 from deployments.engine.replica import EngineReplica
 from deployments.engine.vllm_scheduler import MADE_TOKENS
 from gateway.config.models import read_models
@@ -116,16 +116,21 @@ def _output(token_ids, finish_reason):
 class ProbedReplica(EngineReplica):
     _served = 0
 
-    async def _serve(self, work, prefix):
+    async def _serve(self, work, to, prefix):
         self._served += 1
-        return await super()._serve(work, prefix)
+        return await super()._serve(work, to, prefix)
 
     async def probe(self):
         running = self._engine._llm.get_num_unfinished_requests()
-        return {"pid": os.getpid(), "running": running, "served": self._served, "links": len(self._uplinks._links)}
+        return {"pid": os.getpid(), "running": running, "served": self._served, "links": len(self._uplinks._links)} | {
+            "threads": os.environ.get("OMP_NUM_THREADS")
+        }
 
 
 class ScriptedReplica(ProbedReplica):
+    def _spare_process(self):
+        return None
+
     def _start_llm(self):
         return ScriptedLLM(self._plan)
 
@@ -159,9 +164,15 @@ class LogicalReplica(ProbedReplica):
         return await super().probe() | seen | {"is_async": self._engine._llm.scheduler_config.async_scheduling}
 
 
+def _replica_class(model):
+    kinds = {"scripted": ScriptedReplica, "logical": LogicalReplica, "": ProbedReplica}
+    return next(kinds[each] for each in kinds if model.name.startswith(each))
+
+
 def build(args):
     """`deployments.app:build`, in which the start of a model's name picks its kind of replica."""
-    kinds = {"scripted": ScriptedReplica, "logical": LogicalReplica, "": ProbedReplica}
-    return _assemble(
-        read_models(args), lambda model: next(kinds[each] for each in kinds if model.name.startswith(each))
-    )
+    return _assemble(read_models(args), _replica_class)
+
+
+def build_model(args):
+    return _assemble_model(args, _replica_class)

@@ -2,8 +2,12 @@
 
 import yaml
 
-from deployments.cli.check import read_file
+from deployments.cli.config_file import ConfigFile
 from tests.support.server import serve_config
+
+
+def read_file(path):
+    return ConfigFile.load(path).read()
 
 
 def write_file(folder, config):

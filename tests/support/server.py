@@ -9,6 +9,7 @@ import re
 import signal
 import socket
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -18,6 +19,7 @@ import yaml
 
 ROOT = Path(__file__).parents[2]
 SERVE_YAML = yaml.safe_load((ROOT / "serve.yaml").read_text())
+RAYGATE = [sys.executable, "-m", "deployments.cli"]
 _ports = itertools.count(20000 + os.getpid() % 90 * 100)  # below those that the system would give Ray meanwhile
 _BRISK = {"RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "2"}
 
@@ -54,7 +56,15 @@ def serve_config(**app):
 
 
 def example_models(name):
-    return yaml.safe_load((ROOT / f"examples/{name}.yaml").read_text())["applications"][0]["args"]["models"]
+    return yaml.safe_load((ROOT / f"examples/{name}.yaml").read_text())["models"]
+
+
+def short_config(*models, **settings):
+    return {"port": free_port(), "models": list(models), **settings}
+
+
+def raygate(*words, **env):
+    return subprocess.run([*RAYGATE, *map(str, words)], cwd=ROOT, env=os.environ | env, text=True, capture_output=True)
 
 
 def make(target, config_path, **env):
@@ -103,14 +113,17 @@ class Process:
 
 
 class Server(Process):
-    def __init__(self, config, folder, **env):
-        self.config = config
+    def __init__(self, config, folder, words=None, **env):
+        """With `words`, it runs `raygate serve` with those, and `config` only gives the port."""
+        self.config, self.port = config, config.get("port") or config["http_options"]["port"]
         self.path = Path(folder, "serve.yaml")
         self.path.write_text(yaml.safe_dump(config))
-        self.url = f"http://127.0.0.1:{config['http_options']['port']}"
+        self.url = f"http://127.0.0.1:{self.port}"
         self.data_home = Path(folder, "data")  # keeps stored responses out of the user's folder
         command = ["make", "--silent", "serve", f"CONFIG={self.path}"]
-        super().__init__(command, Path(folder, "serve.log"), {"XDG_DATA_HOME": str(self.data_home)} | env)
+        if words or "port" in config:
+            command = [*RAYGATE, "serve", *map(str, words or [self.path])]
+        super().__init__(command, Path(folder, "serve.log"), {"XDG_DATA_HOME": str(self.data_home)} | _BRISK | env)
 
     def wait_until_ready(self):
         self.wait_for(lambda: "raygate is ready" in self.output)
@@ -131,10 +144,13 @@ class Server(Process):
     def send_raw(self, path, **request):
         """Returns the socket, unread."""
         body = json.dumps(request).encode()
-        connection = socket.create_connection(("127.0.0.1", self.config["http_options"]["port"]), timeout=60)
+        connection = socket.create_connection(("127.0.0.1", self.port), timeout=60)
         head = f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n"
         connection.sendall(head.encode() + body)
         return connection
+
+    def command(self, *words):
+        return raygate(*words, RAY_ADDRESS=self.ray_address)
 
     def apply(self, config):
         self.path.write_text(yaml.safe_dump(config))

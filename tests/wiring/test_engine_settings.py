@@ -2,6 +2,7 @@ import pytest
 
 from deployments.app import _engine
 from deployments.engine.settings import EnginePlan
+from deployments.engine.startup import stages_in
 from deployments.engine.vllm_arguments import engine_args
 from gateway.config.models import ModelSpec
 from gateway.errors import ConfigError
@@ -80,3 +81,21 @@ def test_the_users_settings_win_and_are_read_as_vllm_reads_them():
 def test_bad_setting_is_named(engine, message):
     with pytest.raises(ConfigError, match=message):
         engine_args(SMOL, engine)
+
+
+def test_a_start_is_read_from_vllms_log():
+    log = "vLLM is imported\nStarting to load model a...\nLoading safetensors checkpoint shards:  47% Completed | 8/17"
+    assert stages_in("") == ["importing vLLM"]
+    assert stages_in(log)[1:] == ["starting the engine", "loading weights", "loading weights: 40%"]
+    assert stages_in(log, downloaded_bytes=7 << 29)[-1] == "downloading weights: 3 GiB so far"
+    graphs = "\rCapturing CUDA graphs (decode, FULL):   3%|\rCapturing CUDA graphs (decode, FULL):  65%|"
+    assert stages_in(f"{log}\nModel loading took 2 GiB{graphs}")[-3:] == [
+        "warming up",
+        "warming up: capturing CUDA graphs",
+        "warming up: capturing CUDA graphs: 60%",
+    ]
+
+
+def test_vllms_wait_for_its_engine_is_as_long_as_its_timer_allows():
+    plan = EnginePlan(ModelSpec(name="a", source="a"), "cpu")
+    assert 86400 < int(plan.environment()["VLLM_ENGINE_READY_TIMEOUT_S"]) < 2**31 / 1000

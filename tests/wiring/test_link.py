@@ -21,6 +21,7 @@ from deployments.link.channel import Channel, LinkError
 from deployments.link.messages import FRAME_VERSION, Entry, Fault, Hello, Open, Resume, Step, Stop, Welcome
 from gateway import EngineChunk, GatewayError
 from gateway.config.live import LiveConfig
+from gateway.config.models import ModelSpec
 from gateway.conversation import Delivery, ReplyPlan
 from gateway.errors import overloaded, replica_lost
 from gateway.formats.families import ModelFormat
@@ -65,7 +66,11 @@ class Rig:
 async def rig():
     made, connected = Rig(), asyncio.Future()
     made.adapter = StreamAdapter(
-        {"m": AdapterModel(TOKENIZER.backend_tokenizer.to_str(), "print", None, ModelFormat())}
+        [
+            AdapterModel(
+                TOKENIZER.backend_tokenizer.to_str(), "print", ModelSpec(name="m", source="m"), ModelFormat(), "m"
+            )
+        ]
     )
     with tempfile.TemporaryDirectory() as folder:
         server = await asyncio.start_unix_server(lambda *ends: connected.set_result(Channel(*ends)), f"{folder}/s")

@@ -11,8 +11,10 @@ def test_a_call_that_is_slow_large_or_crashes_harms_no_other(code):
     assert sandbox.run(1, "os.getppid()") == sandbox._helper.pid
 
 
-def test_a_helper_that_was_killed_is_started_again():
+def test_a_helper_that_was_killed_is_started_and_set_up_again():
     sandbox = Sandbox("tests.support.sandboxed")
+    sandbox.set_up("six = 6")
+    assert sandbox.run(1, "six") == 6
     sandbox._helper.kill()
     sandbox._helper.wait()
-    assert sandbox.run(1, "6 * 7") == 42
+    assert sandbox.run(1, "six * 7") == 42

@@ -24,7 +24,7 @@ def check_build(demands: list[Demand]) -> Iterator[Finding]:
     if not found and not demands:
         yield Finding("ok", "vllm", "vLLM is not installed, and a relay needs none.")
     elif not found:
-        advice = "Run `make install`, or install raygate's extra `gpu` or `cpu`."
+        advice = "Install raygate with the extra `gpu` or `cpu`."
         yield Finding("problem", "vllm", f"vLLM is not installed. {advice}")
     elif len(found) > 1:
         advice = "Make a new environment with only one."
@@ -33,7 +33,8 @@ def check_build(demands: list[Demand]) -> Iterator[Finding]:
         ((name, version),) = found.items()
         text = f"vLLM {version}, the {_BUILDS[name].upper()} build."
         for device in devices - {_BUILDS[name]}:
-            text += f" It cannot run a model that is placed on a {device.upper()}. Run `make install DEVICE={device}`"
+            text += f" It cannot run a model that is placed on a {device.upper()}. "
+            text += f"Install raygate with the extra `{device}` in a new environment"
             text += ", or set `device: cpu`." if device == "gpu" else ", or give the model a GPU."
         yield Finding("problem" if devices - {_BUILDS[name]} else "ok", "vllm", text)
 

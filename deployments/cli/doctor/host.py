@@ -23,6 +23,11 @@ _LITTLE_SHARED_BYTES = GIB
 _LITTLE_DISK_BYTES = 5 * GIB
 
 
+def memory_of_replica(workers: int, weight_bytes: int) -> float:
+    """At most, on a CPU. It runs in float32, which doubles most weights."""
+    return _REPLICA_BYTES + 2 * weight_bytes + _SPARE_BYTES * workers
+
+
 def check_memory(demands: list[Demand], listings: list[Listing]) -> Iterator[Finding]:
     free = free_memory_bytes()
     on_cpu = {each.plan.model.name: each.replicas for each in demands if each.plan.device == "cpu"}
@@ -76,7 +81,7 @@ def check_ports(host: str, port: int) -> Iterator[Finding]:
     try:
         check_port(host, port)
     except ConfigError as error:
-        advice = "Change `http_options`, or stop what listens there. If that is raygate, use `raygate apply`."
+        advice = "Change the port, or stop what listens there. If that is raygate, use `raygate apply`."
         yield Finding("problem", "ports", f"{error}. {advice}")
     else:
         yield Finding("ok", "ports", f"{host}:{port} is free.")

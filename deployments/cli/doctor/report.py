@@ -7,11 +7,12 @@ from pathlib import Path
 from ray.serve.schema import HTTPOptionsSchema
 
 from deployments.cli.capacity import demand_of, demands_of, shortfalls, this_machine
-from deployments.cli.check import ServeFile, check_models, read_file
+from deployments.cli.check import check_models
 from deployments.cli.doctor import gpu, host
 from deployments.cli.doctor.cards import Driver
 from deployments.cli.doctor.findings import Finding
 from deployments.cli.doctor.models import check_hub, check_repos
+from deployments.cli.serve_file import ServeFile
 from deployments.cluster.placement import place
 from deployments.engine.toolkit import Toolkit
 from gateway.config.models import ModelSpec
@@ -20,10 +21,10 @@ from gateway.errors import ConfigError
 _ANY_MODEL = ModelSpec(name="any", source="any")  # what is checked for when there is no file
 
 
-def print_report(path: Path | None) -> bool:
+def print_report(file: ServeFile | None, path: Path | None) -> bool:
     """True if the file's models, or with no file a small one, could start."""
     problems = 0
-    for finding in examine(read_file(path) if path else None):
+    for finding in examine(file):
         print(finding)
         if finding.level == "problem":
             problems += 1

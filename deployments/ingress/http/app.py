@@ -4,13 +4,13 @@ import uuid
 
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import HTTPConnection
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from deployments.ingress.http.routes import router
 from deployments.ingress.http.transport import REQUEST_STATE, error_response, json_response
 from deployments.ingress.service import Service
 from gateway.access.keys import UNKNOWN_KEY, Key, unauthorized
-from gateway.errors import GatewayError
+from gateway.errors import GatewayError, shutting_down
 from gateway.protocols import PROTOCOLS
 
 _MAX_ID_CHARACTERS = 128
@@ -43,7 +43,11 @@ class HttpApp:
         id = (headers.get("x-request-id") or uuid.uuid4().hex)[:_MAX_ID_CHARACTERS]  # Serve puts it in the reply
         traceparent = {name: headers[name] for name in ("traceparent", "tracestate") if name in headers}
         with self._service.begin_request(id, key, traceparent) as scope[REQUEST_STATE]:
-            app = error_response(unauthorized(bool(offered)), connection) if key is UNKNOWN_KEY else self._router
+            app: ASGIApp = self._router
+            if key is UNKNOWN_KEY:
+                app = error_response(unauthorized(bool(offered)), connection)
+            elif self._service.is_draining and not path.startswith("/admin/"):
+                app = error_response(shutting_down(), connection)
             await app(scope, receive, send)
 
     async def _health(self, key: Key, connection: HTTPConnection, receive: Receive, send: Send) -> None:

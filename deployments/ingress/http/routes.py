@@ -57,6 +57,7 @@ def _other_routes(service: Service) -> list[Route]:
         route("POST", "/tokenize", tokenize),
         route("POST", "/detokenize", detokenize),
         route("GET", "/props", props),
+        route("GET", "/admin/status", lambda http: service.status(state_of(http).key)),
     ]
 
 

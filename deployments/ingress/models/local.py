@@ -2,12 +2,14 @@
 
 import asyncio
 from abc import ABC, abstractmethod
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from deployments.adapter.actor import AdapterModel
 from deployments.cluster.replica_status import Replicas, ReplicaStatus
+from deployments.cluster.router import Destination
 from deployments.engine.settings import EnginePlan
 from deployments.grammar.checker import GrammarChecker
 from deployments.ingress.models.batcher import Batcher
@@ -17,7 +19,8 @@ from deployments.ingress.models.replica_client import ReplicaClient
 from deployments.util.log import logger
 from deployments.util.tasks import spawn
 from gateway.access.keys import Key
-from gateway.errors import ConfigError, unavailable
+from gateway.config.models import ModelSpec
+from gateway.errors import ConfigError, GatewayError, unavailable
 from gateway.formats.families import jinja_template
 from gateway.loading import load_model, uses_xgrammar
 from gateway.pooling.inputs import InputBuilder, PoolingInput
@@ -25,7 +28,7 @@ from gateway.preprocess.limits import ModelFacts
 from gateway.preprocess.prompts import PromptBuilder
 from gateway.tokenizer import Tokenizer, fingerprint, tokenizer_of
 
-_FACTS_WAIT_S = 10
+_FACTS_WAIT_S, _LISTING_WAIT_S = 10, 3
 
 
 class LocalModel(ABC):
@@ -37,7 +40,7 @@ class LocalModel(ABC):
         self._plan = plan
         self._status = status
         self.fair_queue = FairQueue(self.name, plan.slots, status)
-        self.replicas = ReplicaClient(self.name, handle, self.fair_queue)
+        self.replicas = ReplicaClient(self.spec, handle, self.fair_queue)
         try:
             self._load(tokenizer_of(self.spec), grammars)
         except (OSError, ValueError) as error:
@@ -68,6 +71,14 @@ class LocalModel(ABC):
             )
         return self.last_facts
 
+    async def window(self) -> int | None:
+        """It wakes no model that is scaled to zero. For one with no replica, it is the config's, if that has one."""
+        with suppress(GatewayError):
+            if self.last_facts or (await self.replica_counts()).ready:
+                return (await self.facts(_LISTING_WAIT_S)).window
+        given = str(self.spec.engine.get("max_model_len"))
+        return int(given) if given.isdecimal() else None
+
     async def replica_counts(self) -> Replicas:
         return (await self._status.read())[self.name]
 
@@ -88,7 +99,7 @@ class LocalModel(ABC):
                 "Could not read the limits of model '%s' from a replica: %s", self.name, type(error).__name__
             )
             return
-        if spec == self.spec:  # during an update, a replica of the last config may answer
+        if spec.for_replicas == self.spec.for_replicas:  # during an update, a replica of the last config may answer
             self.last_facts, self.fair_queue.slots = facts, facts.slots
 
 
@@ -96,16 +107,14 @@ class GenerativeModel(LocalModel):
     def _load(self, tokenizer: Tokenizer, grammars: GrammarChecker) -> None:
         self.quarantine = Quarantine()
         # With another backend, the replica's own check of a grammar must do.
-        check = grammars.for_model(self.spec) if uses_xgrammar(self.spec) else None
+        vocabulary = fingerprint(tokenizer)
+        check = grammars.for_model(self.spec, vocabulary) if uses_xgrammar(self.spec) else None
         self.chat = load_model(self.spec, self._plan.chat_template, check)
         self.prompts = self.chat.prompts
+        self.in_adapter = AdapterModel(tokenizer.backend_tokenizer.to_str(), vocabulary, self.spec, self.chat.format)
         logger.info("Model '%s' has %s.", self.name, self.chat.format)
         for warning in self.chat.warnings:
             logger.warning("Model '%s': %s", self.name, warning)
-
-    def for_adapter(self) -> AdapterModel:
-        tokenizer = self.prompts.tokenizer
-        return AdapterModel(tokenizer.backend_tokenizer.to_str(), fingerprint(tokenizer), self.spec, self.chat.format)
 
 
 class PoolingModel(LocalModel):
@@ -114,14 +123,25 @@ class PoolingModel(LocalModel):
         self.inputs = InputBuilder(tokenizer, takes_pairs=self.spec.task == "rerank")
         self._batchers: dict[tuple[int, str | None], Batcher] = {}
 
-    async def pool(self, shard: list[PoolingInput], failovers: int, key: str | None) -> list[bytes]:
+    async def pool(self, shard: list[PoolingInput], to: Destination, failovers: int, key: str | None) -> list[bytes]:
         if (failovers, key) not in self._batchers:
             send = partial(self.replicas.pool, failovers=failovers, key=key)
             self._batchers[failovers, key] = Batcher(send, lambda: self._status.recent()[self.name].ready)
-        return await self._batchers[failovers, key].pool(shard)
+        return await self._batchers[failovers, key].pool(shard, to)
 
 
 @dataclass(frozen=True)
 class LoraModel:
     base: GenerativeModel
     source: str
+
+
+@dataclass
+class UnloadedModel:
+    """One whose tokenizer and template this ingress is still loading, or could not load."""
+
+    spec: ModelSpec
+    tried: asyncio.Event | None = None  # is set when there is no more to wait for
+
+    def refusal(self) -> GatewayError:
+        return unavailable(f"The model '{self.spec.name}' is not loaded.", "model_unavailable")

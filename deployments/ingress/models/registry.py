@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from deployments.ingress.models.local import GenerativeModel, LocalModel, LoraModel, PoolingModel
+from deployments.ingress.models.local import GenerativeModel, LocalModel, LoraModel, PoolingModel, UnloadedModel
 from deployments.ingress.models.upstream import Upstream
 from gateway.access.keys import Key
 from gateway.config.live import LiveConfig
@@ -10,19 +10,24 @@ from gateway.conversation import Task
 from gateway.errors import GatewayError
 from gateway.routing.aliases import ModelNames
 
-Model = GenerativeModel | PoolingModel | LoraModel | Upstream
+Model = GenerativeModel | PoolingModel | LoraModel | UnloadedModel | Upstream
 
 
 class Registry:
     def __init__(
-        self, local: Mapping[str, GenerativeModel | PoolingModel], upstreams: Mapping[str, Upstream], config: LiveConfig
+        self,
+        local: Mapping[str, GenerativeModel | PoolingModel | UnloadedModel],
+        upstreams: Mapping[str, Upstream],
+        config: LiveConfig,
     ) -> None:
-        bases = {name: model for name, model in local.items() if isinstance(model, GenerativeModel)}
-        loras = {name: LoraModel(bases[each.model], each.source) for name, each in config.adapters.items()}
-        self._local = local
+        loras = {name: _lora_of(local[each.model], each.source) for name, each in config.adapters.items()}
+        self._local = {name: model for name, model in local.items() if isinstance(model, LocalModel)}
         self._served: dict[str, Model] = {**local, **loras, **upstreams}
         self._fallbacks = config.fallbacks
         self.names = ModelNames(self._served, config.aliases)
+
+    def named(self, alias: str, key: Key) -> Model:
+        return self._served[self.names.resolve(alias, key)]
 
     def with_fallbacks(self, alias: str, key: Key) -> dict[str, Model]:
         name = self.names.resolve(alias, key)
@@ -39,11 +44,19 @@ class Registry:
         return next(generating, None) or self.names.first(key)
 
     def base_of(self, alias: str, key: Key) -> LocalModel | None:
-        model = self._served[self.names.resolve(alias, key)]
+        model = self.named(alias, key)
         return model.base if isinstance(model, LoraModel) else model if isinstance(model, LocalModel) else None
 
     def local(self, alias: str | None, key: Key) -> LocalModel:
-        if (model := self.base_of(alias := alias or self.first(key), key)) is None:
+        if isinstance(named := self.named(alias := alias or self.first(key), key), UnloadedModel):
+            raise named.refusal()
+        if (model := self.base_of(alias, key)) is None:
             message = f"The model '{alias}' is relayed, and this route serves only local models."
             raise GatewayError(message, 400, "unsupported_route", "model")
         return model
+
+
+def _lora_of(base: GenerativeModel | PoolingModel | UnloadedModel, source: str) -> Model:
+    if isinstance(base, PoolingModel):  # the version in use, whose successor takes LoRAs
+        return UnloadedModel(base.spec)
+    return base if isinstance(base, UnloadedModel) else LoraModel(base, source)

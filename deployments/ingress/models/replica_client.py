@@ -10,6 +10,7 @@ from ray.exceptions import RayActorError
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 
 from deployments.cluster.ray_internals import through_object_store
+from deployments.cluster.router import Destination
 from deployments.engine.replica import EngineReplica
 from deployments.ingress.models.fair_queue import FairQueue
 from deployments.link.messages import Fault, Job
@@ -31,27 +32,34 @@ _MAX_GRPC_BYTES = 3 << 20
 class ReplicaClient:
     """A call that has a `key` waits in the fair queue, among those of other keys."""
 
-    def __init__(self, name: str, handle: Any, fair_queue: FairQueue) -> None:
-        self._name = name
+    def __init__(self, model: ModelSpec, handle: Any, fair_queue: FairQueue) -> None:
+        self._name = model.name
+        self._checkpoint = model.checkpoint
         self._handle = handle
         self._fair_queue = fair_queue
 
+    def destination(self) -> Destination:
+        """After a call with it, it names the replica that got the call."""
+        return Destination(self._checkpoint)
+
     async def describe(self) -> tuple[ModelSpec, ModelFacts]:
-        return await remote(self._handle, EngineReplica.describe)()
+        return await remote(self._handle, EngineReplica.describe)(self.destination())
 
-    async def generate(self, job: Job, prefix: PrefixHashes, key: str | None = None) -> Fault | None:
-        return await self._call(EngineReplica.generate, job, prefix, key)
+    async def generate(self, job: Job, to: Destination, prefix: PrefixHashes, key: str | None = None) -> Fault | None:
+        return await self._call(EngineReplica.generate, job, to, prefix, key)
 
-    async def pool(self, shard: list[PoolingInput], failovers: int, key: str | None) -> list[bytes]:
-        return await _repeated(lambda: self._call(EngineReplica.pool, shard, NO_PREFIX, key), failovers)
+    async def pool(self, shard: list[PoolingInput], to: Destination, failovers: int, key: str | None) -> list[bytes]:
+        return await _repeated(lambda: self._call(EngineReplica.pool, shard, to, NO_PREFIX, key), failovers)
 
     async def expand(self, prompt: Prompt, failovers: int) -> list[int]:
-        return await _repeated(lambda: self._call(EngineReplica.expand, prompt, NO_PREFIX, None), failovers)
+        to = self.destination()
+        return await _repeated(lambda: self._call(EngineReplica.expand, prompt, to, NO_PREFIX, None), failovers)
 
     async def _call(
         self,
-        method: Callable[[EngineReplica, bytes, PrefixHashes, int], Awaitable[Result | Fault]],
+        method: Callable[[EngineReplica, bytes, Destination, PrefixHashes, int], Awaitable[Result | Fault]],
         work: object,
+        to: Destination,
         prefix: PrefixHashes,
         key: str | None,
     ) -> Result | Fault:
@@ -60,7 +68,7 @@ class ReplicaClient:
             async with self._fair_queue.turn(key) if key else nullcontext(0) as priority:
                 encoded = msgpack.encode(work)
                 handle = through_object_store(self._handle) if len(encoded) > _MAX_GRPC_BYTES else self._handle
-                call = remote(handle, method)(encoded, prefix, priority)
+                call = remote(handle, method)(encoded, to, prefix, priority)
                 return await call
         except asyncio.CancelledError:
             if call is not None:
@@ -75,7 +83,7 @@ class ReplicaClient:
         if isinstance(error, BackPressureError):
             return overloaded()
         if isinstance(error, DeploymentUnavailableError):
-            return unavailable("The model failed to start.", "model_unavailable")
+            return unavailable("The model failed to start, or was removed.", "model_unavailable")
         logger.warning("A call to model '%s' failed.", self._name, exc_info=not isinstance(error, RayActorError))
         return replica_lost()
 

@@ -5,17 +5,19 @@ import os
 import time
 import urllib.request
 from collections.abc import Awaitable, Callable, Iterable, Mapping
+from contextlib import suppress
 
 import aiohttp
 
 from deployments.util.log import logger
-from gateway.config.upstreams import UpstreamConfig
+from gateway.config.upstreams import UpstreamConfig, key_of
 from gateway.errors import ConfigError, GatewayError
 from gateway.protocols.upstream.errors import cut_off, http_error
 from gateway.relay.endpoint import Endpoint, Outgoing
 
 _MAX_ERROR_BYTES = 64 << 10
 _MAX_REST_S = 300
+_KEY_FILE_S = 1
 # Under uvicorn's 5 seconds, so that no request goes out on a connection that the server is closing.
 _KEEPALIVE_S = 4
 
@@ -24,13 +26,22 @@ class Upstream:
     def __init__(self, name: str, config: UpstreamConfig, session: Callable[[], aiohttp.ClientSession]) -> None:
         self.name = name
         self.config = config
-        self.endpoint = Endpoint(name, config, _key_of(name, config))
+        self._endpoint, self._key_read_at = Endpoint(name, config, key_of(name, config)), time.monotonic()
         self._session = session
-        base = self.endpoint.base
+        base = self._endpoint.base
         self._proxy = (
             None if urllib.request.proxy_bypass(base.host or "") else urllib.request.getproxies().get(base.scheme)
         )
         self._cools_until = 0.0
+
+    @property
+    def endpoint(self) -> Endpoint:
+        """With the key that its file holds now, since a secret store rotates keys in place."""
+        if self.config.api_key_file and time.monotonic() - self._key_read_at > _KEY_FILE_S:
+            self._key_read_at = time.monotonic()
+            with suppress(ConfigError):  # the file may be half written
+                self._endpoint = Endpoint(self.name, self.config, key_of(self.name, self.config))
+        return self._endpoint
 
     @property
     def is_cooling_down(self) -> bool:
@@ -104,18 +115,6 @@ class Upstreams:
             connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEPALIVE_S)
             self._session = aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar())
         return self._session
-
-
-def _key_of(name: str, config: UpstreamConfig) -> str | None:
-    if config.api_key_env is None:
-        return None
-    key = os.environ.get(config.api_key_env, "").strip()
-    if not (key and key.isascii() and key.isprintable()):
-        # A key given in place of a variable's name must not reach the log.
-        variable = config.api_key_env if config.api_key_env.isupper() else "the variable"
-        problem = "holds characters that are not printable ASCII" if key else "is not set in the ingress's environment"
-        raise ConfigError(f"user_config.upstreams.{name}.api_key_env: {variable} {problem}")
-    return key
 
 
 async def _start_of(response: aiohttp.ClientResponse) -> bytes:

@@ -1,13 +1,17 @@
 """A request's reply, from the first of its models that gives one."""
 
+import asyncio
 import time
 from collections import deque
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
+from dataclasses import dataclass
 from typing import Self
 
 from msgspec.structs import replace
 
+from deployments.ingress.activity import Activities
+from deployments.ingress.models.local import UnloadedModel
 from deployments.ingress.models.registry import Model
 from deployments.ingress.models.upstream import Upstream
 from deployments.ingress.pipeline.attempt import Attempt
@@ -16,17 +20,28 @@ from deployments.ingress.pipeline.prepare import Preparer
 from deployments.ingress.request import RequestState
 from deployments.ingress.streams.buffer import Write
 from deployments.util.log import logger
+from gateway.access.keys import Key
 from gateway.conversation import Opened, ReplyPlan
-from gateway.errors import Blame, GatewayError, internal
+from gateway.errors import MODEL_CHANGED, Blame, GatewayError, internal
+
+_CHANGE_PAUSE_S = 0.1
+
+
+@dataclass(frozen=True, slots=True)
+class ChainContext:
+    preparer: Preparer
+    activities: Activities
+    newest: Callable[[str, Key], Awaitable[Model]]  # the latest version of a local model
 
 
 class FallbackChain:
     _model: Model
+    _name: str
     _attempt: Attempt | Pooling
 
-    def __init__(self, request: RequestState, models: dict[str, Model], preparer: Preparer) -> None:
+    def __init__(self, request: RequestState, models: dict[str, Model], context: ChainContext) -> None:
         self._request = request
-        self._preparer = preparer
+        self._context = context
         self._asked = next(iter(models.values()))
         # An upstream that is cooling down goes last, but is still tried.
         self._untried = deque(
@@ -36,8 +51,8 @@ class FallbackChain:
         self.failure = b""  # after `pieces` has raised: the error as the stream's last bytes
 
     @classmethod
-    async def prepare(cls, request: RequestState, models: dict[str, Model], preparer: Preparer) -> Self:
-        chain = cls(request, models, preparer)
+    async def prepare(cls, request: RequestState, models: dict[str, Model], context: ChainContext) -> Self:
+        chain = cls(request, models, context)
         await chain._prepare_next(None)
         return chain
 
@@ -60,22 +75,38 @@ class FallbackChain:
         """
         quiet_since, direct = time.monotonic(), None
         while True:
-            async with self._attempt.running(heartbeats, time.monotonic() - quiet_since, bool(self._untried)) as buffer:
-                has_ended = False
-                while not has_ended:
-                    data = await buffer.take(direct)
-                    has_ended = buffer.has_ended
-                    if data or not (has_ended and buffer.error):
-                        yield data
-                        direct = write
+            running = self._attempt.running(heartbeats, time.monotonic() - quiet_since, bool(self._untried))
+            with self._context.activities[self._name] as activity:
+                async with running as buffer:
+                    has_ended = False
+                    while not has_ended:
+                        data = await buffer.take(direct)
+                        has_ended = buffer.has_ended
+                        if data or not (has_ended and buffer.error):
+                            yield data
+                            direct = write
             quiet_since = buffer.last_put_at or quiet_since
             self._update_cooldown(buffer.error)
             if buffer.error is None:
                 return
-            if buffer.is_committed or not self._request.has_fallbacks:
+            is_outdated = not buffer.is_committed and self._is_outdated(buffer.error)
+            if not is_outdated:
+                activity.note(buffer.error, self._request.is_relayed)
+            if buffer.is_committed or not (self._request.has_fallbacks or is_outdated):
                 self.failure = buffer.failure
                 raise buffer.error
             await self._fall_back(buffer.error, buffer.last_output)
+
+    def _is_outdated(self, error: GatewayError) -> bool:
+        """Whether it should be built again, for the version that has replaced its model."""
+        has_time = time.monotonic() < self._request.began_at + self._request.config.queue_timeout_s
+        return error.code == MODEL_CHANGED and not isinstance(self._model, Upstream) and has_time
+
+    async def _queue_newest_version(self) -> None:
+        await asyncio.sleep(_CHANGE_PAUSE_S)  # it may be the replica that is out of date, until Serve stops it
+        newest = await self._context.newest(self._name, self._request.key)
+        self._asked = newest if self._model is self._asked else self._asked
+        self._untried.appendleft((self._name, newest))
 
     async def _fall_back(self, error: GatewayError, last_output: bytes) -> None:
         format = self._request.incoming.operation.reply
@@ -85,6 +116,8 @@ class FallbackChain:
             if error.blame is Blame.GATEWAY or (error.blame is Blame.CALLER and self._model is self._asked):
                 raise error
             self._error = error if self._model is self._asked else self._error or error
+            if self._is_outdated(error):
+                await self._queue_newest_version()
             await self._prepare_next(opened)
         except Exception as cause:
             if not isinstance(cause, GatewayError):
@@ -98,14 +131,18 @@ class FallbackChain:
         while self._untried:
             name, model = self._untried.popleft()
             try:
-                self._attempt = await self._preparer.attempt(self._request, model, opened)
-            except GatewayError:
+                self._attempt = await self._context.preparer.attempt(self._request, model, opened)
+            except GatewayError as error:
                 if model is self._asked:
-                    raise
+                    if not isinstance(model, UnloadedModel):
+                        raise
+                    self._error = error
             else:
                 if name != self._request.model:
                     self._request.fallbacks += 1
-                self._model, self._request.model = model, name
+                self._model, self._name = model, name
+                self._request.model, self._request.destination = name, None
+                self._request.is_relayed = isinstance(model, Upstream)
                 return
         raise self._error or internal()
 

@@ -61,7 +61,7 @@ class Generation(Attempt):
         self._call_again(self._generate(resume.stream, resume.made, has_fallback))
 
     def _open(self, command: Open, buffer: StreamBuffer) -> None:
-        command.model, command.failovers = self.model.name, self.request.config.max_failovers
+        command.model, command.failovers = self.model.in_adapter.id, self.request.config.max_failovers
         self.link.open(command, buffer, self.request.config, self._take_stats, listener=self)
 
     async def _call(self, stream: int) -> None:
@@ -77,13 +77,14 @@ class Generation(Attempt):
     async def _generate(self, stream: int, made: list[list[int] | None] | None, has_fallback: bool) -> None:
         attempt, replicas = self._failovers, self.model.replicas
         job = replace(self.job, stream=stream, attempt=attempt, made=made)
+        to = self.request.destination = replicas.destination()
         watch = self._watch = spawn(self._watch_queue(stream, attempt, has_fallback))
         try:
             # A reply that has begun neither waits its turn again, nor is refused because the queue is full.
-            fault = await replicas.generate(job, self.prefix, None if attempt else queue_key(self.request))
+            fault = await replicas.generate(job, to, self.prefix, None if attempt else queue_key(self.request))
             while fault and fault.retry is Retry.WHEN_FREE and attempt:
                 await asyncio.sleep(_FULL_QUEUE_PAUSE_S)
-                fault = await replicas.generate(job, self.prefix)
+                fault = await replicas.generate(job, to, self.prefix)
             self.link.call_ended(stream, fault, attempt)
         finally:
             watch.cancel()

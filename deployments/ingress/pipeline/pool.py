@@ -59,11 +59,12 @@ class Pooling:
     async def _body(self, watch: asyncio.Task[None]) -> bytes:
         facts = await self.model.facts(wait_s=None)
         shards = await compute(self.request.is_small, lambda: self.model.inputs.shards(self.batch, facts))
+        to = self.request.destination = self.model.replicas.destination()
         turns = asyncio.Semaphore(_SHARDS_AT_ONCE)
 
         async def pooled(shard: list[PoolingInput]) -> list[bytes]:
             async with turns:
-                vectors = await self.model.pool(shard, self.request.config.max_failovers, queue_key(self.request))
+                vectors = await self.model.pool(shard, to, self.request.config.max_failovers, queue_key(self.request))
             watch.cancel()
             self.request.add_usage(Usage(sum(len(each.token_ids) for each in shard), 0, 0))
             return vectors

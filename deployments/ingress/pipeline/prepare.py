@@ -9,7 +9,7 @@ from functools import partial
 from msgspec import structs
 
 from deployments.grammar.checker import GrammarChecker
-from deployments.ingress.models.local import GenerativeModel, LoraModel, PoolingModel
+from deployments.ingress.models.local import GenerativeModel, LoraModel, PoolingModel, UnloadedModel
 from deployments.ingress.models.registry import Model
 from deployments.ingress.models.upstream import Upstream
 from deployments.ingress.pipeline.attempt import Attempt
@@ -116,6 +116,8 @@ class Preparer:
 
 def _serving(request: RequestState, asked: Model) -> GenerativeModel | PoolingModel | Upstream:
     model = asked.base if isinstance(asked, LoraModel) else asked
+    if isinstance(model, UnloadedModel):
+        raise model.refusal()
     if not isinstance(model, Upstream) and model.spec.task != request.incoming.operation.task:
         raise _wrong_route(request.asked or model.name, model.spec.task)
     return model

@@ -86,6 +86,11 @@ class AdapterLink:
         if stream in self._routes:
             self._channel.send(Abort(stream, Fault.of(error), only_if_waiting=attempt))
 
+    def fail_all(self, error: GatewayError) -> None:
+        """Each stream ends with its protocol's failure event."""
+        for stream in self._routes:
+            self._channel.send(Abort(stream, Fault.of(error)))
+
     def call_ended(self, stream: int, fault: Fault | None, attempt: int = 0) -> None:
         if stream in self._routes:
             self._flush()

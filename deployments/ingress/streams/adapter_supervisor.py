@@ -3,6 +3,9 @@
 import asyncio
 import tempfile
 from typing import Any
+from weakref import WeakValueDictionary
+
+from ray.exceptions import RayActorError
 
 from deployments.adapter.actor import AdapterModel, StreamAdapter
 from deployments.cluster.actors import Actors
@@ -11,17 +14,18 @@ from deployments.link.channel import Channel
 from deployments.util.log import logger
 from deployments.util.remote import remote
 from deployments.util.tasks import spawn
-from gateway.errors import Blame, unavailable
+from gateway.errors import Blame, GatewayError, unavailable
 
-_START_TIMEOUT_S = 300
 _REQUEST_WAIT_S = 60
 _RETRY_DELAY_S = 1
 
 
 class AdapterSupervisor:
-    def __init__(self, models: dict[str, AdapterModel], actors: Actors) -> None:
+    def __init__(self, actors: Actors) -> None:
         self._actors = actors
-        self._models = models
+        # A version of a model stays for as long as the registry, or a request that began with it, has it.
+        self._models: WeakValueDictionary[str, AdapterModel] = WeakValueDictionary()
+        self._adding = asyncio.Lock()
         self._is_up = asyncio.Event()
         self.actor: Any = None
 
@@ -36,6 +40,19 @@ class AdapterSupervisor:
     def stop(self) -> None:
         self._supervising.cancel()
 
+    async def add(self, model: AdapterModel) -> None:
+        async with self._adding:
+            while model.id not in self._models:
+                await self._is_up.wait()
+                actor = self.actor
+                try:
+                    await remote(actor, StreamAdapter.add)(model, [model.id, *self._models])
+                except RayActorError:
+                    await asyncio.sleep(_RETRY_DELAY_S)
+                else:
+                    if actor is self.actor:  # or its successor has started without the model
+                        self._models[model.id] = model
+
     async def link(self) -> AdapterLink:
         if not self.is_up:
             try:
@@ -43,6 +60,9 @@ class AdapterSupervisor:
             except TimeoutError:
                 raise unavailable("The stream adapter is restarting.", "adapter_lost", Blame.GATEWAY) from None
         return self._link
+
+    def fail_streams(self, error: GatewayError) -> None:
+        self._link.fail_all(error)
 
     async def open_streams(self) -> int:
         return (await remote(self.actor, StreamAdapter.inspect)())["streams"]
@@ -62,16 +82,16 @@ class AdapterSupervisor:
     async def _launch(self) -> None:
         if self.actor is not None:
             self._actors.kill(self.actor)
-        self.actor = self._actors.start_on_this_node(StreamAdapter, self._models)
+        self.actor = self._actors.start_on_this_node(StreamAdapter, list(self._models.values()))
         connected: asyncio.Future[Channel] = asyncio.get_running_loop().create_future()
         # The folder is private, and gone once the adapter has connected.
         with tempfile.TemporaryDirectory(prefix="raygate-") as folder:
             path = f"{folder}/adapter"
             server = await asyncio.start_unix_server(lambda *ends: connected.set_result(Channel(*ends)), path)
             try:
-                async with asyncio.timeout(_START_TIMEOUT_S):
-                    address = await remote(self.actor, StreamAdapter.start)(path, self._actors.node_address())
-                    self._link = AdapterLink(await connected, address)
+                # With no time limit: a slow disk can take minutes over the imports, and a death raises.
+                address = await remote(self.actor, StreamAdapter.start)(path, self._actors.node_address())
+                self._link = AdapterLink(await connected, address)
             finally:
                 server.close()
         self._is_up.set()

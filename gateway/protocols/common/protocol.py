@@ -48,6 +48,8 @@ class ListedModel(NamedTuple):
     created: int
     window: int | None = None
     task: Task = "generate"
+    root: str | None = None  # a local model's source
+    parent: str | None = None  # a LoRA's model
 
 
 @dataclass(frozen=True, slots=True)

@@ -71,7 +71,8 @@ def _images(name: str, path: str, takes_form: bool = False) -> Operation:
 
 
 def _model_body(model: ListedModel) -> Json:
-    return {"id": model.name, "object": "model", "created": model.created, "owned_by": "raygate"}
+    as_in_vllm = {"root": model.root or model.name, "parent": model.parent, "max_model_len": model.window}
+    return {"id": model.name, "object": "model", "created": model.created, "owned_by": "raygate"} | as_in_vllm
 
 
 MODEL_LIST = ModelList(_model_body, lambda models: {"object": "list", "data": models})

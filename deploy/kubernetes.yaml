@@ -1,0 +1,18 @@
+# The config inside rayservice.yaml. `make deploy-files` renders it there.
+host: 0.0.0.0
+models:
+  - name: chat
+    source: Qwen/Qwen3.5-27B-FP8
+    device: gpu  # `auto` would find none while the workers are at zero
+    tool_parser: qwen3_coder
+    reasoning_parser: qwen3
+    replicas: {min: 1, max: 3}
+    engine: {max_model_len: 65536, max_num_seqs: 32}
+ingress:
+  num_replicas: 2
+  # Only the head has this resource, so the ingress keeps no GPU worker alive.
+  ray_actor_options: {num_cpus: 1, resources: {ingress: 1}}
+aliases: {"claude-*": chat, "gpt-*": chat, "gemini-*": chat}
+# keys: [...]  # from `raygate key`. Without them, every pod is admitted.
+queue_timeout_s: 1800  # a worker's start and a model's download
+store: {url: "postgresql://raygate@postgres/raygate"}

@@ -1,0 +1,120 @@
+"""`raygate apply`: checks a file, prints the plan, carries it out, and undoes it if it fails."""
+
+import os
+from contextlib import suppress
+from typing import Any
+
+from ray.serve.schema import ServeDeploySchema
+
+from deployments.cli.capacity import check_gpus
+from deployments.cli.check import check_models
+from deployments.cli.cluster import running_cluster
+from deployments.cli.config_file import ConfigFile
+from deployments.cli.deploy import submit, wait_until_up
+from deployments.cli.download import fetch
+from deployments.cli.model_files import check_configs
+from deployments.cli.plan import Plan, plan_of, without_revoked_keys
+from deployments.cli.room import Room
+from deployments.cli.running import Running, models_of
+from deployments.cli.serve import print_exposure, print_warnings
+from deployments.cli.serve_file import ServeFile
+from deployments.cli.signals import StopSignals
+from deployments.cluster.applications import BUILD_GATEWAY, BUILD_MODEL, App, model_app, with_options
+from deployments.cluster.placement import Nodes
+from gateway.errors import ConfigError
+
+
+def apply(config: ConfigFile, signals: StopSignals, is_dry_run: bool) -> None:
+    try:
+        file = config.read()
+    except ConfigError:
+        if not is_dry_run and isinstance(config.user_config, dict) and "keys" in config.user_config:
+            with suppress(ConfigError), running_cluster(signals):
+                _revoke_keys(config.user_config)
+        raise
+    with running_cluster(signals):
+        if not is_dry_run:
+            _revoke_keys(config.user_config)  # first, so that it neither waits for the checks nor depends on them
+        running = Running.find()
+        plan = _checked_plan(file, running)
+        print("\n  ".join(["Plan:", *plan.lines]) if plan.lines else "No setting changes.")
+        if not is_dry_run:
+            if "RAY_ADDRESS" not in os.environ and plan.starting:
+                fetch(file)  # so that a model with no room for its successor is not down for the download
+            _carry_out(file, plan, running)
+            print_warnings(file)
+
+
+def _revoke_keys(edit: Any) -> None:
+    if (running := Running.find()).gateway in running.apps:
+        gateway, names = without_revoked_keys(running.apps[running.gateway], edit)
+        if names:
+            submit(_as_it_runs(running), (running.apps | {running.gateway: gateway}).values())
+            with suppress(ConfigError):  # of the config that ran before
+                wait_until_up(gateway, [], [])
+            print(f"Revoked these keys, whatever becomes of the rest of the file: {', '.join(names)}.")
+
+
+def _checked_plan(file: ServeFile, running: Running) -> Plan:
+    is_local = "RAY_ADDRESS" not in os.environ
+    _check_same_address(file, running)
+    print_exposure(file)
+    check_gpus(file, Nodes.live(), is_local)
+    plan = plan_of(file, running, Room(file, running, is_local).beside)
+    check_models(file, [model for model in file.models if model.name in plan.touched])
+    # Another `import_path` may start another kind of engine.
+    ours = [each for each in file.models if file.apps[file.app_of(each)]["import_path"] in (BUILD_GATEWAY, BUILD_MODEL)]
+    check_configs(file, [model for model in ours if model.name in plan.starting])
+    return plan
+
+
+def _check_same_address(file: ServeFile, running: Running) -> None:
+    """A running Serve ignores a change of address."""
+    address, wanted = running.details["http_options"], file.schema.http_options
+    for setting in {"host", "port"} & wanted.model_fields_set:
+        if (now := address.get(setting, getattr(wanted, setting))) != getattr(wanted, setting):
+            raise ConfigError(f"http_options.{setting}: Serve is running with {now}. To change it, restart the gateway")
+
+
+def _carry_out(file: ServeFile, plan: Plan, running: Running) -> None:
+    last = running.apps
+    try:
+        for apps in plan.stages:
+            submit(file.schema, apps.values())
+            wait_until_up(apps[file.name], _changed(last, apps), plan.touched)
+            last = apps
+    except (ConfigError, KeyboardInterrupt) as error:
+        if file.name not in running.apps:
+            raise
+        print("The change failed." if isinstance(error, ConfigError) else "Interrupted.", "Restoring the last config.")
+        outcome = _restore(file.name, running, plan)
+        if isinstance(error, KeyboardInterrupt):
+            raise
+        raise ConfigError(f"{error}\n{outcome}") from None
+
+
+def _restore(gateway: str, running: Running, plan: Plan) -> str:
+    """`running` was read after the keys were revoked, so they stay revoked."""
+    apps, now = running.apps, Running.find()
+    # A model that had no room for its successor has none for its old version either.
+    tight = {name: apps[name] for name in apps.keys() & plan.in_place.keys()}
+    first = apps | {name: with_options(app, plan.in_place[name], max_surge_percent=0) for name, app in tight.items()}
+    changed = _changed(now.apps, apps)
+    models = [name for name in models_of(apps[gateway]) if name in plan.touched or model_app(gateway, name) in changed]
+    try:
+        for stage in [first, apps] if tight else [apps]:
+            submit(_as_it_runs(running), stage.values())
+            wait_until_up(apps[gateway], changed, models)
+    except ConfigError as error:
+        return f"The last config did not start either: {error}"
+    return "The last good config is running again."
+
+
+def _as_it_runs(running: Running) -> ServeDeploySchema:
+    kept = {name: running.details.get(name) for name in ("target_capacity", "http_options", "proxy_location")}
+    return ServeDeploySchema(applications=[], **{name: value for name, value in kept.items() if value is not None})
+
+
+def _changed(old: dict[str, App], new: dict[str, App]) -> list[str]:
+    """An application that has not changed is not waited for: it may have been down before."""
+    return [name for name, app in new.items() if app != old.get(name)]

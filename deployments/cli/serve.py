@@ -1,0 +1,107 @@
+"""`raygate serve`: starts Ray and the gateway, and stops them at a signal."""
+
+import os
+import signal
+import time
+from contextlib import suppress
+
+import psutil
+
+from deployments.cli.announce import announce
+from deployments.cli.capacity import check_gpus, this_machine
+from deployments.cli.cluster import borrowed_cluster, own_cluster
+from deployments.cli.deploy import submit, wait_until_up
+from deployments.cli.download import fetch
+from deployments.cli.environment import check_port
+from deployments.cli.running import GatewayView
+from deployments.cli.serve_file import ServeFile
+from deployments.cli.signals import StopSignals
+from deployments.client import Client
+from deployments.cluster.placement import Nodes
+from gateway.access.exposure import exposure
+from gateway.config.models import INGRESS
+from gateway.errors import ConfigError, GatewayError
+
+_POLL_S = 0.2
+_LAST_EVENTS_S = 3  # for failure events to reach their clients
+
+
+def serve(file: ServeFile, signals: StopSignals) -> None:
+    is_local = "RAY_ADDRESS" not in os.environ
+    print_exposure(file)
+    if is_local:
+        check_port(file.schema.http_options.host, file.schema.http_options.port)
+        check_gpus(file, this_machine(), is_local)
+        fetch(file)
+    print("Starting Ray" if is_local else "Connecting to Ray")
+    with (own_cluster if is_local else borrowed_cluster)(signals) as ray_context:
+        info = ray_context.address_info
+        print(f"Ray is at {info['gcs_address']}. Logs are in {info['session_dir']}/logs")
+        if not is_local:
+            check_gpus(file, Nodes.live(), is_local)
+        submit(file.schema, file.apps.values())
+        try:
+            status = wait_until_up(file.apps[file.name], file.apps, [model.name for model in file.models])
+            print_warnings(file)
+            announce(file, status, is_local)
+            _wait_while_cluster_lives()
+        except KeyboardInterrupt:
+            with suppress(GatewayError):  # Serve's controller is gone, and so is the gateway
+                _end_requests(GatewayView(file.name), lets_them_finish=signals.received == [signal.SIGTERM])
+
+
+def print_exposure(file: ServeFile) -> None:
+    if warning := exposure(file.schema.http_options.host, file.live.keys):
+        print(f"Warning: {warning}")
+
+
+def print_warnings(file: ServeFile) -> None:
+    for warning in Client(file.name).health().get("warnings", ()):
+        print(f"Warning: {warning}")
+
+
+def _wait_while_cluster_lives() -> None:
+    vital = [child for child in psutil.Process().children() if child.name() in ("gcs_server", "raylet")]
+    while all(map(_is_alive, vital)):
+        time.sleep(1)
+        psutil.wait_procs(psutil.Process().children(), timeout=0)  # reaps the engines of replicas that died
+    raise ConfigError("Ray stopped; its logs say why")
+
+
+def _end_requests(gateway: GatewayView, lets_them_finish: bool) -> None:
+    if lets_them_finish:
+        with suppress(KeyboardInterrupt):
+            _drain(gateway)
+            _flush_proxy(timeout_s=float("inf"))
+            return
+    deadline = time.monotonic() + _LAST_EVENTS_S
+    while sum(gateway.ask("_fail_streams")) and time.monotonic() < deadline:
+        time.sleep(_POLL_S)
+    _flush_proxy(timeout_s=_POLL_S)
+
+
+def _drain(gateway: GatewayView) -> None:
+    shown = None
+    # An ingress that is too busy to answer still has requests.
+    while sum(counts := gateway.ask("_drain")) or len(counts) < gateway.replicas[INGRESS].ready:
+        if shown != sum(counts):
+            print(f"Stopping after the open requests: {(shown := sum(counts))}. A second signal ends them now.")
+        time.sleep(_POLL_S)
+
+
+def _flush_proxy(timeout_s: float) -> None:
+    """HAProxy may still hold the end of a reply for a slow client. At this signal it exits when it has sent all."""
+    proxies, deadline = [], time.monotonic() + timeout_s
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            if child.name() == "haproxy":
+                child.send_signal(signal.SIGUSR1)
+                proxies.append(child)
+    while any(map(_is_alive, proxies)) and time.monotonic() < deadline:
+        time.sleep(_POLL_S / 4)
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False

@@ -1,0 +1,51 @@
+"""How a gateway is laid out in Serve: one application for the ingress, and one for each model."""
+
+import hashlib
+import re
+from typing import Any
+
+from gateway.config.models import INGRESS
+
+GATEWAY = "raygate"
+BUILD_GATEWAY, BUILD_MODEL = "deployments.app:build", "deployments.app:build_model"
+App = dict[str, Any]  # an entry of a Serve file's `applications`
+_LONGEST_NAME = 48
+
+
+def model_app(gateway: str, model: str) -> str:
+    """The name of a model's application. It is short and plain, since it goes into the names of log files."""
+    plain = re.sub(r"[^A-Za-z0-9_.-]+", "-", model)[-_LONGEST_NAME:].strip("-")
+    return f"{gateway}-{plain}" + ("" if plain == model else f"-{hashlib.sha256(model.encode()).hexdigest()[:6]}")
+
+
+def deployed_apps(details: dict[str, Any]) -> dict[str, App]:
+    """Those that a Serve file made, as the file gave them."""
+    given = {name: app.get("deployed_app_config") for name, app in details["applications"].items()}
+    return {name: config for name, config in given.items() if config}
+
+
+def options_of(app: App, deployment: str) -> dict[str, Any]:
+    return next((each for each in app.get("deployments", ()) if each["name"] == deployment), {})
+
+
+def user_config_of(gateway: App) -> Any:
+    return options_of(gateway, INGRESS).get("user_config") or {}
+
+
+def with_options(app: App, deployment: str, **options: Any) -> App:
+    changed = {"name": deployment} | options_of(app, deployment) | options
+    others = [each for each in app.get("deployments", ()) if each["name"] != deployment]
+    return app | {"deployments": [changed, *others]}
+
+
+def models_run_by(app: App) -> list[Any]:
+    """The settings of the models whose replicas are in this application."""
+    args = app.get("args") or {}
+    return [args["model"]] if "model" in args else args.get("models") or []
+
+
+def first_replicas(options: dict[str, Any]) -> int:
+    scaling = options.get("autoscaling_config") or {}
+    fixed = options.get("num_replicas")
+    counts = (fixed if isinstance(fixed, int) else None, scaling.get("initial_replicas"), scaling.get("min_replicas"))
+    return int(next((count for count in counts if count is not None), 1))

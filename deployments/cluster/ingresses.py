@@ -1,0 +1,18 @@
+"""A call to every ingress replica at once."""
+
+from typing import Any
+
+from deployments.cluster.ray_internals import handle_ahead_of, through_object_store
+from gateway.config.models import INGRESS
+
+_TIMEOUT_S = 5
+
+
+async def ask_ingresses(app: str, method: str) -> list[Any]:
+    """The results of those that answer in time."""
+    handle = through_object_store(handle_ahead_of(INGRESS, app))
+    try:
+        results = await handle.broadcast(method).results_async(timeout_s=_TIMEOUT_S, return_exceptions=True)
+    except TimeoutError:
+        return []
+    return [each for each in results if not isinstance(each, BaseException)]

@@ -1,0 +1,183 @@
+"""The ingress's local models, which are added, replaced and removed while it serves the others.
+
+A changed model stays in use as it is until a replica of its new version is ready, or until it has no replica left.
+"""
+
+import asyncio
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from deployments.cluster.placement import place
+from deployments.engine.settings import EnginePlan
+from deployments.grammar.checker import GrammarChecker
+from deployments.ingress.models.local import GenerativeModel, LocalModel, PoolingModel, UnloadedModel
+from deployments.ingress.runtime import Runtime
+from deployments.ingress.streams.adapter_supervisor import AdapterSupervisor
+from deployments.util.gc_tuning import paused_garbage_collector
+from deployments.util.log import logger
+from deployments.util.tasks import spawn
+from gateway.config.models import ModelSpec, read_chat_template
+from gateway.config.tasks import with_task
+from gateway.errors import ConfigError, GatewayError
+from gateway.tokenizer import forget_tokenizers
+
+Loaded = GenerativeModel | PoolingModel
+
+_POLL_S = 0.5
+_RETRY_S = 30
+_FEW_CORES = 4
+
+
+@dataclass
+class _Version:
+    """The version of a model that the config asks for."""
+
+    spec: ModelSpec
+    tried: asyncio.Event = field(default_factory=asyncio.Event)  # to load it
+    loaded: Loaded | None = None
+    problem: str | None = None
+    task: asyncio.Task[None] | None = None
+
+
+class LocalModels:
+    def __init__(
+        self, runtime: Runtime, adapter: AdapterSupervisor, grammars: GrammarChecker, on_change: Callable[[], None]
+    ) -> None:
+        self._runtime = runtime
+        self._adapter = adapter
+        self._grammars = grammars
+        self._on_change = on_change
+        self._loader = ThreadPoolExecutor(1)  # one, since transformers' lazy imports are not safe in two
+        self._wanted: dict[str, _Version] = {}
+        self._has_started = False
+        self.bundled: list[ModelSpec] = []  # those in the ingress's own application, which never change
+        self.in_use: dict[str, Loaded | UnloadedModel] = {}
+        self.being_added: set[str] = set()  # since this ingress started, and not yet seen ready
+
+    @property
+    def loaded(self) -> dict[str, Loaded]:
+        return {name: model for name, model in self.in_use.items() if isinstance(model, LocalModel)}
+
+    def problem_of(self, name: str) -> str | None:
+        return self._wanted[name].problem if name in self._wanted else None
+
+    def is_changing(self, name: str) -> bool:
+        return name in self._wanted and self.in_use[name] is not self._wanted[name].loaded
+
+    async def load_bundled(self, plans: list[EnginePlan], handles: list[Any]) -> None:
+        self.bundled = [plan.model for plan in plans]
+        for plan, handle in zip(plans, handles, strict=True):
+            self.in_use[plan.model.name] = model = await self._load(plan, handle)
+            spawn(self._when_ready(model), detached=True)
+
+    def configure(self, specs: list[ModelSpec]) -> None:
+        """The loading goes on in the background."""
+        wanted = {spec.name: spec for spec in specs}
+        for name in self._wanted.keys() - wanted.keys():
+            self._stop(self._wanted.pop(name))
+            self.being_added.discard(name)
+            del self.in_use[name]
+        for name, spec in wanted.items():
+            if (last := self._wanted.get(name)) and last.spec == spec:
+                continue
+            self._wanted[name] = version = _Version(spec)
+            if last:
+                self._stop(last)
+            elif self._has_started:
+                self.being_added.add(name)
+                self._runtime.replicas.forget(name)
+            if not isinstance(self.in_use.get(name), LocalModel):
+                self.in_use[name] = UnloadedModel(spec, version.tried)
+            version.task = spawn(self._bring_in(version), detached=True)
+        names = [*(spec.name for spec in self.bundled), *wanted]  # the first model is the default on some routes
+        self.in_use = {name: self.in_use[name] for name in names}
+
+    async def finish_starting(self) -> None:
+        """A new ingress takes no request before it has its models. One that cannot load does not stop the rest."""
+        if not self._has_started:
+            for version in self._wanted.values():
+                await version.tried.wait()
+            self._has_started = True
+
+    async def switch_now(self, name: str) -> None:
+        """For when a replica has refused a request that was built for the version in use."""
+        if version := self._wanted.get(name):
+            await version.tried.wait()
+            self._use(version)
+
+    def stop(self) -> None:
+        for version in self._wanted.values():
+            self._stop(version)
+
+    def _stop(self, version: _Version) -> None:
+        version.tried.set()
+        if version.task:
+            version.task.cancel()
+
+    def _use(self, version: _Version) -> None:
+        if version.loaded and self._wanted.get(version.spec.name) is version:
+            self.in_use[version.spec.name] = version.loaded
+            self._on_change()
+
+    async def _bring_in(self, version: _Version) -> None:
+        name, model = version.spec.name, await self._load_until_it_works(version)
+        if isinstance(self.in_use[name], UnloadedModel):
+            self._use(version)
+        version.tried.set()
+        while self.in_use[name] is not model and model.last_facts is None and await self._ready_replicas(name) != 0:
+            model.wake()  # any replica may answer, and only one of this version gives it its facts
+            await asyncio.sleep(_POLL_S)
+        self._use(version)
+        await self._when_ready(model)
+
+    async def _load_until_it_works(self, version: _Version) -> Loaded:
+        spec = version.spec
+
+        def plan_and_handle() -> tuple[EnginePlan, Any]:
+            if self._has_started:
+                forget_tokenizers()
+            (plan,) = place([spec], [read_chat_template(spec)], self._runtime.nodes())
+            return plan, self._runtime.handle_of(spec.name)
+
+        while version.loaded is None:
+            try:
+                version.loaded, version.problem = await self._load(*await asyncio.to_thread(plan_and_handle)), None
+            except Exception as error:
+                cause = getattr(error, "cause", error)  # of one that the stream adapter raised
+                version.problem = str(cause) if isinstance(cause, ConfigError) else f"model '{spec.name}': {cause}"
+                logger.error("A model did not load, and will be tried again: %s", version.problem)
+                version.tried.set()
+                await asyncio.sleep(_RETRY_S)
+        return version.loaded
+
+    async def _load(self, plan: EnginePlan, handle: Any) -> Loaded:
+        def load() -> Loaded:
+            resolved = replace(plan, model=with_task(plan.model))
+            kind = GenerativeModel if resolved.model.task == "generate" else PoolingModel
+            with paused_garbage_collector():
+                return kind(resolved, handle, self._runtime.replicas, self._grammars)
+
+        model = await asyncio.get_running_loop().run_in_executor(self._loader, load)
+        if isinstance(model, GenerativeModel):
+            await self._adapter.add(model.in_adapter)
+        return model
+
+    async def _ready_replicas(self, name: str) -> int | None:
+        with suppress(GatewayError):
+            return (await self._runtime.replicas.read())[name].ready
+        return None
+
+    async def _when_ready(self, model: Loaded) -> None:
+        if len(os.sched_getaffinity(0)) > _FEW_CORES:  # with few, its imports would slow the engine's own
+            self._grammars.start()
+        while True:
+            with suppress(GatewayError):
+                if (replicas := await model.replica_counts()).ready or not replicas.wanted:
+                    break
+            await asyncio.sleep(_POLL_S)
+        self.being_added.discard(model.name)
+        self._grammars.start()

@@ -1,0 +1,52 @@
+"""What a model is for, by its own files. The rules agree with vLLM's, and need none of its imports."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import orjson
+from huggingface_hub import hf_hub_download
+
+from gateway.config.models import ModelSpec
+from gateway.conversation import Task
+
+_RERANKERS = ("ForSequenceClassification", "ForRanking")
+# As in BertModel, a bare `Model` is an encoder. These are not.
+_GENERATORS = ("ChatModel", "LMHeadModel", "ChatGLMModel")
+
+
+def with_task(model: ModelSpec) -> ModelSpec:
+    """The model, with its `task` worked out if the config has none. It may download two small files."""
+    return model if "task" in model.model_fields_set else model.model_copy(update={"task": _task_of(model)})
+
+
+def _task_of(model: ModelSpec) -> Task:
+    runner, conversion = model.engine.get("runner"), model.engine.get("convert")
+    if runner == "generate" or model.has_chat_settings:
+        return "generate"
+    config = _object(_read(model, "config.json")) | _object(model.engine.get("hf_overrides"))
+    architecture = str(next(iter(config.get("architectures") or ()), ""))
+    if conversion == "classify" or architecture.endswith(_RERANKERS):
+        return "rerank"
+    is_encoder = architecture.endswith("Model") and not architecture.endswith(_GENERATORS)
+    if runner == "pooling" or conversion == "embed" or is_encoder or b"Pooling" in _read(model, "modules.json"):
+        return "embed"
+    return "generate"
+
+
+def _read(model: ModelSpec, name: str) -> bytes:
+    """Empty if there is no such file. If the source itself is wrong, loading the model says so."""
+    source, revision = str(model.engine.get("hf_config_path", model.source)), model.engine.get("revision")
+    with suppress(OSError, ValueError):
+        if Path(source).is_dir():
+            return Path(source, name).read_bytes()
+        found = hf_hub_download(source, name, revision=revision and str(revision), **model.hub_options)
+        return Path(found).read_bytes()
+    return b""
+
+
+def _object(value: Any) -> dict[str, Any]:
+    if isinstance(value, str | bytes):
+        with suppress(orjson.JSONDecodeError):
+            value = orjson.loads(value)
+    return value if isinstance(value, dict) else {}

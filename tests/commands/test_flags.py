@@ -1,0 +1,112 @@
+"""`raygate serve MODEL [flags]`, up to the config that it would serve."""
+
+import re
+import shlex
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from deployments.cli.commands import _checked_flags
+from deployments.cli.flags import _without_vllm
+from deployments.cli.plain_settings import SWITCHES, VALUES, are_plain
+from deployments.engine.vllm_arguments import parse_settings
+from deployments.engine.vllm_flags import read_flags
+from gateway.access.keys import Keyring
+from gateway.errors import ConfigError
+from tests.support.server import raygate
+
+
+def served(line):
+    return _checked_flags(shlex.split(line)).read()
+
+
+def test_a_model_alone_goes_by_its_source():
+    file = served("Qwen/Qwen3-8B --port 9000")
+    assert (file.served_names, file.schema.http_options.port, file.live.keys) == (["Qwen/Qwen3-8B"], 9000, None)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "-tp 2 --max-model-len 32k --gpu-memory-utilization=0.8 --no-enable-prefix-caching --revision 12e345",
+        "--max_num_seqs 8 --enforce-eager -O1 --quantization fp8 --kv-cache-dtype fp8 --cudagraph-capture-sizes 1 2",
+        """--hf-overrides.rope_parameters.factor 4.0 --limit-mm-per-prompt '{"image": 2}' --trust-remote-code""",
+        """--speculative-config '{"method": "ngram", "num_speculative_tokens": 3}' -cc.mode 0 --seed 7 -dp 2""",
+    ],
+)
+def test_engine_flags_mean_what_they_mean_to_vllm(flags):
+    from vllm.engine.arg_utils import AsyncEngineArgs
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    theirs = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser()).parse_args(shlex.split(flags))
+    (model,) = served(f"org/model {flags}").models
+    assert len(model.engine) >= 3
+    assert parse_settings(model.engine) == {name: getattr(theirs, name) for name in model.engine}
+
+
+def test_the_servers_flags_become_the_gateways_settings():
+    file = served(
+        "--model org/model --served-model-name big large --api-key one two --enable-auto-tool-choice "
+        "--tool-call-parser hermes --reasoning-parser qwen3 --enable-lora --lora-modules sql=org/sql --host 0.0.0.0 "
+        """--default-chat-template-kwargs '{"enable_thinking": false}' --allowed-origins '["*"]' """
+        "--chat-template '{{ messages }}' --uvicorn-log-level warning --chat-template-content-format auto"
+    )
+    (model,), live = file.models, file.live
+    assert (model.name, live.aliases, live.adapters["sql"].source) == ("big", {"large": "big"}, "org/sql")
+    assert (model.tool_parser, model.reasoning_parser, model.chat_template) == ("hermes", "qwen3", "{{ messages }}")
+    assert (model.chat_template_kwargs, live.cors.origins) == ({"enable_thinking": False}, ["*"])
+    assert [Keyring(live.keys).find([each]).name for each in ("one", "two", "x")] == ["key-1", "key-2", "(none)"]
+
+
+def test_vllms_own_config_file_and_key_variable_are_read(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "secret")
+    (path := tmp_path / "vllm.yaml").write_text("model: org/model\nport: 9000\nmax-num-seqs: 4\nenforce-eager: true")
+    file = served(f"--config {path} --max-num-seqs 8")
+    assert (file.models[0].engine, file.schema.http_options.port) == ({"max_num_seqs": 8, "enforce_eager": True}, 9000)
+    assert Keyring(file.live.keys).find(["secret"]).name == "key-1"
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--ssl-keyfile a.pem", "--ssl-keyfile cannot be used: raygate has no TLS"),
+        ("--middleware a.b", "--middleware cannot be used"),
+        ("--headless", "--headless cannot be used"),
+        ("--data-parallel-rank 1", "--data-parallel-rank cannot be used"),
+        ("--max-model-length 5", "--max-model-length: `vllm serve` has no such flag (did you mean --max-model-len?)"),
+        ("--max-model-len", "--max-model-len: expected one argument"),
+        ("--dtype int3", "--dtype: invalid choice"),
+        ("-tp 0", "--tensor-parallel-size should be a whole number"),
+        ("--tool-call-parser hermse", "--tool-call-parser: vLLM has no parser 'hermse'"),
+        ("--port eighty", "--port: it should be a valid integer"),
+        ("--lora-modules a=org/a", "--lora-modules: 'org/model' needs --enable-lora"),
+        ("--config nowhere.yaml", "nowhere.yaml"),
+        ("--api-key ''", "--api-key: a key cannot be empty"),
+    ],
+)
+def test_a_flag_that_cannot_apply_is_refused_by_name(flags, message):
+    with pytest.raises(ConfigError) as raised:
+        served(f"org/model {flags}")
+    assert message in str(raised.value)
+
+
+def test_the_command_has_a_version_and_tells_a_missing_file_from_a_model():
+    assert raygate("--version").stdout.startswith("raygate 0.")
+    missing = raygate("serve", "nowhere.yaml")
+    assert (missing.returncode, missing.stderr) == (1, "error: nowhere.yaml: No such file or directory\n")
+
+
+@settings(max_examples=25)
+@given(st.data())
+def test_what_is_read_without_vllm_is_what_its_parser_reads(data):
+    words = ["org/model"]
+    for name in data.draw(st.lists(st.sampled_from([*SWITCHES, *VALUES, "api_key"]), max_size=4)):
+        flag = "--" + data.draw(st.sampled_from([name, name.replace("_", "-")]))
+        pattern = re.compile(VALUES.get(name, "[a-z]+"), re.ASCII)
+        value = data.draw(st.from_regex(pattern, fullmatch=True).filter(lambda text: len(text) < 12))
+        words += [flag] if name in SWITCHES else data.draw(st.sampled_from([[flag, value], [f"{flag}={value}"]]))
+    read = _without_vllm(words)
+    assert read == read_flags(words)[0]
+    engine = {name: value for name, value in read.items() if name not in ("model_tag", "api_key")}
+    assert (are_plain(engine), parse_settings(engine).keys()) == (True, engine.keys())
