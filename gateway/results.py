@@ -209,7 +209,7 @@ class Health(TypedDict):
     ready_replicas: dict[str, int]
     fast_path: bool
     config_error: str | None
-    store: Literal["ok", "down", "off"]
+    store: Literal["ok", "down", "damaged", "off"]
     upstreams: dict[str, Literal["ok", "resting"]]
     warnings: NotRequired[list[str]]
 

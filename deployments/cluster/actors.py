@@ -1,4 +1,4 @@
-"""Starts the Ray actors that an ingress owns. They end with it, so nothing is left behind."""
+"""Starts the Ray actors that an ingress needs."""
 
 from typing import Any
 
@@ -8,13 +8,15 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 class Actors:
     def start_on_this_node(self, actor_class: type, *arguments: object) -> Any:
+        """It ends with its ingress."""
         return _options(actor_class, may_move=False).remote(*arguments)
 
     def find_or_start(self, actor_class: type, name: str) -> Any:
-        """One that all ingress replicas share. It blocks."""
-        return _options(actor_class, may_move=True, name=name, get_if_exists=True).remote()
+        """One that all ingress replicas share, and that outlives them. It blocks."""
+        return _options(actor_class, may_move=True, name=name, get_if_exists=True, lifetime="detached").remote()
 
     def kill(self, actor: Any) -> None:
+        """Ray's node manager ends its process, even if that is frozen."""
         ray.kill(actor)
 
     def node_address(self) -> str:

@@ -120,7 +120,10 @@ class Service:
         """Raises for a request that is refused. Reading the result makes the model generate."""
         request.operation = raw.operation
         models = await self._admit_and_route(request, raw)
-        return await FallbackChain.prepare(request, models, self._chains)
+        chain = await FallbackChain.prepare(request, models, self._chains)
+        if request.key.tokens_per_minute and (demand := await compute(request.is_small, chain.demand)):
+            await self.accounting.limits.reserve(request, demand)
+        return chain
 
     async def count_tokens(self, request: RequestState, raw: RawRequest) -> Json:
         asked, *_ = (await self._admit_and_route(request, raw)).values()

@@ -1,22 +1,44 @@
 """The actor that holds the rate limiter. It is not async, so each ingress's calls run in the order they were made."""
 
+import os
+import threading
 import time
 
-from gateway.access.rate_limits import Allowance, RateLimiter, Refusal
+import ray
+
+from gateway.access.rate_limits import Allowance, Demand, RateLimiter, Refusal
+
+_UNUSED_S = 300
 
 
 class RateLimiterActor:
+    """No ingress owns it, so that the counts outlive each. It ends itself when all have been gone for a while."""
+
     def __init__(self) -> None:
         self._limiter = RateLimiter()
+        self._reports = 0
+        if ray.is_initialized() and ray.get_runtime_context().get_actor_id():
+            threading.Thread(target=self._exit_when_unused, daemon=True).start()
 
     def admit(self, ingress: str, ticket: int, allowance: Allowance, estimated_tokens: int) -> Refusal | None:
         return self._limiter.admit(ingress, ticket, allowance, estimated_tokens, time.monotonic())
 
-    def settle(self, ingress: str, ticket: int, tokens: int) -> None:
-        self._limiter.settle(ingress, ticket, tokens, time.monotonic())
+    def reserve(self, ingress: str, ticket: int, demand: Demand) -> Refusal | None:
+        return self._limiter.reserve(ingress, ticket, demand, time.monotonic())
+
+    def settle(self, ingress: str, ticket: int, tokens: int, output_tokens: int) -> None:
+        self._limiter.settle(ingress, ticket, tokens, time.monotonic(), output_tokens)
 
     def report(self, ingress: str, held: dict[int, Allowance | None]) -> None:
+        self._reports += 1
         self._limiter.report(ingress, held, time.monotonic())
 
     def open_requests(self) -> int:
         return self._limiter.open_requests()
+
+    def _exit_when_unused(self) -> None:
+        seen = -1
+        while seen != self._reports:
+            seen = self._reports
+            time.sleep(_UNUSED_S)
+        os._exit(0)

@@ -1,4 +1,4 @@
-"""Keys' limits. All ingress replicas ask one rate limiter actor, twice for each request of a key that has any."""
+"""Keys' limits. All ingress replicas ask one rate limiter actor about each request of a key that has any."""
 
 import asyncio
 import itertools
@@ -13,17 +13,18 @@ from ray.exceptions import RayActorError
 from deployments.cluster.actors import Actors
 from deployments.ingress.request import RequestState
 from deployments.limits.actor import RateLimiterActor
+from deployments.util.log import logger
 from deployments.util.remote import remote
 from deployments.util.tasks import spawn
 from gateway.access.keys import Key
-from gateway.access.rate_limits import Allowance, Refusal
+from gateway.access.rate_limits import Allowance, Demand, Refusal
 from gateway.access.token_estimate import estimate_tokens
 from gateway.errors import Blame, GatewayError, unavailable
 
 Result = TypeVar("Result")
 
 _REPORT_PERIOD_S = 1
-_LIMITER_WAIT_S = 30
+_FROZEN_S, _LIMITER_WAIT_S = 15, 30
 _RETRY_PAUSE_S = 0.05
 
 
@@ -66,21 +67,28 @@ class LimitsClient:
             await asyncio.sleep(_RETRY_PAUSE_S)
             refusal = await self._ask(admit)
         if refusal:
-            del self._tickets[request], self._held[ticket]
-            message = (
-                f"The key '{key.name}' has reached its limit of {refusal.limit} {refusal.setting.replace('_', ' ')}. "
-                f"Please try again in {refusal.wait_s}s."
-            )
-            raise GatewayError(message, 429, "rate_limit_exceeded", retry_after_s=refusal.wait_s)
+            raise self._refuse(request, refusal)
         self._held[ticket] = allowance
+
+    async def reserve(self, request: RequestState, demand: Demand) -> None:
+        ticket = self._tickets[request]
+        if refusal := await self._ask(lambda at: remote(at, RateLimiterActor.reserve)(self._ingress, ticket, demand)):
+            raise self._refuse(request, refusal)
+
+    def _refuse(self, request: RequestState, refusal: Refusal) -> GatewayError:
+        del self._held[self._tickets.pop(request)]
+        message = (
+            f"The key '{request.key.name}' has reached its limit of {refusal.limit} "
+            f"{refusal.setting.replace('_', ' ')}. Please try again in {refusal.wait_s}s."
+        )
+        return GatewayError(message, 429, "rate_limit_exceeded", retry_after_s=refusal.wait_s)
 
     def settle(self, request: RequestState) -> None:
         if (ticket := self._tickets.pop(request, None)) is not None:
             self._held.pop(ticket, None)
             if self._limiter:
-                remote(self._limiter, RateLimiterActor.settle)(
-                    self._ingress, ticket, request.usage.prompt_tokens + request.usage.output_tokens
-                )
+                prompt, output = request.usage.prompt_tokens, request.usage.output_tokens
+                remote(self._limiter, RateLimiterActor.settle)(self._ingress, ticket, prompt + output, output)
 
     async def _report(self) -> None:
         while True:
@@ -92,13 +100,16 @@ class LimitsClient:
         deadline = time.monotonic() + _LIMITER_WAIT_S
         while (left := deadline - time.monotonic()) > 0:
             try:
-                self._limiter = self._limiter or await asyncio.to_thread(
+                limiter = self._limiter = self._limiter or await asyncio.to_thread(
                     self._actors.find_or_start, RateLimiterActor, self._name
                 )
-                async with asyncio.timeout(left):
-                    return await call(self._limiter)
+                async with asyncio.timeout(min(left, _FROZEN_S)):
+                    return await call(limiter)
             except TimeoutError:
-                break
+                if left > _FROZEN_S and limiter is self._limiter:
+                    logger.error("The rate limiter has not answered for %d s, so it is replaced.", _FROZEN_S)
+                    self._actors.kill(limiter)
+                    self._limiter = None
             except (RayActorError, ValueError):  # ValueError if it died just after Ray had found it
                 self._limiter = None
                 await asyncio.sleep(_RETRY_PAUSE_S)

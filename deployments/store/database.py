@@ -4,19 +4,23 @@ import hashlib
 import time
 import zlib
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import platformdirs
 import sqlalchemy as sql
-from msgspec import json
-from sqlalchemy.exc import DBAPIError, IntegrityError
+from msgspec import DecodeError, json
+from sqlalchemy.exc import DBAPIError, IntegrityError, OperationalError
 
-from gateway.protocols.responses.stored import Record
+from gateway.errors import Blame, GatewayError
+from gateway.protocols.responses.stored import Record, too_large_with_history
 
 # Any change but an optional field of Record raises this, and brings a migration and a sample under tests/store_formats.
 FORMAT_VERSION = 1
+ANY_SIZE = 1 << 40
 _WAIT_S = 4
+_RECORDS_FACTOR = 8  # each record holds the history before it, so those that a request names can overlap
 _GONE = b""  # in place of a record, so that an upstream cannot give its id to another conversation
 
 _tables = sql.MetaData()
@@ -39,6 +43,13 @@ _items = sql.Table(
     sql.Column("response_id", sql.String(64), nullable=False),
     sql.Column("expires_at", sql.Double, nullable=False, index=True),
 )
+
+
+class DamagedRecord(GatewayError):
+    def __init__(self, id: str) -> None:
+        message = f"The stored response '{id}' is damaged and cannot be read. It can be deleted."
+        super().__init__(message, 500, "response_damaged", blame=Blame.GATEWAY)
+        self.id = id
 
 
 class NewerFormat(Exception):
@@ -76,8 +87,11 @@ class Database:
             return False
         return True
 
-    def get(self, ids: Collection[str], items: Collection[str] = ()) -> dict[str, Record]:
-        """The responses with these ids, and each that is alone in holding one of `items`."""
+    def get(self, ids: Collection[str], items: Collection[str] = (), body_bytes: int = ANY_SIZE) -> dict[str, Record]:
+        """The responses with these ids, and each that is alone in holding one of `items`.
+
+        It refuses to load many times `body_bytes`, the limit of the request that needs them.
+        """
         holders = (
             sql.select(sql.func.min(_items.c.response_id))
             .where(_items.c.id.in_([_key(id) for id in items]))
@@ -87,9 +101,17 @@ class Database:
         wanted: sql.ColumnElement[bool] = _responses.c.id.in_([_key(id) for id in ids])
         if items:
             wanted = sql.or_(wanted, _responses.c.id.in_(holders))
-        rows = self._run(sql.select(_responses.c.record).where(wanted & _is_alive()))
-        records = (json.decode(zlib.decompress(packed), type=Record) for (packed,) in rows)
-        return {record.response["id"]: record for record in records}
+        records, room = {}, _RECORDS_FACTOR * body_bytes
+        for key, packed in self._run(sql.select(_responses.c.id, _responses.c.record).where(wanted & _is_alive())):
+            try:
+                room -= len(text := zlib.decompress(packed))
+                if room < 0:
+                    raise too_large_with_history(body_bytes)
+                record = json.decode(text, type=Record)
+                records[record.response["id"]] = record
+            except (zlib.error, DecodeError, KeyError, TypeError, UnicodeDecodeError):
+                raise DamagedRecord(key) from None
+        return records
 
     def delete(self, id: str) -> bool:
         statement = _responses.update().where((_responses.c.id == _key(id)) & _is_alive()).values(record=_GONE)
@@ -117,6 +139,10 @@ class Database:
                 raise
             time.sleep(0.2)  # another replica may be creating them
             self._create_tables()
+        if self.is_local:
+            # Readers, such as a backup, then block no write. The file keeps the mode, so a later start may set it.
+            with suppress(OperationalError), self._engine.connect() as connection:
+                connection.exec_driver_sql("PRAGMA journal_mode=WAL")
         self._is_open = True
 
     def _create_tables(self) -> None:

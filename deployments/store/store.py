@@ -8,10 +8,10 @@ from typing import TypeVar
 
 from sqlalchemy.exc import SQLAlchemyError
 
-from deployments.store.database import Database, NewerFormat
+from deployments.store.database import ANY_SIZE, DamagedRecord, Database, NewerFormat
 from deployments.util.log import logger
 from gateway.config.live import StoreConfig
-from gateway.errors import Blame, unavailable
+from gateway.errors import Blame, GatewayError, unavailable
 from gateway.protocols.responses.stored import Record
 
 Result = TypeVar("Result")
@@ -31,19 +31,40 @@ class Store:
         self._threads = ThreadPoolExecutor(4, "store")
         self.problem: str | None = None
         self._failed_at = 0.0
+        self._cannot_write = False  # as with a full disk, which reads do not notice
+        self._damaged: set[str] = set()
 
     @property
     def has_just_failed(self) -> bool:
         return self.problem is not None and time.monotonic() - self._failed_at < _SHUN_S
 
-    async def put(self, record: Record) -> bool:
-        return await self._run(lambda: self._database.put(record, self.config.ttl_s))
+    @property
+    def state(self) -> str:
+        return "down" if self.problem or self._cannot_write else "damaged" if self._damaged else "ok"
 
-    async def get(self, ids: Collection[str], items: Collection[str] = ()) -> dict[str, Record]:
-        return await self._run(lambda: self._database.get(ids, items))
+    async def put(self, record: Record) -> bool:
+        try:
+            is_kept = await self._run(lambda: self._database.put(record, self.config.ttl_s))
+        except GatewayError:
+            self._cannot_write = True
+            raise
+        self._cannot_write = False
+        return is_kept
+
+    async def get(
+        self, ids: Collection[str], items: Collection[str] = (), body_bytes: int = ANY_SIZE
+    ) -> dict[str, Record]:
+        try:
+            return await self._run(lambda: self._database.get(ids, items, body_bytes))
+        except DamagedRecord as error:
+            logger.error(error.message)
+            self._damaged.add(error.id)
+            raise
 
     async def delete(self, id: str) -> bool:
-        return await self._run(lambda: self._database.delete(id))
+        is_deleted = await self._run(lambda: self._database.delete(id))
+        self._damaged.discard(id)
+        return is_deleted
 
     async def delete_expired(self) -> None:
         await self._run(self._database.delete_expired)

@@ -6,9 +6,12 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 MINUTE_S = 60
-SILENCE_S = 10  # an ingress that has not reported for this long has died, and its requests with it
+SILENCE_S = 25  # an ingress that has not reported for this long has died, or has frozen and been killed
 _NEWEST_WEIGHT = 0.2
 _CREDIT_S = 75  # how far ahead of its rate a key may get, through requests that were guessed too small
+_BURST_FACTOR = 2  # of its limit, which a key's use and its reservations may reach together
+# An output limit above the first says nothing of the reply: agents ask for the most that a model allows.
+_BELIEVED_OUTPUT, _USUAL_OUTPUT = 8192, 1024
 
 
 class Allowance(NamedTuple):
@@ -16,6 +19,15 @@ class Allowance(NamedTuple):
     requests: int | None
     tokens: int | None
     concurrent: int | None
+
+
+class Demand(NamedTuple):
+    """What a request could use."""
+
+    prompt_tokens: int
+    choices: int
+    least_output: int  # of one choice
+    most_output: int | None
 
 
 class Refusal(NamedTuple):
@@ -50,6 +62,10 @@ class _Minute:
         else:  # a credit is bounded, or a request that never ran would raise the limit
             self.charge(max(amount - charge.amount, -amount), now)
 
+    def total(self, now: float) -> int:
+        self._expire(now)
+        return self._total
+
     def wait_s(self, at_most: float, now: float) -> float:
         self._expire(now)
         total, due = self._total, now
@@ -69,16 +85,27 @@ class _Account:
     requests: _Minute = field(default_factory=_Minute)
     tokens: _Minute = field(default_factory=_Minute)
     usual_tokens: float | None = None  # of one request
+    usual_output: float = 0  # of one choice
+    reservations: int = 0
+    reserved: int = 0
     paid_at: float = 0  # when its rate will have covered all tokens so far
 
 
-class _Ticket(NamedTuple):
+@dataclass(slots=True)
+class _Ticket:
     allowance: Allowance
     charge: _Charge
+    request_charge: _Charge | None = None
+    choices: int = 0  # once it has a reservation
+    reserved: int = 0  # beyond its charge
 
 
 class RateLimiter:
-    """A request's tokens are known only at its end. Until then it is charged a guess or the key's mean."""
+    """A request's tokens are known only at its end. Until then it is charged a guess or the key's mean.
+
+    The charge keeps a key near its limit. Once its body is read, a request also reserves the most that it may use,
+    which bounds a burst.
+    """
 
     def __init__(self) -> None:
         self._accounts: defaultdict[str, _Account] = defaultdict(_Account)
@@ -94,15 +121,36 @@ class RateLimiter:
         expected = min(max(round(account.usual_tokens or 0), guess), allowance.tokens or 0)
         if refusal := max(self._refusals(allowance, expected, now), key=lambda each: each.wait_s, default=None):
             return refusal
-        account.requests.charge(1, now)
-        self._hold(ingress, ticket, _Ticket(allowance, account.tokens.charge(expected, now)))
+        charges = account.tokens.charge(expected, now), account.requests.charge(1, now)
+        self._hold(ingress, ticket, _Ticket(allowance, *charges))
         return None
 
-    def settle(self, ingress: str, ticket: int, tokens: int, now: float) -> None:
+    def reserve(self, ingress: str, ticket: int, demand: Demand, now: float) -> Refusal | None:
+        """A request is never refused for its size while the key has no other reservation."""
+        held = self._tickets[ingress].get(ticket)
+        if held is None or held.choices or not (limit := held.allowance.tokens):
+            return None
+        account = self._accounts[held.allowance.key]
+        output = demand.most_output
+        if output is None or output > _BELIEVED_OUTPUT:
+            output = min(max(_USUAL_OUTPUT, round(2 * account.usual_output)), output or 1 << 30)
+        more = max(demand.prompt_tokens + demand.choices * max(output, demand.least_output) - held.charge.amount, 0)
+        if account.reservations and account.tokens.total(now) + account.reserved + more > _BURST_FACTOR * limit:
+            if held.request_charge:
+                account.requests.correct(held.request_charge, 0, now)
+            self.settle(ingress, ticket, 0, now)
+            return Refusal("tokens_per_minute", limit, 1)
+        held.choices, held.reserved = demand.choices, more
+        account.reservations, account.reserved = account.reservations + 1, account.reserved + more
+        return None
+
+    def settle(self, ingress: str, ticket: int, tokens: int, now: float, output_tokens: int = 0) -> None:
         if (held := self._tickets[ingress].pop(ticket, None)) is None:
             return
         allowance, account = held.allowance, self._accounts[held.allowance.key]
-        self._open[allowance.key] -= 1
+        self._release(held)
+        if output_tokens and held.choices:
+            account.usual_output += _NEWEST_WEIGHT * (output_tokens / held.choices - account.usual_output)
         account.tokens.correct(held.charge, tokens, now)
         if tokens:
             usual = account.usual_tokens or tokens
@@ -129,7 +177,8 @@ class RateLimiter:
         if requests:
             waits.append(("requests_per_minute", requests, account.requests.wait_s(requests - 1, now)))
         if tokens:
-            room = min(tokens - expected / 2, tokens - 1)  # so that it errs as often under the limit as over it
+            # With half, it errs as often under the limit as over it. A lone request needs only some credit.
+            room = min(tokens - expected / 2, tokens - 1) if self._open[key] else tokens - 1
             waits.append(
                 ("tokens_per_minute", tokens, max(account.tokens.wait_s(room, now), account.paid_at - now - _CREDIT_S))
             )
@@ -141,8 +190,15 @@ class RateLimiter:
         self._tickets[ingress][ticket] = held
         self._open[held.allowance.key] += 1
 
+    def _release(self, held: _Ticket) -> None:
+        self._open[held.allowance.key] -= 1
+        if held.choices:
+            account = self._accounts[held.allowance.key]
+            account.reservations, account.reserved = account.reservations - 1, account.reserved - held.reserved
+
     def _hear(self, ingress: str, now: float) -> None:
         self._heard_at[ingress] = now
         for dead in [each for each, heard_at in self._heard_at.items() if now - heard_at > SILENCE_S]:
             del self._heard_at[dead]
-            self._open.subtract(held.allowance.key for held in self._tickets.pop(dead, {}).values())
+            for held in self._tickets.pop(dead, {}).values():
+                self._release(held)

@@ -1,27 +1,38 @@
 """Finds stop strings in text that arrives in pieces."""
 
 import re
+from bisect import bisect_right
 
 _OPEN_INDENT = re.compile(r"\n[ \t]*\Z")
 
 
 class StopScanner:
-    """Releases text as soon as it cannot be the start of a stop string."""
+    """Releases text as soon as it cannot be the start of a stop string.
+
+    Each character is looked at once as the end of a stop string, and ruled out once as the start of one.
+    """
 
     def __init__(self, stops: list[str], include_stop: bool = False) -> None:
-        self._stops = stops
+        self._stops = tuple(sorted(stops))
+        self._firsts, self._lasts = {stop[0] for stop in stops}, {stop[-1] for stop in stops}
         self._include_stop = include_stop
         self._held = ""
         self.matched: str | None = None
 
     def push(self, piece: str, may_stop: bool = True) -> str:
         """With `may_stop` false, a stop string that ends in this piece is passed over."""
+        if not self._held and self._firsts.isdisjoint(piece):
+            return piece
         text = self._held + piece
-        if may_stop and (match := self._first_to_end(text)):
-            end, start, self.matched = match
-            self._held = ""
-            return text[: end if self._include_stop else start]
-        cut = min(open_match(text, stop) for stop in self._stops) if self._stops else len(text)
+        # The first to end wins, which gives the same match however the text was cut.
+        for end in range(len(self._held) + 1, len(text) + 1) if may_stop else ():
+            if text[end - 1] in self._lasts and text.endswith(self._stops, 0, end):
+                self.matched = max((stop for stop in self._stops if text.endswith(stop, 0, end)), key=len)
+                self._held = ""
+                return text[: end if self._include_stop else end - len(self.matched)]
+        cut = 0
+        while cut < len(text) and not (text[cut] in self._firsts and self._may_grow(text[cut:])):
+            cut += 1
         self._held = text[cut:]
         return text[:cut]
 
@@ -29,14 +40,9 @@ class StopScanner:
         held, self._held = self._held, ""
         return held
 
-    def _first_to_end(self, text: str) -> tuple[int, int, str] | None:
-        # Ranking by the end gives the same match however the text was cut.
-        matches = (
-            (start + len(stop), start, stop)
-            for stop in self._stops
-            if (start := text.find(stop, max(0, len(self._held) - len(stop) + 1))) >= 0
-        )
-        return min(matches, default=None)
+    def _may_grow(self, tail: str) -> bool:
+        after = bisect_right(self._stops, tail)
+        return after < len(self._stops) and self._stops[after].startswith(tail)
 
 
 class IndentScanner(StopScanner):

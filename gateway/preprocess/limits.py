@@ -5,8 +5,10 @@ from typing import Any
 
 from msgspec import Struct, structs
 
-from gateway.conversation import Sampling
+from gateway.conversation import Conversation, Prompt, Sampling
 from gateway.errors import GatewayError, invalid
+
+_MAX_TOKENS_OF_CHOICES, _MAX_ECHOED_CHARACTERS, _MAX_ECHOED_LOGPROBS = 1 << 22, 1 << 23, 1 << 18
 
 
 class ModelFacts(Struct, frozen=True):
@@ -56,6 +58,23 @@ def check_fit(prompts: list[list[int]], sampling: Sampling, facts: ModelFacts, p
             raise too_long(facts.window, str(len(token_ids)), param)
     check_token_ids(sampling.logit_bias or (), facts.vocab_size, "logit_bias")
     check_token_ids(sampling.stop_token_ids or (), facts.vocab_size, "stop_token_ids")
+
+
+def check_products(prompts: list[Prompt], conversation: Conversation) -> None:
+    """Each choice has a copy of its prompt in the engine, and with `echo` in the reply."""
+    n, alternatives = conversation.n, conversation.sampling.prompt_logprobs
+    tokens = n * sum(len(prompt.token_ids) for prompt in prompts)
+    costs = [("The prompts' tokens × n", tokens, _MAX_TOKENS_OF_CHOICES)]
+    if conversation.delivery.echo:
+        characters = n * sum(len(prompt.text) for prompt in prompts)
+        costs.append(("With echo, the prompts' characters × n", characters, _MAX_ECHOED_CHARACTERS))
+    if alternatives is not None:
+        what = "With echo, the prompts' tokens × n × (logprobs + 1)"
+        costs.append((what, tokens * (alternatives + 1), _MAX_ECHOED_LOGPROBS))
+    for what, cost, limit in costs:
+        if cost > limit:
+            message = f"{what} is {cost}, and may be at most {limit}. Send several smaller requests."
+            raise GatewayError(message, 400, "request_too_complex")
 
 
 def settle_sampling(sampling: Sampling, prompt_length: int, facts: ModelFacts, sample: int = 0) -> dict[str, Any]:

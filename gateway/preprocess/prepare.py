@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from gateway.chat_model import ChatModel
 from gateway.conversation import Constraint, Conversation, Parsing, Prompt, ReplyPlan
-from gateway.preprocess.limits import ModelFacts, check_fit, check_image_count
+from gateway.preprocess.limits import ModelFacts, check_fit, check_image_count, check_products
 from gateway.preprocess.prompts import Bound
 from gateway.protocols.common.protocol import Operation
 
@@ -51,6 +51,7 @@ def with_prompts(
         prompts = model.prompts.build(conversation.input, salt=conversation.cache_salt)
     else:
         prompts = _fitting_prompts(model, conversation, facts, operation.input_param)
+    check_products(prompts, conversation)
     return EngineRequest(operation, conversation, prompts)
 
 

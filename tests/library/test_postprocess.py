@@ -212,3 +212,11 @@ def test_failure_follows_the_text_and_is_final(preprocessor, smol):
     assert failure == {"error": {"message": "Gone.", "type": "server_error", "param": None, "code": "replica_lost"}}
     assert reply.done
     assert reply.push(EngineChunk([END], finish_reason="stop")) == reply.fail(GatewayError("Again.")) == []
+
+
+def test_a_stop_strings_start_is_ruled_out_once_however_long_it_is():
+    scanner, looks = StopScanner(["-" * length + "x" for length in range(960, 1024)]), []
+    may_grow = scanner._may_grow
+    scanner._may_grow = lambda tail: looks.append(tail) or may_grow(tail)
+    released = "".join(scanner.push("--") for _ in range(2000))
+    assert (len(released), len(looks)) == (4000 - 1023, 2000 + len(released))

@@ -58,6 +58,9 @@ class _LocalActors:
         asyncio.set_event_loop(self._loop)  # this runs in a thread
         return LocalHandle(actor_class())
 
+    def kill(self, actor):
+        pass
+
     def node_address(self):
         return "127.0.0.1"
 

@@ -15,12 +15,14 @@ from deployments.ingress.models.local import UnloadedModel
 from deployments.ingress.models.registry import Model
 from deployments.ingress.models.upstream import Upstream
 from deployments.ingress.pipeline.attempt import Attempt
+from deployments.ingress.pipeline.demand import demand_of
 from deployments.ingress.pipeline.pool import Pooling
 from deployments.ingress.pipeline.prepare import Preparer
 from deployments.ingress.request import RequestState
 from deployments.ingress.streams.buffer import Write
 from deployments.util.log import logger
 from gateway.access.keys import Key
+from gateway.access.rate_limits import Demand
 from gateway.conversation import Opened, ReplyPlan
 from gateway.errors import MODEL_CHANGED, Blame, GatewayError, internal
 
@@ -63,6 +65,9 @@ class FallbackChain:
     @property
     def headers(self) -> list[tuple[str, str]]:
         return self._attempt.headers
+
+    def demand(self) -> Demand | None:
+        return demand_of(self._attempt)
 
     async def whole(self) -> bytes:
         async with aclosing(self.pieces()) as pieces:

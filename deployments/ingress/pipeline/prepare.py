@@ -110,7 +110,9 @@ class Preparer:
     async def _whole_fields(self, request: RequestState, model: Model) -> tuple[Json, bool]:
         """A copy of the fields, with the stored responses that they refer to, and whether that is still small."""
         sent = dict(request.incoming.fields)
-        fields = await self.stored.filled_in(sent, request.key) if _is_stored_here(request, model) else sent
+        if not _is_stored_here(request, model):
+            return sent, request.is_small
+        fields = await self.stored.filled_in(sent, request.key, request.config.limits.body_bytes)
         return fields, fields is sent and request.is_small
 
 

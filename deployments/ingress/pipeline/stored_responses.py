@@ -6,6 +6,7 @@ from functools import partial
 
 from deployments.cluster.replica_status import ReplicaStatus
 from deployments.ingress.streams.buffer import BeforeEnd, Ending
+from deployments.store.database import DamagedRecord
 from deployments.store.store import Store
 from deployments.util.log import logger
 from deployments.util.tasks import spawn
@@ -46,20 +47,20 @@ class StoredResponses:
 
     @property
     def state(self) -> str:
-        return "off" if self._store is None else "down" if self._store.problem else "ok"
+        return self._store.state if self._store else "off"
 
-    async def filled_in(self, request: Json, key: Key) -> Json:
+    async def filled_in(self, request: Json, key: Key, max_bytes: int) -> Json:
         """The request, with what it takes from stored responses in its input."""
         fields = StoreFields.read(request)
         if not fields.reads_store():
             return request
         store = self._needed("previous_response_id" if fields.previous_response_id else "input")
-        found = await store.get(fields.needed_responses(), fields.referenced_items())
+        found = await store.get(fields.needed_responses(), fields.referenced_items(), max_bytes)
         records = {id: record for id, record in found.items() if key.may_read(record.owner)}
         try:
-            return request | {"input": fields.whole_input(records)}
+            return request | {"input": await asyncio.to_thread(fields.whole_input, records, max_bytes)}
         except GatewayError as error:
-            raise await self._explained(error) from None
+            raise await self._explained(error) if error.status == 404 else error from None
 
     async def saving(self, request: Json, key: Key) -> BeforeEnd | None:
         """Settles the request's `store`. Returns what will store the reply, or make it say that it is not stored."""
@@ -78,7 +79,8 @@ class StoredResponses:
         return Page.read(page).of(await self._record(id, key))
 
     async def delete(self, id: str, key: Key) -> Json:
-        await self._record(id, key)
+        with suppress(DamagedRecord):  # whose owner cannot be known
+            await self._record(id, key)
         if not (self._store and await self._store.delete(id)):
             raise await self._explained(_not_found(id))
         return {"id": id, "object": "response", "deleted": True}

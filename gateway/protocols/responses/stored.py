@@ -3,10 +3,11 @@
 import hashlib
 import re
 from collections.abc import Mapping
+from itertools import accumulate
 from typing import Any, Literal
 
 import orjson
-from msgspec import Struct
+from msgspec import Struct, json
 from pydantic import Field
 
 from gateway.conversation import Json
@@ -57,7 +58,8 @@ class StoreFields(WireModel):
     def reads_store(self) -> bool:
         return bool(self.previous_response_id) or any(map(_is_reference, self.items))
 
-    def whole_input(self, records: Mapping[str, Record]) -> list[Any]:
+    def whole_input(self, records: Mapping[str, Record], max_bytes: int) -> list[Any]:
+        """`max_bytes` bounds it as JSON, since many references can name one large item."""
         items: list[Any] = []
         if self.previous_response_id:
             if (previous := records.get(self.previous_response_id)) is None:
@@ -70,7 +72,15 @@ class StoreFields(WireModel):
                 message = f"Item with id '{str(item.get('id'))[:256]}' not found."
                 raise GatewayError(message, 404, "item_not_found", f"input[{index}]")
             items.append(known[item["id"]] if _is_reference(item) else item)
+        for size in accumulate(len(json.encode(item)) for item in items):
+            if size > max_bytes:
+                raise too_large_with_history(max_bytes)
         return items
+
+
+def too_large_with_history(max_bytes: int) -> GatewayError:
+    message = f"With the stored items that it refers to, the request is over the limit of {max_bytes} bytes."
+    return GatewayError(message, 413, "request_too_large", "input")
 
 
 def _is_reference(item: Any) -> bool:
