@@ -86,7 +86,7 @@ test-gpu: install
 	$(BIN)/pytest tests/gpu $(ARGS)
 
 chaos: install
-	$(BIN)/pytest -s tests/chaos/test_chaos.py $(ARGS)
+	$(BIN)/pytest -s tests/chaos/test_chaos.py tests/chaos/test_faults.py $(ARGS)
 
 soak: install
 	$(BIN)/pytest -s tests/soak/test_soak.py $(ARGS)

@@ -12,6 +12,12 @@ controller_options:
       RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "3600"
       # HAProxy would send each URL, which may hold a key, to syslog. This is the discard port.
       RAY_SERVE_HAPROXY_LOG_TARGET: 127.0.0.1:9
+      # These replace frozen replicas and a dead HAProxy soon, and keep idle connections from locking callers out.
+      RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS: "1"
+      RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S: "1"
+      RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S: "5"
+      RAY_SERVE_HAPROXY_MAXCONN: "0"
+      RAY_SERVE_HAPROXY_TIMEOUT_CLIENT_S: "90"
 
 http_options:
   host: 127.0.0.1

@@ -16,6 +16,8 @@ __all__ = ["build", "build_model"]
 
 _LONGEST_REQUEST_S = 3600
 _MAX_QUEUED_REQUESTS = 2048
+# This is how the controller, and so /health, learns of a death. After three timeouts a frozen replica counts as dead.
+_HEALTH_CHECKS: dict[str, Any] = {"health_check_period_s": 1, "health_check_timeout_s": 5}
 _ROOT = "(root)"  # no model can have this name
 
 
@@ -65,6 +67,7 @@ def _assemble(models: list[ModelSpec], replica_class: Callable[[ModelSpec], type
         max_ongoing_requests=16384,
         ray_actor_options={"num_cpus": CPU_SHARE},
         graceful_shutdown_timeout_s=_LONGEST_REQUEST_S,
+        **_HEALTH_CHECKS,
         max_surge_percent=100,  # or nothing would answer while a lone ingress is replaced
     )
     app: serve.Application = ingress.bind(plans, [_engine(plan, replica_class(plan.model)) for plan in plans])
@@ -79,7 +82,7 @@ def _engine(plan: EnginePlan, replica_class: type, **options: Any) -> serve.Appl
         max_queued_requests=_MAX_QUEUED_REQUESTS,
         request_router_config=router_config(),
         graceful_shutdown_timeout_s=_LONGEST_REQUEST_S,
-        health_check_period_s=1,  # this is how the controller, and so /health, learns of a death
+        **_HEALTH_CHECKS,
         **resource_options(plan),
         **options,
     )

@@ -14,7 +14,7 @@ from deployments.adapter.local_streams import LocalStreams
 from deployments.adapter.outbox import Outbox
 from deployments.adapter.relayed_streams import RelayedStreams
 from deployments.link.channel import GREETING_TIMEOUT_S, MAX_GREETING_BYTES, Channel
-from deployments.link.messages import FRAME_VERSION, AdapterAddress, Command, Feed, Hello, Open, Step, Welcome
+from deployments.link.messages import FRAME_VERSION, AdapterAddress, Command, Feed, Hello, Open, Ping, Step, Welcome
 from deployments.util.gc_tuning import paused_garbage_collector, tune_garbage_collector
 from deployments.util.log import logger
 from deployments.util.tasks import spawn
@@ -53,7 +53,7 @@ class StreamAdapter:
 
     async def start(self, ingress_socket: str, host: str) -> AdapterAddress:
         ingress = Channel(*await asyncio.open_unix_connection(ingress_socket))
-        outbox = Outbox(ingress)
+        outbox = self._outbox = Outbox(ingress)
         self._streams, self._relays = LocalStreams(self._replies, outbox), RelayedStreams(outbox)
         self._server = await asyncio.start_server(self._serve_replica, host, 0)
         spawn(self._serve_ingress(ingress))
@@ -79,6 +79,8 @@ class StreamAdapter:
             async for command in ingress.frames(Command):
                 if isinstance(command, Feed):
                     self._relays.feed(command.pieces)
+                elif isinstance(command, Ping):
+                    self._outbox.sign_of_life()
                 elif (isinstance(command, Open) and command.relay) or command.stream in self._relays:
                     self._relays.take_command(command)
                 else:
@@ -86,6 +88,9 @@ class StreamAdapter:
                 if isinstance(command, Open):
                     self._newest_stream = command.stream
                     self._stream_opened.set()
+                    if command.replay:  # many in a row must not look like a freeze
+                        self._outbox.sign_of_life()
+                        await asyncio.sleep(0)
         finally:
             ingress.close()  # the ingress then starts another adapter
             self._server.close()

@@ -1,16 +1,19 @@
 """The adapter's streams of local models, between step frames and the ingress."""
 
 import asyncio
+import math
 import time
 from array import array
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from msgspec import msgpack
+
 from deployments.adapter.outbox import Outbox
 from deployments.adapter.stream_output import StreamOutput
 from deployments.adapter.stream_state import Signal, State, StreamProgress
 from deployments.link.channel import Channel
-from deployments.link.messages import Abort, CallEnded, Entry, Open, Resume, Stop, StreamStats
+from deployments.link.messages import Abort, CallEnded, Entry, Open, Replay, Resume, Stop, StreamStats
 from deployments.util.log import logger
 from gateway.conversation import ReplyPlan
 from gateway.errors import GatewayError, Retry, internal, link_failed, replica_lost
@@ -18,6 +21,9 @@ from gateway.events import EngineChunk
 from gateway.postprocess.reply import Reply
 
 DRAIN_S = 5.0
+_MAX_WHOLE_BYTES = 16 << 20  # of the entries of an unstreamed reply, which take many times that while they are kept
+_TOO_LARGE = "The reply is too large to be sent whole. Stream it, or ask for fewer choices, tokens or logprobs."
+_encode = msgpack.Encoder().encode
 
 
 @dataclass(slots=True)
@@ -27,6 +33,7 @@ class _Stream:
     output: StreamOutput
     made: list["array[int]"]  # the tokens received, by choice
     failovers: int
+    room: float  # for entries, in bytes
     attempt: int = 0
     progress: StreamProgress = field(default_factory=StreamProgress)
     link: Channel | None = None
@@ -77,13 +84,7 @@ class LocalStreams:
                     link.send(Stop(entry.stream, entry.attempt, None))
                 continue
             stream.link = link
-            try:
-                self._take_entry(stream, entry, now)
-            except GatewayError as error:
-                self._signal(stream, Signal.BROKEN, error)
-            except Exception:
-                logger.exception("A stream failed in the stream adapter.")
-                self._signal(stream, Signal.BROKEN, internal())
+            self._take(stream, entry, now)
 
     def link_lost(self, link: Channel) -> None:
         for stream in [each for each in self._open.values() if each.link is link]:
@@ -99,22 +100,51 @@ class LocalStreams:
             return
         output = StreamOutput(command, reply, self._outbox)
         made = [array("i") for _ in range(command.plan.choices)]
-        self._open[command.stream] = _Stream(command.stream, reply, output, made, command.failovers)
+        room = math.inf if command.plan.delivery.stream else _MAX_WHOLE_BYTES
+        self._open[command.stream] = stream = _Stream(command.stream, reply, output, made, command.failovers, room)
+        if command.replay:
+            self._replay(stream, command.replay)
+
+    def _replay(self, stream: _Stream, replay: Replay) -> None:
+        stream.attempt = replay.attempt
+        for encoded in stream.output.replaying(replay):
+            self._take(stream, msgpack.decode(encoded, type=Entry), 0, encoded)
+            if stream.id not in self._open:
+                return
+        self._resume(stream, is_replayed=True)
+
+    def _take(self, stream: _Stream, entry: Entry, now: float, replayed: bytes | None = None) -> None:
+        try:
+            self._check(stream, entry)
+            if (encoded := replayed) is None:
+                self._outbox.taken(stream.id, encoded := _encode(entry))
+            stream.output.inputs += 1
+            stream.room -= len(encoded)
+            if stream.room < 0:
+                raise GatewayError(_TOO_LARGE, 400, "request_too_complex")
+            self._take_entry(stream, entry, now)
+        except GatewayError as error:
+            self._signal(stream, Signal.BROKEN, error)
+        except Exception:
+            logger.exception("A stream failed in the stream adapter.")
+            self._signal(stream, Signal.BROKEN, internal())
+
+    def _check(self, stream: _Stream, entry: Entry) -> None:
+        if entry.fault:
+            raise entry.fault.error()
+        if entry.chunk and entry.offset != len(stream.made[entry.chunk.choice]):
+            raise link_failed("Some tokens were lost or repeated between the model's replica and the gateway.")
 
     def _take_entry(self, stream: _Stream, entry: Entry, now: float) -> None:
         if (chunk := entry.chunk) is None:
-            if entry.fault:
-                raise entry.fault.error()
             stream.started_at = stream.started_at or time.monotonic()
             if entry.prompt_length:
                 stream.reply.expand_prompt(entry.prompt_length)
             return
-        if entry.offset != len(made := stream.made[chunk.choice]):
-            raise link_failed("Some tokens were lost or repeated between the model's replica and the gateway.")
         if stream.first_token_at is None:
             stream.first_token_at = time.monotonic()
             stream.started_at = (stream.started_at or stream.first_token_at) + chunk.queued_s
-        made.fromlist(chunk.token_ids)
+        stream.made[chunk.choice].fromlist(chunk.token_ids)
         data = self._decode(stream, chunk)
         if stream.reply.done:
             self._signal(stream, Signal.BROKEN if stream.reply.error else Signal.LAST_TOKENS, stream.reply.error, data)
@@ -147,14 +177,14 @@ class LocalStreams:
             case State.DRAINING if stream.drain is None:
                 stream.drain = self._loop.call_later(DRAIN_S, self._signal, stream, Signal.DRAIN_OVER)
 
-    def _resume(self, stream: _Stream) -> None:
+    def _resume(self, stream: _Stream, is_replayed: bool = False) -> None:
         """The reply keeps all of its state, so stop strings and parsers do not see the cut."""
         if stream.drain:
             stream.drain.cancel()
         stream.attempt, stream.progress, stream.link, stream.drain = stream.attempt + 1, StreamProgress(), None, None
         choices = zip(stream.reply.choices, stream.made, strict=True)
         made = [None if choice.finished else tokens.tolist() for choice, tokens in choices]
-        self._outbox.lost(Resume(stream.id, stream.attempt, made))
+        self._outbox.lost(Resume(stream.id, stream.attempt, made, is_replayed))
 
     def _forget(self, stream: _Stream) -> None:
         del self._open[stream.id]

@@ -18,6 +18,18 @@ class Outbox:
         self._ready.flowing.append(stream)
         self._flusher.request()
 
+    def taken(self, stream: int, entry: bytes) -> None:
+        """Call it ahead of the entry's output, so that the ingress never has output that it cannot replay."""
+        self._ready.taken.append((stream, entry))
+        self._size += len(entry)
+        self._flusher.request()
+
+    def beat(self, stream: int, inputs: int) -> None:
+        self._ready.beats.append((stream, inputs))
+
+    def sign_of_life(self) -> None:
+        self._flusher.request()
+
     def stats(self, stats: StreamStats) -> None:
         self._ready.stats.append(stats)
         self._flusher.request()

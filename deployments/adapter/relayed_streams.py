@@ -41,8 +41,10 @@ class RelayedStreams:
     def take_command(self, command: Open | CallEnded | Abort) -> None:
         if isinstance(command, Open):
             if command.relay:
-                reply = RelayedReply(command.relay)
-                self._open[command.stream] = _Relay(command.stream, reply, StreamOutput(command, reply, self._outbox))
+                output = StreamOutput(command, reply := RelayedReply(command.relay), self._outbox)
+                self._open[command.stream] = _Relay(command.stream, reply, output)
+                for data in output.replaying(command.replay) if command.replay else ():
+                    self.feed([(command.stream, data)])
             return
         relay, cause = self._open[command.stream], command.fault.error() if command.fault else None
         if isinstance(command, CallEnded):
@@ -57,6 +59,7 @@ class RelayedStreams:
         now = self._loop.time()
         for stream, data in pieces:
             if relay := self._open.get(stream):
+                relay.output.inputs += 1
                 self._run(relay, relay.reply.push, data, now)
 
     def _finish(self, relay: _Relay, cause: GatewayError | None = None) -> None:

@@ -1,10 +1,12 @@
 """One stream's way out of the adapter: its bytes, and heartbeats while it has none."""
 
 import asyncio
+from collections import Counter
+from collections.abc import Iterator
 from typing import Protocol
 
 from deployments.adapter.outbox import Outbox
-from deployments.link.messages import Open
+from deployments.link.messages import Open, Replay
 from gateway.errors import GatewayError
 from gateway.protocols import operation_named
 
@@ -29,6 +31,8 @@ class StreamOutput:
         self._held = bytearray() if command.holds_opening else None
         self._loop = asyncio.get_running_loop()
         self._last_output_at = 0.0
+        self._to_skip = command.replay.sent_bytes if command.replay else 0
+        self.inputs = 0  # that the source has taken
         self._timer: asyncio.TimerHandle | None = None
         if self._streams:
             wait = min(HEADER_WAIT_S, command.heartbeat_s or HEADER_WAIT_S) - command.quiet_s
@@ -42,11 +46,19 @@ class StreamOutput:
                 return
             data, self._held = bytes(self._held), None
         self._last_output_at = now or self._last_output_at
-        self._outbox.output(self._stream, data)
+        self._output(data)
+
+    def replaying(self, replay: Replay) -> Iterator[bytes]:
+        """Gives each input to be taken again. It repeats the heartbeats between them, since some number events."""
+        beats = Counter(replay.beats)
+        for place in range(len(replay.inputs) + 1):
+            for _ in range(beats[place]):
+                self._output(self._heartbeat())
+            yield from replay.inputs[place : place + 1]
 
     def end(self, data: bytes, error: GatewayError | None) -> None:
         had_output = self._streams and self._source.has_output
-        self._outbox.ended(self._stream, bytes(self._held or b"") + data, error, had_output)
+        self._outbox.ended(self._stream, self._unsent(bytes(self._held or b"") + data), error, had_output)
 
     def close(self) -> None:
         if self._timer:
@@ -56,10 +68,21 @@ class StreamOutput:
         """With heartbeats off, this runs once, and its empty output releases the headers."""
         quiet_since = self._last_output_at
         if quiet_since == output_seen_at:
-            self._outbox.output(self._stream, self._heartbeat() if self._heartbeat_s else b"")
+            if self._heartbeat_s:
+                self._outbox.beat(self._stream, self.inputs)
+            self._output(self._heartbeat() if self._heartbeat_s else b"")
             quiet_since = self._loop.time()
         if self._heartbeat_s:
             self._timer = self._loop.call_at(quiet_since + self._heartbeat_s, self._beat, self._last_output_at)
+
+    def _output(self, data: bytes) -> None:
+        if not self._to_skip or (data := self._unsent(data)):
+            self._outbox.output(self._stream, data)
+
+    def _unsent(self, data: bytes) -> bytes:
+        skipped = min(self._to_skip, len(data))
+        self._to_skip -= skipped
+        return data[skipped:]
 
     def _heartbeat(self) -> bytes:
         opening = b""

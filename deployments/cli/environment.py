@@ -25,6 +25,18 @@ _BUSY_MACHINE = {
     # Ray would keep a spare worker for each core, and each takes about 1% of one.
     "RAY_num_workers_soft_limit": "0",
 }
+# For Serve's controller. A rendered file has them, and a Serve file without them gets them from `raygate serve`.
+RECOVERY = {
+    # Serve would let a frozen replica finish its requests, which it never does.
+    "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",
+    # A dead HAProxy is replaced after three checks, which are 10 s apart by default.
+    "RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S": "1",
+    "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": "5",
+    # As many as the limit on open files allows. With Serve's 4,096, idle connections could lock every caller out.
+    "RAY_SERVE_HAPROXY_MAXCONN": "0",
+    # For a client that sends nothing, or reads nothing. It does not run while the client waits for a reply.
+    "RAY_SERVE_HAPROXY_TIMEOUT_CLIENT_S": "90",
+}
 # Serve would share these ports with another cluster on the machine, and get some of its requests.
 _SIDE_PORTS = {
     "RAY_SERVE_FALLBACK_PROXY_HTTP_PORT": 8500,
@@ -56,7 +68,8 @@ def avoid_busy_ports() -> None:
 
 
 def turn_off_reports() -> None:
-    for name, value in (_QUIET if "RAY_ADDRESS" in os.environ else _QUIET | _ONE_MACHINE | _BUSY_MACHINE).items():
+    for_own_cluster = {} if "RAY_ADDRESS" in os.environ else _ONE_MACHINE | _BUSY_MACHINE | RECOVERY
+    for name, value in (_QUIET | for_own_cluster).items():
         os.environ.setdefault(name, value)
 
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from deployments.cli.environment import RECOVERY
 from deployments.cluster.applications import BUILD_GATEWAY, BUILD_MODEL, GATEWAY, App, first_replicas, model_app
 from gateway.config.live import LiveConfig
 from gateway.config.models import INGRESS, INGRESS_ONLY, ModelSpec, is_template_file, read_chat_template
@@ -113,7 +114,7 @@ def rendered(raw: dict[str, Any]) -> dict[str, Any]:
     user_config = {name: value for name, value in raw.items() if name in LiveConfig.model_fields} | {"models": specs}
     ingress = {"name": INGRESS, **config.ingress, "user_config": user_config}
     return {
-        "controller_options": {"runtime_env": {"env_vars": FAST_PATH | _proxy_threads(config.ingress)}},
+        "controller_options": {"runtime_env": {"env_vars": FAST_PATH | RECOVERY | _proxy_threads(config.ingress)}},
         "http_options": {"host": config.host, "port": config.port},
         "applications": [
             {"name": GATEWAY, "import_path": BUILD_GATEWAY, "deployments": [ingress]},

@@ -54,10 +54,10 @@ class ReplicaStatus:
         self._apps: dict[str, str] = {}  # of each deployment
         self.http_host: str | None = None  # until the first reading
 
-    async def read(self) -> dict[str, Replicas]:
+    async def read(self, timeout_s: float = _TIMEOUT_S) -> dict[str, Replicas]:
         """Callers share a recent reading, so that a flood of health checks does not load the controller."""
         try:
-            return await asyncio.wait_for(asyncio.shield(self._reading_within(_FRESH_S)), _TIMEOUT_S)
+            return await asyncio.wait_for(asyncio.shield(self._reading_within(_FRESH_S)), timeout_s)
         except Exception as error:
             raise unavailable("Serve's controller does not answer.", "controller_unavailable") from error
 

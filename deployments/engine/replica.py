@@ -40,7 +40,7 @@ from gateway.routing.ranks import Ranks
 from gateway.tokenizer import converted_for_engine, fingerprint, tokenizer_of
 
 Result = TypeVar("Result")
-_WATCH_PERIOD_S = 0.25
+_WATCH_PERIOD_S, _PING_PERIOD_S, _WAITS = 0.25, 2, 10
 
 
 class EngineReplica:
@@ -68,7 +68,7 @@ class EngineReplica:
         self._reporter = LoadReporter()
         self._ranks = Ranks(model.ranks)
         tune_garbage_collector()
-        self._watchdog = spawn(self._exit_when_engine_dies())
+        self._watchdogs = [spawn(self._exit_when_engine_dies()), spawn(self._exit_when_engine_freezes())]
 
     def _spare_process(self) -> SpareProcess | None:
         """A GPU engine's start is mostly its warm-up, so that one starts in vLLM's usual way."""
@@ -218,15 +218,27 @@ class EngineReplica:
             await asyncio.sleep(_WATCH_PERIOD_S)
         self._exit()
 
-    def _exit(self) -> NoReturn:
+    async def _exit_when_engine_freezes(self) -> None:
+        """An engine answers between two steps, so a deep queue or a prompt that takes many steps is no freeze."""
+        while True:
+            await asyncio.sleep(_PING_PERIOD_S)
+            answer = spawn(self._engine.ping())
+            # In many short waits, so that a pause of this process is not counted against the engine.
+            for _ in range(_WAITS):
+                await asyncio.wait([answer], timeout=self._plan.model.engine_timeout_s / _WAITS)
+            if not answer.done():
+                self._exit(f"did not answer for {self._plan.model.engine_timeout_s:g} s")
+
+    def _exit(self, fate: str = "died") -> NoReturn:
         """At once: while this process lives it is in rotation, and its own requests could be sent back to it."""
-        logger.error("The engine of model '%s' died, so this replica exits.", self._plan.model.name)
+        logger.error("The engine of model '%s' %s, so this replica exits.", self._plan.model.name, fate)
         try:
-            self._notes.failure(f"The engine of replica {self._notes.replica} died.")
+            self._notes.failure(f"The engine of replica {self._notes.replica} {fate}.")
         finally:
             self._processes.kill_and_exit()
 
     async def __del__(self) -> None:
-        if hasattr(self, "_watchdog"):
-            self._watchdog.cancel()
+        if hasattr(self, "_watchdogs"):
+            for watchdog in self._watchdogs:
+                watchdog.cancel()
             self._engine.shutdown()

@@ -7,7 +7,7 @@ import sysconfig
 import time
 import uuid
 from collections.abc import Callable
-from contextlib import aclosing, nullcontext
+from contextlib import aclosing, nullcontext, suppress
 from typing import Any
 
 from vllm.envs import enable_envs_cache
@@ -23,12 +23,13 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.executor import Executor
 
 from deployments.engine.kernels import check_model_kernels, choose_kernels
+from deployments.engine.pixel_budget import PixelBudget
 from deployments.engine.toolkit import Toolkit
 from deployments.engine.vllm_arguments import inspecting_in_process
 from deployments.engine.vllm_executor import prepare_for_ray
 from deployments.engine.vllm_fast_path import TokenFastPath
 from deployments.engine.vllm_metrics import EngineMetrics
-from deployments.engine.vllm_scheduler import MADE_TOKENS, SCHEDULER
+from deployments.engine.vllm_scheduler import MADE_TOKENS, OVER_BUDGET, SCHEDULER, TOKEN_BUDGET
 from deployments.link.messages import Job
 from gateway.conversation import Constraint, Image
 from gateway.errors import ConfigError, GatewayError, invalid, overloaded, unavailable
@@ -80,6 +81,7 @@ class Engine:
         self._llm = llm
         self._task = task
         self._fast_path = TokenFastPath(llm.output_processor)
+        self._decoding = PixelBudget()
         self._lora_ids = itertools.count(1)
         model, images = llm.model_config, llm.renderer.mm_processor
         self.facts = ModelFacts(
@@ -100,6 +102,11 @@ class Engine:
     @property
     def is_dead(self) -> bool:
         return bool(self._llm.errored)
+
+    async def ping(self) -> None:
+        """Every rank must answer. A dead engine shows in `is_dead`."""
+        with suppress(Exception):
+            await self._llm.engine_core.get_supported_tasks_async()
 
     def shutdown(self) -> None:
         self._llm.shutdown()
@@ -141,6 +148,14 @@ class Engine:
 
     async def expand(self, token_ids: list[int], images: list[Image]) -> dict[str, Any]:
         """The engine's input, with each placeholder replaced by its image's tokens."""
+        async with self._decoding.room_for(images):
+            work = asyncio.create_task(self._expand(token_ids, images))
+            try:
+                return await asyncio.shield(work)
+            finally:
+                await asyncio.wait([work])  # its threads hold the images, even if the client has left
+
+    async def _expand(self, token_ids: list[int], images: list[Image]) -> dict[str, Any]:
         decoded = [await asyncio.to_thread(_decoded, image) for image in images]
         prompt = {"prompt_token_ids": token_ids, "multi_modal_data": {"image": decoded}}
         try:
@@ -176,7 +191,7 @@ class Engine:
             params = SamplingParams(
                 **settings,
                 structured_outputs=structured_outputs(constraint) if constraint else None,
-                extra_args={MADE_TOKENS: len(made)} if made else None,
+                extra_args={MADE_TOKENS: len(made), TOKEN_BUDGET: job.grammar_token_s} if made or constraint else None,
                 detokenize=False,
                 output_kind=RequestOutputKind.DELTA,
                 skip_clone=True,
@@ -226,6 +241,9 @@ def _refusal(error: Any, constraint: Constraint | None) -> GatewayError:
 
 def _chunk(output: Any, choice: int, prompt: list[int], params: Any) -> EngineChunk:
     delta = output.outputs[0]
+    if delta.finish_reason == "error" and delta.stop_reason == OVER_BUDGET:
+        message = "The schema or grammar takes too long to check for each token. Simplify it."
+        raise GatewayError(message, 400, "request_too_complex")
     if delta.finish_reason not in (None, "stop", "length"):
         raise GatewayError(f"The engine aborted this request ({delta.finish_reason}).", 500, "engine_error")
     chunk = EngineChunk(delta.token_ids, choice, delta.finish_reason, output.num_cached_tokens or 0)

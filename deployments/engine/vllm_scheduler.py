@@ -1,18 +1,24 @@
-"""Lets a grammar go on in the middle of a reply. This runs in vLLM's engine process.
+"""Lets a grammar go on in the middle of a reply, and ends one that is too slow. This runs in vLLM's engine process.
 
 vLLM starts a grammar at a request's first new token. A resumed request has its earlier tokens in its prompt.
 """
 
+import time
+import weakref
 from copy import copy
 from typing import Any
 
 SCHEDULER = f"{__name__}.resuming_scheduler"
 MADE_TOKENS = "raygate_made_tokens"  # in a request's `extra_args`: how many of the prompt's last ids are the reply's
+TOKEN_BUDGET = "raygate_grammar_token_s"  # there too: the CPU time that its grammar may take for a token
+OVER_BUDGET = "raygate_grammar_over_budget"  # a `stop_reason`
+_SAVED_TOKENS = 25  # how many tokens' budget a grammar starts with, and can save up
 
 
 def resuming_scheduler(vllm_config: Any, structured_output_manager: Any, **others: Any) -> Any:
     """Stands in for a class, and returns the scheduler that vLLM would have chosen."""
     resume_grammars(structured_output_manager)
+    limit_grammars(structured_output_manager)
     usual = copy(vllm_config.scheduler_config)
     usual.scheduler_cls = None
     scheduler = usual.get_scheduler_cls()
@@ -35,3 +41,38 @@ def resume_grammars(manager: Any) -> None:
         return grammar
 
     manager._create_grammar = create_and_advance
+
+
+def limit_grammars(manager: Any) -> None:
+    """Every stream of the engine waits while one grammar works out which tokens it allows."""
+    create, accept = manager._create_grammar, manager.accept_tokens
+
+    def create_timed(request: Any) -> Any:
+        grammar = create(request)
+        if budget_s := (request.sampling_params.extra_args or {}).get(TOKEN_BUDGET):
+            grammar.fill_bitmask = _TimedFill(grammar, budget_s)
+        return grammar
+
+    def accept_within_budget(request: Any, token_ids: list[int]) -> bool:
+        grammar = request.structured_output_request and request.structured_output_request.grammar
+        fill = getattr(grammar, "fill_bitmask", None)
+        if isinstance(fill, _TimedFill) and fill.left_s < 0 and not request.is_finished():
+            request.stop_reason = OVER_BUDGET
+            return False  # the scheduler then ends the request as an error
+        return bool(accept(request, token_ids))
+
+    manager._create_grammar, manager.accept_tokens = create_timed, accept_within_budget
+
+
+class _TimedFill:
+    def __init__(self, grammar: Any, budget_s: float) -> None:
+        self._grammar = weakref.proxy(grammar)  # which holds this object
+        self._fill = type(grammar).fill_bitmask
+        self._budget_s = budget_s
+        self.left_s = _SAVED_TOKENS * budget_s
+
+    def __call__(self, bitmask: Any, index: int) -> None:
+        began_at = time.thread_time()
+        self._fill(self._grammar, bitmask, index)
+        saved_s = min(self.left_s + self._budget_s, _SAVED_TOKENS * self._budget_s)
+        self.left_s = saved_s - (time.thread_time() - began_at)

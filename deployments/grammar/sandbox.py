@@ -5,6 +5,7 @@ A helper loads its libraries once, and forks for each call. A Ray worker cannot:
 
 import os
 import resource
+import selectors
 import signal
 import socket
 import subprocess
@@ -19,6 +20,7 @@ from msgspec import msgpack
 
 MEMORY_BYTES = 2 << 30
 _WALL_FACTOR = 20  # ends a call that hangs without using CPU
+_FROZEN_S = 15
 _BEGUN = b"."
 _MAX_SETUP_BYTES = 200 << 10
 
@@ -49,14 +51,29 @@ class Sandbox:
                 if self._helper.poll() is not None:
                     self._start()
                 socket.send_fds(self._control, [_BEGUN], [theirs.fileno()])
+            self._wait_for_helper(ours)
+            ours.settimeout(_WALL_FACTOR * cpu_s + _FROZEN_S)  # a frozen fork would not hear its own timer
             if reader.read(1) != _BEGUN:
                 raise RuntimeError("the process that checks grammars has died")
-            with suppress(ConnectionError):
+            with suppress(ConnectionError, TimeoutError):
                 ours.sendall(msgpack.encode([cpu_s, arguments]))
                 ours.shutdown(socket.SHUT_WR)
                 if result := reader.read():
                     return msgpack.decode(result)
         raise OverLimit
+
+    def _wait_for_helper(self, connection: socket.socket) -> None:
+        """It may be loading for any length of time. One that uses no CPU is frozen, and is killed."""
+        helper, used = self._helper, None
+        with selectors.DefaultSelector() as selector, suppress(psutil.NoSuchProcess):
+            selector.register(connection, selectors.EVENT_READ)
+            while True:
+                before, used = used, psutil.Process(helper.pid).cpu_times()[:2]
+                if used == before:
+                    helper.kill()
+                    helper.wait()
+                if selector.select(_FROZEN_S):
+                    return
 
     def _start(self) -> None:
         self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)

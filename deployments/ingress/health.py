@@ -6,15 +6,28 @@ from deployments.ingress.models.local import GenerativeModel, LocalModel
 from deployments.status import IngressReport, ModelReport, UpstreamReport
 from gateway.access.keys import Key
 from gateway.conversation import Json
-from gateway.errors import shutting_down
+from gateway.errors import GatewayError, shutting_down
 
 if TYPE_CHECKING:
     from deployments.ingress.service import Service
 
+_CONTROLLER_WAIT_S = 1
+
+
+def own_problems(service: "Service") -> list[str]:
+    """Why this ingress could serve no model at all."""
+    problems = [shutting_down().message if service.is_draining else None, service.adapter.problem]
+    return [each for each in problems if each]
+
 
 async def health_report(service: "Service", key: Key) -> Json:
     """The status is the whole gateway's. The rest names only the models that the key may use."""
-    counts = await service.runtime.replicas.read()
+    replicas, warnings = service.runtime.replicas, []
+    try:
+        counts = await replicas.read(_CONTROLLER_WAIT_S)
+    except GatewayError as error:  # requests need no controller, so its last word stands
+        counts = replicas.last
+        warnings.append(f"{error.message} The counts of replicas may be out of date.")
     problems = []
     for name, model in service.local.in_use.items():
         if name in service.local.being_added:
@@ -23,10 +36,7 @@ async def health_report(service: "Service", key: Key) -> Json:
             problems.append(model.refusal().message if key.may_use(name) else "A model is down.")
         elif counts[name].wanted and not counts[name].ready:
             problems.append(model.why_down(counts[name], key))
-    if service.is_draining:
-        problems.append(shutting_down().message)
-    if not service.adapter.is_up:
-        problems.append("The stream adapter is restarting.")
+    problems += own_problems(service)
     own = {name: model for name, model in service.local.in_use.items() if key.may_use(name)}
     upstreams = {name: each for name, each in service.upstreams.named.items() if key.may_use(name)}
     config_error = service.config_error
@@ -41,7 +51,7 @@ async def health_report(service: "Service", key: Key) -> Json:
         "store": service.stored.state,
         "upstreams": {name: "resting" if each.is_cooling_down else "ok" for name, each in upstreams.items()},
     }
-    warnings = [
+    warnings += [
         f"Model '{name}': {warning}"
         for name, model in own.items()
         if isinstance(model, GenerativeModel)

@@ -84,6 +84,10 @@ class Channel:
     def close(self) -> None:
         self._writer.close()
 
+    def abort(self) -> None:
+        """Unlike `close`, it does not wait for the peer to read."""
+        self._writer.transport.abort()
+
 
 class Flusher:
     """Calls `flush` once, after everything else that is ready to run. This is what merges a step into one frame."""

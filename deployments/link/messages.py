@@ -69,6 +69,7 @@ class Job(_Plain):
     lora: str | None = None  # its source
     images: list[Image] = []  # of the only prompt
     priority: int = 0
+    grammar_token_s: float = 0.02
 
 
 # Replica to adapter
@@ -111,6 +112,15 @@ class Stop(_Plain):
 # Ingress to adapter
 
 
+class Replay(_Plain):
+    """What a lost adapter had done with a stream. The same inputs give the same bytes, so another can do it again."""
+
+    inputs: list[bytes]  # an upstream's bytes, or encoded Entries
+    beats: list[int]  # for each heartbeat, how many inputs came before it
+    sent_bytes: int  # which the client has already
+    attempt: int
+
+
 class Open(_Tagged):
     stream: int
     model: str  # an upstream's name, or an AdapterModel's id
@@ -120,6 +130,7 @@ class Open(_Tagged):
     holds_opening: bool = False  # until there is output, since a fallback may take over
     relay: RelayPlan | None = None
     failovers: int = 0  # how many are allowed
+    replay: Replay | None = None
 
 
 class Feed(_Tagged):
@@ -142,7 +153,11 @@ class Abort(_Tagged):
     only_if_waiting: int | None = None  # for the first token of this attempt
 
 
-Command = Open | Feed | CallEnded | Abort
+class Ping(_Tagged):
+    """Asks for a frame, as a sign of life."""
+
+
+Command = Open | Feed | CallEnded | Abort | Ping
 
 
 # Adapter to ingress
@@ -161,6 +176,7 @@ class Resume(_Plain):
     stream: int
     attempt: int
     made: list[list[int] | None]
+    is_replayed: bool = False  # it has lost its adapter instead
 
 
 class StreamStats(_Plain):
@@ -178,6 +194,8 @@ class StreamStats(_Plain):
 class Ready(_Plain):
     """Read in the order of its fields."""
 
+    taken: list[tuple[int, bytes]] = []  # this and the next are for a Replay
+    beats: list[tuple[int, int]] = []
     output: list[tuple[int, bytes]] = []
     ended: list[Ended] = []
     flowing: list[int] = []  # an attempt's first token has come

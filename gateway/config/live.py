@@ -52,6 +52,7 @@ class Limits(Section):
     body_bytes: int = Field(32 << 20, ge=1 << 10, le=128 << 20)
     body_s: Seconds = 60
     grammar_s: Seconds = 10  # of CPU
+    grammar_token_s: Seconds = 0.02  # of the engine's CPU, as a mean over a reply's tokens
 
 
 class CorsConfig(Section):

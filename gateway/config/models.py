@@ -57,6 +57,7 @@ class ModelSpec(Section):
     gpus: float | None = Field(None, gt=0, le=1)
     accelerator_type: str | None = None
     gpus_per_node: int | None = Field(None, ge=1)  # by default, those of the largest live node
+    engine_timeout_s: float = Field(60, gt=0, le=86400)  # an engine that answers nothing for this long is frozen
     engine: dict[str, Any] = {}
 
     @field_validator("name")

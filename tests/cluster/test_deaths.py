@@ -1,5 +1,6 @@
 """Processes of the test's own cluster are killed under open requests."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -45,15 +46,19 @@ def test_a_dead_replicas_requests_go_on_at_its_replacement_or_fail_if_they_may_n
     eventually(lambda: selects(query, scrape()), timeout=60, period=1)
 
 
-def test_a_dead_adapter_fails_its_streams_and_is_replaced(server, sdk, probe):
-    stream = hanging_stream(sdk)
-    response = sdk.responses.create(model="scripted", input=script("a", then="hang"), stream=True)
-    assert any(event.type == "response.output_text.delta" for event in response)
+def test_a_dead_adapters_streams_go_on_in_the_middle_of_a_call(server, sdk, probe):
+    arguments = json.dumps({"words": "one two three four five six " * 3})
+    said = script(f'<tool_call>\n{{"name": "f", "arguments": {arguments}}}\n</tool_call>', pace_s=0.1)
+    tools = [{"type": "function", "name": "f", "parameters": {"type": "object"}}]
+    switches = {"chat_template_kwargs": {"enable_thinking": False}}
+    stream = sdk.responses.create(model="scripted-agent", input=said, tools=tools, stream=True, extra_body=switches)
+    events = []
+    while not events or events[-1].type != "response.function_call_arguments.delta":
+        events.append(next(stream))
     (adapter,) = process_named(server, "ray::StreamAdapter")
     adapter.kill()
-    with pytest.raises(openai.APIError, match="adapter was lost"):
-        next(stream)
-    with pytest.raises(openai.APIError, match="adapter was lost"):
-        next(response)
-    assert sdk.completions.create(model="scripted", prompt=script("back")).choices[0].text == "back"
-    eventually(lambda: (probe("scripted")["running"], probe("scripted")["links"]) == (0, 1))
+    events += stream
+    assert [event.sequence_number for event in events] == list(range(len(events)))
+    assert "".join(event.delta for event in events if event.type.endswith("arguments.delta")) == arguments
+    assert (events[-1].type, events[-1].response.id) == ("response.completed", events[0].response.id)
+    eventually(lambda: (probe("scripted-agent")["running"], probe("scripted-agent")["links"]) == (0, 1))

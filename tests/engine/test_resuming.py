@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from gateway import GatewayError
 from tests.support.families import FORECAST, TOOL_FORMATS, assert_is_forecast, family, function, marked_tokenizer
 from tests.support.replies import user
 
@@ -47,3 +48,13 @@ def test_json_behind_reasoning(generate):
     thought, (end,) = (marked_tokenizer().encode(text) for text in ("<think>Not {JSON", "</think>"))
     text = same_from_every_cut(generate, family(reasoning="qwen3"), AS_JSON, thought, logit_bias={end: 100})
     assert_is_forecast(json.loads(text.removeprefix("<think>Not {JSON</think>")))
+
+
+def test_a_grammar_that_is_slow_for_each_token_is_ended_and_an_ordinary_one_is_not(generate):
+    def prepared(regex):
+        return family().prepare({"model": "m", "messages": user("Go"), "structured_outputs": {"regex": regex}})
+
+    never_ending = {"max_tokens": 60, "logit_bias": {marked_tokenizer().convert_tokens_to_ids("@"): -100}}
+    with pytest.raises(GatewayError, match="too long to check for each token"):
+        generate(prepared("([a-zA-Z,.]+ ?)*@"), **never_ending)
+    assert generate(prepared("[a-zA-Z,. ]*@"), **never_ending)[-1].finish_reason in ("length", "stop")

@@ -52,7 +52,8 @@ def test_a_backup_that_reads_the_store_blocks_no_write(http, store):
 def test_health_tells_of_a_store_that_reads_but_cannot_write(http, store):
     first = respond(http).json()["id"]
     with contextlib.closing(sqlite3.connect(store, isolation_level=None)) as database:
-        database.execute("create trigger full before insert on raygate_responses begin select * from gone; end")
+        overflow = "select abs(-9223372036854775807 - 1)"
+        database.execute(f"create trigger full before insert on raygate_responses begin {overflow}; end")
         assert (respond(http).status_code, http.get(f"/v1/responses/{first}").status_code) == (503, 200)
         assert http.get("/health").json()["store"] == "down"
         database.execute("drop trigger full")

@@ -59,7 +59,7 @@ class _LocalActors:
         return LocalHandle(actor_class())
 
     def kill(self, actor):
-        pass
+        pass  # an adapter ends when its socket does
 
     def node_address(self):
         return "127.0.0.1"
@@ -77,7 +77,7 @@ class _OneReplicaEach:
     async def last_failures(self, models):
         return dict.fromkeys(models)
 
-    async def read(self):
+    async def read(self, timeout_s=None):
         return self.last
 
     def recent(self):

@@ -53,6 +53,7 @@ class ScriptedLLM:
             encoder_config=None,
         )
         self.output_processor = _OutputProcessor()
+        self.engine_core = SimpleNamespace(get_supported_tasks_async=self.get_supported_tasks)
         self.renderer = SimpleNamespace(mm_processor=None)
 
     async def get_supported_tasks(self):

@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 
 from deployments.grammar.sandbox import OverLimit, Sandbox
@@ -18,3 +20,13 @@ def test_a_helper_that_was_killed_is_started_and_set_up_again():
     sandbox._helper.kill()
     sandbox._helper.wait()
     assert sandbox.run(1, "six * 7") == 42
+
+
+def test_a_frozen_helper_fails_the_call_that_waits_for_it_and_is_replaced(monkeypatch):
+    sandbox = Sandbox("tests.support.sandboxed")
+    assert sandbox.run(1, "1") == 1
+    monkeypatch.setattr("deployments.grammar.sandbox._FROZEN_S", 1)
+    sandbox._helper.send_signal(signal.SIGSTOP)
+    with pytest.raises((RuntimeError, ConnectionError)):
+        sandbox.run(1, "1")
+    assert sandbox.run(1, "2") == 2

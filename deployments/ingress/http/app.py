@@ -6,11 +6,13 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from deployments.ingress.http.routes import router
+from deployments.ingress.health import own_problems
+from deployments.ingress.http.routes import HEALTH_PATHS, router
 from deployments.ingress.http.transport import REQUEST_STATE, error_response, json_response
 from deployments.ingress.service import Service
-from gateway.access.keys import UNKNOWN_KEY, Key, unauthorized
-from gateway.errors import GatewayError, shutting_down
+from gateway.access.keys import UNKNOWN_KEY, unauthorized
+from gateway.conversation import Json
+from gateway.errors import shutting_down
 from gateway.protocols import PROTOCOLS
 
 _MAX_ID_CHARACTERS = 128
@@ -37,8 +39,9 @@ class HttpApp:
         headers, offered = connection.headers, _offered_keys(connection)
         key = self._service.accounting.keyring.find(offered)
         path = scope["path"].removeprefix(scope.get("root_path", ""))
-        if path == "/health" and scope.get("method") in ("GET", "HEAD"):
-            await self._health(key, connection, receive, send)
+        if path in HEALTH_PATHS and scope.get("method") in ("GET", "HEAD"):
+            report = await self._service.health(key) if path == "/health" else self._own_health()
+            await json_response(report, 200 if report["status"] == "ok" else 503)(scope, receive, send)
             return
         id = (headers.get("x-request-id") or uuid.uuid4().hex)[:_MAX_ID_CHARACTERS]  # Serve puts it in the reply
         traceparent = {name: headers[name] for name in ("traceparent", "tracestate") if name in headers}
@@ -50,13 +53,9 @@ class HttpApp:
                 app = error_response(shutting_down(), connection)
             await app(scope, receive, send)
 
-    async def _health(self, key: Key, connection: HTTPConnection, receive: Receive, send: Send) -> None:
-        try:
-            report = await self._service.health(key)
-            response = json_response(report, 200 if report["status"] == "ok" else 503)
-        except GatewayError as error:
-            response = error_response(error, connection)
-        await response(connection.scope, receive, send)
+    def _own_health(self) -> Json:
+        problems = own_problems(self._service)
+        return {"status": "unavailable" if problems else "ok", "problems": problems}
 
 
 def _offered_keys(connection: HTTPConnection) -> list[str]:

@@ -17,6 +17,8 @@ from gateway.errors import GatewayError
 from gateway.openapi import openapi
 from gateway.protocols import PROTOCOLS
 
+HEALTH_PATHS = ("/health", "/health/ingress")  # they need no key, so `HttpApp` answers them itself
+
 
 def router(service: Service) -> Router:
     routes = [*model_routes(service), *store_routes(service.stored), *_other_routes(service)]
@@ -24,7 +26,7 @@ def router(service: Service) -> Router:
 
     @cache
     def description() -> bytes:
-        return orjson.dumps(openapi([*listed, ("GET", "/health"), ("GET", "/openapi.json")]))
+        return orjson.dumps(openapi([*listed, *(("GET", path) for path in [*HEALTH_PATHS, "/openapi.json"])]))
 
     async def describe(_: Request) -> bytes:
         return await asyncio.to_thread(description)

@@ -48,6 +48,7 @@ class Generation(Attempt):
     job: Job
     prefix: PrefixHashes
     _failovers: int = field(default=0, init=False)
+    _has_lost_replica: bool = field(default=False, init=False)
     _watch: asyncio.Task[None] | None = field(default=None, init=False)
 
     def on_first_token(self) -> None:
@@ -55,7 +56,9 @@ class Generation(Attempt):
             self._watch.cancel()
 
     def on_replica_lost(self, resume: Resume) -> None:
-        logger.warning("A request to model '%s' lost its replica, and continues on another.", self.model.name)
+        if not resume.is_replayed:
+            self._has_lost_replica = True
+            logger.warning("A request to model '%s' lost its replica, and continues on another.", self.model.name)
         self._failovers = resume.attempt
         has_fallback = self._has_fallback and all(made == [] for made in resume.made)
         self._call_again(self._generate(resume.stream, resume.made, has_fallback))
@@ -71,12 +74,13 @@ class Generation(Attempt):
             await self._generate(stream, None, self._has_fallback)
 
     def _ended(self, error: GatewayError | None) -> None:
-        if error and error.code == REPLICA_LOST and self._failovers:
+        if error and error.code == REPLICA_LOST and self._has_lost_replica:
             self.model.quarantine.add(self.request.key.name, self.job.prompts, self.job.images)
 
     async def _generate(self, stream: int, made: list[list[int] | None] | None, has_fallback: bool) -> None:
         attempt, replicas = self._failovers, self.model.replicas
-        job = replace(self.job, stream=stream, attempt=attempt, made=made)
+        job = replace(self.job, adapter=self.link.address, stream=stream, attempt=attempt, made=made)
+        job.grammar_token_s = self.request.config.limits.grammar_token_s
         to = self.request.destination = replicas.destination()
         watch = self._watch = spawn(self._watch_queue(stream, attempt, has_fallback))
         try:

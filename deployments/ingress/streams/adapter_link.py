@@ -1,21 +1,34 @@
-"""The ingress's side of its socket to one adapter."""
+"""The ingress's side of its socket to the adapter. Its streams outlive that socket and that adapter."""
 
 import itertools
+import time
 from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass
 from typing import Protocol
 
 from deployments.ingress.streams.buffer import StreamBuffer
+from deployments.ingress.streams.journal import Journal
 from deployments.link.channel import Channel, Flusher
-from deployments.link.messages import Abort, AdapterAddress, CallEnded, Fault, Feed, Open, Ready, Resume, StreamStats
+from deployments.link.messages import (
+    Abort,
+    AdapterAddress,
+    CallEnded,
+    Fault,
+    Feed,
+    Open,
+    Ping,
+    Ready,
+    Resume,
+    StreamStats,
+)
 from gateway.config.live import LiveConfig
-from gateway.conversation import ReplyPlan
 from gateway.errors import Blame, GatewayError, unavailable
 from gateway.protocols import operation_named
 
 _BULK_BYTES = 16 << 10  # an upstream that sends this much at once can outrun the adapter
 _FRAME_TARGET_BYTES = 1 << 20
+_COMMENT = b": ping\n\n"
 _LOST = unavailable("The stream adapter was lost.", "adapter_lost", Blame.GATEWAY)
 _TOO_SLOW = GatewayError(
     "The client read the stream too slowly, so it was cut off.", 408, "slow_client", blame=Blame.GATEWAY
@@ -31,7 +44,7 @@ class StreamListener(Protocol):
 @dataclass(slots=True)
 class _Route:
     buffer: StreamBuffer
-    plan: ReplyPlan
+    journal: Journal
     backlog_limit: int | None
     listener: StreamListener | None
 
@@ -42,14 +55,14 @@ class AdapterLink:
         self.address = address
         self._stream_ids = itertools.count()
         self._routes: dict[int, _Route] = {}
-        self._awaiting_stats: dict[int, Callable[[StreamStats], None]] = {}
-        self._is_lost = False
+        self._journals: dict[int, Journal] = {}  # each until the adapter has given its stream's stats
+        self.silent_ticks = 0
         self._fed: list[tuple[int, bytes]] = []
         self._fed_bytes = 0
         self._flusher = Flusher(self._flush)
 
     def __len__(self) -> int:
-        return len(self._routes.keys() | self._awaiting_stats.keys())
+        return len(self._routes.keys() | self._journals.keys())
 
     def new_stream(self) -> int:
         """Open it before the next `await`, since the adapter expects streams in the order of their numbers."""
@@ -64,16 +77,15 @@ class AdapterLink:
         listener: StreamListener | None = None,
     ) -> None:
         """`take_stats` is called once, however the stream ends."""
-        if self._is_lost:
-            raise copy(_LOST)
         self._channel.send(command)
         limit = config.stream_buffer_bytes if command.plan.delivery.stream else None
-        self._routes[command.stream] = _Route(buffer, command.plan, limit, listener)
-        self._awaiting_stats[command.stream] = take_stats
+        self._journals[command.stream] = journal = Journal(command, take_stats)
+        self._routes[command.stream] = _Route(buffer, journal, limit, listener)
 
     async def feed(self, stream: int, data: bytes) -> None:
         """All that upstreams sent in one turn of the event loop goes in one frame."""
         if stream in self._routes:
+            self._routes[stream].journal.take(data)
             self._fed.append((stream, data))
             self._fed_bytes += len(data)
             self._flusher.request()
@@ -89,31 +101,70 @@ class AdapterLink:
     def fail_all(self, error: GatewayError) -> None:
         """Each stream ends with its protocol's failure event."""
         for stream in self._routes:
-            self._channel.send(Abort(stream, Fault.of(error)))
+            self._end(Abort(stream, Fault.of(error)))
 
     def call_ended(self, stream: int, fault: Fault | None, attempt: int = 0) -> None:
         if stream in self._routes:
             self._flush()
-            self._channel.send(CallEnded(stream, fault, attempt))
+            # A local stream's call is made again after a replay, so only an upstream's end is kept for that.
+            send = self._end if self._routes[stream].journal.opening.relay else self._channel.send
+            send(CallEnded(stream, fault, attempt))
 
     def close(self, stream: int) -> None:
         if self._routes.pop(stream, None):
-            self._channel.send(Abort(stream))
+            self._end(Abort(stream))
 
     async def run(self) -> None:
-        """Returns when the adapter is lost, having ended its streams."""
-        try:
-            async for ready in self._channel.frames(Ready):
-                self._deliver(ready)
-        finally:
-            self._is_lost, error = True, copy(_LOST)
-            self._deliver(Ready(stats=[StreamStats(stream) for stream in self._awaiting_stats]))
-            for route in self._routes.values():
-                failure = operation_named(route.plan.operation).reply.failure_event(
-                    error, route.plan, route.buffer.last_output
-                )
+        """Returns when the adapter is lost. Until `attach`, commands reach only the journals."""
+        async for ready in self._channel.frames(Ready):
+            self._deliver(ready)
+        self.fail_lost(only_hopeless=True)
+
+    def attach(self, channel: Channel, address: AdapterAddress) -> None:
+        """Gives every stream to a new adapter."""
+        self.fail_lost(only_hopeless=True)
+        self._channel, self.address, self.silent_ticks = channel, address, 0
+        self._fed, self._fed_bytes = [], 0  # the journals have it
+        for journal in self._journals.values():
+            for command in journal.replay():
+                channel.send(command)
+
+    def disconnect(self) -> None:
+        self._channel.abort()
+
+    def fail_lost(self, only_hopeless: bool = False) -> None:
+        """Ends streams with no adapter's help."""
+        for stream, journal in list(self._journals.items()):
+            if only_hopeless and journal.can_replay:
+                continue
+            del self._journals[stream]
+            journal.take_stats(StreamStats(stream))
+            if route := self._routes.pop(stream, None):
+                plan, error = journal.opening.plan, copy(_LOST)
+                failure = operation_named(plan.operation).reply.failure_event(error, plan, route.buffer.last_output)
                 route.buffer.end(failure, error)
-            self._routes.clear()
+
+    def tick(self) -> None:
+        """Call it once a second. Ticks are counted in place of time, so that a pause of the ingress blames nobody."""
+        self.silent_ticks += 1
+        if self.silent_ticks > 1:
+            self._channel.send(Ping())
+        if self.silent_ticks > 2:
+            self._beat_in_adapters_place()
+
+    def _beat_in_adapters_place(self) -> None:
+        now = time.monotonic()
+        for route in self._routes.values():
+            opening, quiet_s = route.journal.opening, now - (route.buffer.last_put_at or route.journal.opened_at)
+            if opening.plan.delivery.stream and opening.heartbeat_s and quiet_s >= opening.heartbeat_s:
+                format = operation_named(opening.plan.operation).reply
+                # A heartbeat that is a numbered event would take a number that the adapter gives to another.
+                route.buffer.put(_COMMENT if format.opened_by else format.stream_writer(opening.plan).heartbeat())
+
+    def _end(self, command: CallEnded | Abort) -> None:
+        if journal := self._journals.get(command.stream):
+            journal.endings.append(command)
+        self._channel.send(command)
 
     def _flush(self) -> None:
         if self._fed:
@@ -121,11 +172,19 @@ class AdapterLink:
             self._fed, self._fed_bytes = [], 0
 
     def _deliver(self, ready: Ready) -> None:
+        self.silent_ticks = 0
+        for stream, data in ready.taken:
+            if journal := self._journals.get(stream):
+                journal.take(data)
+        for stream, inputs in ready.beats:
+            if journal := self._journals.get(stream):
+                journal.beats.append(inputs)
         for stream, data in ready.output:
             if route := self._routes.get(stream):
                 if route.backlog_limit and route.buffer.backlog_bytes > route.backlog_limit:
                     route.backlog_limit = None
-                    self._channel.send(Abort(stream, Fault.of(_TOO_SLOW)))
+                    self._end(Abort(stream, Fault.of(_TOO_SLOW)))
+                route.journal.sent_bytes += len(data)
                 route.buffer.put(data)
         for ended in ready.ended:
             if route := self._routes.pop(ended.stream, None):
@@ -135,7 +194,8 @@ class AdapterLink:
                 route.listener.on_first_token()
         for resume in ready.lost:
             if (route := self._routes.get(resume.stream)) and route.listener:
+                route.journal.attempt = resume.attempt
                 route.listener.on_replica_lost(resume)
         for stats in ready.stats:
-            if take := self._awaiting_stats.pop(stats.stream, None):
-                take(stats)
+            if journal := self._journals.pop(stats.stream, None):
+                journal.take_stats(stats)

@@ -1,4 +1,4 @@
-"""Starts the ingress's adapter actor, and another whenever it dies."""
+"""Starts the ingress's adapter actor, and another whenever it dies or freezes."""
 
 import asyncio
 import tempfile
@@ -11,6 +11,7 @@ from deployments.adapter.actor import AdapterModel, StreamAdapter
 from deployments.cluster.actors import Actors
 from deployments.ingress.streams.adapter_link import AdapterLink
 from deployments.link.channel import Channel
+from deployments.link.messages import AdapterAddress
 from deployments.util.log import logger
 from deployments.util.remote import remote
 from deployments.util.tasks import spawn
@@ -18,6 +19,7 @@ from gateway.errors import Blame, GatewayError, unavailable
 
 _REQUEST_WAIT_S = 60
 _RETRY_DELAY_S = 1
+_TICK_S, _STUCK_TICKS, _FROZEN_TICKS = 1, 4, 15
 
 
 class AdapterSupervisor:
@@ -33,12 +35,21 @@ class AdapterSupervisor:
     def is_up(self) -> bool:
         return self._is_up.is_set()
 
+    @property
+    def problem(self) -> str | None:
+        if not self.is_up:
+            return "The stream adapter is restarting."
+        return "The stream adapter does not answer." if self._link.silent_ticks >= _STUCK_TICKS else None
+
     async def start(self) -> None:
-        await self._launch()
-        self._supervising = spawn(self._supervise())
+        self._link = AdapterLink(*await self._launch())
+        self._is_up.set()
+        self._tasks = [spawn(self._supervise()), spawn(self._watch())]
 
     def stop(self) -> None:
-        self._supervising.cancel()
+        for task in self._tasks:
+            task.cancel()
+        self._link.fail_lost()
 
     async def add(self, model: AdapterModel) -> None:
         async with self._adding:
@@ -63,6 +74,8 @@ class AdapterSupervisor:
 
     def fail_streams(self, error: GatewayError) -> None:
         self._link.fail_all(error)
+        if self.problem:
+            self._link.fail_lost()
 
     async def open_streams(self) -> int:
         return (await remote(self.actor, StreamAdapter.inspect)())["streams"]
@@ -74,12 +87,23 @@ class AdapterSupervisor:
             logger.error("The stream adapter was lost. Starting another.")
             while not self.is_up:
                 try:
-                    await self._launch()
+                    self._link.attach(*await self._launch())
+                    self._is_up.set()
                 except Exception:
                     logger.exception("The stream adapter did not start.")
                     await asyncio.sleep(_RETRY_DELAY_S)
 
-    async def _launch(self) -> None:
+    async def _watch(self) -> None:
+        while True:
+            await asyncio.sleep(_TICK_S)
+            self._link.tick()
+            if self.is_up and self._link.silent_ticks >= _FROZEN_TICKS:
+                logger.error("The stream adapter has not answered for %d s, so it counts as dead.", _FROZEN_TICKS)
+                self._link.disconnect()
+            elif self._link.silent_ticks >= _FROZEN_TICKS + _REQUEST_WAIT_S:
+                self._link.fail_lost()
+
+    async def _launch(self) -> tuple[Channel, AdapterAddress]:
         if self.actor is not None:
             self._actors.kill(self.actor)
         self.actor = self._actors.start_on_this_node(StreamAdapter, list(self._models.values()))
@@ -91,7 +115,6 @@ class AdapterSupervisor:
             try:
                 # With no time limit: a slow disk can take minutes over the imports, and a death raises.
                 address = await remote(self.actor, StreamAdapter.start)(path, self._actors.node_address())
-                self._link = AdapterLink(await connected, address)
+                return await connected, address
             finally:
                 server.close()
-        self._is_up.set()

@@ -1,0 +1,43 @@
+"""A ceiling on the images that a replica holds decoded. A PNG of a few kilobytes can have a hundred megabytes."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from io import BytesIO
+
+from gateway.conversation import Image
+
+MAX_PIXELS = 64_000_000
+
+
+class PixelBudget:
+    """Requests go in order. One that is over the ceiling by itself goes alone."""
+
+    def __init__(self) -> None:
+        self._held = 0
+        self._turn = asyncio.Lock()
+        self._freed = asyncio.Event()
+
+    @asynccontextmanager
+    async def room_for(self, images: list[Image]) -> AsyncIterator[None]:
+        pixels = sum(map(_pixels_of, images))
+        async with self._turn:
+            while self._held and self._held + pixels > MAX_PIXELS:
+                self._freed.clear()
+                await self._freed.wait()
+            self._held += pixels
+        try:
+            yield
+        finally:
+            self._held -= pixels
+            self._freed.set()
+
+
+def _pixels_of(image: Image) -> int:
+    """It reads only the header."""
+    from PIL import Image as Pillow
+
+    with suppress(OSError, ValueError):  # decoding it will say what is wrong
+        width, height = Pillow.open(BytesIO(image.data)).size
+        return int(width * height)
+    return 0
