@@ -27,6 +27,8 @@ def announce(file: ServeFile, status: Json, is_local: bool) -> None:
     if file.served_names:
         path, fields = _FIRST_REQUESTS[status["models"][0]["task"] if file.models else "generate"]
         key = "" if file.live.keys is None else ' -H "Authorization: Bearer $RAYGATE_KEY"'
+        if key:
+            print("\nWith one of your keys in RAYGATE_KEY:")
         print(f"\n  curl {url}{path}{key} -d '{orjson.dumps({'model': file.served_names[0]} | fields).decode()}'\n")
 
 

@@ -19,8 +19,9 @@ from deployments.cli.running import Running, models_of
 from deployments.cli.serve import print_exposure, print_warnings
 from deployments.cli.serve_file import ServeFile
 from deployments.cli.signals import StopSignals
-from deployments.cluster.applications import BUILD_GATEWAY, BUILD_MODEL, App, model_app, with_options
+from deployments.cluster.applications import BUILD_GATEWAY, BUILD_MODEL, App, model_app, user_config_of, with_options
 from deployments.cluster.placement import Nodes
+from gateway.conversation import Json
 from gateway.errors import ConfigError
 
 
@@ -28,13 +29,13 @@ def apply(config: ConfigFile, signals: StopSignals, is_dry_run: bool) -> None:
     try:
         file = config.read()
     except ConfigError:
-        if not is_dry_run and isinstance(config.user_config, dict) and "keys" in config.user_config:
+        if not is_dry_run and config.keys_edit:
             with suppress(ConfigError), running_cluster(signals):
-                _revoke_keys(config.user_config)
+                _revoke_keys(config.keys_edit)
         raise
     with running_cluster(signals):
         if not is_dry_run:
-            _revoke_keys(config.user_config)  # first, so that it neither waits for the checks nor depends on them
+            _revoke_keys(config.keys_edit)  # first, so that it neither waits for the checks nor depends on them
         running = Running.find()
         plan = _checked_plan(file, running)
         print("\n  ".join(["Plan:", *plan.lines]) if plan.lines else "No setting changes.")
@@ -76,37 +77,75 @@ def _check_same_address(file: ServeFile, running: Running) -> None:
             raise ConfigError(f"http_options.{setting}: Serve is running with {now}. To change it, restart the gateway")
 
 
+class _Superseded(ConfigError):
+    pass
+
+
+class _Rollout:
+    """Sends one config after another. Someone else may revoke a key meanwhile, or apply a file of their own."""
+
+    def __init__(self, file: ServeFile, running: Running) -> None:
+        self._file = file
+        self.sent = running.apps
+        self._revoked: list[Any] = []
+
+    def send(self, apps: dict[str, App], schema: ServeDeploySchema, watched: list[str], models: list[str]) -> Json:
+        self._notice_others()
+        self.sent = self._without_revoked(apps)
+        submit(schema, self.sent.values())
+        return wait_until_up(self.sent[self._file.name], watched, models, self._notice_others)
+
+    def _notice_others(self) -> None:
+        now = Running.find().apps
+        left = self._keys_in(now)
+        self._revoked += [key for key in self._keys_in(self.sent) if key not in left]
+        self.sent = self._without_revoked(self.sent)
+        if now != self.sent:
+            raise _Superseded("another config was applied meanwhile, so this change stops where it is")
+
+    def _keys_in(self, apps: dict[str, App]) -> list[Any]:
+        return list(user_config_of(apps.get(self._file.name, {})).get("keys") or ())
+
+    def _without_revoked(self, apps: dict[str, App]) -> dict[str, App]:
+        if not (self._revoked and self._keys_in(apps)):
+            return apps
+        gone = {str(key.get("sha256")).lower() for key in self._revoked}
+        kept = [key for key in self._keys_in(apps) if str(key.get("sha256")).lower() not in gone]
+        return apps | {self._file.name: without_revoked_keys(apps[self._file.name], {"keys": kept})[0]}
+
+
 def _carry_out(file: ServeFile, plan: Plan, running: Running) -> None:
-    last = running.apps
+    rollout = _Rollout(file, running)
     try:
         for apps in plan.stages:
-            submit(file.schema, apps.values())
-            wait_until_up(apps[file.name], _changed(last, apps), plan.touched)
-            last = apps
+            status = rollout.send(apps, file.schema, _changed(rollout.sent, apps), plan.touched)
     except (ConfigError, KeyboardInterrupt) as error:
-        if file.name not in running.apps:
+        if file.name not in running.apps or isinstance(error, _Superseded):
             raise
         print("The change failed." if isinstance(error, ConfigError) else "Interrupted.", "Restoring the last config.")
-        outcome = _restore(file.name, running, plan)
+        outcome = _restore(file.name, running, plan, rollout)
         if isinstance(error, KeyboardInterrupt):
+            print(outcome)
             raise
         raise ConfigError(f"{error}\n{outcome}") from None
+    for model in status["models"]:
+        if model["state"] not in ("ready", "idle"):
+            print(f"Warning: this file does not change model '{model['name']}', whose state is `{model['state']}`.")
 
 
-def _restore(gateway: str, running: Running, plan: Plan) -> str:
+def _restore(gateway: str, running: Running, plan: Plan, rollout: _Rollout) -> str:
     """`running` was read after the keys were revoked, so they stay revoked."""
-    apps, now = running.apps, Running.find()
+    apps = running.apps
     # A model that had no room for its successor has none for its old version either.
     tight = {name: apps[name] for name in apps.keys() & plan.in_place.keys()}
     first = apps | {name: with_options(app, plan.in_place[name], max_surge_percent=0) for name, app in tight.items()}
-    changed = _changed(now.apps, apps)
+    changed = _changed(rollout.sent, apps)
     models = [name for name in models_of(apps[gateway]) if name in plan.touched or model_app(gateway, name) in changed]
     try:
         for stage in [first, apps] if tight else [apps]:
-            submit(_as_it_runs(running), stage.values())
-            wait_until_up(apps[gateway], changed, models)
+            rollout.send(stage, _as_it_runs(running), changed, models)
     except ConfigError as error:
-        return f"The last config did not start either: {error}"
+        return f"The last config was not restored: {error}"
     return "The last good config is running again."
 
 

@@ -40,7 +40,9 @@ def importing_vllm() -> Iterator[None]:
     """Import it in this context. The checking machine may have no GPU, and vLLM needs some platform."""
     if find_spec("vllm") is None:
         raise ConfigError("vLLM is not installed: install raygate with the extra `gpu` or `cpu`")
-    logging.disable(logging.WARNING)  # about a machine on which the model may never run
+    # Their warnings are about a machine on which the model may never run.
+    logging.getLogger("torch.utils.cpp_extension").addFilter(lambda _: False)
+    logging.disable(logging.WARNING)
     try:
         with patch.dict(os.environ, VLLM_TARGET_DEVICE="cpu", VLLM_LOGGING_LEVEL="ERROR"):
             yield

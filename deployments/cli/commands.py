@@ -17,6 +17,7 @@ from deployments.cli.flags import as_flags, config_of
 from deployments.cli.model_files import check_configs, check_formats
 from deployments.cli.signals import StopSignals
 from deployments.cli.status import print_status
+from gateway.config.sources import WEIGHT_FILES
 from gateway.config.upstreams import key_of
 from gateway.errors import ConfigError
 
@@ -73,7 +74,8 @@ def status(arguments: Namespace, signals: StopSignals) -> None:
 
 def serve(arguments: Namespace, signals: StopSignals) -> None:
     first, *others = words = arguments.words
-    if not (Path(first).is_file() or (first.lower().endswith((".yaml", ".yml")) and not Path(first).is_dir())):
+    is_file = Path(first).is_file() and not first.lower().endswith((".gguf", *WEIGHT_FILES))
+    if not (is_file or (first.lower().endswith((".yaml", ".yml")) and not Path(first).is_dir())):
         _serve_model(words, signals)
         return
     if flag := next((word.partition("=")[0] for word in others if word.startswith("-")), None):

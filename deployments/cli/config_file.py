@@ -1,5 +1,6 @@
 """A config file in either form, as YAML."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -37,37 +38,48 @@ class ConfigFile:
         return is_short(self.raw)
 
     @property
-    def user_config(self) -> Any:
-        """As far as it can be found, in a file that may be invalid."""
-        if self.is_short:
-            return self.raw
+    def keys_edit(self) -> dict[str, Any] | None:
+        """What the file has under `keys`, though it may be invalid. If it has two such blocks, both count."""
         try:
-            return user_config_of(next(filter(is_gateway, self.raw["applications"])))
+            settings = self.raw if self.is_short else user_config_of(next(filter(is_gateway, self.raw["applications"])))
+            keys = settings["keys"]
         except (TypeError, KeyError, AttributeError, StopIteration):
             return None
+        tables = [node for node in nodes_of(self.root) if isinstance(node, yaml.MappingNode)] if self.root else []
+        blocks = [value for table in tables for name, value in table.value if name.value == "keys"]
+        texts = [node.value for block in blocks for node in nodes_of(block) if isinstance(node, yaml.ScalarNode)]
+        return {"keys": [keys, *texts]}
 
     def as_serve_file(self) -> dict[str, Any]:
         if not isinstance(self.raw, dict):
             raise ConfigError("the file: it should have settings, such as `models:`")
-        _refuse_repeats(self.root, set())
+        if self.root:
+            _refuse_repeats(self.root)
         return rendered(self.raw) if self.is_short else self.raw
 
     def read(self) -> ServeFile:
         return read_serve_file(self.as_serve_file())
 
 
-def _refuse_repeats(node: yaml.Node | None, seen: set[yaml.Node]) -> None:
+def _refuse_repeats(root: yaml.Node) -> None:
     """PyYAML would keep the last of two equal keys in silence."""
-    if not isinstance(node, yaml.CollectionNode) or node in seen:
-        return
-    seen.add(node)
-    keys = set()
-    for key, value in node.value if isinstance(node, yaml.MappingNode) else [(None, each) for each in node.value]:
-        if isinstance(key, yaml.ScalarNode):
-            if key.value in keys:
+    for table in nodes_of(root):
+        seen = set()
+        for key, _ in table.value if isinstance(table, yaml.MappingNode) else ():
+            if key.value in seen:
                 raise ConfigError(f"line {key.start_mark.line + 1}: '{key.value}' is set twice")
-            keys.add(key.value)
-        _refuse_repeats(value, seen)
+            seen.add(key.value)
+
+
+def nodes_of(root: yaml.Node) -> Iterator[yaml.Node]:
+    """Outer ones first."""
+    nodes, seen = [root], {root}
+    for node in nodes:
+        yield node
+        if isinstance(node, yaml.CollectionNode):
+            inner = [part for pair in node.value for part in pair] if isinstance(node, yaml.MappingNode) else node.value
+            nodes += [each for each in inner if each not in seen]
+            seen.update(inner)
 
 
 class _Dumper(yaml.SafeDumper):

@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 from ray import serve
@@ -41,11 +41,14 @@ def _with_tokens_masked(value: Any, name: str = "") -> Any:
     return Masked(value) if isinstance(value, str) and name.lstrip("-").replace("-", "_") == "hf_token" else value
 
 
-def wait_until_up(gateway: App, apps: Collection[str], models: Collection[str]) -> Json:
+def wait_until_up(
+    gateway: App, apps: Collection[str], models: Collection[str], check: Callable[[], None] = lambda: None
+) -> Json:
     """Prints the progress of `apps` and `models`, and raises the cause if one fails. Returns the last status."""
     view, progress = GatewayView(gateway.get("name", "default")), _Progress()
     while True:
         time.sleep(_POLL_S)  # first, since Serve's status lags behind a new config
+        check()
         overviews = [app for name, app in serve.status().applications.items() if name in apps]
         status = view.status(gateway)
         parts = [status["ingress"] | {"name": INGRESS}, *(each for each in status["models"] if each["name"] in models)]

@@ -1,5 +1,6 @@
 """The environment in which Ray is started: one that does not call out, or disturb another cluster."""
 
+import errno
 import os
 import socket
 import tempfile
@@ -52,7 +53,8 @@ def check_port(host: str, port: int) -> None:
         socket.create_server((host, port), family=socket.getaddrinfo(host, None)[0][0]).close()
     except OSError as error:
         reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
-        raise ConfigError(f"http_options: cannot listen on {host}:{port}: {reason}") from None
+        setting = "port" if error.errno in (errno.EADDRINUSE, errno.EACCES) else "host"
+        raise ConfigError(f"http_options.{setting}: cannot listen on {host}:{port}: {reason}") from None
 
 
 def avoid_busy_ports() -> None:

@@ -5,7 +5,6 @@ may have come as text from a replica.
 """
 
 import re
-from collections.abc import Iterator
 from contextlib import suppress
 
 import yaml
@@ -13,7 +12,7 @@ from ray.serve.config import AutoscalingConfig
 from ray.serve.schema import DeploymentSchema
 
 from deployments.cli.check import importing_vllm
-from deployments.cli.config_file import ConfigFile
+from deployments.cli.config_file import ConfigFile, nodes_of
 from deployments.cli.short_config import ShortConfig, ShortModel
 from gateway.access.keys import Key
 from gateway.config.live import Limits, LiveConfig
@@ -30,7 +29,6 @@ _AS_IN_SHORT = [
     (r"^deployment 'ingress'", "ingress"),
     (r"^deployment ('.+?'): (?=[\w.]+:)", r"model \1: deployment."),
     (r"^deployment ('.+?')", r"model \1: deployment"),
-    (r"^http_options: ", "port: "),
     (r"^(user_config|http_options)\.", ""),
 ]
 _EITHER_FORM = [
@@ -74,7 +72,7 @@ def explained(error: ConfigError, file: ConfigFile) -> str:
 
 def _advice(unknown: re.Match[str], is_short: bool) -> str | None:
     name = unknown["name"].lstrip("-").replace("-", "_")
-    if f"mean {name}?" in (unknown["hint"] or ""):
+    if (unknown["hint"] or "").endswith((f" {name}?)", f" {name}s?)")):
         return None
     if home := next(
         (at for names, at in (_HOMES_IN_SHORT if is_short else _HOMES_IN_SERVE_FILE) if name in names), None
@@ -100,13 +98,13 @@ def _line_of(message: str, root: yaml.Node) -> int | None:
             return None
         at, message = found, message[entry.end() :]
     elif first := re.match(r"[\w-]+(?=[.:\[])", message):
-        at = next((node for node in _nodes(root) if _step(node, first[0] + ":")), root)
+        at = next((node for node in nodes_of(root) if _step(node, first[0] + ":")), root)
     while step := _step(at, message):
         found, at, message = step
     if found is None:
         return None
     named = [first or second for first, second in _QUOTED.findall(message)]
-    inner = (node for node in _nodes(at) if named and isinstance(node, yaml.ScalarNode) and node.value == named[0])
+    inner = (node for node in nodes_of(at) if named and isinstance(node, yaml.ScalarNode) and node.value == named[0])
     return int(next(inner, found).start_mark.line) + 1
 
 
@@ -123,20 +121,9 @@ def _step(node: yaml.Node, path: str) -> tuple[yaml.Node, yaml.Node, str] | None
 
 
 def _entry_named(root: yaml.Node, section: str, name: str) -> yaml.Node | None:
-    lists = [step[1] for node in _nodes(root) if (step := _step(node, f"{section}:"))]
+    lists = [step[1] for node in nodes_of(root) if (step := _step(node, f"{section}:"))]
     for entry in (entry for each in lists if isinstance(each, yaml.SequenceNode) for entry in each.value):
         _, label, _ = _step(entry, "name:") or _step(entry, "source:") or (None, entry, None)
         if label.value == name:
             return entry  # type: ignore[no-any-return]
     return None
-
-
-def _nodes(root: yaml.Node) -> Iterator[yaml.Node]:
-    """Outer ones first."""
-    nodes, seen = [root], {root}
-    for node in nodes:
-        yield node
-        if isinstance(node, yaml.CollectionNode):
-            inner = [part for pair in node.value for part in pair] if isinstance(node, yaml.MappingNode) else node.value
-            nodes += [each for each in inner if each not in seen]
-            seen.update(inner)

@@ -8,7 +8,7 @@ from ray.serve.schema import ServeApplicationSchema
 
 from deployments.cli.running import Running, models_of
 from deployments.cli.serve_file import ServeFile
-from deployments.cluster.applications import App, model_app, options_of, user_config_of, with_options
+from deployments.cluster.applications import App, model_app, models_run_by, options_of, user_config_of, with_options
 from deployments.cluster.ray_internals import code_version
 from gateway.access.keys import is_revoked_by
 from gateway.config.live import read_live_config
@@ -66,8 +66,10 @@ def plan_of(file: ServeFile, running: Running, has_room: HasRoom) -> Plan:
         plan.starting.append(name)
         replicas = running.replicas_of(app, name)
         surge = options.get("max_surge_percent", 0 if app == file.name else None)
-        if not was or not replicas:
-            effect = "It is down until it has started again." if not was else "It has no replica now."
+        if not models_run_by(was) or (app == file.name and model_app(file.name, name) in before):
+            effect = "It moves to another application, so it is down until it has started there."
+        elif not replicas:
+            effect = "It has no replica now."
         elif surge or (surge is None and has_room([*surging, name], kept)):
             surging.append(name)
             effect = "It serves until its successor is ready."

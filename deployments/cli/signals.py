@@ -19,7 +19,8 @@ class StopSignals:
     def listen(self) -> None:
         """Again after `ray.init`, which sets a handler of its own."""
         for each in _STOP_SIGNALS:
-            signal.signal(each, self._handle)
+            if not (each == signal.SIGHUP and signal.getsignal(each) == signal.SIG_IGN):  # as under nohup
+                signal.signal(each, self._handle)
 
     def ignore(self) -> None:
         for each in _STOP_SIGNALS:

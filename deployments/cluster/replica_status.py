@@ -37,6 +37,7 @@ class Replicas:
     is_changing: bool = True  # Serve has not yet reached the config
     is_building: bool = False  # so the counts are those of an earlier reading, if there was one
     progress: list[str] = field(default_factory=list)  # the stages so far of a replica that is starting
+    app: str | None = None  # that has the deployment; "" if none has
     problem: str | None = None  # why the config cannot be reached
 
 
@@ -90,7 +91,7 @@ class ReplicaStatus:
     def _ask_controller(self) -> dict[str, Replicas]:
         details = serve_details()
         assert details, "Serve is running"
-        counts: dict[str, Replicas] = defaultdict(_unknown)
+        counts: dict[str, Replicas] = defaultdict(lambda: Replicas(0, wanted=True, app=""))
         for app_name, app in details["applications"].items():
             problem = cause_in(app["message"]) if app["status"] == "DEPLOY_FAILED" else None
             for name in app["deployments"] or self._expected_in(app_name, app):
@@ -98,12 +99,12 @@ class ReplicaStatus:
                     continue
                 self._apps[name] = app_name
                 if app["status"] == "DELETING":  # the ingress hears of that a moment later
-                    counts.setdefault(name, Replicas(0, wanted=False))
+                    counts.setdefault(name, Replicas(0, wanted=False, app=""))
                 elif app["deployments"]:
-                    counts[name] = _count(app["deployments"][name])
+                    counts[name] = replace(_count(app["deployments"][name]), app=app_name)
                 else:  # while Serve builds a changed application it lists no deployments, though their replicas run on
                     before = self.last.get(name) or _unknown()
-                    counts[name] = replace(before, is_changing=True, is_building=True, problem=problem)
+                    counts[name] = replace(before, is_changing=True, is_building=True, app=app_name, problem=problem)
         self.last, self.http_host = counts, details["http_options"].get("host") or "localhost"
         return counts
 

@@ -1,11 +1,11 @@
 """Serve's request router for models: a conversation goes to the replica that holds its prefix."""
 
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from ray.serve.config import RequestRouterConfig
 from ray.serve.request_router import PendingRequest, ReplicaID, RunningReplica
 
+from deployments.cluster.destination import Destination
 from deployments.cluster.ray_internals import ExactRouter
 from gateway.routing.affinity import Affinity
 from gateway.routing.prefix_hashes import PrefixHashes
@@ -14,14 +14,6 @@ Argument = TypeVar("Argument")
 
 _REPORT_PERIOD_S = 1
 _SPARES = 3
-
-
-@dataclass(slots=True)
-class Destination:
-    """An argument of a call to a model. The router runs in the caller's process, and fills in `replica`."""
-
-    checkpoint: str  # the version of the model that the work was built for
-    replica: str | None = None
 
 
 def router_config() -> RequestRouterConfig:

@@ -13,8 +13,8 @@ from huggingface_hub import snapshot_download
 from msgspec import msgpack
 from ray import serve
 
+from deployments.cluster.destination import Destination
 from deployments.cluster.notes import ReplicaNotes
-from deployments.cluster.router import Destination
 from deployments.engine.card_lock import card_lock
 from deployments.engine.environment import own_cards, prepare_process
 from deployments.engine.processes import EngineProcesses

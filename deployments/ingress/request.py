@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from types import TracebackType
 from typing import Self
 
-from deployments.cluster.router import Destination
+from deployments.cluster.destination import Destination
 from deployments.ingress.activity import cause_of
 from deployments.link.messages import StreamStats
 from gateway.access.keys import Key

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, Field
 _OBJECT_STORES = ("s3://", "gs://", "az://")
 _HUB_URL = re.compile(r"(?:hf://(?:models/)?|(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/)([\w.-]+/[\w.-]+)", re.I)
 _QUANTIZED_ID = re.compile(r"\w[\w.-]*(?:/[\w.-]+)?:[\w.-]+")  # as llama.cpp and Ollama write it
-_WEIGHT_FILES = (".safetensors", ".bin", ".pt", ".pth", ".onnx")
+WEIGHT_FILES = (".safetensors", ".bin", ".pt", ".pth", ".onnx")
 NO_GGUF = (
     "files in GGUF cannot be loaded. Name a repository with safetensors weights, or relay llama.cpp as an upstream"
 )
@@ -27,7 +27,7 @@ def read_source(source: str) -> str:
         raise ValueError(NO_GGUF)
     if _QUANTIZED_ID.fullmatch(source):
         raise ValueError(f"`name:tag` picks a quantized file, and {NO_GGUF}")
-    if source.lower().endswith(_WEIGHT_FILES) and (source.count("/") > 1 or os.path.isfile(source)):
+    if source.lower().endswith(WEIGHT_FILES) and (source.count("/") > 1 or os.path.isfile(source)):
         raise ValueError("a single file of weights cannot be loaded. Name the folder that holds it and config.json")
     # vLLM reads object storage through this package, which is not among raygate's.
     if source.lower().startswith(_OBJECT_STORES) and find_spec("runai_model_streamer"):

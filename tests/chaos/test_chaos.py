@@ -1,4 +1,4 @@
-"""`make chaos`: 200 streams at a time for five minutes, while replicas, a node, an adapter and an ingress die."""
+"""`make chaos`: 200 streams at a time for five minutes, while replicas, a node and an ingress die."""
 
 import asyncio
 import itertools
@@ -145,8 +145,8 @@ def test_no_stream_is_lost_doubled_or_hung(fleet):
     eventually(lambda: not any(probe["running"] for probe in probes("scripted", REPLICAS)))
 
 
-@pytest.mark.parametrize("title", ["ray::StreamAdapter", "ray::ServeReplica:raygate:ingress"])
-def test_a_dead_adapter_or_ingress_ends_only_its_own_streams(fleet, title):
+def test_a_dead_ingress_ends_only_its_own_streams(fleet):
+    title = "ray::ServeReplica:raygate:ingress"
     eventually(lambda: len(running("ingress")) == 2, timeout=240)
     with Load(fleet.url) as load:
         victim = next(

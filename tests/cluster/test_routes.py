@@ -4,10 +4,10 @@ import json
 import openai
 import pytest
 
-from tests.support.replicas import alive
+from tests.support.replicas import alive, running
 from tests.support.replies import user
 from tests.support.scripted import script
-from tests.support.server import ROOT
+from tests.support.server import ROOT, eventually
 
 MODELS = ["chat", "org/tiny", "thinker", "scripted-agent", "scripted", "embed", "rerank"]
 
@@ -128,6 +128,18 @@ def test_a_job_over_grpcs_message_cap_gets_through(sdk, smol):
     words, last = 1_420_000, script("arrived")  # each word's id takes three bytes
     reply = sdk.completions.create(model="scripted", prompt=" tea" * words + last)
     assert (reply.choices[0].text, reply.usage.prompt_tokens) == ("arrived", words + len(smol.encode(last)))
+
+
+def test_the_request_log_names_the_replica(server, http):
+    asked = [
+        ("/v1/completions", {"model": "scripted", "prompt": script("a")}),
+        ("/v1/embeddings", {"model": "embed", "input": "a"}),
+    ]
+    for path, request in asked:
+        id = http.post(path, json=request).headers["x-request-id"]
+        (log,) = server.data_home.glob("raygate/requests/*")
+        (line,) = eventually(lambda log=log, id=id: [each for each in log.read_text().splitlines() if id in each])
+        assert [json.loads(line)["replica"]] == [each["replica_id"] for each in running(request["model"])]
 
 
 def test_prompts_are_not_logged(server, http):

@@ -99,6 +99,11 @@ def test_a_single_application_restarts_whole():
     assert (plan.lines[0].startswith("Restart the ingress and every model"), plan.starting) == (True, ["a", "c"])
 
 
+def test_a_model_that_moves_between_the_two_forms_is_said_to_be_down():
+    forms = [{"models": [A]}, serve_config(args={"models": [A]}, deployments=[])]
+    assert ["so it is down" in planned(*each).lines[1] for each in (forms, forms[::-1])] == [True, True]
+
+
 def test_the_replicas_of_every_cpu_model_on_a_node_count_toward_its_share():
     split = B | {"engine": {"tensor_parallel_size": 2}}
     details = running_of({"models": [A | {"replicas": 3}, split, C | {"device": "gpu"}]}).details

@@ -14,6 +14,7 @@ from deployments.cli.config_file import ConfigFile, as_yaml
 from deployments.cli.explain import explained
 from deployments.cli.model_files import check_configs
 from deployments.cluster.applications import model_app
+from gateway.access.keys import is_revoked_by
 from gateway.config.models import ModelSpec
 from gateway.config.tasks import with_task
 from gateway.errors import ConfigError
@@ -205,3 +206,9 @@ def test_settings_are_checked_against_the_models_config(tmp_path, settings, mess
     file = write_file(tmp_path, {"models": [{"name": "a", "source": write_tiny_model(tmp_path / "m")} | settings]})
     with pytest.raises(ConfigError, match=message) if message else contextlib.nullcontext():
         check_configs(file, file.models)
+
+
+def test_a_second_block_of_keys_revokes_none_of_the_first(tmp_path):
+    (path := tmp_path / "a.yaml").write_text("keys: [{name: a, sha256: aaa1}]\nkeys: [{name: b, sha256: bbb2}]")
+    edit = ConfigFile.load(path).keys_edit
+    assert [is_revoked_by(edit, digest) for digest in ("aaa1", "bbb2", "ccc3")] == [False, False, True]

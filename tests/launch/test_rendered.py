@@ -1,6 +1,7 @@
 """A rendered file under plain `serve run`, and changes on a machine whose one logical GPU is full."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import ray
@@ -8,8 +9,9 @@ import yaml
 from ray.serve.scripts import run as serve_run
 
 from deployments.cli.config_file import ConfigFile
+from tests.support.keys import bearer, key
 from tests.support.scripted import script
-from tests.support.server import Server, attached, eventually, short_config
+from tests.support.server import Server, attached, eventually, serve_config, short_config
 from tests.support.tiny_model import SMOL
 
 NAME = "scripted/a"
@@ -49,3 +51,28 @@ def test_serve_run_adds_a_model_and_apply_replaces_it_in_place_and_restores_it(t
         assert json.loads(server.command("status", "--json").stdout) == http.get("/admin/status").json() | {
             "ingress": http.get("/admin/status").json()["ingress"] | {"requests": 0}
         }
+
+
+def test_a_revocation_outlasts_an_overlapping_apply_and_a_move_to_one_application_hangs_nothing(tmp_path):
+    config = short_config(keys=[key("ann"), key("bob")])
+    with (
+        Server(config, tmp_path) as server,
+        httpx.Client(
+            base_url=server.wait_until_ready().url, timeout=200, trust_env=False, headers=bearer("ann")
+        ) as http,
+        ThreadPoolExecutor() as pool,
+    ):
+        adding = pool.submit(server.apply, scripted(config, max_model_len=99))
+        eventually(lambda: http.get(f"/v1/models/{NAME}").is_success, timeout=90)
+        (other := tmp_path / "other.yaml").write_text(yaml.safe_dump({"keys": [key("ann")], "alias": {}}))
+        assert "Revoked" in server.command("apply", other).stdout
+        assert (adding.result().returncode, http.get("/v1/models", headers=bearer("bob")).status_code) == (0, 401)
+
+        model = {"name": NAME, "source": SMOL, "engine": {"max_model_len": 99}}
+        single = serve_config(import_path="tests.support.scripted:build", args={"models": [model]}, deployments=[])
+        single["http_options"]["port"] = server.port
+        moving, statuses = pool.submit(server.apply, single), []
+        while not moving.done():
+            statuses.append(http.post("/v1/completions", json={"model": NAME, "prompt": script("a")}).status_code)
+        assert (moving.result().returncode, "so it is down" in moving.result().stdout) == (0, True)
+        assert (set(statuses) <= {200, 503}, statuses[-1]) == (True, 200)

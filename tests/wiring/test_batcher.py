@@ -3,7 +3,7 @@ import asyncio
 from hypothesis import given
 from hypothesis import strategies as st
 
-from deployments.cluster.router import Destination
+from deployments.cluster.destination import Destination
 from deployments.ingress.models.batcher import Batcher
 from gateway import GatewayError
 from gateway.pooling.inputs import PoolingInput

@@ -7,7 +7,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from itertools import islice
 
-from deployments.cluster.router import Destination
+from deployments.cluster.destination import Destination
 from deployments.util.tasks import spawn
 from gateway.errors import GatewayError, Retry
 from gateway.pooling.inputs import PoolingInput

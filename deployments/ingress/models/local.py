@@ -8,8 +8,8 @@ from functools import partial
 from typing import Any
 
 from deployments.adapter.actor import AdapterModel
+from deployments.cluster.destination import Destination
 from deployments.cluster.replica_status import Replicas, ReplicaStatus
-from deployments.cluster.router import Destination
 from deployments.engine.settings import EnginePlan
 from deployments.grammar.checker import GrammarChecker
 from deployments.ingress.models.batcher import Batcher
@@ -39,6 +39,7 @@ class LocalModel(ABC):
         self.spec = plan.model
         self._plan = plan
         self._status = status
+        self._app = handle.app_name
         self.fair_queue = FairQueue(self.name, plan.slots, status)
         self.replicas = ReplicaClient(self.spec, handle, self.fair_queue)
         try:
@@ -81,6 +82,10 @@ class LocalModel(ABC):
 
     async def replica_counts(self) -> Replicas:
         return (await self._status.read())[self.name]
+
+    def is_removed(self, replicas: Replicas) -> bool:
+        """Also if it has moved to another application. Serve would keep its calls waiting for ever."""
+        return replicas.app not in (None, self._app)
 
     def shortfall(self, replicas: Replicas) -> str | None:
         return replicas.cluster.shortfall(self._plan) if replicas.cluster else None

@@ -9,8 +9,8 @@ from msgspec import msgpack
 from ray.exceptions import RayActorError
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 
+from deployments.cluster.destination import Destination
 from deployments.cluster.ray_internals import through_object_store
-from deployments.cluster.router import Destination
 from deployments.engine.replica import EngineReplica
 from deployments.ingress.models.fair_queue import FairQueue
 from deployments.link.messages import Fault, Job

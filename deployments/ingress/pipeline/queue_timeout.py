@@ -28,6 +28,8 @@ async def queue_timeout(
         await asyncio.sleep(min(left, _CHECK_WITH_FALLBACK_S if has_fallback else _CHECK_S))
         with suppress(GatewayError):
             replicas = await model.replica_counts()
+            if model.is_removed(replicas):
+                return unavailable("The model was removed, or is being restarted.", "model_unavailable")
             reason = None if replicas.ready else model.why_down(replicas, request.key)
             # A model that scales needs the waiting call, which is what brings it a node.
             is_hopeless = model.shortfall(replicas) and not (replicas.scales or is_resumed)
