@@ -18,7 +18,7 @@ from gateway.results import LastFailure
 
 _FRESH_S, _RECENT_S = 0.5, 30
 _TIMEOUT_S = 5
-_READY = ("RUNNING", "UPDATING", "PENDING_MIGRATION")
+_READY = ("RUNNING", "UPDATING", "PENDING_MIGRATION", "RECOVERING")  # the last while a new controller finds them
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _RAISED = re.compile(r"^(?:\w+\.)*(\w*(?:Error|Exception)): ", re.MULTILINE)
 
