@@ -18,8 +18,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# Quick tests first, and one cluster at a time.
-_ORDER = ["library", "families", "wiring", "store", "pipeline", "engine", "relay", "access", "cluster", "commands"]
+# One cluster at a time. The largest goes first, while this process is still small.
+_ORDER = ["cluster", "library", "families", "wiring", "store", "pipeline", "engine", "relay", "access", "commands"]
 _ORDER += ["heavy", "real_models", "fleet", "launch", "cuda", "gpu", "agents", "chaos", "soak"]
 
 

@@ -63,7 +63,6 @@ def _import_and_wait(work: Connection) -> None:
     import vllm.v1.engine.core
     import vllm.v1.worker.cpu_worker  # noqa: F401
 
-    gc.freeze()
     gc.enable()
     try:
         environment, target, arguments = work.recv()

@@ -11,7 +11,7 @@ _NEWEST_WEIGHT = 0.2
 _CREDIT_S = 75  # how far ahead of its rate a key may get, through requests that were guessed too small
 _BURST_FACTOR = 2  # of its limit, which a key's use and its reservations may reach together
 # An output limit above the first says nothing of the reply: agents ask for the most that a model allows.
-_BELIEVED_OUTPUT, _USUAL_OUTPUT = 8192, 1024
+_BELIEVED_OUTPUT, _FIRST_GUESS, _LEAST_GUESS = 8192, 1024, 128
 
 
 class Allowance(NamedTuple):
@@ -133,7 +133,8 @@ class RateLimiter:
         account = self._accounts[held.allowance.key]
         output = demand.most_output
         if output is None or output > _BELIEVED_OUTPUT:
-            output = min(max(_USUAL_OUTPUT, round(2 * account.usual_output)), output or 1 << 30)
+            guess = max(round(2 * account.usual_output), _LEAST_GUESS) if account.usual_output else _FIRST_GUESS
+            output = min(guess, output or guess)
         more = max(demand.prompt_tokens + demand.choices * max(output, demand.least_output) - held.charge.amount, 0)
         if account.reservations and account.tokens.total(now) + account.reserved + more > _BURST_FACTOR * limit:
             if held.request_charge:
@@ -150,7 +151,8 @@ class RateLimiter:
         allowance, account = held.allowance, self._accounts[held.allowance.key]
         self._release(held)
         if output_tokens and held.choices:
-            account.usual_output += _NEWEST_WEIGHT * (output_tokens / held.choices - account.usual_output)
+            usual = account.usual_output or output_tokens / held.choices
+            account.usual_output = usual + _NEWEST_WEIGHT * (output_tokens / held.choices - usual)
         account.tokens.correct(held.charge, tokens, now)
         if tokens:
             usual = account.usual_tokens or tokens
