@@ -209,9 +209,8 @@ class EngineReplica:
         if isinstance(error, GatewayError):
             return error
         logger.error("A generation failed.", exc_info=error)
-        return GatewayError(
-            f"The model's replica raised {type(error).__name__}. Its log has more.", 500, "internal_error"
-        )
+        message = f"The gateway failed on this request: a replica raised {type(error).__name__}. Its log has more."
+        return GatewayError(message, 500, "internal_error")
 
     async def _exit_when_engine_dies(self) -> None:
         while not self._engine.is_dead:  # noqa: ASYNC110 - vLLM offers only the flag

@@ -67,7 +67,7 @@ def test_the_status_and_the_log_give_a_failures_cause_but_no_prompt(server, http
     causes = [server.logged(each.headers["request-id"])["cause"] for each in failures]
     assert causes == [
         "The upstream failed with status 500.",
-        "The model's replica raised RuntimeError. Its log has more.",
+        "The gateway failed on this request: a replica raised RuntimeError. Its log has more.",
     ]
     with sdk.completions.create(model="scripted", prompt=script("a", then="hang"), stream=True):
         status = http.get("/admin/status").json()
