@@ -147,10 +147,11 @@ def test_requests_and_health_go_on_without_the_controller(server, http):
     with load(http) as outcomes:
         (controller,) = named(server, "ServeController")
         controller.suspend()
-        statuses = {http.get("/health").status_code for _ in range(10) if not time.sleep(1)}
+        replies = [http.get("/health") for _ in range(10) if not time.sleep(1)]
         controller.kill()
-        statuses |= {http.get("/health").status_code for _ in range(10) if not time.sleep(1)}
-    assert (statuses, set(outcomes)) == ({200}, {"whole"})
+        replies += [http.get("/health") for _ in range(10) if not time.sleep(1)]
+    failed = [f"{place}: {reply.text}" for place, reply in enumerate(replies) if not reply.is_success]
+    assert (failed, set(outcomes)) == ([], {"whole"}), failed
 
 
 @pytest.mark.parametrize("fault", [KILL, FREEZE], ids=["killed", "frozen"])
