@@ -30,14 +30,22 @@ _ROLES = {
 CPU, MEMORY, RATE = "front-end CPU, µs a token", "front-end memory, MiB", "tokens a second"
 
 
+def _command(process):
+    return " ".join(process.cmdline()[:4]) + " "
+
+
+def role_of(process):
+    return next((role for mark, role in _ROLES.items() if mark in _command(process)), "other")
+
+
 def _by_role(server, measure, of_control=False):
     totals = collections.Counter()
     for process in server.tree():
         with contextlib.suppress(psutil.NoSuchProcess):
-            command = " ".join(process.cmdline()[:4]) + " "
+            command = _command(process)
             is_engine, is_control = (any(mark in command for mark in marks) for marks in (_ENGINE, _RAY_CONTROL))
             if not is_engine and is_control == of_control:
-                totals[next((role for mark, role in _ROLES.items() if mark in command), "other")] += measure(process)
+                totals[role_of(process)] += measure(process)
     return totals
 
 

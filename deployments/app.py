@@ -17,7 +17,7 @@ __all__ = ["build", "build_model"]
 _LONGEST_REQUEST_S = 3600
 _MAX_QUEUED_REQUESTS = 2048
 # This is how the controller, and so /health, learns of a death. After three timeouts a frozen replica counts as dead.
-_HEALTH_CHECKS: dict[str, Any] = {"health_check_period_s": 1, "health_check_timeout_s": 5}
+_HEALTH_CHECKS: dict[str, Any] = {"health_check_period_s": 1, "health_check_timeout_s": 4}
 _ROOT = "(root)"  # no model can have this name
 
 

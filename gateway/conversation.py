@@ -5,9 +5,9 @@ from itertools import groupby
 from typing import Any, Literal
 
 import orjson
-from msgspec import Struct
+from msgspec import Struct, structs
 
-from gateway.errors import GatewayError
+from gateway.errors import GatewayError, too_complex
 
 Json = dict[str, Any]
 Role = Literal["system", "developer", "user", "assistant", "tool"]
@@ -20,6 +20,26 @@ ToolMode = Literal["none", "auto", "required"]
 ToolKind = Literal["function", "free_text", "tool_search"]
 FREE_TEXT_KEY = "input"
 MAX_MESSAGES, MAX_TOOLS = 16384, 2048
+MAX_CHARACTERS = 1 << 23  # about two million tokens
+
+
+def check_characters(value: Any) -> None:
+    """Ahead of joining or scanning a request's texts, which nothing can interrupt."""
+    if _characters_in(value) > MAX_CHARACTERS:
+        message = f"A request's text may have up to {MAX_CHARACTERS} characters. Reduce the length of the messages."
+        raise GatewayError(message, 400, "context_length_exceeded")
+
+
+def _characters_in(value: Any) -> int:
+    if isinstance(value, str):
+        return len(value)
+    if isinstance(value, dict):
+        return sum(map(_characters_in, value)) + sum(map(_characters_in, value.values()))
+    if isinstance(value, Message):
+        value = structs.replace(value, mixed=tuple(value.images))  # the rest repeats its text
+    if isinstance(value, Struct):
+        value = structs.astuple(value)
+    return sum(map(_characters_in, filter(None, value))) if isinstance(value, list | tuple) else 0
 
 
 def qualified(name: str, namespace: str | None) -> str:
@@ -77,6 +97,7 @@ class Message(Struct, frozen=True):
     @classmethod
     def of(cls, role: Role, pieces: Iterable[Piece], separator: str = "\n", **others: Any) -> "Message":
         joined: list[Piece] = []
+        check_characters(pieces := list(pieces))
         for is_text, run in groupby(pieces, lambda piece: isinstance(piece, str)):
             alike = list(run)
             joined += [separator.join(map(str, alike))] if is_text else alike
@@ -128,7 +149,7 @@ class Dialogue(Struct, frozen=True):
             ("tools", len(self.tools), MAX_TOOLS),
         ]:
             if count > limit:
-                raise GatewayError(f"A request may have up to {limit} {what}.", 400, "request_too_complex")
+                raise too_complex(f"A request may have up to {limit} {what}.")
 
     @property
     def callable_tools(self) -> list[Tool]:

@@ -69,6 +69,11 @@ def unsupported(param: str, detail: str = "") -> GatewayError:
     return GatewayError(message, code="unsupported_parameter", param=param)
 
 
+def too_complex(message: str) -> GatewayError:
+    """The request is over a limit that protects other requests."""
+    return GatewayError(message, 400, "request_too_complex")
+
+
 def unavailable(message: str, code: str, blame: Blame = Blame.MODEL, retry: Retry = Retry.LATER) -> GatewayError:
     """A failure that may pass, so the client is told to try again."""
     return GatewayError(message, 503, code, retry_after_s=1, blame=blame, retry=retry)

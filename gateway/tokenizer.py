@@ -13,6 +13,7 @@ from platformdirs import user_cache_path
 
 from gateway.config.models import ModelSpec
 from gateway.errors import ConfigError
+from gateway.preprocess.long_texts import encode_in_slices
 from gateway.tiktoken_files import is_tiktoken, load_tiktoken
 
 # One of transformers' tokenizers. Naming the class would cost every process the import.
@@ -74,7 +75,11 @@ def converted_for_engine(model: ModelSpec) -> str | None:
 
 def encode_all(backend: Any, texts: Iterable[str]) -> list[list[int]]:
     """With a `tokenizers.Tokenizer`, adding no tokens. Unlike its `encode`, this lets other threads run."""
-    return [each.ids for each in backend.encode_batch_fast(list(texts), add_special_tokens=False)]
+
+    def encode(batch: list[str]) -> list[list[int]]:
+        return [each.ids for each in backend.encode_batch_fast(batch, add_special_tokens=False)]
+
+    return encode_in_slices(encode, list(texts))
 
 
 def special_ids(tokenizer: Tokenizer) -> set[int]:

@@ -79,6 +79,7 @@ class StreamAdapter:
             async for command in ingress.frames(Command):
                 if isinstance(command, Feed):
                     self._relays.feed(command.pieces)
+                    self._outbox.fed(sum(len(data) for _, data in command.pieces))
                 elif isinstance(command, Ping):
                     self._outbox.sign_of_life()
                 elif (isinstance(command, Open) and command.relay) or command.stream in self._relays:

@@ -16,7 +16,7 @@ from deployments.link.channel import Channel
 from deployments.link.messages import Abort, CallEnded, Entry, Open, Replay, Resume, Stop, StreamStats
 from deployments.util.log import logger
 from gateway.conversation import ReplyPlan
-from gateway.errors import GatewayError, Retry, internal, link_failed, replica_lost
+from gateway.errors import GatewayError, Retry, internal, link_failed, replica_lost, too_complex
 from gateway.events import EngineChunk
 from gateway.postprocess.reply import Reply
 
@@ -121,7 +121,7 @@ class LocalStreams:
             stream.output.inputs += 1
             stream.room -= len(encoded)
             if stream.room < 0:
-                raise GatewayError(_TOO_LARGE, 400, "request_too_complex")
+                raise too_complex(_TOO_LARGE)
             self._take_entry(stream, entry, now)
         except GatewayError as error:
             self._signal(stream, Signal.BROKEN, error)

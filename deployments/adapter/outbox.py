@@ -27,6 +27,10 @@ class Outbox:
     def beat(self, stream: int, inputs: int) -> None:
         self._ready.beats.append((stream, inputs))
 
+    def fed(self, size: int) -> None:
+        self._ready.fed_bytes += size
+        self._flusher.request()
+
     def sign_of_life(self) -> None:
         self._flusher.request()
 

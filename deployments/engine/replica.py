@@ -179,16 +179,21 @@ class EngineReplica:
         key = (job.stream, job.attempt)
         try:
             async with asyncio.TaskGroup() as group:
-                choices = range(len(job.prompts) * job.n)
+                choices, turn = range(len(job.prompts) * job.n), asyncio.Lock()
                 link.sequences[key] = [
-                    group.create_task(self._run_choice(job, each, link, generate)) for each in choices
+                    group.create_task(self._run_choice(job, each, link, generate, turn)) for each in choices
                 ]
         finally:
             link.sequences.pop(key, None)
 
-    async def _run_choice(self, job: Job, choice: int, link: Uplink, generate: Callable[..., Any]) -> None:
+    async def _run_choice(
+        self, job: Job, choice: int, link: Uplink, generate: Callable[..., Any], turn: asyncio.Lock
+    ) -> None:
         if (made := job.made[choice] if job.made else []) is None:
             return
+        if choice:
+            async with turn:  # other streams' tokens pass between the starts of two choices
+                await asyncio.sleep(0)
         prompt, offset = job.prompts[choice // job.n], len(made)
         settings = resumed(settle_sampling(job.sampling, len(prompt), self._engine.facts, choice % job.n), offset)
         if not settings["max_tokens"]:  # this replica's window is smaller than the last one's

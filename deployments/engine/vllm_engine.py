@@ -32,7 +32,7 @@ from deployments.engine.vllm_metrics import EngineMetrics
 from deployments.engine.vllm_scheduler import MADE_TOKENS, OVER_BUDGET, SCHEDULER, TOKEN_BUDGET
 from deployments.link.messages import Job
 from gateway.conversation import Constraint, Image
-from gateway.errors import ConfigError, GatewayError, invalid, overloaded, unavailable
+from gateway.errors import ConfigError, GatewayError, invalid, overloaded, too_complex, unavailable
 from gateway.events import EngineChunk, TokenScore
 from gateway.formats.vllm_grammars import structured_outputs
 from gateway.pooling.inputs import PoolingInput
@@ -243,7 +243,7 @@ def _chunk(output: Any, choice: int, prompt: list[int], params: Any) -> EngineCh
     delta = output.outputs[0]
     if delta.finish_reason == "error" and delta.stop_reason == OVER_BUDGET:
         message = "The schema or grammar takes too long to check for each token. Simplify it."
-        raise GatewayError(message, 400, "request_too_complex")
+        raise too_complex(message)
     if delta.finish_reason not in (None, "stop", "length"):
         raise GatewayError(f"The engine aborted this request ({delta.finish_reason}).", 500, "engine_error")
     chunk = EngineChunk(delta.token_ids, choice, delta.finish_reason, output.num_cached_tokens or 0)

@@ -17,7 +17,7 @@ from deployments.grammar.sandbox import MEMORY_BYTES, OverLimit, Sandbox
 from gateway.config.live import Limits
 from gateway.config.models import ModelSpec
 from gateway.conversation import Constraint
-from gateway.errors import GatewayError
+from gateway.errors import GatewayError, too_complex
 
 Result = TypeVar("Result")
 
@@ -92,5 +92,5 @@ class GrammarChecker:
                 self._results[key] = result
         if result == _TOO_COSTLY:
             message = f"The schema or grammar does not compile within {self.limit_s:g} s and {MEMORY_BYTES >> 30} GiB."
-            raise GatewayError(message, 400, "request_too_complex")
+            raise too_complex(message)
         return result

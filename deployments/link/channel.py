@@ -76,11 +76,6 @@ class Channel:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 2)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * _SILENCE_S)
 
-    async def drain(self) -> None:
-        """Waits while the peer is behind."""
-        with suppress(OSError):
-            await self._writer.drain()
-
     def close(self) -> None:
         self._writer.close()
 

@@ -201,3 +201,4 @@ class Ready(_Plain):
     flowing: list[int] = []  # an attempt's first token has come
     lost: list[Resume] = []
     stats: list[StreamStats] = []
+    fed_bytes: int = 0  # that the adapter has worked through since its last frame

@@ -10,10 +10,11 @@ from typing import Any
 
 import platformdirs
 import sqlalchemy as sql
-from msgspec import DecodeError, json
+from msgspec import convert
 from sqlalchemy.exc import DBAPIError, IntegrityError, OperationalError
 
 from gateway.errors import Blame, GatewayError
+from gateway.protocols.common.json_slices import dump_in_slices, load_in_slices
 from gateway.protocols.responses.stored import Record, too_large_with_history
 
 # Any change but an optional field of Record raises this, and brings a migration and a sample under tests/store_formats.
@@ -72,7 +73,7 @@ class Database:
 
     def put(self, record: Record, ttl_s: float) -> bool:
         """False if an upstream gave the id to another conversation too. Neither stays, or one could read the other."""
-        id, packed = record.response["id"], zlib.compress(json.encode(record), 1)
+        id, packed = record.response["id"], zlib.compress(dump_in_slices(record.as_json()), 1)
         key, expires_at = _key(id), time.time() + ttl_s
         rows = [{"id": _key(item), "response_id": key, "expires_at": expires_at} for item in record.foreign_items]
         try:
@@ -107,9 +108,9 @@ class Database:
                 room -= len(text := zlib.decompress(packed))
                 if room < 0:
                     raise too_large_with_history(body_bytes)
-                record = json.decode(text, type=Record)
+                record = convert(load_in_slices(text), Record)
                 records[record.response["id"]] = record
-            except (zlib.error, DecodeError, KeyError, TypeError, UnicodeDecodeError):
+            except (zlib.error, KeyError, TypeError, ValueError):
                 raise DamagedRecord(key) from None
         return records
 

@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import Struct, structs
 
 from gateway.conversation import Conversation, Prompt, Sampling
-from gateway.errors import GatewayError, invalid
+from gateway.errors import GatewayError, invalid, too_complex
 
 _MAX_TOKENS_OF_CHOICES, _MAX_ECHOED_CHARACTERS, _MAX_ECHOED_LOGPROBS = 1 << 22, 1 << 23, 1 << 18
 
@@ -74,7 +74,7 @@ def check_products(prompts: list[Prompt], conversation: Conversation) -> None:
     for what, cost, limit in costs:
         if cost > limit:
             message = f"{what} is {cost}, and may be at most {limit}. Send several smaller requests."
-            raise GatewayError(message, 400, "request_too_complex")
+            raise too_complex(message)
 
 
 def settle_sampling(sampling: Sampling, prompt_length: int, facts: ModelFacts, sample: int = 0) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from gateway.conversation import Dialogue, Infill, Input, Prompt
 from gateway.errors import GatewayError
 from gateway.preprocess.infill import InfillFormat
 from gateway.preprocess.limits import check_token_ids, too_long
+from gateway.preprocess.long_texts import encode_in_slices
 from gateway.preprocess.template import ChatTemplate
 from gateway.preprocess.token_cache import TokenCache, reads_pieces_alone
 from gateway.tokenizer import Tokenizer
@@ -39,9 +40,12 @@ class PromptBuilder:
         self.tokenizer = tokenizer
         self.template = template
         cuts = template.guard.cut_markers if template else []
-        self._pieces = TokenCache(cuts) if cuts and reads_pieces_alone(tokenizer) else None
+        self._reads_pieces_alone = reads_pieces_alone(tokenizer)
+        self._pieces = TokenCache(cuts) if cuts and self._reads_pieces_alone else None
         self._vocab_size = len(tokenizer)
-        self._adds_bos = self._encode("", add_special_tokens=True)[:1] == [tokenizer.bos_token_id]
+        added = self._encode("", add_special_tokens=True)
+        self._adds_bos = added[:1] == [tokenizer.bos_token_id]
+        self._adds_more = len(added) > self._adds_bos
         self.infill = InfillFormat.of(tokenizer, [tokenizer.bos_token_id] if self._adds_bos else [])
 
     def build(
@@ -122,7 +126,12 @@ class PromptBuilder:
         return Prompt(text, token_ids)
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        if len(text) > _SLICE_CHARACTERS and self._reads_pieces_alone and not (add_special_tokens and self._adds_more):
+            return [self.tokenizer.bos_token_id] * (add_special_tokens and self._adds_bos) + self._encode_all([text])[0]
         return list(self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
 
     def _encode_all(self, texts: list[str]) -> list[list[int]]:
-        return list(self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"])
+        def encode(batch: list[str]) -> list[list[int]]:
+            return list(self.tokenizer(batch, add_special_tokens=False, verbose=False)["input_ids"])
+
+        return encode_in_slices(encode, texts)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from gateway.conversation import Conversation, Json
+from gateway.conversation import Conversation, Json, check_characters
 from gateway.protocols.anthropic.protocol import ANTHROPIC
 from gateway.protocols.cohere.protocol import COHERE
 from gateway.protocols.common.protocol import ClientHints, Operation, Protocol
@@ -29,7 +29,8 @@ def operation_named(name: str) -> Operation:
 
 def read_conversation(operation: Operation, request: Json) -> Conversation:
     assert operation.read, "only an operation that generates has a conversation"
-    return operation.read(request)
+    check_characters(conversation := operation.read(request))
+    return conversation
 
 
 def upstream_apis() -> dict[str, UpstreamApi]:

@@ -11,6 +11,7 @@ from gateway.config.upstreams import UpstreamConfig
 from gateway.conversation import Dialogue, Json, ReplyPlan
 from gateway.errors import GatewayError
 from gateway.protocols import read_conversation, upstream_apis
+from gateway.protocols.common.json_slices import dump_in_slices
 from gateway.protocols.common.protocol import Operation
 from gateway.protocols.common.wire import to_json
 from gateway.protocols.upstream.format import Call, ReplyOptions
@@ -34,6 +35,11 @@ class Incoming:
     fields: Json
     headers: Mapping[str, str] = field(default_factory=dict)
     form: Form | None = None
+    is_large: bool = False
+
+    def encode(self, body: Json) -> bytes:
+        """`body` is made from its fields."""
+        return dump_in_slices(body) if self.is_large else to_json(body)
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -73,14 +79,14 @@ class Endpoint:
             headers["content-type"] = incoming.form.content_type
             return Outgoing(url, headers, incoming.form.with_model(self._target.model)), plan
         patched = _patched(body, self._config.patch) if plan.operation == self._api.operation else body
-        return Outgoing(url, headers, to_json(patched)), plan
+        return Outgoing(url, headers, incoming.encode(patched)), plan
 
     def prepare_count(self, incoming: Incoming, reply: ReplyPlan) -> tuple[Outgoing, RelayPlan]:
         if not self.passes_through(incoming.operation):
             message = f"The model '{reply.model}' is relayed to another protocol, so its tokens cannot be counted."
             raise GatewayError(message, code="unsupported_parameter", param="model")
         format = relay_format(incoming.operation.name)
-        body = to_json(format.pass_through(incoming.fields, self._target, False))
+        body = incoming.encode(format.pass_through(incoming.fields, self._target, False))
         url = format.url(self.base, Call(self._target.model, counts_tokens=True))
         plan = RelayPlan(reply, incoming.operation.name, self._redactor(reply.model), counts_tokens=True)
         return Outgoing(url, self._headers(incoming), body), plan

@@ -102,3 +102,19 @@ def test_agents_that_ask_for_far_more_than_they_use_run_side_by_side(server, htt
     usage = {"prompt_tokens": 10, "completion_tokens": 50, "total_tokens": 60}
     mock.answer("cloud", 0.5, sse(chunk({"content": "a"}, "stop") | {"usage": usage}) + DONE)
     assert len(burst(http, f"agent-{most}", 16, model="cloud", messages=user("Hi"), max_tokens=most)) == 16
+
+
+def test_an_upstream_that_floods_stays_a_window_ahead_of_the_adapter(server, http, mock, monkeypatch):
+    link, ahead = server.service.adapter._link, []
+    flush = link._flusher._flush
+    monkeypatch.setattr(link._flusher, "_flush", lambda: (ahead.append(link._fed_bytes - link._worked_bytes), flush()))
+    mock.answer("cloud", sse(chunk({"content": "a"})) * 20_000 + sse(chunk(reason="stop")) + DONE)
+    reply = http.post("/v1/chat/completions", json={"model": "cloud", "messages": user("Hi")})
+    assert (reply.json()["choices"][0]["message"]["content"], 0 < max(ahead) <= 32 << 10) == ("a" * 20_000, True)
+
+
+@pytest.mark.parametrize("where", ["reasoning", "name"])
+def test_text_that_no_model_could_read_is_refused_unread(http, where):
+    messages = [{"role": "assistant", where: "a" * (9 << 20)}, *user("Hi")]
+    refused = http.post("/v1/chat/completions", json={"model": "scripted", "messages": messages})
+    assert "up to 8388608 characters" in refused.json()["error"]["message"]

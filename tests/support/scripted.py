@@ -8,6 +8,7 @@ import json
 import os
 from collections import Counter
 from dataclasses import replace
+from functools import lru_cache
 from types import SimpleNamespace
 
 from deployments.app import _assemble, _assemble_model
@@ -23,6 +24,9 @@ def script(say="", *, group=1, wait_s=0, pace_s=0, repeat=1, then="stop"):
     """`then` is stop, hang, stall (hang, but stop once resumed), raise, error (vLLM's finish reason) or die."""
     # Escaped, so that markers in what it will say are not in the prompt.
     return _START + json.dumps([say, group, wait_s, pace_s, repeat, then]).replace("<", "\\u003c")
+
+
+_UNSCRIPTED = script(" a", repeat=20, pace_s=0.005)
 
 
 class _OutputProcessor:
@@ -44,6 +48,7 @@ class ScriptedLLM:
 
     def __init__(self, plan):
         self._tokenizer = tokenizer_of(plan.model)
+        self._decode = lru_cache(8)(lambda token_ids: self._tokenizer.decode(list(token_ids)))  # once for all choices
         self.scheduler_config = SimpleNamespace(**{"max_num_seqs": 256} | plan.settings)
         self.vllm_config = SimpleNamespace(parallel_config=SimpleNamespace(data_parallel_size=plan.model.ranks))
         self.model_config = SimpleNamespace(
@@ -57,7 +62,12 @@ class ScriptedLLM:
         self.renderer = SimpleNamespace(mm_processor=None)
 
     async def get_supported_tasks(self):
-        return ["generate"]
+        return ["generate", "embed", "classify"]
+
+    async def encode(self, prompt, params, request_id, **_):
+        import torch
+
+        yield SimpleNamespace(outputs=SimpleNamespace(data=torch.rand(1024 if params.task == "embed" else 1)))
 
     def get_num_unfinished_requests(self):
         return len(self.output_processor.request_states)
@@ -66,8 +76,8 @@ class ScriptedLLM:
         self.errored = True
 
     def _script_in(self, token_ids):
-        text = self._tokenizer.decode(token_ids[-4096:])
-        return json.JSONDecoder().raw_decode(text.rpartition(_START)[2])[0]
+        _, start, rest = self._decode(tuple(token_ids[-4096:])).rpartition(_START)
+        return json.JSONDecoder().raw_decode(rest if start else _UNSCRIPTED.removeprefix(_START))[0]
 
     async def generate(self, prompt, params, request_id, **_):
         token_ids, made = prompt["prompt_token_ids"], (params.extra_args or {}).get(MADE_TOKENS, 0)
@@ -89,7 +99,7 @@ class ScriptedLLM:
                     request_id=request_id, new_token_ids=tokens[start : start + group], finish_reason=finish
                 )
                 for left in self.output_processor.process_outputs([step], 0.0, None):
-                    yield _output(left.new_token_ids, left.finish_reason)
+                    yield _scored(_output(left.new_token_ids, left.finish_reason), params, [] if start else token_ids)
                 await asyncio.sleep(pace_s)
             if reason is None:
                 yield await self._misbehave(then)
@@ -112,6 +122,18 @@ def _output(token_ids, finish_reason):
 
     delta = CompletionOutput(0, "", token_ids, None, None, finish_reason=finish_reason)
     return RequestOutput("", None, None, None, [delta], finish_reason is not None)
+
+
+def _scored(output, params, prompt):
+    def scores(token_ids, alternatives):
+        others = dict.fromkeys(range(100, 100 + alternatives), score := SimpleNamespace(logprob=-1.0, rank=1))
+        return [others | {each: score} for each in token_ids]
+
+    if params.logprobs is not None:
+        output.outputs[0].logprobs = scores(output.outputs[0].token_ids, params.logprobs)
+    if prompt and params.prompt_logprobs is not None:
+        output.prompt_logprobs = [None, *scores(prompt[1:], params.prompt_logprobs)]
+    return output
 
 
 class ProbedReplica(EngineReplica):

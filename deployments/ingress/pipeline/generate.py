@@ -20,7 +20,9 @@ from gateway.routing.prefix_hashes import PrefixHashes
 _FULL_QUEUE_PAUSE_S = 0.5
 
 
-def job_for(prepared: EngineRequest, adapter: AdapterAddress, lora: str | None, images: list[Image]) -> Job:
+def job_for(
+    prepared: EngineRequest, adapter: AdapterAddress, lora: str | None, images: list[Image], grammar_token_s: float
+) -> Job:
     """Each call to a replica fills in `stream`, `attempt` and `made`."""
     conversation, parsing = prepared.conversation, prepared.parsing
     return Job(
@@ -36,6 +38,7 @@ def job_for(prepared: EngineRequest, adapter: AdapterAddress, lora: str | None, 
         reasoning_switches=parsing.switches if parsing and parsing.grammar_waits else None,
         lora=lora,
         images=images,
+        grammar_token_s=grammar_token_s,
     )
 
 
@@ -80,7 +83,6 @@ class Generation(Attempt):
     async def _generate(self, stream: int, made: list[list[int] | None] | None, has_fallback: bool) -> None:
         attempt, replicas = self._failovers, self.model.replicas
         job = replace(self.job, adapter=self.link.address, stream=stream, attempt=attempt, made=made)
-        job.grammar_token_s = self.request.config.limits.grammar_token_s
         to = self.request.destination = replicas.destination()
         watch = self._watch = spawn(self._watch_queue(stream, attempt, has_fallback))
         try:

@@ -80,7 +80,8 @@ class Preparer:
         window = model.last_facts.window if model.last_facts else None
         plan = structs.replace(prepared.reply_plan(uuid.uuid4().hex, time.time()), opened=opened, window=window)
         link = await self.adapter.link()
-        return Generation(request, link, plan, save, model, job_for(prepared, link.address, lora, images), prefix)
+        job = job_for(prepared, link.address, lora, images, request.config.limits.grammar_token_s)
+        return Generation(request, link, plan, save, model, job, prefix)
 
     async def _relaying(self, request: RequestState, upstream: Upstream, opened: Opened | None) -> Relaying:
         fields, is_small = await self._whole_fields(request, upstream)
@@ -98,7 +99,8 @@ class Preparer:
         return Relaying(request, await self.adapter.link(), relay.reply, save, upstream, outgoing, relay)
 
     async def _count_at_upstream(self, request: RequestState, upstream: Upstream, fields: Json) -> Json:
-        outgoing, relay = upstream.endpoint.prepare_count(_as_relayed(request, upstream, fields), _bare_plan(request))
+        incoming, plan = _as_relayed(request, upstream, fields), _bare_plan(request)
+        outgoing, relay = await compute(request.is_small, lambda: upstream.endpoint.prepare_count(incoming, plan))
         attempt = Relaying(request, await self.adapter.link(), relay.reply, None, upstream, outgoing, relay)
         async with attempt.running(heartbeats=False, quiet_s=0, has_fallback=False) as buffer:
             data = await buffer.take()
@@ -155,7 +157,8 @@ def _as_relayed(request: RequestState, upstream: Upstream, fields: Json) -> Inco
         fields = {name: value for name, value in fields.items() if name != "previous_response_id"}
     if request.key.models is not None:
         fields = {name: value for name, value in fields.items() if name not in _MODEL_LISTS}
-    return replace(request.incoming, fields=fields)
+    has_history = fields.get("input") is not request.incoming.fields.get("input")
+    return replace(request.incoming, fields=fields, is_large=request.incoming.is_large or has_history)
 
 
 def _bare_plan(request: RequestState, opened: Opened | None = None) -> ReplyPlan:

@@ -8,6 +8,7 @@ from deployments.ingress.request import RequestState
 from deployments.util.threads import INLINE_BODY_BYTES, compute
 from gateway.conversation import Json
 from gateway.protocols.common.fields import ModelName
+from gateway.protocols.common.json_slices import SLICE
 from gateway.protocols.common.protocol import Operation
 from gateway.protocols.common.wire import WireModel, parse_body
 from gateway.relay.endpoint import Incoming
@@ -35,6 +36,6 @@ async def read(request: RequestState, raw: RawRequest, registry: Registry) -> st
     fields = (form.fields if form else await compute(is_small, lambda: parse_body(raw.body))) | raw.implied
     if operation.has_default_model and not str(fields.get("model") or "").strip():
         fields["model"] = registry.default_for(operation.task, request.key)
-    request.incoming = Incoming(operation, fields, raw.headers, form)
+    request.incoming = Incoming(operation, fields, raw.headers, form, is_large=len(raw.body) > SLICE)
     request.asked = _Named.read({"model": fields.get("model")}).model
     return request.asked

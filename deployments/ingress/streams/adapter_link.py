@@ -1,5 +1,6 @@
 """The ingress's side of its socket to the adapter. Its streams outlive that socket and that adapter."""
 
+import asyncio
 import itertools
 import time
 from collections.abc import Callable
@@ -26,8 +27,7 @@ from gateway.config.live import LiveConfig
 from gateway.errors import Blame, GatewayError, unavailable
 from gateway.protocols import operation_named
 
-_BULK_BYTES = 16 << 10  # an upstream that sends this much at once can outrun the adapter
-_FRAME_TARGET_BYTES = 1 << 20
+_WINDOW_BYTES = 16 << 10  # how far one upstream may get ahead of the adapter, and so of every other stream
 _COMMENT = b": ping\n\n"
 _LOST = unavailable("The stream adapter was lost.", "adapter_lost", Blame.GATEWAY)
 _TOO_SLOW = GatewayError(
@@ -47,6 +47,8 @@ class _Route:
     journal: Journal
     backlog_limit: int | None
     listener: StreamListener | None
+    fed_up_to: int = 0  # where its last piece ended, among all bytes that the link was fed
+    ahead_bytes: int = 0  # fed since the adapter last had worked through all of its pieces
 
 
 class AdapterLink:
@@ -58,7 +60,8 @@ class AdapterLink:
         self._journals: dict[int, Journal] = {}  # each until the adapter has given its stream's stats
         self.silent_ticks = 0
         self._fed: list[tuple[int, bytes]] = []
-        self._fed_bytes = 0
+        self._fed_bytes = self._worked_bytes = 0
+        self._has_worked = asyncio.Event()
         self._flusher = Flusher(self._flush)
 
     def __len__(self) -> int:
@@ -83,15 +86,20 @@ class AdapterLink:
         self._routes[command.stream] = _Route(buffer, journal, limit, listener)
 
     async def feed(self, stream: int, data: bytes) -> None:
-        """All that upstreams sent in one turn of the event loop goes in one frame."""
-        if stream in self._routes:
-            self._routes[stream].journal.take(data)
-            self._fed.append((stream, data))
-            self._fed_bytes += len(data)
+        """All that upstreams sent in one turn of the event loop goes in one frame. One that is ahead waits alone."""
+        for start in range(0, len(data), _WINDOW_BYTES):
+            if (route := self._routes.get(stream)) is None:
+                return
+            if route.fed_up_to <= self._worked_bytes:
+                route.ahead_bytes = 0
+            route.journal.take(piece := data[start : start + _WINDOW_BYTES])
+            self._fed.append((stream, piece))
             self._flusher.request()
-            if len(data) > _BULK_BYTES or self._fed_bytes > _FRAME_TARGET_BYTES:
-                self._flush()
-                await self._channel.drain()
+            self._fed_bytes = route.fed_up_to = self._fed_bytes + len(piece)
+            route.ahead_bytes += len(piece)
+            while route.ahead_bytes >= _WINDOW_BYTES and route.fed_up_to > self._worked_bytes:
+                self._has_worked.clear()
+                await self._has_worked.wait()
 
     def give_up(self, stream: int, error: GatewayError, attempt: int) -> None:
         """Fails the stream, unless the attempt's first token has come."""
@@ -124,7 +132,8 @@ class AdapterLink:
         """Gives every stream to a new adapter."""
         self.fail_lost(only_hopeless=True)
         self._channel, self.address, self.silent_ticks = channel, address, 0
-        self._fed, self._fed_bytes = [], 0  # the journals have it
+        self._fed, self._worked_bytes = [], self._fed_bytes  # the journals have it
+        self._has_worked.set()
         for journal in self._journals.values():
             for command in journal.replay():
                 channel.send(command)
@@ -169,10 +178,13 @@ class AdapterLink:
     def _flush(self) -> None:
         if self._fed:
             self._channel.send(Feed(self._fed))
-            self._fed, self._fed_bytes = [], 0
+            self._fed = []
 
     def _deliver(self, ready: Ready) -> None:
         self.silent_ticks = 0
+        if ready.fed_bytes:
+            self._worked_bytes += ready.fed_bytes
+            self._has_worked.set()
         for stream, data in ready.taken:
             if journal := self._journals.get(stream):
                 journal.take(data)

@@ -9,7 +9,7 @@ from gateway.errors import invalid, unsupported
 from gateway.protocols.common.fields import as_parts, unread_kind
 from gateway.protocols.common.images import image_at, inline_image, only_texts
 from gateway.protocols.common.signed_reasoning import signatures_in
-from gateway.protocols.common.wire import WireModel, to_json
+from gateway.protocols.common.wire import WireModel, json_text
 
 # Claude Code's differs in every conversation, which would keep them from sharing a cached prefix.
 _BILLING_HEADER = "x-anthropic-billing-header:"
@@ -97,7 +97,7 @@ class WireMessage(WireModel):
             elif block.type == "tool_use":
                 if block.name is None:
                     raise invalid(f"{place}.name", "it is required")
-                calls.append(ToolCall(block.id, block.name, to_json(block.input).decode()))
+                calls.append(ToolCall(block.id, block.name, json_text(block.input)))
             elif block.type == "thinking":
                 thoughts.append(block.thinking)
             elif not _is_foreign(block.type):

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, PlainValidator
 
 from gateway.conversation import Constraint, Sampling
 from gateway.errors import invalid, unsupported
-from gateway.protocols.common.wire import WireModel, to_json
+from gateway.protocols.common.wire import WireModel, json_text
 
 MAX_TOP_LOGPROBS = 20
 ANY_OBJECT = Constraint("json_schema", '{"type":"object"}')
@@ -62,7 +62,7 @@ def unread_kind(param: str, kind: str) -> Exception:
 
 
 def schema_constraint(schema: dict[str, Any]) -> Constraint:
-    return Constraint("json_schema", to_json(schema).decode())
+    return Constraint("json_schema", json_text(schema))
 
 
 def template_variables(given: dict[str, Any], thinks: bool | None, effort: str | None) -> dict[str, Any]:

@@ -1,16 +1,31 @@
 """Images in requests, for every protocol's reader and for the requests to upstreams."""
 
 import base64
+import string
+from collections.abc import Iterator
 
 from gateway.conversation import Image, Piece
 from gateway.errors import invalid, unsupported
+
+_SLICE = 3 << 18  # other threads run between two
+_IGNORED = bytes(set(range(256)) - set(f"{string.ascii_letters}{string.digits}+/-_".encode()))
+
+
+def _decoded(encoded: str) -> Iterator[bytes]:
+    """It reads both alphabets, since Google's SDK writes the one for URLs."""
+    digits = b""
+    for start in range(0, len(encoded), _SLICE):
+        digits += encoded[start : start + _SLICE].encode("ascii").translate(None, _IGNORED)
+        yield base64.urlsafe_b64decode(digits[: (whole := len(digits) - len(digits) % 4)])
+        digits = digits[whole:]
+    yield base64.urlsafe_b64decode(digits + b"==")
 
 
 def inline_image(encoded: str, media_type: str, param: str, detail: str | None = None) -> Image:
     if not (media_type := media_type.lower()).startswith("image/"):
         raise unsupported(param, f"Only text and images are supported, not '{media_type[:40]}'.")
     try:
-        data = base64.urlsafe_b64decode(encoded + "==")  # it reads both alphabets, and Google's SDK writes this one
+        data = b"".join(_decoded(encoded))
     except ValueError:
         data = b""
     if not data:
@@ -35,7 +50,8 @@ def only_texts(pieces: list[Piece]) -> list[str]:
 
 
 def base64_of(image: Image) -> str:
-    return base64.b64encode(image.data).decode()
+    slices = (image.data[start : start + _SLICE] for start in range(0, len(image.data), _SLICE))
+    return "".join(base64.b64encode(each).decode() for each in slices)
 
 
 def url_of(image: Image) -> str:

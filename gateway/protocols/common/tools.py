@@ -7,13 +7,13 @@ from pydantic import BeforeValidator
 from gateway.conversation import FREE_TEXT_KEY, Tool, ToolChoice, ToolMode
 from gateway.errors import invalid
 from gateway.protocols.common.json_limits import check_shape
-from gateway.protocols.common.wire import WireModel, to_json
+from gateway.protocols.common.wire import WireModel, json_text
 
 
 def _as_json_text(arguments: Any) -> Any:
     if isinstance(arguments, str):
         check_shape(arguments.encode(), "A call's `arguments`")
-    return to_json(arguments).decode() if isinstance(arguments, dict) else arguments
+    return json_text(arguments) if isinstance(arguments, dict) else arguments
 
 
 JsonText = Annotated[str, BeforeValidator(_as_json_text)]
@@ -37,7 +37,7 @@ def free_text_tool(
 
 
 def free_text_arguments(text: str) -> str:
-    return to_json({FREE_TEXT_KEY: text}).decode()
+    return json_text({FREE_TEXT_KEY: text})
 
 
 def choose_tools(

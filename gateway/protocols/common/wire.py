@@ -7,8 +7,10 @@ from typing import Any, Self
 import orjson
 from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, ValidationError, model_validator
 
+from gateway.conversation import MAX_CHARACTERS, check_characters
 from gateway.errors import GatewayError, invalid
 from gateway.protocols.common.json_limits import check_shape
+from gateway.protocols.common.json_slices import load_in_slices
 from gateway.validation import dotted, first_problem
 
 DONE = b"data: [DONE]\n\n"
@@ -55,8 +57,8 @@ class WireModel(BaseModel):
 def parse_body(data: bytes) -> dict[str, Any]:
     check_shape(data)
     try:
-        body = orjson.loads(data.removeprefix(codecs.BOM_UTF8))
-    except orjson.JSONDecodeError as error:
+        body = load_in_slices(data.removeprefix(codecs.BOM_UTF8), MAX_CHARACTERS)
+    except ValueError as error:
         raise GatewayError(f"The body is not valid JSON in UTF-8: {error}.", code="invalid_json") from None
     if not isinstance(body, dict):
         raise GatewayError("The body must be a JSON object.", code="invalid_json")
@@ -69,6 +71,12 @@ def to_json(request: Any) -> bytes:
         return orjson.dumps(request, option=orjson.OPT_NON_STR_KEYS | orjson.OPT_SERIALIZE_NUMPY)
     except orjson.JSONEncodeError as error:
         raise GatewayError(f"The request cannot be written as JSON: {error}.", code="invalid_json") from None
+
+
+def json_text(value: Any) -> str:
+    """A part of a request, as text for its prompt."""
+    check_characters(value)
+    return to_json(value).decode()
 
 
 def as_body(request: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from pydantic.alias_generators import to_camel
 from gateway.conversation import Message, Piece, ToolCall
 from gateway.protocols.common.fields import as_parts, listed, unread_kind
 from gateway.protocols.common.images import image_at, inline_image, only_texts
-from gateway.protocols.common.wire import WireModel, to_json
+from gateway.protocols.common.wire import WireModel, json_text
 from gateway.protocols.gemini.signatures import read_signature
 
 
@@ -59,7 +59,7 @@ class FunctionResponse(GeminiModel):
                 return text
             case {"output": str(text)} | {"result": str(text)} | {"content": str(text)} if len(self.response) == 1:
                 return text
-        return to_json(self.response).decode()
+        return json_text(self.response)
 
     def neutral(self, param: str, call_id: str) -> Message:
         images = [each for index, part in enumerate(self.parts) for each in part.images(f"{param}.parts[{index}]")]
@@ -127,7 +127,7 @@ def read_contents(contents: list[_Content]) -> list[Message]:
 def _extended(turn: Message, content: _Content, index: int) -> Message:
     param = f"contents[{index}]"
     calls = tuple(
-        ToolCall(call.id or f"call_{index}_{place}", call.name, to_json(call.args).decode())
+        ToolCall(call.id or f"call_{index}_{place}", call.name, json_text(call.args))
         for place, part in enumerate(content.parts)
         if (call := part.function_call)
     )

@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import AliasChoices, Field, StrictInt
 
-from gateway.conversation import Dialogue, RawPrompts
+from gateway.conversation import Dialogue, RawPrompts, check_characters
 from gateway.errors import invalid
 from gateway.protocols.common.fields import ModelName, refuse_unsupported
 from gateway.protocols.common.wire import WireModel
@@ -37,8 +37,10 @@ def read_tokenize(body: dict[str, Any]) -> Dialogue | RawPrompts:
     if sum(body.get(name) is not None for name in ("messages", "prompt", "content")) != 1:
         raise invalid("prompt", "give exactly one of 'prompt', 'content' and 'messages'")
     if body.get("messages") is not None:
-        return DialogueFields.read(body).dialogue()
+        check_characters(dialogue := DialogueFields.read(body).dialogue())
+        return dialogue
     raw = _RawText.read(body)
+    check_characters(raw.prompt or raw.content)
     # vLLM's `prompt` gets BOS unless told otherwise, and llama.cpp's `content` does not.
     add_special = raw.prompt is not None if raw.add_special is None else raw.add_special
     return RawPrompts([raw.prompt or raw.content or ""], add_special)

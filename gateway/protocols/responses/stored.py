@@ -7,12 +7,13 @@ from itertools import accumulate
 from typing import Any, Literal
 
 import orjson
-from msgspec import Struct, json
+from msgspec import Struct
 from pydantic import Field
 
 from gateway.conversation import Json
 from gateway.errors import GatewayError, invalid
 from gateway.protocols.common.fields import as_parts
+from gateway.protocols.common.json_slices import dump_in_slices
 from gateway.protocols.common.wire import WireModel, json_line
 from gateway.protocols.responses.items import as_items, type_of
 from gateway.protocols.responses.stream import failure_events
@@ -22,12 +23,15 @@ from gateway.sse.payloads import object_at, objects_at, text_at
 _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{32})_i?\d+")
 
 
-class Record(Struct, omit_defaults=True):
+class Record(Struct):
     """Stored as JSON. It holds the whole history, so it outlives the responses before it."""
 
     response: Json
     input: list[Json]
     owner: str | None = None  # the name of its key
+
+    def as_json(self) -> Json:
+        return {"response": self.response, "input": self.input} | ({"owner": self.owner} if self.owner else {})
 
     @property
     def foreign_items(self) -> set[str]:
@@ -72,7 +76,7 @@ class StoreFields(WireModel):
                 message = f"Item with id '{str(item.get('id'))[:256]}' not found."
                 raise GatewayError(message, 404, "item_not_found", f"input[{index}]")
             items.append(known[item["id"]] if _is_reference(item) else item)
-        for size in accumulate(len(json.encode(item)) for item in items):
+        for size in accumulate(len(dump_in_slices(item)) for item in items):
             if size > max_bytes:
                 raise too_large_with_history(max_bytes)
         return items

@@ -1,0 +1,77 @@
+"""Large JSON, read and written in small steps. One call to orjson would keep every other thread waiting."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import orjson
+from msgspec import Raw, json
+
+from gateway.errors import too_complex
+
+SLICE = 1 << 20
+_LONGEST_CHARACTER = len(r"\ud83e\udd99")
+_OUTER = json.Decoder(Raw)
+_OBJECT, _ARRAY = json.Decoder(dict[str, Raw]), json.Decoder(list[Raw])
+
+
+def load_in_slices(data: bytes, longest: int = sys.maxsize) -> Any:
+    """Raises ValueError for what is not JSON. `longest` bounds a string that is not all ASCII."""
+    return orjson.loads(data) if len(data) <= SLICE else _load(memoryview(_OUTER.decode(data)), longest)
+
+
+def _load(data: memoryview, longest: int) -> Any:
+    match data[:1].tobytes() if len(data) > SLICE else None:
+        case b"{":
+            return {name: _load(memoryview(value), longest) for name, value in _OBJECT.decode(data).items()}
+        case b"[":
+            return [_load(memoryview(item), longest) for item in _ARRAY.decode(data)]
+        case b'"':
+            pieces = list(_pieces_of_string(data[1:-1]))
+            # Python would keep up to four bytes for each of its characters.
+            if sum(map(len, pieces)) > longest and not all(piece.isascii() for piece in pieces):
+                raise too_complex(f"A string that is not all ASCII may have up to {longest} characters.")
+            return "".join(pieces)
+    return orjson.loads(data)
+
+
+def _pieces_of_string(data: memoryview) -> Iterator[str]:
+    while len(data) > SLICE:
+        piece, end = _whole_characters(data)
+        yield piece
+        data = data[end:]
+    yield orjson.loads(b'"%b"' % data.tobytes())
+
+
+def _whole_characters(data: memoryview) -> tuple[str, int]:
+    """A slice that ends inside an escape or a character does not parse."""
+    for end in range(SLICE, SLICE - _LONGEST_CHARACTER, -1):
+        with suppress(orjson.JSONDecodeError):
+            return orjson.loads(b'"%b"' % data[:end].tobytes()), end
+    raise ValueError("a string is not valid")
+
+
+def dump_in_slices(value: Any) -> bytes:
+    """For a value that came from JSON."""
+    pieces: list[bytes] = []
+    _dump(value, pieces)
+    return b"".join(pieces)
+
+
+def _dump(value: Any, pieces: list[bytes]) -> None:
+    if isinstance(value, dict) and value:
+        for place, (name, item) in enumerate(value.items()):
+            pieces.append(b"%b%b:" % (b"," if place else b"{", orjson.dumps(str(name))))
+            _dump(item, pieces)
+        pieces.append(b"}")
+    elif isinstance(value, list) and not all(isinstance(item, int | float) for item in value):
+        for place, item in enumerate(value):
+            pieces.append(b"," if place else b"[")
+            _dump(item, pieces)
+        pieces.append(b"]")
+    elif isinstance(value, str):
+        slices = (value[start : start + SLICE] for start in range(0, len(value), SLICE))
+        pieces += [b'"', *(orjson.dumps(each)[1:-1] for each in slices), b'"']
+    else:
+        pieces.append(orjson.dumps(value))
