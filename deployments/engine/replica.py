@@ -24,7 +24,7 @@ from deployments.engine.uplink import Uplink, Uplinks
 from deployments.engine.vllm_spare_process import SpareProcess
 from deployments.link.messages import Entry, Fault, Job
 from deployments.util.gc_tuning import paused_garbage_collector, tune_garbage_collector
-from deployments.util.log import logger
+from deployments.util.log import keep_log_open, logger
 from deployments.util.tasks import spawn
 from gateway.config.models import ModelSpec
 from gateway.config.tasks import with_task
@@ -45,6 +45,7 @@ _WATCH_PERIOD_S, _PING_PERIOD_S, _WAITS = 0.25, 2, 10
 
 class EngineReplica:
     async def __init__(self, plan: EnginePlan) -> None:  # type: ignore[misc]
+        keep_log_open()
         model, self._notes = plan.model, ReplicaNotes.of_this_replica()
         try:
             with reporting_progress(model, self._notes.progress) as imported, paused_garbage_collector():

@@ -14,12 +14,13 @@ from deployments.method_kinds import install
 from deployments.methods import Methods
 from deployments.status import IngressReport
 from deployments.util.gc_tuning import tune_garbage_collector
-from deployments.util.log import logger
+from deployments.util.log import keep_log_open, logger
 from deployments.util.threads import favour_event_loop
 
 
 class Ingress:
     async def __init__(self, plans: list[EnginePlan], handles: list[Any]) -> None:  # type: ignore[misc]
+        keep_log_open()
         runtime = Runtime.of_this_replica()
         if runtime.fast_path:
             logger.info("On the fast path: HAProxy and Serve's throughput mode.")

@@ -1,6 +1,7 @@
 """Serve's logger, which writes to each process's own file under the Ray session's `logs/serve`."""
 
 import logging
+from logging.handlers import MemoryHandler
 from typing import Any
 
 
@@ -14,3 +15,13 @@ class _Unbuffered(logging.LoggerAdapter[logging.Logger]):
 
 
 logger = _Unbuffered(logging.getLogger("ray.serve"))
+
+
+def keep_log_open() -> None:
+    """Call it before vLLM is imported, which closes every handler of the process.
+
+    A closed buffer drops its file. Serve's records would be lost, and a new controller would restart the replica.
+    """
+    for handler in logger.logger.handlers:
+        if isinstance(handler, MemoryHandler):
+            handler.close = handler.flush  # type: ignore[method-assign]

@@ -139,11 +139,14 @@ def test_a_real_engines_stream_goes_on_at_its_successor(server, http, fault):
         wire, began_at = next(texts := reply.iter_text()), time.monotonic()
         strike(server, "EngineCore", fault)
         print(f"gone after {time.monotonic() - began_at:.0f} s")
+        logs = "".join(file.read_text() for file in server.logs.rglob("replica_raygate-real_*.log"))
+        assert f"{'did not answer for 10 s' if fault == FREEZE else 'died'}, so this replica exits" in logs
         wire += "".join(texts)
     assert (events_of(wire)[-2]["usage"]["completion_tokens"], ": ping" in wire) == (4000, True)
 
 
 def test_requests_and_health_go_on_without_the_controller(server, http):
+    replicas = named(server, "ServeReplica")
     with load(http) as outcomes:
         (controller,) = named(server, "ServeController")
         controller.suspend()
@@ -152,6 +155,24 @@ def test_requests_and_health_go_on_without_the_controller(server, http):
         replies += [http.get("/health") for _ in range(10) if not time.sleep(1)]
     failed = [f"{place}: {reply.text}" for place, reply in enumerate(replies) if not reply.is_success]
     assert (failed, set(outcomes)) == ([], {"whole"}), failed
+    assert named(server, "ServeReplica") == replicas
+
+
+@pytest.mark.parametrize("fault", [KILL, FREEZE], ids=["killed", "frozen"])
+def test_a_grammar_checker_is_replaced_and_no_stream_notices(server, http, fault):
+    def status():
+        request = {"model": "real", "prompt": "a", "structured_outputs": {"choice": [str(time.time())]}}
+        return http.post("/v1/completions", json=request).status_code
+
+    assert [status() for _ in range(8)] == [200] * 8  # so that both ingresses have one
+    checkers = [each for each in alive(server.tree()) if "deployments.grammar.worker" in each.cmdline()]
+    with load(http) as outcomes:
+        for each in checkers:
+            each.send_signal(fault)
+        began_at = time.monotonic()
+        eventually(lambda: status() == 200, timeout=120)
+        print(f"a new grammar was served after {time.monotonic() - began_at:.0f} s")
+    assert (len(checkers), set(outcomes)) == (2, {"whole"})
 
 
 @pytest.mark.parametrize("fault", [KILL, FREEZE], ids=["killed", "frozen"])
