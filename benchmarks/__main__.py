@@ -39,7 +39,9 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--pace-ms", type=float, default=10, help="between two tokens of a synthetic stream")
     parser.add_argument("--seed", type=int, default=0, help="of the search for costly requests")
-    parser.add_argument("--steps", type=int, default=200, help="of that search, after it has tried every field")
+    parser.add_argument(
+        "--steps", type=int, default=200, help="of that search, after it has tried every field; 0 skips it"
+    )
     parser.add_argument("--out", type=Path, default="build/bench", help="for each part's rounds, and the plot")
     options = parser.parse_args(namespace=Options())
     options.out.mkdir(parents=True, exist_ok=True)

@@ -11,10 +11,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import aiohttp
-import orjson
 from aiohttp import web
 
-from benchmarks.costly_requests import BODY_BYTES, Request, growth_of, samples
+from benchmarks.costly_requests import Request, growth_of, known_requests, samples
 from benchmarks.front_end import role_of
 from tests.support.scripted import script
 from tests.support.server import Server, example_models, free_port, serve_config
@@ -145,6 +144,7 @@ async def search(meter, options):
     print(f"\n{fields_tried} fields, and {len(tried) - fields_tried} further requests")
     longest = sorted(tried, key=lambda each: -each[0].stall_ms)[:_SHOWN]
     largest = sorted(tried, key=lambda each: -each[0].growth_mib)[: _SHOWN // 2]
+    print("The largest growth:", *largest[0][:2])  # sent again, it finds memory that the process has kept
     return {str(request): (request.path, request.body) for _, request, _ in longest + largest}
 
 
@@ -162,13 +162,10 @@ async def _measure(server, upstream_port, options):
     roles = {process: role_of(process) for process in server.tree()}
     processes = {each: role for each, role in roles.items() if role in ("ingress", "adapter", "replica", "HAProxy")}
     async with aiohttp.ClientSession(server.url, timeout=aiohttp.ClientTimeout()) as session:
-        meter, text = Meter(session, processes), "a1 " * (BODY_BYTES // 3)
-        plain = {"a short request": "a", "30 MiB of text": text}
-        requests = await search(meter, options) | {
-            name: ("/v1/completions", lambda text=text: orjson.dumps({"model": "scripted", "prompt": text}))
-            for name, text in plain.items()
-        }
-        print(f"\nAgain, as the median of {options.rounds}:\nstatus s     stall, ms  growth, MiB")
+        meter = Meter(session, processes)
+        await meter.cost("/v1/completions", b'{"model": "scripted", "prompt": "a"}')
+        requests = known_requests() | (await search(meter, options) if options.steps else {})
+        print(f"\nMedian stall and largest growth in {options.rounds} rounds:\nstatus s     stall, ms  growth, MiB")
         for name, (path, body) in requests.items():
             costs = [await meter.cost(path, body()) for _ in range(options.rounds)]
             most = max(costs, key=lambda each: each.growth_mib)

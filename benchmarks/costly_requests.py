@@ -1,6 +1,7 @@
 """Seeded requests that make some fields as large as they can be. The fields come from each reader's own model."""
 
 import copy
+from functools import partial
 from typing import Any, NamedTuple
 
 import orjson
@@ -8,6 +9,8 @@ import orjson
 from gateway.openapi import openapi
 from gateway.protocols import operations
 from tests.support.pictures import picture, showing
+from tests.support.replies import user
+from tests.support.scripted import script
 
 BODY_BYTES = 30 << 20
 _SCHEMAS = openapi([])["components"]["schemas"]
@@ -186,3 +189,34 @@ def _distinct(item, number):
         names = ("name", "function", "text", "content")
         return item | {name: _distinct(item[name], number) for name in names if name in item}
     return f"{number}{item}"[: max(len(item), 6)] if isinstance(item, str) else item
+
+
+def known_requests():
+    """Products of several fields, which a search seldom meets. Each is a path and a function for the body."""
+    tools = [{"type": "function", "function": _TOOL | {"name": f"f{number}"}} for number in range(2048)]
+    stops, dashes = ["-" * 1023 + chr(number + 48) for number in range(64)], script("-", repeat=3000, pace_s=0.001)
+    fields = {
+        "a short request": {"prompt": "a"},
+        "30 MiB of text": {"prompt": "a1 " * (BODY_BYTES // 3)},
+        "ten million arrays": {"prompt": "a", "unknown": [[]] * 10**7},
+        "a million tokens, 4 choices": {"prompt": "a1 " * 500_000, "n": 4},
+        "8 million spaces": {"messages": user(" " * 8_000_000 + "a")},
+        "400,000 typed markers": {
+            "messages": [{"role": "assistant", "content": "<|end_of_text|>" * 400_000}, *user("a")]
+        },
+        "1,024 choices with logprobs": {"prompt": ["a"] * 8, "n": 128, "logprobs": 20},
+        "the most echoed logprobs": {"prompt": " a" * 12_000, "echo": True, "logprobs": 20},
+        "the longest echo": {"prompt": " extraordinary" * 4600, "n": 128, "echo": True},
+        "a long reply with logprobs": {
+            "messages": user(script(" a", repeat=20_000, group=5)),
+            "logprobs": True,
+            "top_logprobs": 20,
+        },
+        "2,048 tools, 32 choices": {"messages": user("a"), "tools": tools, "n": 32},
+        "500 tools, 128 choices": {"messages": user("a"), "tools": tools[:500], "n": 128},
+        "64 long stop strings, 8 choices": {"prompt": dashes, "stop": stops, "n": 8, "max_tokens": 3000},
+    }
+    return {
+        name: (f"/v1/{'chat/' * ('messages' in each)}completions", partial(orjson.dumps, each | {"model": "scripted"}))
+        for name, each in fields.items()
+    }

@@ -18,6 +18,7 @@ from deployments.link.messages import FRAME_VERSION, AdapterAddress, Command, Fe
 from deployments.util.gc_tuning import paused_garbage_collector, tune_garbage_collector
 from deployments.util.log import logger
 from deployments.util.tasks import spawn
+from deployments.util.threads import favour_event_loop
 from gateway.config.models import ModelSpec
 from gateway.conversation import ReplyPlan
 from gateway.formats.families import ModelFormat
@@ -49,6 +50,7 @@ class StreamAdapter:
         self._secret = secrets.token_hex(32)
         self._newest_stream = -1  # the ingress numbers them upward
         self._stream_opened = asyncio.Event()
+        favour_event_loop()
         tune_garbage_collector()
 
     async def start(self, ingress_socket: str, host: str) -> AdapterAddress:

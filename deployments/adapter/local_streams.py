@@ -4,8 +4,10 @@ import asyncio
 import math
 import time
 from array import array
+from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 
 from msgspec import msgpack
 
@@ -15,6 +17,7 @@ from deployments.adapter.stream_state import Signal, State, StreamProgress
 from deployments.link.channel import Channel
 from deployments.link.messages import Abort, CallEnded, Entry, Open, Replay, Resume, Stop, StreamStats
 from deployments.util.log import logger
+from deployments.util.tasks import spawn
 from gateway.conversation import ReplyPlan
 from gateway.errors import GatewayError, Retry, internal, link_failed, replica_lost, too_complex
 from gateway.events import EngineChunk
@@ -23,6 +26,8 @@ from gateway.postprocess.reply import Reply
 DRAIN_S = 5.0
 _MAX_WHOLE_BYTES = 16 << 20  # of the entries of an unstreamed reply, which take many times that while they are kept
 _TOO_LARGE = "The reply is too large to be sent whole. Stream it, or ask for fewer choices, tokens or logprobs."
+# A stream that has had more logprobs, or more tools in all its choices, takes too long to write on the event loop.
+_MOST_WORK = 4096
 _encode = msgpack.Encoder().encode
 
 
@@ -40,6 +45,8 @@ class _Stream:
     drain: asyncio.TimerHandle | None = None
     started_at: float | None = None
     first_token_at: float | None = None
+    work: int = 0
+    deferred: deque[Callable[[], None]] | None = None  # what has happened to it while a thread has its reply
 
     @property
     def may_resume(self) -> bool:
@@ -61,6 +68,9 @@ class LocalStreams:
             self._start(command)
             return
         if (stream := self._open.get(command.stream)) is None:
+            return
+        if stream.deferred is not None:
+            stream.deferred.append(partial(self.take_command, command))
             return
         cause = command.fault.error() if command.fault else None
         match command:
@@ -84,7 +94,10 @@ class LocalStreams:
                     link.send(Stop(entry.stream, entry.attempt, None))
                 continue
             stream.link = link
-            self._take(stream, entry, now)
+            if stream.deferred is None:
+                self._take(stream, entry, now)
+            else:
+                stream.deferred.append(partial(self.take_step, [entry], link))
 
     def link_lost(self, link: Channel) -> None:
         for stream in [each for each in self._open.values() if each.link is link]:
@@ -102,6 +115,7 @@ class LocalStreams:
         made = [array("i") for _ in range(command.plan.choices)]
         room = math.inf if command.plan.delivery.stream else _MAX_WHOLE_BYTES
         self._open[command.stream] = stream = _Stream(command.stream, reply, output, made, command.failovers, room)
+        stream.work = command.plan.choices * len(command.plan.parsing.tools) if command.plan.parsing else 0
         if command.replay:
             self._replay(stream, command.replay)
 
@@ -122,7 +136,7 @@ class LocalStreams:
             stream.room -= len(encoded)
             if stream.room < 0:
                 raise too_complex(_TOO_LARGE)
-            self._take_entry(stream, entry, now)
+            self._take_entry(stream, entry, now, may_wait=replayed is None)
         except GatewayError as error:
             self._signal(stream, Signal.BROKEN, error)
         except Exception:
@@ -135,7 +149,7 @@ class LocalStreams:
         if entry.chunk and entry.offset != len(stream.made[entry.chunk.choice]):
             raise link_failed("Some tokens were lost or repeated between the model's replica and the gateway.")
 
-    def _take_entry(self, stream: _Stream, entry: Entry, now: float) -> None:
+    def _take_entry(self, stream: _Stream, entry: Entry, now: float, may_wait: bool) -> None:
         if (chunk := entry.chunk) is None:
             stream.started_at = stream.started_at or time.monotonic()
             if entry.prompt_length:
@@ -145,7 +159,36 @@ class LocalStreams:
             stream.first_token_at = time.monotonic()
             stream.started_at = (stream.started_at or stream.first_token_at) + chunk.queued_s
         stream.made[chunk.choice].fromlist(chunk.token_ids)
-        data = self._decode(stream, chunk)
+        if chunk.logprobs or chunk.prompt_logprobs:
+            stream.work += sum(
+                1 + len(each.top) for each in [*(chunk.logprobs or ()), *(chunk.prompt_logprobs or ())] if each
+            )
+        if may_wait and stream.work > _MOST_WORK:
+            stream.deferred, stream.output.is_paused = deque(), True
+            spawn(self._push_in_thread(stream, chunk))
+        else:
+            self._send(stream, chunk, stream.reply.push(chunk), now)
+
+    async def _push_in_thread(self, stream: _Stream, chunk: EngineChunk) -> None:
+        try:
+            try:
+                wire = await asyncio.to_thread(stream.reply.push, chunk)
+            finally:
+                deferred, stream.deferred, stream.output.is_paused = stream.deferred, None, False
+            self._send(stream, chunk, wire, self._loop.time())
+        except Exception:
+            logger.exception("A stream failed in the stream adapter.")
+            self._signal(stream, Signal.BROKEN, internal())
+        while deferred and stream.id in self._open:
+            deferred.popleft()()
+            if stream.deferred is not None:
+                stream.deferred = deferred
+                return
+
+    def _send(self, stream: _Stream, chunk: EngineChunk, wire: list[bytes], now: float) -> None:
+        data = b"".join(wire)
+        if stream.reply.choices[chunk.choice].finished and not chunk.finish_reason and stream.link:
+            stream.link.send(Stop(stream.id, stream.attempt, chunk.choice))
         if stream.reply.done:
             self._signal(stream, Signal.BROKEN if stream.reply.error else Signal.LAST_TOKENS, stream.reply.error, data)
             return
@@ -155,15 +198,12 @@ class LocalStreams:
         if data:
             stream.output.send(data, now)
 
-    def _decode(self, stream: _Stream, chunk: EngineChunk) -> bytes:
-        data = b"".join(stream.reply.push(chunk))
-        if stream.reply.choices[chunk.choice].finished and not chunk.finish_reason and stream.link:
-            stream.link.send(Stop(stream.id, stream.attempt, chunk.choice))
-        return data
-
     def _signal(
         self, stream: _Stream, signal: Signal, cause: GatewayError | None = None, last_data: bytes = b""
     ) -> None:
+        if stream.deferred is not None:
+            stream.deferred.append(partial(self._signal, stream, signal, cause))
+            return
         match stream.progress.signal(signal, cause):
             case State.SUCCEEDED:
                 stream.output.end(last_data, None)

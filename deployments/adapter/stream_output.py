@@ -11,6 +11,7 @@ from gateway.errors import GatewayError
 from gateway.protocols import operation_named
 
 HEADER_WAIT_S = 10.0
+_PAUSE_S = 0.1
 
 
 class Source(Protocol):
@@ -33,6 +34,7 @@ class StreamOutput:
         self._last_output_at = 0.0
         self._to_skip = command.replay.sent_bytes if command.replay else 0
         self.inputs = 0  # that the source has taken
+        self.is_paused = False  # another thread has the source
         self._timer: asyncio.TimerHandle | None = None
         if self._streams:
             wait = min(HEADER_WAIT_S, command.heartbeat_s or HEADER_WAIT_S) - command.quiet_s
@@ -66,6 +68,9 @@ class StreamOutput:
 
     def _beat(self, output_seen_at: float) -> None:
         """With heartbeats off, this runs once, and its empty output releases the headers."""
+        if self.is_paused:
+            self._timer = self._loop.call_later(_PAUSE_S, self._beat, output_seen_at)
+            return
         quiet_since = self._last_output_at
         if quiet_since == output_seen_at:
             if self._heartbeat_s:

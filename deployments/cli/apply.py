@@ -64,7 +64,10 @@ def _checked_plan(file: ServeFile, running: Running) -> Plan:
     plan = plan_of(file, running, Room(file, running, is_local).beside)
     check_models(file, [model for model in file.models if model.name in plan.touched])
     # Another `import_path` may start another kind of engine.
-    ours = [each for each in file.models if file.apps[file.app_of(each)]["import_path"] in (BUILD_GATEWAY, BUILD_MODEL)]
+    paths = {
+        each.name: file.apps[file.app_of(each)]["import_path"].replace("app.build", "app:build") for each in file.models
+    }
+    ours = [each for each in file.models if paths[each.name] in (BUILD_GATEWAY, BUILD_MODEL)]
     check_configs(file, [model for model in ours if model.name in plan.starting])
     return plan
 

@@ -26,6 +26,7 @@ from deployments.link.messages import Entry, Fault, Job
 from deployments.util.gc_tuning import paused_garbage_collector, tune_garbage_collector
 from deployments.util.log import keep_log_open, logger
 from deployments.util.tasks import spawn
+from deployments.util.threads import favour_event_loop
 from gateway.config.models import ModelSpec
 from gateway.config.tasks import with_task
 from gateway.conversation import Image, Prompt
@@ -69,6 +70,7 @@ class EngineReplica:
         self._reporter = LoadReporter()
         self._ranks = Ranks(model.ranks)
         tune_garbage_collector()
+        favour_event_loop()
         self._watchdogs = [spawn(self._exit_when_engine_dies()), spawn(self._exit_when_engine_freezes())]
 
     def _spare_process(self) -> SpareProcess | None:

@@ -8,6 +8,7 @@ import time
 import uuid
 from collections.abc import Callable
 from contextlib import aclosing, nullcontext, suppress
+from functools import partial
 from typing import Any
 
 from vllm.envs import enable_envs_cache
@@ -31,6 +32,7 @@ from deployments.engine.vllm_fast_path import TokenFastPath
 from deployments.engine.vllm_metrics import EngineMetrics
 from deployments.engine.vllm_scheduler import MADE_TOKENS, OVER_BUDGET, SCHEDULER, TOKEN_BUDGET
 from deployments.link.messages import Job
+from deployments.util.threads import compute
 from gateway.conversation import Constraint, Image
 from gateway.errors import ConfigError, GatewayError, invalid, overloaded, too_complex, unavailable
 from gateway.events import EngineChunk, TokenScore
@@ -209,7 +211,7 @@ class Engine:
             async with aclosing(outputs):
                 is_first = True
                 async for output in outputs:
-                    chunk = _chunk(output, choice, prompt, params)
+                    chunk = await compute(not output.prompt_logprobs, partial(_chunk, output, choice, prompt, params))
                     if is_first and (times := output.metrics):
                         chunk.queued_s = times.scheduled_ts - times.queued_ts
                     if is_first and params.logprobs is None:

@@ -18,6 +18,7 @@ from deployments.ingress.models.upstream import Upstreams
 from deployments.ingress.pipeline.fallback_chain import ChainContext, FallbackChain
 from deployments.ingress.pipeline.fetch_images import with_images
 from deployments.ingress.pipeline.prepare import Preparer
+from deployments.ingress.pipeline.queue_timeout import waiting_for_model
 from deployments.ingress.pipeline.read import RawRequest, read
 from deployments.ingress.pipeline.stored_responses import StoredResponses
 from deployments.ingress.request import RequestState
@@ -95,7 +96,8 @@ class Service:
 
     async def _newest(self, name: str, key: Key) -> Model:
         if base := self._registry.base_of(name, key):
-            await self.local.switch_now(base.name)
+            async with waiting_for_model(self.config):
+                await self.local.switch_now(base.name)
         return self._registry.named(name, key)
 
     def drain(self, fail_streams: bool = False) -> int:
@@ -134,7 +136,8 @@ class Service:
         await self.accounting.limits.admit(request, raw.body)
         alias = await read(request, raw, self._registry)
         if isinstance(asked := self._registry.named(alias, request.key), UnloadedModel) and asked.tried:
-            await asked.tried.wait()
+            async with waiting_for_model(request.config):
+                await asked.tried.wait()
         models = self._registry.with_fallbacks(alias, request.key)
         request.model, request.has_fallbacks = next(iter(models)), len(models) > 1
         return models

@@ -1,6 +1,7 @@
 """A parser's pieces of calls, as events for the tools that the client declared."""
 
 import re
+from collections import Counter
 from contextlib import suppress
 
 import orjson
@@ -41,9 +42,9 @@ class Calls:
         self._choice = choice
         self._id_prefix = id_prefix
         self._is_single = not parsing.tool_choice.parallel
-        names = [tool.name for tool in parsing.tools]
+        names = Counter(tool.name for tool in parsing.tools)
         # A model may leave out a namespace. That is clear enough where only one tool has the name.
-        self._tools = {tool.name: tool for tool in parsing.tools if names.count(tool.name) == 1}
+        self._tools = {tool.name: tool for tool in parsing.tools if names[tool.name] == 1}
         self._tools |= {tool.full_name: tool for tool in parsing.tools}
         self._is_trusted = True
         self._open: Tool | None = None

@@ -1,5 +1,8 @@
 """One choice's tokens as events, where they may hold reasoning or calls."""
 
+from collections.abc import Callable
+from functools import cached_property
+
 from gateway.conversation import Parsing, ReplyPlan
 from gateway.events import Content, EngineChunk, Event, Finish, FinishReason, Text
 from gateway.postprocess.choice import ChoiceDecoder
@@ -11,9 +14,17 @@ from gateway.postprocess.vocabulary import Vocabulary
 class ParsingChoiceDecoder(ChoiceDecoder):
     """Stop strings and logprobs concern only the text, so a stop string never cuts a thought or a call."""
 
-    def __init__(self, index: int, plan: ReplyPlan, vocabulary: Vocabulary, parsing: Parsing, parser: Parser) -> None:
+    def __init__(
+        self, index: int, plan: ReplyPlan, vocabulary: Vocabulary, parsing: Parsing, start: Callable[[Parsing], Parser]
+    ) -> None:
         super().__init__(index, plan, vocabulary)
-        self._splitter = Splitter(index, parsing, parser, f"call_{plan.id[:20]}{index:02x}")
+        self._parsing, self._start_parser = parsing, start
+
+    @cached_property
+    def _splitter(self) -> Splitter:
+        """Made at the first token, since a parser for many tools takes long to start."""
+        call_id_prefix = f"call_{self._plan.id[:20]}{self._index:02x}"
+        return Splitter(self._index, self._parsing, self._start_parser(self._parsing), call_id_prefix)
 
     def push(self, chunk: EngineChunk) -> list[Event]:
         events = [] if self._started else self._start(chunk)

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 def choice_decoder(index: int, plan: ReplyPlan, vocabulary: Vocabulary, parsers: "Parsers | None") -> ChoiceDecoder:
     if plan.parsing and parsers:
-        return ParsingChoiceDecoder(index, plan, vocabulary, plan.parsing, parsers.start(plan.parsing))
+        return ParsingChoiceDecoder(index, plan, vocabulary, plan.parsing, parsers.start)
     return ChoiceDecoder(index, plan, vocabulary)
 
 

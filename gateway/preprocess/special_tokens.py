@@ -7,7 +7,7 @@ tokenizer that knows only the stand-ins does the rest, so spacing and merges fol
 
 import re
 import secrets
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import orjson
@@ -16,9 +16,24 @@ import tokenizers
 from gateway.preprocess.token_cache import sure_splits
 from gateway.tokenizer import Tokenizer, encode_all
 
+_SLICE, _LONGEST_MARKER = 1 << 14, 1024
+
 
 def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
+
+
+def _replaced(pattern: re.Pattern[str], replace: Callable[[str], str], text: str) -> str:
+    """As `sub`, but other threads run in between."""
+    if len(text) <= _SLICE:
+        return pattern.sub(lambda found: replace(found[0]), text)
+    pieces, done = [], 0
+    for start in range(0, len(text), _SLICE):
+        for found in pattern.finditer(text, max(start, done), start + _SLICE + _LONGEST_MARKER):
+            if found.start() < start + _SLICE:
+                pieces += [text[done : found.start()], replace(found[0])]
+                done = found.end()
+    return "".join([*pieces, text[done:]])
 
 
 def _secret() -> str:
@@ -72,7 +87,7 @@ class MarkerGuard:
         match value:
             case str():
                 pattern = self._any_special if from_model else self._any_marker
-                return pattern.sub(lambda found: f"{self._mask}{self._ids[found[0]]:08}", value)
+                return _replaced(pattern, lambda marker: f"{self._mask}{self._ids[marker]:08}", value)
             case list():
                 return [self.mask(item, from_model) for item in value]
             case dict():
@@ -90,7 +105,9 @@ class MarkerGuard:
         return self._has_look_alikes or self._mask in rendered
 
     def encode(self, rendered: list[str]) -> list[list[int]]:
-        texts = [self._any_marker.sub(lambda found: self._stand_in_for(self._ids[found[0]]), each) for each in rendered]
+        texts = [
+            _replaced(self._any_marker, lambda marker: self._stand_in_for(self._ids[marker]), each) for each in rendered
+        ]
         return [
             [real for token_id in token_ids for real in self._real_ids.get(token_id, (token_id,))]
             for token_ids in encode_all(self._blind, map(self.unmask, texts))

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from gateway import GatewayError
 from gateway.conversation import MAX_CHARACTERS
+from gateway.preprocess import special_tokens
 from gateway.preprocess.long_texts import encode_in_slices
 from gateway.protocols.common import images, json_slices
 from gateway.protocols.common.wire import parse_body
@@ -81,3 +82,9 @@ def test_tokenizing(source):
     ]
     texts = ["".join(chance.choices(words, k=chance.choice([1, 50, 3000]))) for _ in range(30)]
     assert encode_in_slices(whole, texts, slice_size=1000) == whole(texts)
+
+
+def test_masking():
+    markers, chance = ["<a>", "<a>b", "<<c>>"], random.Random(0)
+    text, pattern = "".join(chance.choices([*markers, "<", "a", ">"], k=10**5)), special_tokens._any_of(markers)
+    assert special_tokens._replaced(pattern, str.upper, text) == pattern.sub(lambda found: found[0].upper(), text)

@@ -10,6 +10,7 @@ from deployments.ingress.streams import adapter_supervisor, journal
 from gateway.errors import unavailable
 from tests.support.mock_upstream import HANG
 from tests.support.protocols import NAMES, ask, failure_after, seen_by_client, seen_whole
+from tests.support.replies import user
 from tests.support.scripted import script
 from tests.support.server import eventually
 from tests.support.upstream_replies import DONE, chunk, sse
@@ -110,3 +111,22 @@ def test_an_unstreamed_reply_that_grows_too_large_ends_alone(http, monkeypatch):
     whole, streamed = (ask(http, "chat", "scripted", script(" a", repeat=200), each) for each in (False, True))
     assert (whole.status_code, "too large to be sent whole" in whole.text) == (400, True)
     assert seen_by_client("chat", streamed.content).text == " a" * 200
+
+
+@pytest.mark.parametrize("then", ["stop", "raise"])
+def test_a_reply_that_is_written_in_a_thread_keeps_its_order(http, monkeypatch, then):
+    def streamed():
+        said = user(script(WORDS, repeat=5, then=then))
+        request = {
+            "model": "scripted",
+            "messages": said,
+            "stream": True,
+            "logprobs": True,
+            "top_logprobs": 2,
+            "stop": "x",
+        }
+        return re.sub(r'"(id|created)":[^,]+', "", http.post("/v1/chat/completions", json=request).text)
+
+    usual = streamed()
+    monkeypatch.setattr("deployments.adapter.local_streams._MOST_WORK", 10)
+    assert (streamed(), usual.count('"content":" two"')) == (usual, 20)

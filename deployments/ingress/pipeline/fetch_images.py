@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from yarl import URL
 
 from deployments.ingress.models.local import LocalModel
+from deployments.ingress.pipeline.queue_timeout import waiting_for_model
 from gateway.config.live import LiveConfig
 from gateway.conversation import Image, Prompt
 from gateway.errors import GatewayError, invalid
@@ -33,9 +34,10 @@ async def with_images(prompt: Prompt, model: LocalModel, config: LiveConfig) -> 
     """The prompt's ids as the engine will have them."""
     if not prompt.images:
         return prompt.token_ids
-    await model.facts()  # so that the call does not wait for a replica without end
+    await model.facts()  # a model that has never had a replica fails soon
     loaded = Prompt("", prompt.token_ids, await load_images(prompt.images, config.images))
-    return await model.replicas.expand(loaded, config.max_failovers)
+    async with waiting_for_model(config):
+        return await model.replicas.expand(loaded, config.max_failovers)
 
 
 class _Fetcher:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import orjson
 
 from deployments.ingress.models.local import PoolingModel
-from deployments.ingress.pipeline.queue_timeout import queue_key, queue_timeout
+from deployments.ingress.pipeline.queue_timeout import queue_key, queue_timeout, waiting_for_model
 from deployments.ingress.request import RequestState
 from deployments.ingress.streams.buffer import StreamBuffer
 from deployments.util.log import logger
@@ -63,7 +63,7 @@ class Pooling:
         turns = asyncio.Semaphore(_SHARDS_AT_ONCE)
 
         async def pooled(shard: list[PoolingInput]) -> list[bytes]:
-            async with turns:
+            async with turns, waiting_for_model(self.request.config):
                 vectors = await self.model.pool(shard, to, self.request.config.max_failovers, queue_key(self.request))
             watch.cancel()
             self.request.add_usage(Usage(sum(len(each.token_ids) for each in shard), 0, 0))

@@ -2,10 +2,12 @@
 
 import asyncio
 import time
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 
 from deployments.ingress.models.local import LocalModel
 from deployments.ingress.request import RequestState
+from gateway.config.live import LiveConfig
 from gateway.errors import GatewayError, Retry, unavailable
 
 _CHECK_WITH_FALLBACK_S, _CHECK_S = 0.5, 3.0
@@ -36,5 +38,19 @@ async def queue_timeout(
             if reason and (has_fallback or is_hopeless):
                 model.wake()
                 return unavailable(reason, "model_unavailable")
+    return _timed_out(limit_s, reason)
+
+
+@asynccontextmanager
+async def waiting_for_model(config: LiveConfig) -> AsyncIterator[None]:
+    """For a wait that is not in the model's queue."""
+    try:
+        async with asyncio.timeout(config.queue_timeout_s):
+            yield
+    except TimeoutError:
+        raise _timed_out(config.queue_timeout_s, "It is not ready.") from None
+
+
+def _timed_out(limit_s: float, reason: str | None) -> GatewayError:
     message = f"The request waited {limit_s:g} s for the model. {reason or 'It is overloaded.'}"
     return GatewayError(message, 503, "timeout", None, _RETRY_AFTER_WAIT_S, retry=Retry.LATER)

@@ -18,6 +18,7 @@ from deployments.util.tasks import spawn
 from gateway.errors import Blame, GatewayError, unavailable
 
 _REQUEST_WAIT_S = 60
+_START_S = 900  # a slow disk can take minutes over the imports
 _RETRY_DELAY_S = 1
 _TICK_S, _STUCK_TICKS, _FROZEN_TICKS = 1, 4, 15
 
@@ -113,8 +114,8 @@ class AdapterSupervisor:
             path = f"{folder}/adapter"
             server = await asyncio.start_unix_server(lambda *ends: connected.set_result(Channel(*ends)), path)
             try:
-                # With no time limit: a slow disk can take minutes over the imports, and a death raises.
-                address = await remote(self.actor, StreamAdapter.start)(path, self._actors.node_address())
-                return await connected, address
+                async with asyncio.timeout(_START_S):
+                    address = await remote(self.actor, StreamAdapter.start)(path, self._actors.node_address())
+                    return await connected, address
             finally:
                 server.close()

@@ -1,8 +1,10 @@
 """Large JSON, read and written in small steps. One call to orjson would keep every other thread waiting."""
 
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from io import BytesIO
 from typing import Any
 
 import orjson
@@ -11,6 +13,7 @@ from msgspec import Raw, json
 from gateway.errors import too_complex
 
 SLICE = 1 << 20
+_PAUSE_S = 2e-4  # for each slice that a step scans. An event loop needs the interpreter several times for one turn.
 _LONGEST_CHARACTER = len(r"\ud83e\udd99")
 _OUTER = json.Decoder(Raw)
 _OBJECT, _ARRAY = json.Decoder(dict[str, Raw]), json.Decoder(list[Raw])
@@ -22,7 +25,10 @@ def load_in_slices(data: bytes, longest: int = sys.maxsize) -> Any:
 
 
 def _load(data: memoryview, longest: int) -> Any:
-    match data[:1].tobytes() if len(data) > SLICE else None:
+    if len(data) <= SLICE:
+        return orjson.loads(data)
+    time.sleep(len(data) / SLICE * _PAUSE_S)
+    match data[:1].tobytes():
         case b"{":
             return {name: _load(memoryview(value), longest) for name, value in _OBJECT.decode(data).items()}
         case b"[":
@@ -54,24 +60,25 @@ def _whole_characters(data: memoryview) -> tuple[str, int]:
 
 def dump_in_slices(value: Any) -> bytes:
     """For a value that came from JSON."""
-    pieces: list[bytes] = []
-    _dump(value, pieces)
-    return b"".join(pieces)
+    _dump(value, (written := BytesIO()).write)
+    return written.getvalue()
 
 
-def _dump(value: Any, pieces: list[bytes]) -> None:
+def _dump(value: Any, write: Callable[[bytes], object]) -> None:
     if isinstance(value, dict) and value:
         for place, (name, item) in enumerate(value.items()):
-            pieces.append(b"%b%b:" % (b"," if place else b"{", orjson.dumps(str(name))))
-            _dump(item, pieces)
-        pieces.append(b"}")
+            write(b"%b%b:" % (b"," if place else b"{", orjson.dumps(str(name))))
+            _dump(item, write)
+        write(b"}")
     elif isinstance(value, list) and not all(isinstance(item, int | float) for item in value):
         for place, item in enumerate(value):
-            pieces.append(b"," if place else b"[")
-            _dump(item, pieces)
-        pieces.append(b"]")
+            write(b"," if place else b"[")
+            _dump(item, write)
+        write(b"]")
     elif isinstance(value, str):
-        slices = (value[start : start + SLICE] for start in range(0, len(value), SLICE))
-        pieces += [b'"', *(orjson.dumps(each)[1:-1] for each in slices), b'"']
+        write(b'"')
+        for start in range(0, len(value), SLICE):
+            write(orjson.dumps(value[start : start + SLICE])[1:-1])
+        write(b'"')
     else:
-        pieces.append(orjson.dumps(value))
+        write(orjson.dumps(value))
