@@ -139,9 +139,9 @@ def test_a_real_engines_stream_goes_on_at_its_successor(server, http, fault):
         wire, began_at = next(texts := reply.iter_text()), time.monotonic()
         strike(server, "EngineCore", fault)
         print(f"gone after {time.monotonic() - began_at:.0f} s")
-        logs = "".join(file.read_text() for file in server.logs.rglob("replica_raygate-real_*.log"))
-        assert f"{'did not answer for 10 s' if fault == FREEZE else 'died'}, so this replica exits" in logs
         wire += "".join(texts)
+    logs = "".join(file.read_text() for file in server.logs.rglob("replica_raygate-real_*.log"))
+    assert f"{'did not answer for 10 s' if fault == FREEZE else 'died'}, so this replica exits" in logs
     assert (events_of(wire)[-2]["usage"]["completion_tokens"], ": ping" in wire) == (4000, True)
 
 
