@@ -3,9 +3,10 @@
 import glob
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub.errors import LocalEntryNotFoundError
 
 from deployments.cli.doctor.findings import size
 from deployments.cli.hub import Listing, explained, look_up
@@ -47,7 +48,16 @@ def _download(listing: Listing) -> None:
         missing = f": {size(listing.missing_bytes)} to download" if listing.missing_bytes else ""
         print(f"Fetching {repo.source}{missing}")
         try:
-            names = [glob.escape(name) for name in listing.needed]
-            snapshot_download(repo.source, revision=repo.revision, allow_patterns=names, **repo.model.hub_options)
+            _download_files(repo, listing.needed)
         except Exception as error:
             raise explained(repo, error) from None
+
+
+def _download_files(repo: Repo, names: list[str]) -> None:
+    """A snapshot is listed by its commit. A mirror may list only branches, and then gives one file at a time."""
+    options, folder = {"revision": repo.revision, **repo.model.hub_options}, None
+    with suppress(LocalEntryNotFoundError):
+        folder = snapshot_download(repo.source, allow_patterns=[*map(glob.escape, names)], **options)
+    for name in names:
+        if not (folder and os.path.exists(os.path.join(folder, name))):
+            hf_hub_download(repo.source, name, **options)

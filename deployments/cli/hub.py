@@ -97,7 +97,7 @@ def _ask_hub(repo: Repo) -> tuple[ModelInfo, dict[str, int]]:
     info = hub.model_info(repo.source, revision=repo.revision, timeout=TIMEOUT_S)
     if info.gated:  # it lists its files to anyone
         hub.auth_check(repo.source)
-    tree = hub.list_repo_tree(repo.source, revision=info.sha, recursive=True)
+    tree = hub.list_repo_tree(repo.source, revision=repo.revision, recursive=True)
     return info, {each.path: each.size for each in tree if isinstance(each, RepoFile)}
 
 

@@ -199,3 +199,10 @@ def test_object_storage_is_left_to_vllm_where_its_reader_is_installed(tmp_path, 
     assert file.models[0].source == "s3://bucket/model"
     with pytest.raises(ConfigError, match="only weights can be loaded from object storage"):
         check_models(file_with(tmp_path, model("s3://bucket/model")))
+
+
+def test_a_mirror_that_lists_only_branches_gives_the_same_files(hub, tmp_path):
+    hub.repos["org/model"], hub.lists_commits = repo(*PLAIN, "README.md"), False
+    for _ in range(2):
+        fetch(file_with(tmp_path, model(hf_token=TOKEN)))
+    assert hub.files_sent("org/model") == PLAIN

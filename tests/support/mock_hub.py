@@ -22,6 +22,7 @@ class MockHub(ThreadingHTTPServer):
         self.repos = {}  # id: {file: bytes, or a size for a file that is only listed}
         self.downloads = []
         self.is_down = False
+        self.lists_commits = True
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -52,6 +53,8 @@ class _Handler(BaseHTTPRequestHandler):
         if revision not in (None, "main", "2024", COMMIT):
             return self._reply(404, {}, {"X-Error-Code": "RevisionNotFound"})
         files = self.server.repos[repo]
+        if action == "tree" and revision == COMMIT and not self.server.lists_commits:
+            return self._reply(404, {})
         if action == "tree":
             return self._reply(200, [_entry(name, content) for name, content in files.items()])
         if action != "resolve":
