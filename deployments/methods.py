@@ -16,6 +16,7 @@ from gateway.conversation import Json
 Messages = Sequence[Mapping[str, Any]]
 Prompt = str | Sequence[str] | Sequence[int] | Sequence[Sequence[int]]
 CountedProtocol = Literal["responses", "anthropic", "gemini"]
+Texts = str | Sequence[str]
 
 
 class Methods:
@@ -71,6 +72,14 @@ class Methods:
     def rerank(self, /, *, model: str, query: str, documents: Sequence[Any], **options: Any) -> results.Ranking:
         """`POST /v1/rerank`: the documents in order of their relevance to the query."""
 
+    @runs("score")
+    def score(self, /, *, model: str, queries: Texts, documents: Texts, **options: Any) -> results.Scores:
+        """vLLM's `POST /score`: a cross-encoder's score for each pair."""
+
+    @runs("classify")
+    def classify(self, /, *, model: str, input: Prompt, **options: Any) -> results.Scores:
+        """vLLM's `POST /classify`: each input's label and probabilities."""
+
     @runs("images")
     def images(self, /, *, model: str, prompt: str, **options: Any) -> results.Images:
         """OpenAI's `POST /v1/images/generations`, relayed to an upstream."""
@@ -87,11 +96,11 @@ class Methods:
     def count_tokens(self, /, protocol: CountedProtocol, **request: Any) -> results.TokenCount:
         """Counts the prompt tokens of a request in that protocol, and generates nothing."""
 
-    @calls(lambda ingress, request: ingress.with_body("tokenize", ingress.service.tokenize, request))
+    @calls(lambda ingress, request: ingress.with_body("tokenize", ingress.service.tokenizing.tokenize, request))
     def tokenize(self, /, **request: Any) -> results.Tokens:
         """`POST /tokenize`: the token ids of a `prompt` or of `messages`."""
 
-    @calls(lambda ingress, request: ingress.with_body("detokenize", ingress.service.detokenize, request))
+    @calls(lambda ingress, request: ingress.with_body("detokenize", ingress.service.tokenizing.detokenize, request))
     def detokenize(self, /, *, tokens: Sequence[int], model: str | None = None) -> results.Text:
         """`POST /detokenize`: the text of token ids."""
 

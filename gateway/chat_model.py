@@ -1,19 +1,16 @@
 """All that is known of a generating model without its engine. The server and the library share it."""
 
-from collections.abc import Callable
-
 from msgspec.structs import replace
 
-from gateway.conversation import Constraint, Conversation, Dialogue, Infill, Input, Json
+from gateway.conversation import Constraint, Conversation, Dialogue, Infill, Input, Json, Parsing, ThinkingBudget
 from gateway.errors import GatewayError
 from gateway.formats.families import ModelFormat
-from gateway.preprocess.constraints import OutputPlanner
+from gateway.preprocess.constraints import Compile, OutputPlanner
+from gateway.preprocess.history import with_added_text
 from gateway.preprocess.prompts import PromptBuilder
 from gateway.preprocess.template import ChatTemplate
 from gateway.protocols.common.fields import template_variables
 from gateway.tokenizer import Tokenizer
-
-CompileProblem = Callable[[Constraint], str | None]
 
 
 class ChatModel:
@@ -22,7 +19,7 @@ class ChatModel:
         tokenizer: Tokenizer,
         template: ChatTemplate | None,
         format: ModelFormat,
-        compile_problem: CompileProblem | None = None,
+        compile: Compile | None = None,
         has_explicit_parsers: bool = False,
     ) -> None:
         """`has_explicit_parsers` is for the plain `Preprocessor`: tools need no parser, and constraints stay plain."""
@@ -31,12 +28,11 @@ class ChatModel:
         self._needs_parser = format.has_parser or not has_explicit_parsers
         self.prompts = PromptBuilder(tokenizer, template)
         self.parsers = format.load_parsers(tokenizer)
-        self.output = OutputPlanner(
-            self.prompts, self.parsers, compile_problem, format.takes_tags and not has_explicit_parsers
-        )
+        self.output = OutputPlanner(self.prompts, self.parsers, compile, format.takes_tags and not has_explicit_parsers)
         self.warnings: list[str] = []  # about its format, for whoever starts it
         self.chat_refusal: str | None = None
         self.template_defaults: Json = {}
+        self.shows_schema = False
         added = tokenizer.get_added_vocab()
         calls = self.parsers.calls if self.parsers else None
         self._end_ids = [added[token] for token in (calls.end_tokens if calls else ()) if token in added]
@@ -49,6 +45,8 @@ class ChatModel:
             raise GatewayError(message, 400, "unknown_model_format", "model")
         if self.template_defaults:
             conversation = replace(conversation, input=self.with_defaults(source))
+        if self.shows_schema and isinstance(dialogue := conversation.input, Dialogue):
+            conversation = replace(conversation, input=_with_schema(dialogue, conversation.constraint))
         self.output.check_tools(conversation, self._needs_parser)
         end_ids = self._end_ids if isinstance(source, Dialogue) else []
         if isinstance(source, Infill) and self.prompts.infill:
@@ -59,6 +57,26 @@ class ChatModel:
             conversation, sampling=replace(sampling, stop_token_ids=[*(sampling.stop_token_ids or ()), *end_ids])
         )
 
+    def thinking_budget(self, conversation: Conversation, parsing: Parsing | None) -> ThinkingBudget | None:
+        tokens = conversation.input.thinking_budget if isinstance(conversation.input, Dialogue) else None
+        if tokens is None or not (parsing and self.parsers):
+            return None
+        if self.format.is_harmony:
+            start, ends = "<|channel|>analysis<|message|>", ["<|end|>"]
+            closing = "<|end|><|start|>assistant" + ("" if parsing.tools else "<|channel|>final<|message|>")
+        elif (parsing.reasons or parsing.may_reason) and all(markers := self.parsers.reasoning_markers) and markers:
+            start, closing = markers
+            ends = [closing, *self.parsers.call_markers]
+        else:
+            return None
+        start = (
+            ""
+            if parsing.reasons and not self.format.is_harmony and start in self.tokenizer.decode(parsing.opening)
+            else start
+        )
+        opening, closing_ids = (self.tokenizer.encode(each, add_special_tokens=False) for each in (start, closing))
+        return ThinkingBudget(tokens + len(opening), start, ends, closing_ids)
+
     def with_defaults(self, source: Input) -> Input:
         """The config's template variables, under the request's own."""
         if not isinstance(source, Dialogue):
@@ -67,3 +85,11 @@ class ChatModel:
         if source.template_kwargs.get("enable_thinking") is False:  # a default effort would turn thinking back on
             defaults.pop("reasoning_effort", None)
         return replace(source, template_kwargs=defaults | source.template_kwargs)
+
+
+def _with_schema(dialogue: Dialogue, constraint: Constraint | None) -> Dialogue:
+    """A grammar gives the model the names of fields, but not their descriptions."""
+    if constraint is None or constraint.kind != "json_schema":
+        return dialogue
+    request = f"Answer with JSON that matches this schema:\n{constraint.value}"
+    return replace(dialogue, messages=with_added_text(dialogue.messages, after=request))

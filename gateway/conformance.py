@@ -131,7 +131,7 @@ def reply_to(model: ChatModel, case: Case) -> Turn:
 
 def fits_forced_grammar(model: ChatModel, case: Case) -> bool:
     """Whether a forced call could be written as the template writes it. True for a case that is not only calls."""
-    from gateway.formats.vllm_grammars import accepts
+    from gateway.formats.backends import accepts, grammar_for
 
     if case.turn.text or not case.turn.calls:
         return True
@@ -140,7 +140,7 @@ def fits_forced_grammar(model: ChatModel, case: Case) -> bool:
     if not (parsing and constraint and model.parsers) or constraint.kind != "structural_tag":
         return True  # it is forced as plain JSON
     end = model.parsers.reasoning_markers[1] if parsing.grammar_waits else None
-    return accepts(constraint, case.written.partition(end)[2] if end else case.written)
+    return accepts(grammar_for(constraint), case.written.partition(end)[2] if end else case.written)
 
 
 def messages_of(turn: Turn, result: str = "Done.") -> list[Json]:

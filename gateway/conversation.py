@@ -79,6 +79,8 @@ class Image(Struct, frozen=True):
     media_type: str = ""
     url: str = ""
     detail: str | None = None
+    is_old: bool = False  # the user has not just sent it
+    problem: str = ""  # why it cannot be read
 
 
 Piece = str | Image
@@ -93,6 +95,7 @@ class Message(Struct, frozen=True):
     tool_call_id: str | None = None
     signatures: str = ""  # an upstream's signed reasoning
     mixed: tuple[Piece, ...] = ()  # text and images in their order, if there is an image
+    custom_role: str | None = None  # shown in place of `user`, by a template that takes any role
 
     @classmethod
     def of(cls, role: Role, pieces: Iterable[Piece], separator: str = "\n", **others: Any) -> "Message":
@@ -121,6 +124,7 @@ class Tool(Struct, frozen=True):
     strict: bool = False
     kind: ToolKind = "function"
     namespace: str | None = None
+    text_grammar: tuple[str, str] | None = None  # of a free-text tool: its syntax and its definition
 
     @property
     def full_name(self) -> str:
@@ -141,7 +145,10 @@ class Dialogue(Struct, frozen=True):
     ending: Ending = "new_turn"
     template_kwargs: dict[str, Any] = {}
     tool_choice: ToolChoice = ToolChoice()
-    thinking_budget: int | None = None  # in tokens; only an upstream keeps to it
+    thinking_budget: int | None = None  # in tokens
+    documents: list[Json] = []
+    add_special_tokens: bool = False
+    drops_old_turns: bool = False  # to fit the window
 
     def __post_init__(self) -> None:
         for what, count, limit in [
@@ -186,6 +193,13 @@ class Constraint(Struct, frozen=True):
     value: str
 
 
+class Grammar(Struct, frozen=True):
+    """A constraint that has been compiled once. With `lark`, llguidance runs that in its place."""
+
+    constraint: Constraint
+    lark: str | None = None
+
+
 class Sampling(Struct, frozen=True, omit_defaults=True):
     """How to draw tokens, under vLLM's names. None leaves a setting to the model's generation config."""
 
@@ -204,6 +218,18 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     logit_bias: dict[int, float] | None = None
     logprobs: int | None = None  # how many alternatives to give for each token
     prompt_logprobs: int | None = None
+    logprob_token_ids: list[int] | None = None  # in place of the likeliest
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[str] | None = None
+
+
+class Details(Struct, frozen=True):
+    """What vLLM's clients can ask a reply to show besides."""
+
+    token_ids: bool = False
+    ids_for_tokens: bool = False  # in logprobs
+    prompt_logprobs: int | None = None
+    prompt_text: bool = False
 
 
 class Delivery(Struct, frozen=True):
@@ -219,6 +245,23 @@ class Delivery(Struct, frozen=True):
     as_json_array: bool = False  # a stream that is not SSE
     repeated_fields: bytes = b"{}"  # a JSON object of what the reply repeats from the request
     min_indent: int = 0  # a line after the first that has less ends the reply
+    details: Details = Details()
+    running_usage: bool = False  # in every chunk
+    as_function_call: bool = False  # the form that Chat had before tools
+    reply_id: str | None = None
+    shows_cache_writes: bool = False
+
+
+class Cut(Struct, frozen=True):
+    tokens: int | None  # None for as many as fit
+    keeps_start: bool = False
+
+
+class ThinkingBudget(Struct, frozen=True):
+    tokens: int  # of the reply, so with a start marker that the model writes
+    start: str  # empty if the prompt has opened the thought
+    ends: list[str]
+    closing: list[int]
 
 
 class Conversation(Struct, frozen=True):
@@ -231,6 +274,13 @@ class Conversation(Struct, frozen=True):
     cache_salt: str | None = None
     constraint_param: str = "response_format"  # the field that an error about the constraint names
     is_strict: bool = False  # a local model always keeps to a schema, and OpenAI only when told to
+    cut: Cut | None = None
+
+    @property
+    def may_be_cut(self) -> bool:
+        source = self.input
+        drops_old_turns = isinstance(source, Dialogue) and source.drops_old_turns
+        return bool(self.cut) or drops_old_turns or (isinstance(source, Infill) and source.may_cut)
 
 
 class Prompt(Struct, frozen=True):
@@ -281,6 +331,13 @@ class ReplyPlan(Struct, frozen=True):
     opened: Opened | None = None
     window: int | None = None
     is_cut: bool = False  # the prompt, to fit the window
+    schema: str | None = None  # that a finished answer must keep to
+    call_schemas: dict[tuple[str | None, str], str] = {}  # of strict tools, by namespace and name
+    prompts: list[Prompt] = []  # if `delivery.details` needs them
+    echo_logprobs: int | None = None
+    sampling_defaults: Json = {}  # the model's
+    fingerprint: str | None = None  # of the model's version
+    completed: int | None = None  # by default, the time at its end
 
     @property
     def choices(self) -> int:

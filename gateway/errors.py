@@ -60,6 +60,10 @@ class ConfigError(ValueError):
     """A configuration that cannot be served. The message names the setting."""
 
 
+class UnusableSchema(Exception):
+    """A schema or grammar that cannot be enforced. The message names the keyword."""
+
+
 def invalid(param: str, problem: str) -> GatewayError:
     return GatewayError(f"Invalid '{param}': {problem}.", code="invalid_value", param=param)
 

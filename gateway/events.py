@@ -1,6 +1,6 @@
 """A reply in no protocol's terms: the chunks an engine makes, and the events that writers encode."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -13,6 +13,7 @@ FinishReason = Literal["stop", "length", "tool_calls", "content_filter"]
 class TokenScore(Struct, array_like=True, gc=False):
     logprob: float
     top: list[tuple[int, float]] = []  # token id and logprob, likeliest first
+    rank: int = 0  # of a prompt's token
 
 
 class EngineChunk(Struct, array_like=True, omit_defaults=True, gc=False):
@@ -25,6 +26,7 @@ class EngineChunk(Struct, array_like=True, omit_defaults=True, gc=False):
     logprobs: list[TokenScore] | None = None
     prompt_logprobs: list[TokenScore | None] | None = None
     queued_s: float = 0  # inside the engine, in a first chunk
+    cache_writes: int = 0  # the prompt's tokens that it has added to the cache, in a first chunk
 
 
 class Logprob(Struct, gc=False):
@@ -34,16 +36,26 @@ class Logprob(Struct, gc=False):
     offset: int  # where it starts in the choice's text
 
 
+class ChoiceTokens(Struct):
+    """What a choice has had so far, for a reply that shows more than text."""
+
+    ids: list[int] = []
+    cached: int = 0
+    prompt_logprobs: list[Any] | None = None  # as vLLM writes them
+
+
 class Usage(Struct, frozen=True):
     prompt_tokens: int
     cached_tokens: int
     output_tokens: int
     reasoning_tokens: int = 0  # among the output tokens
+    cache_writes: int = 0  # among the prompt's
 
 
 class Start(Struct, gc=False):
     choice: int
     cached_tokens: int = 0
+    cache_writes: int = 0
 
 
 class Text(Struct, gc=False):

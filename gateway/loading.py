@@ -3,13 +3,14 @@
 import re
 from dataclasses import replace
 
-from gateway.chat_model import ChatModel, CompileProblem
+from gateway.chat_model import ChatModel
 from gateway.config.models import ModelSpec
 from gateway.conformance import ANSWER, QUESTION, Case, Turn, cases_of, reply_to
 from gateway.conversation import Dialogue, Message
 from gateway.errors import ConfigError, GatewayError
 from gateway.formats.families import OFF, choose_format, given_parsers, load_template
 from gateway.formats.reasoning import find_reasoning
+from gateway.preprocess.constraints import Compile
 from gateway.tokenizer import tokenizer_of
 
 _MARKUP = re.compile(r"<[^<>]+>|\[[^\[\]]+\]")
@@ -31,16 +32,16 @@ _FOREIGN_TEMPLATE = (
 )
 
 
-def load_model(spec: ModelSpec, chat_template: str | None, compile_problem: CompileProblem | None = None) -> ChatModel:
+def load_model(spec: ModelSpec, chat_template: str | None, compile: Compile | None = None) -> ChatModel:
     tokenizer = tokenizer_of(spec)
     template = load_template(spec, tokenizer, chat_template)
     tool_parser, reasoning_parser = given_parsers(spec)
     format = replace(choose_format(tokenizer, template, tool_parser, reasoning_parser), takes_tags=uses_xgrammar(spec))
-    model = ChatModel(tokenizer, template, format, compile_problem)
+    model = ChatModel(tokenizer, template, format, compile)
     replies = [(case, reply_to(model, case)) for case in cases_of(model)]
     reads_no_call = not any(case.turn.calls and reply.calls == case.turn.calls for case, reply in replies)
     if tool_parser is None and reads_no_call and any(case.turn.calls for case, _ in replies) and not format.is_harmony:
-        model = ChatModel(tokenizer, template, replace(format, tool_parser=None), compile_problem)
+        model = ChatModel(tokenizer, template, replace(format, tool_parser=None), compile)
         replies = [(case, reply) for case, reply in replies if not case.has_tools]
     if tool_parser is None and template and template.shows_tools and model.format.tool_parser is None:
         model.warnings.append(_UNKNOWN_CALLS)
@@ -58,6 +59,7 @@ def load_model(spec: ModelSpec, chat_template: str | None, compile_problem: Comp
         model.warnings.append(_UNEXPECTED_REASONING.format(reasoning_parser))
     if chat_template and (marker := _foreign_marker(model)):
         model.warnings.append(_FOREIGN_TEMPLATE.format(marker))
+    model.shows_schema = spec.schema_in_prompt
     _set_template_defaults(model, spec)  # last, since the checks above count on the template's own
     return model
 

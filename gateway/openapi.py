@@ -84,4 +84,4 @@ def _operation(method: str, path: str, body: Json, streams: bool) -> Json:
     }
     if method == "POST":
         operation["requestBody"] = {"required": True, "content": {"application/json": body}}
-    return operation | {"security": []} if path == "/health" else operation
+    return operation | {"security": []} if path.startswith(("/health", "/ping")) else operation

@@ -24,12 +24,17 @@ class _Envelope(TypedDict):
     object: str
     created: int
     model: str
+    system_fingerprint: NotRequired[str]
+    prompt_token_ids: NotRequired[list[int] | None]
+    prompt_logprobs: NotRequired[list[Any] | None]
 
 
 class _Choice(TypedDict):
     index: int
     logprobs: dict[str, Any] | None
-    finish_reason: Literal["stop", "length", "tool_calls", "content_filter"] | None
+    finish_reason: Literal["stop", "length", "tool_calls", "content_filter", "function_call"] | None
+    stop_reason: NotRequired[str | None]
+    token_ids: NotRequired[list[int] | None]
 
 
 class ChatMessage(TypedDict):
@@ -59,6 +64,8 @@ class ChatChunkChoice(_Choice):
 
 class CompletionChoice(_Choice):
     text: str
+    prompt_token_ids: NotRequired[list[int] | None]
+    prompt_logprobs: NotRequired[list[Any] | None]
 
 
 class ChatCompletion(_Envelope):
@@ -133,6 +140,11 @@ class Embeddings(TypedDict):
     usage: Object
 
 
+class Scores(_Envelope):
+    data: list[Object]
+    usage: Object
+
+
 class ContentEmbedding(TypedDict):
     embedding: Object
 
@@ -158,6 +170,8 @@ class TokenCount(TypedDict, total=False):
 
 class Tokens(TypedDict):
     count: int
+    max_model_len: int | None
+    token_strs: list[str] | None
     tokens: list[int]
 
 

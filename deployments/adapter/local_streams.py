@@ -153,7 +153,7 @@ class LocalStreams:
         if (chunk := entry.chunk) is None:
             stream.started_at = stream.started_at or time.monotonic()
             if entry.prompt_length:
-                stream.reply.expand_prompt(entry.prompt_length)
+                stream.reply.expand_prompt(entry.prompt_length, entry.prompt)
             return
         if stream.first_token_at is None:
             stream.first_token_at = time.monotonic()

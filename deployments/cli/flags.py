@@ -24,6 +24,7 @@ _NO_EFFECT = {
     "enable_auto_tool_choice",
     "enable_prompt_tokens_details",
     "enable_request_id_headers",
+    "enable_tokenizer_info_endpoint",
     "disable_fastapi_docs",
     "disable_uvicorn_access_log",
     "disable_access_log_for_endpoints",

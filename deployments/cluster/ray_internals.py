@@ -14,6 +14,7 @@ import ray._private.worker
 from ray import serve
 from ray._common.utils import get_default_system_temp_dir
 from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
+from ray._private.authentication.http_token_authentication import get_auth_headers_if_auth_enabled
 from ray._private.resource_and_label_spec import ResourceAndLabelSpec
 from ray._private.utils import estimate_available_memory
 from ray.experimental.internal_kv import _internal_kv_del, _internal_kv_get, _internal_kv_put
@@ -123,6 +124,11 @@ def free_memory_bytes() -> int:
 
 def replicas_at_capacity(replicas: int, target_capacity: float | None) -> int:
     return get_capacity_adjusted_num_replicas(replicas, target_capacity)
+
+
+def auth_headers() -> dict[str, str]:
+    """For Ray's own HTTP servers."""
+    return dict(get_auth_headers_if_auth_enabled({}))
 
 
 def ensure_auth_token() -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from huggingface_hub import snapshot_download
-from msgspec import msgpack
+from msgspec import msgpack, structs
 from ray import serve
 
 from deployments.cluster.destination import Destination
@@ -20,6 +20,7 @@ from deployments.engine.environment import own_cards, prepare_process
 from deployments.engine.processes import EngineProcesses
 from deployments.engine.settings import LOADED_LORAS, EnginePlan
 from deployments.engine.startup import reporting_progress, root_cause
+from deployments.engine.thinking_budget import Deliver, Thought
 from deployments.engine.uplink import Uplink, Uplinks
 from deployments.engine.vllm_spare_process import SpareProcess
 from deployments.link.messages import Entry, Fault, Job
@@ -149,12 +150,24 @@ class EngineReplica:
             job.prompts = [expanded["prompt_token_ids"]]
         check_fit(job.prompts, job.sampling, self._engine.facts, job.input_param)
         link = await self._uplinks.to(job.adapter)
-        link.send(Entry(job.stream, job.attempt, 0, None, None, len(job.prompts[0]) if expanded else 0))
+        link.send(
+            Entry(
+                job.stream,
+                job.attempt,
+                0,
+                None,
+                None,
+                len(job.prompts[0]) if expanded else 0,
+                job.prompts[0] if expanded and job.returns_prompt else None,
+            )
+        )
         lora = await self._lora(job.lora) if job.lora else None
 
-        async def generate(choice: int, settings: dict[str, Any], deliver: Callable[[EngineChunk], None]) -> None:
+        async def generate(choice: int, made: list[int], settings: dict[str, Any], deliver: Deliver) -> None:
             with self._ranks.take(prefix if choice < job.n else NO_PREFIX) as rank:  # it is the first prompt's
-                await self._engine.generate(job, choice, settings, deliver, lora, expanded, rank)
+                await self._engine.generate(
+                    _going_on(job, choice, made), choice, settings, deliver, lora, expanded, rank
+                )
 
         try:
             await self._run_choices(job, link, generate)
@@ -197,23 +210,31 @@ class EngineReplica:
         if choice:
             async with turn:  # other streams' tokens pass between the starts of two choices
                 await asyncio.sleep(0)
-        prompt, offset = job.prompts[choice // job.n], len(made)
-        settings = resumed(settle_sampling(job.sampling, len(prompt), self._engine.facts, choice % job.n), offset)
-        if not settings["max_tokens"]:  # this replica's window is smaller than the last one's
-            link.send(Entry(job.stream, job.attempt, offset, EngineChunk([], choice, "length")))
-            return
+        settings = settle_sampling(job.sampling, len(job.prompts[choice // job.n]), self._engine.facts, choice % job.n)
+        offset = len(made)
 
         def deliver(chunk: EngineChunk) -> None:
             nonlocal offset
             link.send(Entry(job.stream, job.attempt, offset, chunk))
             offset += len(chunk.token_ids)
 
-        await generate(choice, settings, deliver)
+        async def go_on(made: list[int], deliver: Deliver) -> None:
+            if (left := resumed(settings, len(made)))["max_tokens"]:
+                await generate(choice, made, left, deliver)
+            else:  # such as at a replica with a smaller window than the last one's
+                deliver(EngineChunk([], choice, "length"))
+
+        if (budget := job.thinking_budget) and budget.tokens + len(budget.closing) <= settings["max_tokens"]:
+            thought = Thought(budget, made, tokenizer_of(self._plan.model).decode)
+            await thought.run(go_on, deliver, choice, has_logprobs=job.sampling.logprobs is not None)
+        else:
+            await go_on(made, deliver)
 
     def _as_gateway_error(self, error: Exception) -> GatewayError:
         if self._engine.is_dead:
             self._exit()
-        error = error.exceptions[0] if isinstance(error, ExceptionGroup) else error
+        while isinstance(error, ExceptionGroup):
+            error = error.exceptions[0]
         if isinstance(error, GatewayError):
             return error
         logger.error("A generation failed.", exc_info=error)
@@ -249,3 +270,7 @@ class EngineReplica:
             for watchdog in self._watchdogs:
                 watchdog.cancel()
             self._engine.shutdown()
+
+
+def _going_on(job: Job, choice: int, made: list[int]) -> Job:
+    return structs.replace(job, made=[made if each == choice else [] for each in range(choice + 1)]) if made else job

@@ -15,7 +15,6 @@ from vllm.envs import enable_envs_cache
 from vllm.exceptions import GracefulHTTPError, VLLMClientError
 from vllm.inputs import tokens_input
 from vllm.lora.request import LoRARequest
-from vllm.multimodal.media import ImageMediaIO
 from vllm.platforms import current_platform
 from vllm.pooling_params import PoolingParams
 from vllm.sampling_params import RequestOutputKind, SamplingParams
@@ -23,6 +22,7 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.executor import Executor
 
+from deployments.engine.image_decoding import decoded
 from deployments.engine.kernels import check_model_kernels, choose_kernels
 from deployments.engine.pixel_budget import PixelBudget
 from deployments.engine.toolkit import Toolkit
@@ -30,7 +30,7 @@ from deployments.engine.vllm_arguments import inspecting_in_process
 from deployments.engine.vllm_executor import prepare_for_ray
 from deployments.engine.vllm_fast_path import TokenFastPath
 from deployments.engine.vllm_metrics import EngineMetrics
-from deployments.engine.vllm_scheduler import MADE_TOKENS, OVER_BUDGET, SCHEDULER, TOKEN_BUDGET
+from deployments.engine.vllm_scheduler import HAS_MARKERS, LARK, MADE_TOKENS, OVER_BUDGET, SCHEDULER, TOKEN_BUDGET
 from deployments.link.messages import Job
 from deployments.util.threads import compute
 from gateway.conversation import Constraint, Image
@@ -40,6 +40,7 @@ from gateway.formats.vllm_grammars import structured_outputs
 from gateway.pooling.inputs import PoolingInput
 from gateway.preprocess.limits import ModelFacts
 
+_STAND_IN = Constraint("regex", "a")  # it makes vLLM ask the scheduler for a grammar
 _VLLM_TASKS = {"generate": "generate", "embed": "embed", "rerank": "classify"}
 
 
@@ -92,6 +93,8 @@ class Engine:
             slots=llm.scheduler_config.max_num_seqs * llm.vllm_config.parallel_config.data_parallel_size,
             sampling_defaults=model.get_diff_sampling_param(),
             max_images=images.info.allowed_mm_limits.get("image", 0) if images else 0,
+            max_logprobs=model.get_vocab_size() if model.max_logprobs < 0 else model.max_logprobs,
+            labels=[] if task != "rerank" else [*map(str, dict(sorted(model.hf_config.id2label.items())).values())],
             lowercases=bool((model.encoder_config or {}).get("do_lower_case")),
         )
 
@@ -158,8 +161,8 @@ class Engine:
                 await asyncio.wait([work])  # its threads hold the images, even if the client has left
 
     async def _expand(self, token_ids: list[int], images: list[Image]) -> dict[str, Any]:
-        decoded = [await asyncio.to_thread(_decoded, image) for image in images]
-        prompt = {"prompt_token_ids": token_ids, "multi_modal_data": {"image": decoded}}
+        pictures = [await asyncio.to_thread(decoded, image) for image in images]
+        prompt = {"prompt_token_ids": token_ids, "multi_modal_data": {"image": pictures}}
         try:
             # The cache that it skips takes an image for sent, and would kill the engine if that one never was.
             expanded: dict[str, Any] = await self._llm.renderer.process_for_engine_async(
@@ -183,7 +186,12 @@ class Engine:
         """One sequence. Cancelling the call aborts it."""
         made = (job.made[choice] if job.made else None) or []
         prompt, constraint, switches = job.prompts[choice // job.n] + made, job.constraint, job.reasoning_switches
-        if made and constraint and self._llm.scheduler_config.scheduler_cls != SCHEDULER:
+        has_our_scheduler = self._llm.scheduler_config.scheduler_cls == SCHEDULER
+        extra_args: dict[str, Any] = {MADE_TOKENS: len(made), TOKEN_BUDGET: job.grammar_token_s}
+        if constraint and job.lark and has_our_scheduler:
+            extra_args |= {LARK: job.lark, HAS_MARKERS: constraint.kind == "structural_tag"}
+            constraint = _STAND_IN
+        if made and constraint and not has_our_scheduler:
             raise unavailable("The model's replica was lost, and its scheduler cannot resume a grammar.", "not_resumed")
         given = tokens_input(prompt, cache_salt=job.cache_salt) | (expanded or {}) | {"prompt_token_ids": prompt}
         if constraint and not expanded:
@@ -193,7 +201,7 @@ class Engine:
             params = SamplingParams(
                 **settings,
                 structured_outputs=structured_outputs(constraint) if constraint else None,
-                extra_args={MADE_TOKENS: len(made), TOKEN_BUDGET: job.grammar_token_s} if made or constraint else None,
+                extra_args=extra_args if made or constraint else None,
                 detokenize=False,
                 output_kind=RequestOutputKind.DELTA,
                 skip_clone=True,
@@ -214,7 +222,7 @@ class Engine:
                     chunk = await compute(not output.prompt_logprobs, partial(_chunk, output, choice, prompt, params))
                     if is_first and (times := output.metrics):
                         chunk.queued_s = times.scheduled_ts - times.queued_ts
-                    if is_first and params.logprobs is None:
+                    if is_first and params.num_logprobs is None:
                         self._fast_path.receivers[id] = lambda token_ids: deliver(EngineChunk(token_ids, choice))
                     is_first = False
                     deliver(chunk)
@@ -224,13 +232,6 @@ class Engine:
             raise overloaded(error.message) from None
         finally:
             self._fast_path.receivers.pop(id, None)
-
-
-def _decoded(image: Image) -> Any:
-    try:
-        return ImageMediaIO().load_bytes(image.data)
-    except (ValueError, SyntaxError):  # Pillow raises the second for a broken PNG
-        raise invalid(image.param, "the image cannot be decoded") from None
 
 
 def _refusal(error: Any, constraint: Constraint | None) -> GatewayError:
@@ -249,16 +250,17 @@ def _chunk(output: Any, choice: int, prompt: list[int], params: Any) -> EngineCh
     if delta.finish_reason not in (None, "stop", "length"):
         raise GatewayError(f"The engine aborted this request ({delta.finish_reason}).", 500, "engine_error")
     chunk = EngineChunk(delta.token_ids, choice, delta.finish_reason, output.num_cached_tokens or 0)
+    chunk.cache_writes = output.num_cache_creation_tokens or 0
     if delta.logprobs:
         chunk.logprobs = [_score(*pair, params.logprobs) for pair in zip(delta.token_ids, delta.logprobs, strict=True)]
     if output.prompt_logprobs:
         chunk.prompt_logprobs = [
-            _score(token_id, scores, params.prompt_logprobs) if scores else None
+            _score(token_id, scores, params.prompt_logprobs, scores[token_id].rank) if scores else None
             for token_id, scores in zip(prompt, output.prompt_logprobs, strict=True)
         ]
     return chunk
 
 
-def _score(token_id: int, scores: dict[int, Any], alternatives: int) -> TokenScore:
+def _score(token_id: int, scores: dict[int, Any], alternatives: int | None, rank: int = 0) -> TokenScore:
     ranked = sorted(((other, score.logprob) for other, score in scores.items()), key=lambda pair: -pair[1])
-    return TokenScore(scores[token_id].logprob, ranked[:alternatives])
+    return TokenScore(scores[token_id].logprob, ranked if alternatives == -1 else ranked[:alternatives], rank)

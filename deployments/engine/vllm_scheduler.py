@@ -1,22 +1,25 @@
-"""Lets a grammar go on in the middle of a reply, and ends one that is too slow. This runs in vLLM's engine process.
+"""Adds a second grammar backend, lets a grammar go on in the middle of a reply, and ends one that is too slow.
 
-vLLM starts a grammar at a request's first new token. A resumed request has its earlier tokens in its prompt.
+This runs in vLLM's engine process.
 """
 
 import time
 import weakref
 from copy import copy
+from functools import cache
 from typing import Any
 
 SCHEDULER = f"{__name__}.resuming_scheduler"
 MADE_TOKENS = "raygate_made_tokens"  # in a request's `extra_args`: how many of the prompt's last ids are the reply's
 TOKEN_BUDGET = "raygate_grammar_token_s"  # there too: the CPU time that its grammar may take for a token
+LARK, HAS_MARKERS = "raygate_lark", "raygate_has_markers"  # and there: a grammar for llguidance
 OVER_BUDGET = "raygate_grammar_over_budget"  # a `stop_reason`
 _SAVED_TOKENS = 25  # how many tokens' budget a grammar starts with, and can save up
 
 
 def resuming_scheduler(vllm_config: Any, structured_output_manager: Any, **others: Any) -> Any:
     """Stands in for a class, and returns the scheduler that vLLM would have chosen."""
+    add_guidance(structured_output_manager)
     resume_grammars(structured_output_manager)
     limit_grammars(structured_output_manager)
     usual = copy(vllm_config.scheduler_config)
@@ -25,7 +28,27 @@ def resuming_scheduler(vllm_config: Any, structured_output_manager: Any, **other
     return scheduler(vllm_config=vllm_config, structured_output_manager=structured_output_manager, **others)
 
 
+def add_guidance(manager: Any) -> None:
+    """vLLM keeps the backend of its first request."""
+    from gateway.formats.guidance import GuidanceGrammar, GuidanceVocabulary
+
+    create = manager._create_grammar
+
+    @cache
+    def vocabulary() -> GuidanceVocabulary:
+        return GuidanceVocabulary.of(manager.tokenizer, manager.vllm_config.model_config.get_vocab_size())
+
+    def create_with_either(request: Any) -> Any:
+        params = request.sampling_params
+        if lark := (params.extra_args or {}).get(LARK):
+            return GuidanceGrammar(lark, vocabulary(), params.all_stop_token_ids, params.extra_args[HAS_MARKERS])
+        return create(request)
+
+    manager._create_grammar = create_with_either
+
+
 def resume_grammars(manager: Any) -> None:
+    """vLLM starts a grammar at a request's first new token. A resumed request has its earlier tokens in its prompt."""
     create = manager._create_grammar
 
     def create_and_advance(request: Any) -> Any:

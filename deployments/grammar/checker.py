@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import sys
 import threading
 from collections import defaultdict
 from collections.abc import Callable
@@ -12,16 +13,17 @@ from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 from cachetools import TTLCache
+from msgspec import convert
 
 from deployments.grammar.sandbox import MEMORY_BYTES, OverLimit, Sandbox
 from gateway.config.live import Limits
 from gateway.config.models import ModelSpec
-from gateway.conversation import Constraint
-from gateway.errors import GatewayError, too_complex
+from gateway.conversation import Constraint, Grammar
+from gateway.errors import GatewayError, UnusableSchema, too_complex
 
 Result = TypeVar("Result")
 
-_RESULTS, _RESULT_S = 4096, 3600
+_RESULTS_BYTES, _RESULT_S = 128 << 20, 3600
 _TOKENIZER_SETTINGS = ("tokenizer", "tokenizer_revision", "revision", "trust_remote_code", "hf_token", "download_dir")
 _TOO_COSTLY = "too costly"
 _COMPILES_AT_ONCE, _OF_ONE_KEY = 4, 2
@@ -33,9 +35,9 @@ class _NotCompiled(GatewayError):
 
 class GrammarChecker:
     def __init__(self) -> None:
-        self._in_use: WeakKeyDictionary[partial[str | None], str] = WeakKeyDictionary()
+        self._in_use: WeakKeyDictionary[partial[Grammar], str] = WeakKeyDictionary()
         self._sandbox: Sandbox | None = None
-        self._results: TTLCache[tuple[Any, ...], str | None] = TTLCache(_RESULTS, _RESULT_S)
+        self._results: TTLCache[tuple[Any, ...], Grammar | str] = TTLCache(_RESULTS_BYTES, _RESULT_S, getsizeof=_size)
         self._lock = threading.Lock()
         self._thread = threading.local()
         self._compile_threads = ThreadPoolExecutor(
@@ -53,11 +55,11 @@ class GrammarChecker:
         compiling.add_done_callback(lambda _: turn.release())  # a compilation goes on though its client has left
         return await asyncio.shield(compiling)
 
-    def for_model(self, model: ModelSpec, fingerprint: str) -> Callable[[Constraint], str | None]:
-        """The function says why a constraint cannot be used. Its vocabulary stays loaded while it is held."""
+    def for_model(self, model: ModelSpec, fingerprint: str) -> Callable[[Constraint], Grammar]:
+        """The function raises UnusableSchema. Its vocabulary stays loaded while it is held."""
         engine = {name: model.engine[name] for name in _TOKENIZER_SETTINGS if name in model.engine}
         settings = ModelSpec(name="any", source=model.source, engine=engine).model_dump_json()
-        check = partial(self._problem, hashlib.sha256(f"{fingerprint}{settings}".encode()).hexdigest())
+        check = partial(self._compiled, hashlib.sha256(f"{fingerprint}{settings}".encode()).hexdigest())
         with self._lock:
             self._in_use[check] = settings
             if self._sandbox:
@@ -75,7 +77,7 @@ class GrammarChecker:
     def _send_vocabularies(self, sandbox: Sandbox) -> None:
         sandbox.set_up({check.args[0]: settings for check, settings in self._in_use.items()})
 
-    def _problem(self, vocabulary: str, constraint: Constraint) -> str | None:
+    def _compiled(self, vocabulary: str, constraint: Constraint) -> Grammar:
         key = (vocabulary, self.limit_s, constraint.kind, hashlib.sha256(constraint.value.encode()).digest())
         with self._lock:
             result = self._results.get(key, "")
@@ -85,7 +87,8 @@ class GrammarChecker:
             sandbox = self.start()
             assert sandbox, "the caller holds a vocabulary"
             try:
-                result = sandbox.run(self.limit_s, vocabulary, constraint.kind, constraint.value)
+                answer = sandbox.run(self.limit_s, vocabulary, constraint.kind, constraint.value)
+                result = answer if isinstance(answer, str) else convert(answer, Grammar)
             except OverLimit:
                 result = _TOO_COSTLY
             with self._lock:
@@ -93,4 +96,11 @@ class GrammarChecker:
         if result == _TOO_COSTLY:
             message = f"The schema or grammar does not compile within {self.limit_s:g} s and {MEMORY_BYTES >> 30} GiB."
             raise too_complex(message)
+        if isinstance(result, str):
+            raise UnusableSchema(result)
         return result
+
+
+def _size(result: Grammar | str) -> int:
+    texts = [result] if isinstance(result, str) else [result.constraint.value, result.lark]
+    return min(1024 + sum(map(sys.getsizeof, texts)), _RESULTS_BYTES)

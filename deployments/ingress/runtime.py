@@ -11,6 +11,7 @@ from ray import serve
 from deployments.cluster import ray_internals
 from deployments.cluster.actors import Actors
 from deployments.cluster.applications import model_app
+from deployments.cluster.exporters import read_exporters
 from deployments.cluster.ingresses import ask_ingresses
 from deployments.cluster.placement import Nodes
 from deployments.cluster.replica_status import ReplicaStatus
@@ -25,6 +26,7 @@ class Runtime:
     nodes: Callable[[], Nodes]
     handle_of: Callable[[str], Any]  # a model that has an application of its own
     ask_ingresses: Callable[[str], Awaitable[list[Any]]]  # calls that method of each, this one too
+    read_exporters: Callable[[], Awaitable[list[str]]]
     log_folder: Path  # Serve's
     fast_path: bool  # HAProxy and Serve's throughput mode
 
@@ -40,6 +42,7 @@ class Runtime:
             nodes=Nodes.live,
             handle_of=lambda model: ray_internals.handle_ahead_of(model, model_app(app, model)),
             ask_ingresses=partial(ask_ingresses, app),
+            read_exporters=read_exporters,
             log_folder=ray_internals.serve_log_folder(),
             fast_path=ray_internals.is_on_fast_path(),
         )

@@ -11,12 +11,11 @@ from deployments.grammar.checker import GrammarChecker
 from deployments.ingress.accounting import Accounting
 from deployments.ingress.activity import Activities, Activity
 from deployments.ingress.health import health_report, ingress_report
-from deployments.ingress.models.local import GenerativeModel, LocalModel, LoraModel, UnloadedModel
+from deployments.ingress.models.local import LoraModel, UnloadedModel
 from deployments.ingress.models.local_models import LocalModels
 from deployments.ingress.models.registry import Model, Registry
 from deployments.ingress.models.upstream import Upstreams
 from deployments.ingress.pipeline.fallback_chain import ChainContext, FallbackChain
-from deployments.ingress.pipeline.fetch_images import with_images
 from deployments.ingress.pipeline.prepare import Preparer
 from deployments.ingress.pipeline.queue_timeout import waiting_for_model
 from deployments.ingress.pipeline.read import RawRequest, read
@@ -24,6 +23,7 @@ from deployments.ingress.pipeline.stored_responses import StoredResponses
 from deployments.ingress.request import RequestState
 from deployments.ingress.runtime import Runtime
 from deployments.ingress.streams.adapter_supervisor import AdapterSupervisor
+from deployments.ingress.tokenizing import Tokenizing
 from deployments.status import gateway_status
 from deployments.util.log import logger
 from deployments.util.threads import INLINE_BODY_BYTES, compute
@@ -31,13 +31,16 @@ from gateway.access.exposure import is_loopback
 from gateway.access.keys import ANYONE, Key, is_revoked_by
 from gateway.config.live import LiveConfig, read_live_config
 from gateway.config.models import INGRESS
-from gateway.conversation import Input, Json, Prompt
-from gateway.errors import ConfigError, GatewayError, shutting_down
-from gateway.protocols.common.protocol import ListedModel, ModelList
+from gateway.conversation import Json
+from gateway.errors import ConfigError, GatewayError, shutting_down, unavailable
+from gateway.protocols import operation_named
+from gateway.protocols.common.protocol import ListedModel, ModelList, Operation
 from gateway.protocols.common.wire import parse_body
 from gateway.protocols.llama_cpp.props import props_body
 from gateway.protocols.openai import tokens
 from gateway.protocols.openai.protocol import MODEL_LIST
+from gateway.protocols.vllm.invocations import operation_for
+from gateway.protocols.vllm.metrics import as_vllm_writes
 
 
 class Service:
@@ -53,6 +56,7 @@ class Service:
         self.config = LiveConfig()
         self.config_error: str | None = None
         self.is_draining = False
+        self.tokenizing = Tokenizing(lambda: self._registry, self.accounting.limits)
         self._preparer = Preparer(self.adapter, self.stored, self._grammars)
         self._chains = ChainContext(self._preparer, self.activities, self._newest)
         self._rebuild_registry()
@@ -142,31 +146,17 @@ class Service:
         request.model, request.has_fallbacks = next(iter(models)), len(models) > 1
         return models
 
-    async def tokenize(self, request: RequestState, body: bytes) -> Json:
-        fields, model = await self._for_tokenizer(request, body)
-        salt = request.key.salted(None)
+    async def invoked(self, request: RequestState, body: bytes) -> Operation:
+        """The one that a body is for."""
+        fields = await compute(len(body) <= INLINE_BODY_BYTES, lambda: parse_body(body))
+        name = tokens.OptionalModel.read(fields).model or self._registry.first(request.key)
+        model = self._registry.base_of(name, request.key)
+        return operation_named(operation_for(fields, model.spec.task if model else None))
 
-        def build() -> list[Prompt]:
-            source: Input = tokens.read_tokenize(fields)
-            source = model.chat.with_defaults(source) if isinstance(model, GenerativeModel) else source
-            return model.prompts.build(source, salt=salt)
-
-        (prompt,) = await compute(request.is_small, build)
-        return tokens.tokenize_body(await with_images(prompt, model, request.config))
-
-    async def detokenize(self, request: RequestState, body: bytes) -> Json:
-        fields, model = await self._for_tokenizer(request, body)
-        text = await compute(request.is_small, lambda: model.prompts.decode(tokens.read_detokenize(fields), "tokens"))
-        return tokens.detokenize_body(text)
-
-    async def _for_tokenizer(self, request: RequestState, body: bytes) -> tuple[Json, LocalModel]:
-        await self.accounting.limits.admit(request, b"")
-        request.is_small = len(body) <= INLINE_BODY_BYTES
-        fields = await compute(request.is_small, lambda: parse_body(body))
-        request.asked = tokens.OptionalModel.read(fields).model
-        model = self._registry.local(request.asked, request.key)
-        request.model = model.name
-        return fields, model
+    async def engine_metrics(self, key: Key) -> str:
+        if not (exports := await self.runtime.read_exporters()):
+            raise unavailable("No node's metrics exporter answers.", "metrics_unavailable")
+        return await asyncio.to_thread(as_vllm_writes, exports, key.may_use)
 
     async def models(self, key: Key, format: ModelList | None = None) -> Json:
         format = format or MODEL_LIST

@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from gateway.conversation import Constraint, Image, ReplyPlan, Sampling
+from gateway.conversation import Constraint, Image, ReplyPlan, Sampling, ThinkingBudget
 from gateway.errors import Blame, GatewayError, Retry
 from gateway.events import EngineChunk, Usage
 from gateway.protocols.upstream.plan import RelayPlan
@@ -70,6 +70,9 @@ class Job(_Plain):
     images: list[Image] = []  # of the only prompt
     priority: int = 0
     grammar_token_s: float = 0.02
+    lark: str | None = None  # the constraint for llguidance, if that is its backend
+    thinking_budget: ThinkingBudget | None = None
+    returns_prompt: bool = False
 
 
 # Replica to adapter
@@ -91,6 +94,7 @@ class Entry(_Plain):
     chunk: EngineChunk | None
     fault: Fault | None = None
     prompt_length: int = 0  # with its images
+    prompt: list[int] | None = None  # the same, for a job that asks for it
 
 
 Step = list[Entry]

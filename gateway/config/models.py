@@ -14,7 +14,7 @@ from gateway.errors import ConfigError
 from gateway.validation import Section
 
 INGRESS = "ingress"
-INGRESS_ONLY = {"chat_template_kwargs"}
+INGRESS_ONLY = {"schema_in_prompt", "chat_template_kwargs"}
 _TEMPLATES = Path(__file__).parents[1] / "templates"
 _SHIPPED_TEMPLATE = "raygate:"
 _PARALLEL_SIZES = (
@@ -51,6 +51,7 @@ class ModelSpec(Section):
     task: Task = "generate"  # if it is not given, `with_task` finds the true one
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] = {}
+    schema_in_prompt: bool = False
     tool_parser: str | None = Field(None, min_length=1)
     reasoning_parser: str | None = Field(None, min_length=1)
     device: Literal["auto", "cpu", "gpu"] = "auto"
@@ -110,7 +111,13 @@ class ModelSpec(Section):
 
     @property
     def has_chat_settings(self) -> bool:
-        settings = [self.chat_template, self.chat_template_kwargs, self.tool_parser, self.reasoning_parser]
+        settings = [
+            self.chat_template,
+            self.chat_template_kwargs,
+            self.schema_in_prompt,
+            self.tool_parser,
+            self.reasoning_parser,
+        ]
         return any(settings) or bool(self.engine.get("enable_lora"))
 
     @property

@@ -2,14 +2,25 @@
 
 from collections.abc import Iterable
 
+from msgspec.structs import replace
+
 from gateway.conversation import Json, Tool
 from gateway.formats.calls import NAME, Layout
-from gateway.formats.literals import SYNTAXES, literal_arguments
 from gateway.formats.reasoning import Markers
 from gateway.formats.tags import PADDING, json_value, one_of, optional, regex, repeated, sequence, until
 
 NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 _ANY_ARGUMENTS = {"type": "object", "additionalProperties": True}
+# Marks in a tool's schema, for the step that picks a backend.
+LENIENT, FREE_TEXT = "x-raygate-lenient", "x-raygate-free-text"
+
+
+def pinned(tool: Tool) -> Tool:
+    """The tool with a schema for its grammar. Only a strict tool is refused for a keyword that cannot be enforced."""
+    marks: Json = {} if tool.strict else {LENIENT: True}
+    if tool.text_grammar:
+        marks[FREE_TEXT] = dict(zip(("syntax", "definition"), tool.text_grammar, strict=True))
+    return replace(tool, strict=True, parameters={"type": "object"} | (tool.parameters or NO_ARGUMENTS) | marks)
 
 
 def forced_calls(layout: Layout, tools: list[Tool], parallel: bool) -> Json:
@@ -67,9 +78,7 @@ def _padded(written: str) -> list[Json | str]:
 
 
 def _arguments(layout: Layout, tool: Tool) -> Json:
-    schema = (tool.parameters or NO_ARGUMENTS) if tool.strict else _ANY_ARGUMENTS
-    if layout.arguments in SYNTAXES:
-        return literal_arguments(schema, SYNTAXES[layout.arguments])
+    schema = tool.parameters if tool.strict and tool.parameters else _ANY_ARGUMENTS
     return json_value(_with_python_words(schema) if layout.arguments == "qwen_xml" else schema, layout.arguments)
 
 

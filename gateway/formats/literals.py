@@ -1,27 +1,22 @@
-"""A schema's grammar in the syntaxes of arguments that xgrammar lacks: Gemma 4's, and Python's."""
+"""A plain schema's grammar in the syntaxes of arguments that xgrammar lacks: Gemma 4's, and Python's."""
 
 import json
 import re
 from typing import Any, NamedTuple
 
 from gateway.conversation import Json
+from gateway.errors import UnusableSchema
 from gateway.formats.schemas import listed, referred, types_of
 from gateway.formats.tags import any_text, json_value, one_of, optional, regex, repeated, sequence
+from gateway.schemas.patterns import for_whole_text
 
 GEMMA_QUOTE = '<|"|>'
 _MAX_NODES = 20_000
 # Ignoring one of these would let through a value that the schema forbids.
-_UNENFORCED = {
-    *("allOf", "not", "if", "multipleOf", "uniqueItems", "contains", "prefixItems"),
-    *("patternProperties", "propertyNames", "minProperties", "maxProperties", "dependentRequired", "dependentSchemas"),
-}
-_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+_UNENFORCED = {"prefixItems", "patternProperties", "minProperties", "maxProperties"}
+_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 _WORD = r"[A-Za-z_][A-Za-z0-9_]*"
 _GEMMA_KEY = r"""[^\x00-\x20:,{}\[\]<"][^\x00-\x1f:,{}\[\]<"]*"""  # it is written with no quotes
-
-
-class UnusableSchema(Exception):
-    pass
 
 
 class Syntax(NamedTuple):
@@ -81,8 +76,6 @@ class _Builder:
             raise UnusableSchema("it is too large for this model's format")
         if schema is True:
             schema = {}
-        if not isinstance(schema, dict):
-            raise UnusableSchema("a schema should be an object")
         if unenforced := [name for name in schema.keys() & _UNENFORCED if schema[name] is not False]:
             raise UnusableSchema(f"`{min(unenforced)}` cannot be enforced in this model's format")
         if "$ref" in schema:
@@ -90,13 +83,8 @@ class _Builder:
         if "const" in schema or "enum" in schema:
             values = [schema["const"]] if "const" in schema else listed(schema["enum"])
             return one_of(*(self._constant(each, quotes) for each in values))
-        for keyword in schema.keys() & {"anyOf", "oneOf"}:
-            if schema.keys() & {"properties", "items"}:
-                raise UnusableSchema(
-                    f"`{keyword}` together with other keywords cannot be enforced in this model's format"
-                )
-            shared = {name: value for name, value in schema.items() if name != keyword}
-            return one_of(*(self.value(shared | each, is_arguments, quotes) for each in schema[keyword]))
+        if "anyOf" in schema:
+            return one_of(*(self.value(each, is_arguments, quotes) for each in schema["anyOf"]))
         if not (kinds := types_of(schema)):
             if quotes == "'":
                 return self.value({"type": ["string", "number", "boolean", "null"]}, quotes=quotes)
@@ -106,10 +94,8 @@ class _Builder:
     def _referred(self, reference: str, is_arguments: bool, quotes: str) -> Json:
         if reference in self._open_references:
             raise UnusableSchema("a `$ref` to itself cannot be enforced in this model's format")
-        if (target := referred(reference, self._root)) is None:
-            raise UnusableSchema("a `$ref` points to nothing in the schema")
         self._open_references.append(reference)
-        value = self.value(target, is_arguments, quotes)
+        value = self.value(referred(reference, self._root), is_arguments, quotes)
         self._open_references.pop()
         return value
 
@@ -118,7 +104,7 @@ class _Builder:
             case "object":
                 return self._object(schema, is_arguments, quotes)
             case "array":
-                item = self.value(schema.get("items", True), quotes=quotes)
+                item = self.value(schema.get("items") or True, quotes=quotes)
                 return sequence("[", self._list(item, schema.get("minItems", 0), schema.get("maxItems", -1)), "]")
             case "string":
                 return self._string(schema, quotes)
@@ -138,18 +124,21 @@ class _Builder:
 
     def _string(self, schema: Json, quotes: str) -> Json:
         least, most = schema.get("minLength", 0), schema.get("maxLength")
+        is_json = self._syntax.is_python and quotes != "'"
+        if "allOf" in schema and not is_json:
+            raise UnusableSchema("a `pattern` with a look-ahead cannot be enforced in this model's format")
+        if schema.keys() & {"pattern", "allOf"} and is_json:  # a JSON string is Python's too
+            return json_value(schema | {"type": "string"})
         if "pattern" in schema and (least or most is not None):
             raise UnusableSchema("a `pattern` together with a length limit cannot be enforced in this model's format")
         if not self._syntax.is_python:
             if "pattern" in schema:
-                return sequence(GEMMA_QUOTE, regex(schema["pattern"]), GEMMA_QUOTE)
+                return sequence(GEMMA_QUOTE, regex(for_whole_text(schema["pattern"], "[^<]")), GEMMA_QUOTE)
             rest = any_text(GEMMA_QUOTE) | ({} if most is None else {"max_chars": most - least})
             tag = {"type": "tag", "begin": "", "content": rest, "end": GEMMA_QUOTE}
             return sequence(GEMMA_QUOTE, *([regex(f"[^<]{{{least}}}")] if least else []), tag)
-        if "pattern" in schema and quotes == "'":
-            return sequence("'", regex(schema["pattern"]), "'")
-        if "pattern" in schema:  # a JSON string is Python's too
-            return json_value({"type": "string", "pattern": schema["pattern"]})
+        if "pattern" in schema:
+            return sequence("'", regex(for_whole_text(schema["pattern"], r"""[^"'\\\x00-\x1f]""")), "'")
         count = f"{{{least},{'' if most is None else most}}}"
         if quotes == "'":  # inside a value that is quoted whole, where an escape would be read twice
             return regex(rf"""'[^"'\\\x00-\x1f]{count}'""")
@@ -158,13 +147,11 @@ class _Builder:
     def _object(self, schema: Json, is_arguments: bool, quotes: str) -> Json:
         are_keywords = is_arguments and self._syntax.is_python
         required, others = schema.get("required", []), schema.get("additionalProperties", True)
-        declared = schema.get("properties", {})
-        properties = declared | {name: others for name in required if name not in declared}
-        if properties:
+        if properties := schema.get("properties"):
             names = properties if self._syntax.is_python else sorted(properties, key=str.lower)  # as Gemma's template
             members = [(self._member(name, properties[name], are_keywords, quotes), name in required) for name in names]
             body = self._members(members) if required else optional(self._members(members))
-        elif others is False or ("properties" in schema and "additionalProperties" not in schema):
+        elif others is False:
             body = sequence()
         else:
             python_key = regex(_WORD) if are_keywords else self._string({}, quotes)

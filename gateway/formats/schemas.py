@@ -1,6 +1,8 @@
-"""What a parser must know of a tool's schema: the type of each argument, and its fixed words."""
+"""Reading a schema: the type of each argument and its fixed words, which a parser must know, and its parts."""
 
+from collections.abc import Iterator
 from typing import Any
+from urllib.parse import unquote
 
 _MAX_STEPS = 64
 _MAX_DEPTH, _MAX_NESTED = 8, 512
@@ -20,7 +22,7 @@ def argument_types(schema: dict[str, Any] | None, is_nested: bool = False) -> di
         for branch in branches:
             declared = branch.get("properties")
             for name, member in declared.items() if isinstance(declared, dict) else ():
-                members.setdefault(name, []).extend(_branches(member, root))
+                members.setdefault(name, []).extend(branches_of(member, root))
         summaries = {name: summary(each, depth) for name, each in members.items()}
         return {name: each for name, each in summaries.items() if each["type"]}
 
@@ -29,14 +31,14 @@ def argument_types(schema: dict[str, Any] | None, is_nested: bool = False) -> di
         if words := [value for branch in branches for value in _values(branch) if isinstance(value, str)]:
             found["enum"] = words
         if depth < _MAX_DEPTH and {"object", "array"} & {*found["type"]} and next(steps, None) is not None:
-            items = [each for branch in branches for each in _branches(branch.get("items"), root)]
+            items = [each for branch in branches for each in branches_of(branch.get("items"), root)]
             found |= {"properties": properties(branches, depth + 1), "items": summary(items, depth + 1)}
         return found
 
-    return {"type": "object", "properties": properties(_branches(root, root), 0)}
+    return {"type": "object", "properties": properties(branches_of(root, root), 0)}
 
 
-def _branches(schema: Any, root: dict[str, Any]) -> list[dict[str, Any]]:
+def branches_of(schema: Any, root: dict[str, Any]) -> list[dict[str, Any]]:
     """The schema, and all that it refers to or combines. The bound ends cycles."""
     found: list[dict[str, Any]] = []
     waiting = [schema]
@@ -45,15 +47,29 @@ def _branches(schema: Any, root: dict[str, Any]) -> list[dict[str, Any]]:
             found.append(branch)
             waiting.append(referred(branch.get("$ref"), root))
             for keyword in ("anyOf", "oneOf", "allOf"):
-                waiting += listed(branch.get(keyword))
+                waiting += listed(branch.get(keyword))[::-1]
     return found
+
+
+def subschemas(plain: Any) -> Iterator[dict[str, Any]]:
+    """A plain schema, and all those inside it."""
+    if isinstance(plain, dict):
+        yield plain
+        named = [each for name in ("properties", "patternProperties", "$defs") for each in plain.get(name, {}).values()]
+        others = [
+            each
+            for name in ("anyOf", "items", "prefixItems", "additionalProperties")
+            for each in listed(plain.get(name))
+        ]
+        for each in named + others:
+            yield from subschemas(each)
 
 
 def referred(reference: Any, root: dict[str, Any]) -> Any:
     if not isinstance(reference, str) or not reference.startswith("#"):
         return None
     target: Any = root
-    for step in reference.split("/")[1:]:
+    for step in unquote(reference).split("/")[1:]:
         target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
     return target
 

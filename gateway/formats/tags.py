@@ -1,6 +1,10 @@
 """The building blocks of xgrammar's structural tags."""
 
-from gateway.conversation import Json
+from collections.abc import Callable, Iterator
+
+import orjson
+
+from gateway.conversation import Constraint, Json
 
 _MAX_WHITESPACE = 2  # in a row, inside JSON. Without a bound a model could pad it without end.
 PADDING: Json = {"type": "regex", "pattern": r"[ \n]{0,32}"}
@@ -47,14 +51,29 @@ def until(end: str, *excludes: str) -> Json:
     return {"type": "tag", "begin": "", "content": any_text(*excludes), "end": end}
 
 
-def with_bounded_whitespace(node: Json) -> Json:
+def as_constraint(tag: Json) -> Constraint:
+    return Constraint("structural_tag", orjson.dumps({"type": "structural_tag", "format": tag}).decode())
+
+
+def with_bounded_whitespace(tag: Json) -> Json:
     """For a tag of vLLM's. The engine's own bound does not reach into a structural tag."""
-    if node.get("type") == "json_schema":
-        return json_value(node["json_schema"], node.get("style", "json"))
+    return with_schemas(tag, lambda node: json_value(node["json_schema"], node.get("style", "json")))
 
-    def bounded(value: object) -> object:
-        if isinstance(value, list):
-            return [*map(bounded, value)]
-        return with_bounded_whitespace(value) if isinstance(value, dict) else value
 
-    return {key: bounded(value) for key, value in node.items()}
+def with_schemas(tag: Json, change: Callable[[Json], Json]) -> Json:
+    """The tag with each of its nodes that holds a schema changed."""
+
+    def changed(value: object) -> object:
+        if isinstance(value, list | tuple):
+            return [*map(changed, value)]
+        return with_schemas(value, change) if isinstance(value, dict) else value
+
+    return change(tag) if tag.get("type") == "json_schema" else {key: changed(value) for key, value in tag.items()}
+
+
+def nodes_in(tag: object) -> Iterator[Json]:
+    if isinstance(tag, dict):
+        yield tag
+        tag = [] if tag.get("type") == "json_schema" else list(tag.values())
+    for each in tag if isinstance(tag, list | tuple) else ():
+        yield from nodes_in(each)

@@ -10,6 +10,7 @@ from vllm.v1.structured_output.backend_xgrammar import validate_xgrammar_grammar
 from vllm.v1.structured_output.utils import grammar_is_likely_lark
 
 from gateway.conversation import Constraint
+from gateway.errors import UnusableSchema
 
 _SOURCE_LINE = re.compile(r"\[\d\d:\d\d:\d\d\] \S+:\d+: ")
 _BYTES = [*(bytes([byte]) for byte in range(256)), b""]
@@ -34,15 +35,17 @@ def compiler_for(tokenizer: Any) -> Any:
     )
 
 
-def compile_problem(constraint: Constraint, compiler: Any = None) -> str | None:
-    """Why xgrammar cannot use it, if it cannot. With a model's `compiler` it does all the work that the engine will."""
+def check(constraint: Constraint, compiler: Any = None) -> None:
+    """Raises UnusableSchema if xgrammar cannot use it."""
     try:
         validate_xgrammar_grammar(SamplingParams(structured_outputs=(checked := structured_outputs(constraint))))
         if compiler:
             _compile(checked, compiler)
     except Exception as error:
-        return " ".join(_SOURCE_LINE.sub("", str(error.__cause__ or error)).split())[:400] or type(error).__name__
-    return "nothing matches it" if _matches_nothing(constraint) else None
+        problem = " ".join(_SOURCE_LINE.sub("", str(error.__cause__ or error)).split())[:400]
+        raise UnusableSchema(problem or type(error).__name__) from None
+    if _matches_nothing(constraint):
+        raise UnusableSchema("nothing matches it")
 
 
 def accepts(constraint: Constraint, text: str) -> bool:

@@ -72,6 +72,7 @@ class Parsers:
         # These are the tokens at which the engine ends a thought too.
         call_ids = frozenset(getattr(reasoner, "reasoning_end_token_ids", ())) - {end}
         self._marker_ids = MarkerIds(end, call_ids, start if start in special_ids(tokenizer) else None)
+        self.call_markers: list[str] = tokenizer.convert_ids_to_tokens(sorted(call_ids))
 
     @property
     def engine_finds_end_of_reasoning(self) -> bool:
@@ -93,20 +94,20 @@ class Parsers:
 
     def call_constraint(self, tools: list[Tool], choice: ToolChoice, answer: Constraint | None) -> Constraint | None:
         """The grammar of a reply that may call `tools`, and must match `answer` if it does not."""
-        if choice.mode == "required":
-            tools = [replace(tool, strict=True) for tool in tools]
-        elif not (answer or choice.among or not choice.parallel or any(tool.strict for tool in tools)):
+        is_forced = choice.mode == "required"
+        is_needed = bool(is_forced or answer or choice.among or any(tool.strict for tool in tools))
+        if not (is_needed or not choice.parallel or any(tool.text_grammar for tool in tools)):
             return None
+        tools = [grammars.pinned(tool) if is_forced or tool.strict or tool.text_grammar else tool for tool in tools]
         if self._layout:
-            return _constraint(self._own_calls(self._layout, tools, choice, answer))
-        return self._vllm_calls(tools, choice, answer)
+            return tags.as_constraint(self._own_calls(self._layout, tools, choice, answer))
+        return self._vllm_calls(tools, choice, answer, is_needed)
 
     def with_reasoning(self, constraint: Constraint, is_open: bool) -> Constraint:
         """A grammar of the whole reply, for an engine that does not hold `constraint` back."""
         if (markers := self.format.markers) is None:
-            return _constraint(grammars.harmony_answer(_tag(constraint)))
-        call_markers = self._tokenizer.convert_ids_to_tokens(sorted(self._marker_ids.calls))
-        return _constraint(grammars.after_reasoning(_tag(constraint), markers, is_open, call_markers))
+            return tags.as_constraint(grammars.harmony_answer(_tag(constraint)))
+        return tags.as_constraint(grammars.after_reasoning(_tag(constraint), markers, is_open, self.call_markers))
 
     def _own_calls(self, layout: Layout, tools: list[Tool], choice: ToolChoice, answer: Constraint | None) -> Json:
         if choice.mode == "auto" and not answer:
@@ -114,7 +115,9 @@ class Parsers:
         calls = tags.sequence(tags.PADDING, grammars.forced_calls(layout, tools, choice.parallel))
         return tags.one_of(calls, _tag(answer)) if answer and choice.mode == "auto" else calls
 
-    def _vllm_calls(self, tools: list[Tool], choice: ToolChoice, answer: Constraint | None) -> Constraint | None:
+    def _vllm_calls(
+        self, tools: list[Tool], choice: ToolChoice, answer: Constraint | None, is_needed: bool
+    ) -> Constraint | None:
         request = _request(tools, choice)
         parser = self._classes[True, False](self._tokenizer, request.tools)
         if choice.mode == "auto" and (answer or choice.among):
@@ -127,14 +130,14 @@ class Parsers:
         if made and made.structural_tag:
             tag = tags.with_bounded_whitespace(orjson.loads(made.structural_tag)["format"])
             is_padded = self.calls and self.calls.follows_padding and (answer or choice.mode == "required")
-            return _constraint(tags.sequence(tags.PADDING, tag) if is_padded else tag)
+            return tags.as_constraint(tags.sequence(tags.PADDING, tag) if is_padded else tag)
         if choice.mode == "required" and made and made.json:
             return Constraint(
                 "json_schema", made.json if isinstance(made.json, str) else orjson.dumps(made.json).decode()
             )
         if choice.mode == "required":
             raise unsupported("tool_choice", "vLLM has no grammar that forces a call in this model's format.")
-        if answer or choice.among or any(tool.strict for tool in tools):
+        if is_needed:
             detail = "'strict' tools, a subset of tools, or tools together with an output format"
             raise unsupported(
                 "tools", f"Unless a call is forced, vLLM has no grammar in this model's format for {detail}."
@@ -266,8 +269,6 @@ def _request(tools: list[Tool], choice: ToolChoice) -> Any:
 def _tag(constraint: Constraint) -> Json:
     if constraint.kind == "structural_tag" and "format" in (given := orjson.loads(constraint.value)):
         return dict(given["format"])
+    if constraint.kind == "json_schema":
+        return tags.json_value(orjson.loads(constraint.value))
     return tags.with_bounded_whitespace(structured_outputs_to_format(structured_outputs(constraint)).model_dump())
-
-
-def _constraint(tag: Json) -> Constraint:
-    return Constraint("structural_tag", orjson.dumps({"type": "structural_tag", "format": tag}).decode())

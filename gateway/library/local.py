@@ -6,13 +6,16 @@ import uuid
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from importlib.util import find_spec
 from itertools import islice
 from typing import TYPE_CHECKING, Any, Literal, Self
 
+from msgspec.structs import replace
+
 from gateway.chat_model import ChatModel
 from gateway.config.models import ModelSpec, read_chat_template
-from gateway.conversation import Constraint, Json, Prompt
+from gateway.conversation import Constraint, Grammar, Json, Prompt
 from gateway.errors import GatewayError, unsupported
 from gateway.events import EngineChunk
 from gateway.formats.families import OFF, choose_format, jinja_template
@@ -90,7 +93,7 @@ class Preprocessor:
         tokenizer = as_tokenizer(tokenizer)
         template = jinja_template(tokenizer, chat_template)
         format = choose_format(tokenizer, template, tool_parser or OFF, reasoning_parser or OFF)
-        check = _compile_problem if format.has_parser else None
+        check = _compile if format.has_parser else None
         self._adopt(ChatModel(tokenizer, template, format, check, has_explicit_parsers=True), {})
 
     @classmethod
@@ -112,7 +115,7 @@ class Preprocessor:
         )
         if chat_template and "{{" not in chat_template and "{%" not in chat_template:
             chat_template = read_chat_template(spec.model_copy(update={"chat_template": chat_template}))
-        model = load_model(spec, chat_template, _compile_problem if find_spec("vllm") else None)
+        model = load_model(spec, chat_template, _compile if find_spec("vllm") else None)
         for warning in model.warnings:
             warnings.warn(f"{spec.source}: {warning}", stacklevel=2)
         preprocessor = cls.__new__(cls)
@@ -138,13 +141,17 @@ class Preprocessor:
             body["store"] = False
         prepared = prepare(self._model, operation, read_conversation(operation, body))
         sampling = sampling_for(prepared.conversation, self._defaults, self.tokenizer.eos_token_id)
-        return Prepared(prepared.prompts, prepared.constraint, sampling, prepared, self._model.parsers)
+        constraint = prepared.constraint
+        if prepared.grammar and prepared.grammar.constraint.kind == "structural_tag":
+            constraint = prepared.grammar.constraint  # which has only xgrammar's own styles
+        return Prepared(prepared.prompts, constraint, sampling, prepared, self._model.parsers)
 
 
-def _compile_problem(constraint: Constraint) -> str | None:
-    from gateway.formats.vllm_grammars import compile_problem
+@lru_cache(16)
+def _compile(constraint: Constraint) -> Grammar:
+    from gateway.formats.backends import grammar_for
 
-    return compile_problem(constraint)
+    return grammar_for(constraint)
 
 
 class Postprocessor:
@@ -160,7 +167,7 @@ class Postprocessor:
     ) -> None:
         now = time.time() if created is None else created
         plan = prepared._request.reply_plan(id or uuid.uuid4().hex, now)
-        self._reply = Reply(plan, vocabulary_of(as_tokenizer(tokenizer)), prepared._parsers)
+        self._reply = Reply(replace(plan, completed=created), vocabulary_of(as_tokenizer(tokenizer)), prepared._parsers)
 
     @property
     def done(self) -> bool:

@@ -11,6 +11,13 @@ class Item(NamedTuple):
     param: str  # its place in the request
     content: str | list[int]
     dimensions: int | None = None
+    query: str | None = None  # it goes ahead of the content
+
+
+class Pooled(NamedTuple):
+    vectors: list[bytes]  # of little-endian float32 values, for each item
+    tokens: int  # of all items
+    labels: list[str]  # of a classifier
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,8 +30,6 @@ class Truncation:
 @dataclass(frozen=True, slots=True)
 class Batch:
     items: list[Item]
-    # The reply, from each item's little-endian float32 values and the tokens of all.
-    body: Callable[[list[bytes], int], Any]
+    body: Callable[[Pooled], Any]  # the reply
     truncation: Truncation | None
     how_to_truncate: str  # what the request would have to say
-    query: str | None = None  # it goes ahead of every item

@@ -1,18 +1,23 @@
 """A batch as token ids that fit the model's window, in shards for its replicas."""
 
+from collections import Counter
 from collections.abc import Iterator
+from functools import cache
+from typing import Any
 
 from msgspec import Struct
 
 from gateway.errors import GatewayError, invalid
 from gateway.pooling.batch import Batch, Item, Truncation
-from gateway.preprocess.limits import ModelFacts, check_token_ids
+from gateway.preprocess.limits import ModelFacts
 from gateway.preprocess.special_tokens import blind_copy
 from gateway.tokenizer import Tokenizer, encode_all, special_ids
 
 MAX_ITEM_CHARACTERS = 1 << 20
 # Small enough to spread a batch over replicas, and for a shard's vectors to fit in one of Serve's messages.
 _SHARD_ITEMS, _SHARD_TOKENS = 64, 16384
+_SAMPLE_TOKENS, _SHARE_CHANGED = 512, 0.1
+_LANGCHAIN = "Send text instead: with LangChain's OpenAIEmbeddings, set check_embedding_ctx_length=False"
 
 
 class PoolingInput(Struct, array_like=True, gc=False):
@@ -26,15 +31,8 @@ class InputBuilder:
 
     def __init__(self, tokenizer: Tokenizer, takes_pairs: bool) -> None:
         self._tokenizer = blind_copy(tokenizer.backend_tokenizer, special_ids(tokenizer) if takes_pairs else ())
+        self._frames = {is_pair: _frame_of(self._tokenizer, is_pair) for is_pair in (False, takes_pairs)}
         probe = self._tokenizer.encode("a", "b" if takes_pairs else None)
-        # What the tokenizer puts before, between and after the texts.
-        self._frame: list[list[int]] = [[], [], []]
-        gap = 0
-        for token_id, sequence in zip(probe.ids, probe.sequence_ids, strict=True):
-            if sequence is None:
-                self._frame[gap].append(token_id)
-            else:
-                gap = sequence + 1 if takes_pairs else 2
         has_segments = takes_pairs and "token_type_ids" in tokenizer.model_input_names and 1 in probe.type_ids
         self._segment_lead = probe.sequence_ids.index(1) - probe.type_ids.index(1) if has_segments else None
 
@@ -50,14 +48,14 @@ class InputBuilder:
         return shards
 
     def _inputs(self, batch: Batch, facts: ModelFacts) -> Iterator[PoolingInput]:
-        query = self._encode(Item("query", batch.query), facts) if batch.query else []
+        query_of = cache(lambda query: self._encode(Item("query", query), facts) if query else [])
         for item in batch.items:
             is_text = isinstance(item.content, str)
-            if not item.content and batch.query is None:
+            if not item.content and item.query is None:
                 raise invalid(item.param, "it is empty")
-            before, between, after = self._frame if is_text else ([], [], [])
+            before, between, after = self._frames[item.query is not None] if is_text else ([], [], [])
             extra = len(before) + len(between) + len(after)
-            first, second = query, self._encode(item, facts)
+            first, second = query_of(item.query), self._encode(item, facts)
             if batch.truncation:
                 has_text = bool(second)
                 first, second = _truncated(first, second, batch.truncation, facts.window, extra)
@@ -67,16 +65,49 @@ class InputBuilder:
                 raise invalid(item.param, "it has no tokens")
             if len(token_ids) > facts.window:
                 raise _too_long(batch, item, len(token_ids), facts.window)
-            segment = None if self._segment_lead is None else len(before + first + between) - self._segment_lead
+            segment = (
+                None
+                if self._segment_lead is None or item.query is None
+                else len(before + first + between) - self._segment_lead
+            )
             yield PoolingInput(token_ids, segment, item.dimensions)
 
     def _encode(self, item: Item, facts: ModelFacts) -> list[int]:
         if not isinstance(text := item.content, str):
-            check_token_ids(text, facts.vocab_size, item.param)
+            if min(text) < 0 or max(text) >= facts.vocab_size:
+                raise invalid(item.param, f"token ids of this model run from 0 to {facts.vocab_size - 1}. {_LANGCHAIN}")
+            if self._is_foreign(text):
+                raise invalid(item.param, f"these token ids are another tokenizer's. {_LANGCHAIN}")
             return text
         if len(text) > MAX_ITEM_CHARACTERS:
             raise invalid(item.param, f"it may have up to {MAX_ITEM_CHARACTERS} characters")
         return encode_all(self._tokenizer, [text.lower() if facts.lowercases else text])[0]
+
+    def _is_foreign(self, token_ids: list[int]) -> bool:
+        """A tokenizer gives its own ids back for their text, but for a word that was cut at either end."""
+        before, _, after = self._frames[False]
+        if (
+            (before or after)
+            and token_ids[: len(before)] == before
+            and token_ids[len(token_ids) - len(after) :] == after
+        ):
+            return False
+        sample = token_ids[:_SAMPLE_TOKENS]
+        (again,) = encode_all(self._tokenizer, [text := self._tokenizer.decode(sample, skip_special_tokens=False)])
+        changed = (Counter(sample[1:]) - Counter(again)).total()
+        return "[unused" in text or changed > max(1, _SHARE_CHANGED * len(sample))
+
+
+def _frame_of(tokenizer: Any, is_pair: bool) -> list[list[int]]:
+    """What the tokenizer puts before, between and after the texts."""
+    probe, gap = tokenizer.encode("a", "b" if is_pair else None), 0
+    frame: list[list[int]] = [[], [], []]
+    for token_id, sequence in zip(probe.ids, probe.sequence_ids, strict=True):
+        if sequence is None:
+            frame[gap].append(token_id)
+        else:
+            gap = sequence + 1 if is_pair else 2
+    return frame
 
 
 def _truncated(
@@ -91,6 +122,6 @@ def _truncated(
 def _too_long(batch: Batch, item: Item, length: int, window: int) -> GatewayError:
     message = (
         f"This model's maximum context length is {window} tokens. '{item.param}' has {length}"
-        f"{' with the query' if batch.query else ''}. Shorten it, or send {batch.how_to_truncate}."
+        f"{' with the query' if item.query else ''}. Shorten it, or send {batch.how_to_truncate}."
     )
     return GatewayError(message, 400, "context_length_exceeded", item.param)

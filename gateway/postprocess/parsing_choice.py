@@ -34,6 +34,8 @@ class ParsingChoiceDecoder(ChoiceDecoder):
         self.reasoning_tokens = self._splitter.reasoning_tokens
         if is_stopped or chunk.finish_reason:
             self._flush_stops(events)
+            if self._scores_all and self._held_logprobs:
+                events.append(Text(self._index, "", self._held_logprobs))
             reason: FinishReason = "stop"
             if not is_stopped and chunk.finish_reason == "length":
                 reason = "length"
@@ -47,13 +49,15 @@ class ParsingChoiceDecoder(ChoiceDecoder):
         """Returns whether a stop string ended the choice."""
         for place, token_id in enumerate(chunk.token_ids):
             self.output_tokens += 1
-            if chunk.finish_reason == "stop" and place == len(chunk.token_ids) - 1:
-                break
+            is_end = chunk.finish_reason == "stop" and place == len(chunk.token_ids) - 1
             is_marker = token_id in self._vocabulary.added_ids
-            if chunk.logprobs and not is_marker:
+            if chunk.logprobs and (self._scores_all or not (is_marker or is_end)):
                 self._held_logprobs.append(self._logprob(token_id, chunk.logprobs[place], 0))
+            if is_end:
+                break
+            is_hidden = token_id in self._hidden_ids and not self._is_in_stop(token_id)
             piece = self._utf8.decode(self._vocabulary[token_id])
-            if self._pass_on(self._splitter.push(token_id, piece, is_marker, token_id in self._hidden_ids), events):
+            if self._pass_on(self._splitter.push(token_id, piece, is_marker, is_hidden), events):
                 return True
         return False
 
@@ -61,7 +65,7 @@ class ParsingChoiceDecoder(ChoiceDecoder):
         for content in contents:
             if not isinstance(content, Text):
                 self._flush_stops(events)
-                self._held_logprobs = []
+                self._held_logprobs = self._held_logprobs if self._scores_all else []
                 events.append(content)
                 continue
             text = content.text
@@ -77,6 +81,6 @@ class ParsingChoiceDecoder(ChoiceDecoder):
             self._send_text(self._stops.flush(), events)
 
     def _send_text(self, text: str, events: list[Event]) -> None:
-        if text:
+        if text := text if self._stops and self._stops.matched else self._without_unhidden(text):
             logprobs, self._held_logprobs = self._held_logprobs, []
             events.append(Text(self._index, text, logprobs or None))

@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
 
-from gateway.conversation import Constraint, Conversation, Dialogue, Message, Parsing, Tool, ToolChoice
-from gateway.errors import GatewayError, invalid, unsupported
-from gateway.formats.literals import UnusableSchema
+from gateway.conversation import Constraint, Conversation, Dialogue, Grammar, Message, Parsing, Tool, ToolChoice
+from gateway.errors import GatewayError, UnusableSchema, invalid, unsupported
 from gateway.formats.reasoning import Markers, find_reasoning
 from gateway.formats.schemas import argument_types
 from gateway.preprocess.effort import THINKING_ON
@@ -21,6 +20,9 @@ if TYPE_CHECKING:
 
 _MAX_OPENING = 4096
 _TOOL_NAME = re.compile(r'[^\x00-\x1f"\\<>]{1,256}')  # it is written unescaped into each model's call format
+
+
+Compile = Callable[[Constraint], Grammar]
 
 
 class Output(NamedTuple):
@@ -35,17 +37,17 @@ class OutputPlanner:
         self,
         prompts: PromptBuilder,
         parsers: "Parsers | None",
-        compile_problem: Callable[[Constraint], str | None] | None = None,
+        compile: Compile | None = None,
         wraps_constraints: bool = True,
     ) -> None:
-        """`compile_problem` says why a constraint cannot be used.
+        """`compile` raises UnusableSchema for a constraint that cannot be used.
 
         With `wraps_constraints`, any constraint may become a structural tag that leaves room for a thought ahead of it.
         """
         self._prompts = prompts
         self._template = template = prompts.template
         self._parsers = parsers
-        self._compile_problem = compile_problem or (lambda _: None)
+        self.compile: Compile = compile or Grammar
         self._wraps_constraints = wraps_constraints
         reasoning_ids = parsers.reasoning_ids if parsers else ()
         self._turn_markers = set(template.guard.marker_ids if template else ()).difference(reasoning_ids)
@@ -101,7 +103,12 @@ class OutputPlanner:
         tools = []
         if calls := parsers.calls:
             tools = [
-                replace(tool, description=None, parameters=argument_types(tool.parameters, calls.needs_nested_types))
+                replace(
+                    tool,
+                    description=None,
+                    text_grammar=None,
+                    parameters=argument_types(tool.parameters, calls.needs_nested_types),
+                )
                 for tool in dialogue.callable_tools
             ]
         return Parsing(parsers.expects_reasoning(opening, switches), opening, switches, tools, dialogue.tool_choice)
@@ -171,17 +178,22 @@ class OutputPlanner:
             problem = constraint and self._compile_problem(constraint)
         except GatewayError:
             raise
-        except UnusableSchema as error:
-            constraint, problem = None, str(error)
         except Exception as error:  # vLLM's builders assume that a schema is well formed
             constraint, problem = None, f"building its grammar raised {type(error).__name__}"
         if not problem:
             return constraint
         if len(tools) == 1:
             raise invalid("tools", f"the schema of '{tools[0].full_name}' cannot be used: {problem.rstrip('.')}")
-        for tool in tools:
-            self._call_constraint(parsers, [tool], choice, None)
+        for half in (tools[: len(tools) // 2], tools[len(tools) // 2 :]):
+            self._call_constraint(parsers, half, choice, None)
         raise invalid("tools", f"their schemas cannot be used together: {problem.rstrip('.')}")
+
+    def _compile_problem(self, constraint: Constraint) -> str | None:
+        try:
+            self.compile(constraint)
+        except UnusableSchema as error:
+            return str(error)
+        return None
 
     def _opening(self, token_ids: list[int]) -> list[int]:
         """Given more, a parser would take an earlier or a typed end of reasoning for this turn's."""

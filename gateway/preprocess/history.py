@@ -11,7 +11,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from gateway.conversation import INSTRUCTING_ROLES, Image, Message, Piece, ToolCall
+from gateway.conversation import INSTRUCTING_ROLES, Image, Json, Message, Piece, ToolCall
 
 # "short" is nine letters or digits. A numbered id is `functions.NAME:N`, counted over the history or within a turn.
 CallIds = Literal["any", "short", "numbered", "numbered_in_turn"]
@@ -33,6 +33,7 @@ class Abilities:
     text_and_reasoning_beside_calls: bool
     user_after_tool: bool
     result_images: bool
+    custom_roles: bool
 
 
 def find_abilities(
@@ -76,12 +77,14 @@ def find_abilities(
         or bool(render(exchange("aaaaaaaaa", text="probef", reasoning="probeg"))),
         user_after_tool=not has_calls or shows(*exchange("aaaaaaaaa"), other_user),
         result_images=shows_image(exchange("aaaaaaaaa")),
+        custom_roles=all(text in render([replace(user, custom_role="probeh")]) for text in (user.text, "probeh")),
     )
 
 
 def reshape(messages: list[Message], can: Abilities) -> list[Message]:
     shaped: list[Message] = []
     joined: dict[int, list[Piece]] = {}
+    messages = _with_results_in_order(messages)
     if not can.result_images:
         messages = with_images_after_results(messages)
     if not can.parallel_calls:
@@ -94,6 +97,8 @@ def reshape(messages: list[Message], can: Abilities) -> list[Message]:
         is_opening = not shaped or shaped[-1].role in INSTRUCTING_ROLES
         if message.role in INSTRUCTING_ROLES and not (can.system and (is_opening or can.late_system)):
             message = replace(message, role="user")
+        if message.custom_role and not can.custom_roles:
+            message = replace(message, custom_role=None)
         if can.call_ids == "short":
             message = _with_short_ids(message)
         if message.role == "assistant" and is_opening and not can.assistant_first:
@@ -108,6 +113,30 @@ def reshape(messages: list[Message], can: Abilities) -> list[Message]:
         whole = Message.of("user", filter(None, pieces), "\n\n")
         shaped[place] = replace(shaped[place], text=whole.text, mixed=whole.mixed)
     return [_with_fitting_text(message, can) if message.tool_calls else message for message in shaped]
+
+
+def with_documents(messages: list[Message], documents: list[Json]) -> list[Message]:
+    """For a template that has no place for them. They go ahead of the user's last message."""
+    texts = ["\n".join(f"{name}: {value}" for name, value in document.items()) for document in documents]
+    return with_added_text(messages, before="\n\n".join(["Documents:", *texts]))
+
+
+def with_added_text(messages: list[Message], before: str = "", after: str = "") -> list[Message]:
+    """Around the user's last message."""
+    place = max((place for place, message in enumerate(messages) if message.role == "user"), default=0)
+    whole = Message.of("user", filter(None, [before, *messages[place].pieces, after]), "\n\n")
+    return [*messages[:place], replace(messages[place], text=whole.text, mixed=whole.mixed), *messages[place + 1 :]]
+
+
+def _with_results_in_order(messages: list[Message]) -> list[Message]:
+    """Most templates show no ids, so a model can pair a result with its call only by their order."""
+    ordered: list[Message] = []
+    for are_results, run in groupby(messages, lambda message: message.role == "tool"):
+        calls = ordered[-1].tool_calls if are_results and ordered else ()
+        places: dict[str | None, int] = {call.id: place for place, call in enumerate(calls)}
+        are_distinct = len(places) == len(calls)
+        ordered += sorted(run, key=lambda each: places.get(each.tool_call_id, len(calls)) if are_distinct else 0)
+    return ordered
 
 
 def _with_fitting_text(message: Message, can: Abilities) -> Message:

@@ -7,18 +7,20 @@ from typing import Annotated
 from pydantic import Field, field_validator
 from yarl import URL
 
-from gateway.conversation import Image as Sent
 from gateway.errors import invalid
+from gateway.protocols.common.images import media_type_of
 from gateway.validation import ONE_OR_MANY, Section
 
 _LARGEST_AT_ONCE = 8
-_FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
+_PIXELS_BY_DEFAULT = 288_000_000  # of all of a request's images
+FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "TIFF", "BMP", "AVIF")
+DAMAGED = "the image is damaged or incomplete"
 
 
 class ImageRules(Section):
     hosts: Annotated[list[str], ONE_OR_MANY] = []
-    max_bytes: int = Field(20 << 20, ge=1, le=1 << 30)
-    max_pixels: int = Field(36_000_000, ge=1, le=89_000_000)  # beyond this, Pillow has a limit of its own
+    max_bytes: int = Field(24 << 20, ge=1, le=1 << 30)
+    max_pixels: int = Field(65_000_000, ge=1, le=89_000_000)  # beyond this, Pillow has a limit of its own
     max_count: int = Field(100, ge=0, le=1000)
     timeout_s: float = Field(10, gt=0, le=600)
 
@@ -36,24 +38,32 @@ class ImageRules(Section):
 
     def check_size(self, size: int, param: str) -> None:
         if size > self.max_bytes:
-            raise invalid(param, f"an image may have up to {self.max_bytes} bytes")
+            raise invalid(
+                param, f"the image has over {self.max_bytes} bytes, which is the gateway's `images.max_bytes`"
+            )
 
-    def check_all(self, images: list[Sent]) -> None:
+    @property
+    def max_total_pixels(self) -> int:
         """A replica holds a request's images decoded, all at once."""
-        if sum(self.check(each.data, each.param) for each in images) > (limit := _LARGEST_AT_ONCE * self.max_pixels):
-            raise invalid(images[-1].param, f"a request's images may have up to {limit} pixels in total")
+        return _LARGEST_AT_ONCE * self.max_pixels if "max_pixels" in self.model_fields_set else _PIXELS_BY_DEFAULT
 
     def check(self, data: bytes, param: str) -> int:
         """Returns its pixels."""
         from PIL import Image  # it comes with vLLM, so a relay lacks it
 
         self.check_size(len(data), param)
+        too_large = f"which is over the {self.max_pixels} of the gateway's `images.max_pixels`"
         try:
-            width, height = Image.open(BytesIO(data), formats=_FORMATS).size
+            width, height = Image.open(BytesIO(data), formats=FORMATS).size
         except Image.DecompressionBombError:
-            width, height = self.max_pixels, 2
-        except (OSError, ValueError):
-            raise invalid(param, f"it is not an image in one of the formats {', '.join(_FORMATS)}") from None
+            raise invalid(
+                param, f"the image has over {2 * (Image.MAX_IMAGE_PIXELS or 0)} pixels, {too_large}"
+            ) from None
+        except (OSError, ValueError, RuntimeError):
+            is_known = (media_type_of(data) or "").removeprefix("image/").upper() in FORMATS
+            raise invalid(
+                param, DAMAGED if is_known else f"it is not an image in one of the formats {', '.join(FORMATS)}"
+            ) from None
         if width * height > self.max_pixels:
-            raise invalid(param, f"an image may have up to {self.max_pixels} pixels")
+            raise invalid(param, f"the image has {width} by {height} pixels, {too_large}")
         return int(width * height)

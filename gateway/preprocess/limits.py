@@ -20,6 +20,8 @@ class ModelFacts(Struct, frozen=True):
     sampling_defaults: dict[str, Any] = {}
     max_images: int = 0  # in one prompt
     lowercases: bool = False  # its input, as a sentence-transformers config may ask
+    max_logprobs: int = 20
+    labels: list[str] = []  # of a classifier
 
 
 def check_token_ids(token_ids: Collection[int], vocab_size: int, param: str) -> None:
@@ -56,11 +58,19 @@ def check_fit(prompts: list[list[int]], sampling: Sampling, facts: ModelFacts, p
             raise invalid(param, "a prompt needs at least one token")
         if len(token_ids) >= facts.window:
             raise too_long(facts.window, str(len(token_ids)), param)
-    check_token_ids(sampling.logit_bias or (), facts.vocab_size, "logit_bias")
-    check_token_ids(sampling.stop_token_ids or (), facts.vocab_size, "stop_token_ids")
+    for name in ("logit_bias", "stop_token_ids", "allowed_token_ids", "logprob_token_ids"):
+        check_token_ids(getattr(sampling, name) or (), facts.vocab_size, name)
+    check_logprobs(sampling, facts, param)
 
 
-def check_products(prompts: list[Prompt], conversation: Conversation) -> None:
+def check_logprobs(sampling: Sampling, facts: ModelFacts, input_param: str) -> None:
+    own = "logprobs" if input_param == "prompt" else "top_logprobs"
+    for param, count in [(own, sampling.logprobs), ("prompt_logprobs", sampling.prompt_logprobs)]:
+        if (facts.vocab_size if count == -1 else count or 0) > facts.max_logprobs:
+            raise invalid(param, f"it may be from 0 to {facts.max_logprobs}, which is the engine's `max_logprobs`")
+
+
+def check_products(prompts: list[Prompt], conversation: Conversation, vocab_size: int) -> None:
     """Each choice has a copy of its prompt in the engine, and with `echo` in the reply."""
     n, alternatives = conversation.n, conversation.sampling.prompt_logprobs
     tokens = n * sum(len(prompt.token_ids) for prompt in prompts)
@@ -68,9 +78,18 @@ def check_products(prompts: list[Prompt], conversation: Conversation) -> None:
     if conversation.delivery.echo:
         characters = n * sum(len(prompt.text) for prompt in prompts)
         costs.append(("With echo, the prompts' characters × n", characters, _MAX_ECHOED_CHARACTERS))
+    if conversation.delivery.details.token_ids:
+        costs.append(("With return_token_ids, the prompts' tokens × n", tokens, _MAX_TOKENS_OF_CHOICES // 4))
+    costs.append(
+        (
+            "The choices × allowed_token_ids",
+            n * len(prompts) * len(conversation.sampling.allowed_token_ids or ()),
+            _MAX_TOKENS_OF_CHOICES,
+        )
+    )
     if alternatives is not None:
-        what = "With echo, the prompts' tokens × n × (logprobs + 1)"
-        costs.append((what, tokens * (alternatives + 1), _MAX_ECHOED_LOGPROBS))
+        what = "For their logprobs, the prompts' tokens × n × (logprobs + 1)"
+        costs.append((what, tokens * (vocab_size if alternatives == -1 else alternatives + 1), _MAX_ECHOED_LOGPROBS))
     for what, cost, limit in costs:
         if cost > limit:
             message = f"{what} is {cost}, and may be at most {limit}. Send several smaller requests."

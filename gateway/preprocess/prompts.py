@@ -30,7 +30,7 @@ class Bound(NamedTuple):
         return GatewayError(f"A request may have up to {self.tokens} tokens.", 400, "context_length_exceeded")
 
 
-_ANY_WINDOW = Bound(MAX_PROMPT_TOKENS)
+ANY_WINDOW = Bound(MAX_PROMPT_TOKENS)
 
 
 class PromptBuilder:
@@ -42,14 +42,14 @@ class PromptBuilder:
         cuts = template.guard.cut_markers if template else []
         self._reads_pieces_alone = reads_pieces_alone(tokenizer)
         self._pieces = TokenCache(cuts) if cuts and self._reads_pieces_alone else None
-        self._vocab_size = len(tokenizer)
+        self.vocab_size = len(tokenizer)
         added = self._encode("", add_special_tokens=True)
         self._adds_bos = added[:1] == [tokenizer.bos_token_id]
         self._adds_more = len(added) > self._adds_bos
         self.infill = InfillFormat.of(tokenizer, [tokenizer.bos_token_id] if self._adds_bos else [])
 
     def build(
-        self, source: Input, room: int | None = None, bound: Bound = _ANY_WINDOW, salt: str | None = None
+        self, source: Input, room: int | None = None, bound: Bound = ANY_WINDOW, salt: str | None = None
     ) -> list[Prompt]:
         """Only code with a gap is ever cut to `room`. A prompt far over `bound` is refused half read.
 
@@ -59,16 +59,19 @@ class PromptBuilder:
         for prompt in self._each(source, room, bound, salt):
             prompts.append(prompt)
             if (total := total + len(prompt.token_ids)) > MAX_PROMPT_TOKENS:
-                raise _ANY_WINDOW.error(total)
+                raise ANY_WINDOW.error(total)
         return prompts
 
     def _each(self, source: Input, room: int | None, bound: Bound, salt: str | None) -> Iterator[Prompt]:
         if isinstance(source, Dialogue):
-            yield self._from_dialogue(source, bound, salt)
+            rendered = self._from_dialogue(source, bound, salt)
+            if source.add_special_tokens and self._adds_bos and rendered.token_ids[:1] != [self.tokenizer.bos_token_id]:
+                rendered.token_ids.insert(0, self.tokenizer.bos_token_id)
+            yield rendered
         elif isinstance(source, Infill):
             for prefix in source.prefixes:
                 texts = [prefix, source.suffix, *chain(*source.files)]
-                self._check_count(texts, _ANY_WINDOW if source.may_cut else bound)
+                self._check_count(texts, ANY_WINDOW if source.may_cut else bound)
                 yield self._from_infill(source, prefix, room if source.may_cut else None)
         else:
             for prompt in source.prompts:
@@ -92,7 +95,7 @@ class PromptBuilder:
                     raise bound.error(fewest)
 
     def decode(self, token_ids: list[int], param: str) -> str:
-        check_token_ids(token_ids, self._vocab_size, param)
+        check_token_ids(token_ids, self.vocab_size, param)
         return str(self.tokenizer.backend_tokenizer.decode(token_ids, skip_special_tokens=False))
 
     def _from_dialogue(self, dialogue: Dialogue, bound: Bound, salt: str | None) -> Prompt:

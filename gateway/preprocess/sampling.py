@@ -39,6 +39,9 @@ class SamplingSettings(Mapping[str, Any]):
     logit_bias: dict[int, float] | None
     logprobs: int | None
     prompt_logprobs: int | None
+    logprob_token_ids: list[int] | None = None
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[str] | None = None
 
     def __iter__(self) -> Iterator[str]:
         # Without `max_tokens`, vLLM would stop after 16 tokens.

@@ -10,11 +10,12 @@ from gateway.conversation import Dialogue, Ending, Image, Json, Message, Tool, T
 from gateway.errors import GatewayError, invalid
 from gateway.formats.calls import NAME, CallFormat, call_format_in
 from gateway.preprocess.effort import THINKING_OFF, THINKING_ON, ThinkingControls
-from gateway.preprocess.history import find_abilities, reshape
+from gateway.preprocess.history import find_abilities, reshape, with_documents
 from gateway.preprocess.limits import text_only
 from gateway.preprocess.renderer import Refused, Renderer
 from gateway.preprocess.special_tokens import MarkerGuard
 from gateway.preprocess.template_input import InputStyle
+from gateway.protocols.common.old_images import with_at_most
 from gateway.tokenizer import Tokenizer
 
 _TEMPLATE_FAULTS = (TypeError, ValueError, LookupError, ArithmeticError, RecursionError, AttributeError)
@@ -46,6 +47,9 @@ class ChatTemplate:
         self._write_calls = calls.write if calls and not self.writes_calls else None
         self._abilities = find_abilities(self.probe, self._shows_image, bool(calls and calls.numbers_calls))
         self.shows_images = not renderer.makes_ids and self._shows_image(_CHAT)
+        self._shows_documents = _RESULT in self.probe(
+            [_USER], variables={"documents": [{"title": "a", "text": _RESULT}]}
+        )
         self._thinking = ThinkingControls(
             self.source,
             lambda messages, variables: self.probe(messages, [], "new_turn", variables),
@@ -68,6 +72,10 @@ class ChatTemplate:
             raise invalid(
                 "chat_template_kwargs", f"'{min(clash)}' is set by the gateway, and a request cannot change it"
             )
+        if not self.shows_images:
+            dialogue = with_at_most(dialogue, 0)
+        if dialogue.documents and not self._shows_documents:
+            dialogue = replace(dialogue, messages=with_documents(dialogue.messages, dialogue.documents), documents=[])
         shaped = reshape(self._thinking.messages(dialogue.messages, dialogue.template_kwargs), self._abilities)
         images = [image for message in shaped for image in message.images]
         if images and not self.shows_images:
@@ -75,6 +83,7 @@ class ChatTemplate:
         messages = [self._style.message(message) for message in shaped]
         tools = [self._style.tool(tool) for tool in dialogue.tools]
         variables = self._thinking.variables(dialogue.template_kwargs)
+        variables = variables | {"documents": dialogue.documents} if dialogue.documents else variables
         try:
             if not self._renderer.makes_ids:
                 messages = [self._with_calls_written(self._masked(each)) for each in messages]

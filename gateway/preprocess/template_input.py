@@ -23,7 +23,9 @@ class InputStyle:
     defaults_as_text: bool = False  # it fails on a choice of values whose default is not a string
 
     def message(self, message: Message) -> Json:
-        role = "system" if message.role == "developer" and not self.developer_role else message.role
+        role = (
+            "system" if message.role == "developer" and not self.developer_role else message.custom_role or message.role
+        )
         optional = {
             "name": message.name,
             "tool_calls": [self._call(call) for call in message.tool_calls],

@@ -2,18 +2,22 @@
 
 from collections.abc import Iterator
 
-from gateway.conversation import Conversation, Json, check_characters
+from msgspec.structs import replace
+
+from gateway.conversation import Conversation, Dialogue, Json, check_characters
 from gateway.protocols.anthropic.protocol import ANTHROPIC
 from gateway.protocols.cohere.protocol import COHERE
+from gateway.protocols.common.old_images import with_ages
 from gateway.protocols.common.protocol import ClientHints, Operation, Protocol
 from gateway.protocols.gemini.protocol import GEMINI
 from gateway.protocols.llama_cpp.protocol import LLAMA_CPP
 from gateway.protocols.openai.protocol import OPENAI
 from gateway.protocols.responses.protocol import RESPONSES
 from gateway.protocols.upstream.format import UpstreamApi
+from gateway.protocols.vllm.protocol import VLLM
 
 # A client that shows no sign of its protocol is taken for one of the first.
-PROTOCOLS = [OPENAI, RESPONSES, ANTHROPIC, GEMINI, LLAMA_CPP, COHERE]
+PROTOCOLS = [OPENAI, RESPONSES, ANTHROPIC, GEMINI, LLAMA_CPP, COHERE, VLLM]
 
 
 def operations() -> Iterator[Operation]:
@@ -30,7 +34,8 @@ def operation_named(name: str) -> Operation:
 def read_conversation(operation: Operation, request: Json) -> Conversation:
     assert operation.read, "only an operation that generates has a conversation"
     check_characters(conversation := operation.read(request))
-    return conversation
+    source = conversation.input
+    return replace(conversation, input=with_ages(source)) if isinstance(source, Dialogue) else conversation
 
 
 def upstream_apis() -> dict[str, UpstreamApi]:

@@ -17,7 +17,7 @@ from gateway.protocols.common.wire import to_json
 from gateway.protocols.upstream.format import Call, ReplyOptions
 from gateway.protocols.upstream.plan import RelayPlan
 from gateway.protocols.upstream.redaction import Redactor
-from gateway.protocols.upstream.request import Target
+from gateway.protocols.upstream.request import Target, refuse_local_options
 from gateway.relay.formats import relay_format
 from gateway.relay.multipart import Form
 from gateway.sse.payloads import object_at
@@ -108,13 +108,14 @@ class Endpoint:
         if not (write and conversation and isinstance(dialogue := conversation.input, Dialogue)):
             message = f"The model '{plan.reply.model}' is relayed to an upstream that does not have this route."
             raise GatewayError(message, 400, "unsupported_route", "model")
+        refuse_local_options(conversation, dialogue)
         if has_fallbacks and self._api.refuses_foreign_reasoning:
             dialogue = replace(dialogue, messages=[replace(each, reasoning=None) for each in dialogue.messages])
         return write(conversation, dialogue, self._target), replace(
             plan,
-            reply=replace(plan.reply, delivery=conversation.delivery, n=conversation.n),
+            reply=replace(plan.reply, delivery=replace(conversation.delivery, running_usage=False), n=conversation.n),
             translates=True,
-            tools=[replace(tool, description=None, parameters=None) for tool in dialogue.tools],
+            tools=[replace(tool, description=None, parameters=None, text_grammar=None) for tool in dialogue.tools],
             used_call_ids=[call.id for message in dialogue.messages for call in message.tool_calls],
         )
 

@@ -5,6 +5,7 @@ import os
 from unittest.mock import patch
 
 import pytest
+from msgspec.structs import astuple
 
 from deployments.engine.settings import EnginePlan
 from deployments.engine.vllm_arguments import engine_args
@@ -12,6 +13,7 @@ from deployments.engine.vllm_engine import Engine, start_llm
 from deployments.link.messages import Job
 from gateway.config.models import ModelSpec
 from gateway.conversation import Sampling
+from gateway.formats.backends import grammar_for
 from tests.support.families import marked_tokenizer
 from tests.support.one_gpu import with_share
 from tests.support.tiny_model import write_tiny_model
@@ -31,6 +33,8 @@ def generate(tmp_path_factory):
 
     async def chunks(prepared, made=(), **settings):
         job = Job(None, 0, 0, [prepared.token_ids], "messages", 1, Sampling(), prepared.constraint, None)
+        if prepared._request.constraint:
+            job.constraint, job.lark = astuple(grammar_for(prepared._request.constraint))
         job.reasoning_switches, job.made = {} if prepared.reasons_first else None, [list(made)]
         await engine.generate(job, 0, {"max_tokens": 400, **settings}, (delivered := []).append)
         assert not engine._fast_path.receivers

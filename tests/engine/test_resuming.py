@@ -1,6 +1,7 @@
 """A reply that is cut at any token goes on as if it had not been."""
 
 import json
+import re
 
 import pytest
 
@@ -33,6 +34,21 @@ def test_text(generate):
 
 def test_json(generate):
     assert_is_forecast(json.loads(same_from_every_cut(generate, family(), AS_JSON)))
+
+
+CODE = {
+    "type": "object",
+    "properties": {"code": {"type": "string", "pattern": "^x[0-9]+$", "minLength": 12, "maxLength": 14}},
+    "required": ["code"],
+}
+
+
+@pytest.mark.parametrize(
+    "request_", [{"guided_json": CODE}, {"tools": [function("f", CODE)], "tool_choice": function("f")}]
+)
+def test_llguidance(generate, request_):
+    assert family().prepare({"model": "m", "messages": user("Go"), **request_})._request.grammar.lark
+    assert re.search(r'"code": ?"x\d{11,13}"', same_from_every_cut(generate, family(), request_))
 
 
 def test_a_regex(generate):

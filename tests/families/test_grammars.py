@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from functools import cache
 
 import jsonschema
@@ -13,6 +14,7 @@ from gateway import GatewayError, Preprocessor
 from tests.support.families import function
 from tests.support.grammars import accepts, matcher_of
 from tests.support.replies import events_of, folded, user, wire_of
+from tests.support.schemas import Matcher
 from tests.support.vocabularies import write_model
 
 MARKERS = {
@@ -116,6 +118,58 @@ def test_any_forced_reply_is_calls_that_keep_to_their_schema(speaking, format):
     assert names == {"edit", "now"}
 
 
+HARD = {
+    "type": "object",
+    "properties": {
+        "id": {"type": "string", "pattern": "^x[0-9]"},
+        "step": {"allOf": [{"type": "integer", "minimum": 1}, {"maximum": 99, "multipleOf": 7}]},
+        "tags": {"type": "array", "items": {"type": "string", "maxLength": 3}, "maxItems": 2},
+    },
+    "required": ["id", "step"],
+}
+
+
+def strictly(schema, **others):
+    tool = {"type": "function", "function": {"name": "edit", "parameters": schema, "strict": True}}
+    return {"model": "m", **FORCED, "tools": [tool], "parallel_tool_calls": False} | others
+
+
+def calls_in(preprocessor, request, written):
+    *_, calls, reason = folded(events_of([wire_of(preprocessor, request | {"stream": True}, written)]))
+    assert reason == "tool_calls", written
+    return calls
+
+
+@pytest.mark.parametrize("format", MARKERS.keys() - {"minimax_m3"})
+def test_a_strict_call_that_xgrammar_cannot_enforce_keeps_to_its_schema(speaking, format):
+    preprocessor, rng = speaking(format), random.Random(0)
+    matcher = Matcher(preprocessor.prepare(strictly(HARD))._request.grammar)
+    walks = [*filter(None, (matcher.walk(rng, longest=2000, ascii_only=True) for _ in range(15)))]
+    for written in walks:
+        ((_, arguments),) = calls_in(preprocessor, strictly(HARD), written)
+        jsonschema.validate(json.loads(arguments), HARD)
+    assert len(walks) > 3
+
+
+def test_a_format_that_only_xgrammar_has_refuses_that_schema_by_name(speaking):
+    with pytest.raises(GatewayError, match="`multipleOf`"):
+        speaking("minimax_m3").prepare(strictly(HARD))
+
+
+@pytest.mark.parametrize("beside", [[], strictly(HARD)["tools"]], ids=["xgrammar", "llguidance"])
+@pytest.mark.parametrize("format", ["hermes", "qwen3_coder", "glm45", "gemma4", "kimi_k2", "deepseek_v32"])
+def test_a_free_text_tools_input_keeps_to_its_grammar(speaking, format, beside):
+    grammar = {"syntax": "lark", "definition": 'start: "say \\"" /[a-c\\\\]{1,3}/ "\\"" (LF start)?\n%import common.LF'}
+    tool = {"type": "custom", "custom": {"name": "note", "format": {"type": "grammar", "grammar": grammar}}}
+    request, rng = strictly(HARD, tools=[tool, *beside]), random.Random(0)
+    matcher = Matcher(speaking(format).prepare(request)._request.grammar)
+    walks = [each for _ in range(12) if "note" in (each := matcher.walk(rng, longest=2000, ascii_only=True) or "")]
+    for written in walks:
+        (call,) = json.loads(wire_of(speaking(format), request, written))["choices"][0]["message"]["tool_calls"]
+        assert re.fullmatch(r'(say "[a-c\\]{1,3}"(\n|$))+', call["custom"]["input"]), written
+    assert walks
+
+
 def gemma_allows(speaking, schema, written):
     tool = function("f", {"type": "object", "properties": {"a": schema}, "required": ["a"]})
     constraint = speaking("gemma4").prepare({"model": "m", **FORCED, "tools": [tool]}).constraint
@@ -144,6 +198,7 @@ def test_gemmas_syntax_keeps_to_each_keyword(speaking, schema, good, bad):
 )
 def test_what_a_syntax_cannot_enforce_is_refused_by_name(speaking, format, schema, keyword):
     tool = function("f", {"type": "object", "properties": {"a": schema}})
+    tool["function"]["strict"] = True
     with pytest.raises(GatewayError, match=f"the schema of 'f' cannot be used: .*`{keyword}`"):
         speaking(format).prepare({"model": "m", **FORCED, "tools": [tool]})
 

@@ -10,7 +10,7 @@ from PIL import Image
 from transformers import AutoProcessor
 
 from deployments.client import Client
-from tests.support.pictures import picture, showing, showing_in_result
+from tests.support.pictures import SAVED, picture, showing, showing_in_result
 from tests.support.protocols import NAMES, seen_whole
 from tests.support.replies import typed_events_of
 from tests.support.server import example_models
@@ -128,3 +128,23 @@ def test_urls_are_fetched_only_from_listed_hosts_and_within_limits(http, gallery
     for path, problem in problems.items():
         assert ((refused := answer(path)).status_code, problem in refused.text) == (400, True), refused.text
     assert "/unlisted" not in gallery.paths
+
+
+def likeliest(http, image):
+    request = showing("chat", image, QUESTION) | {"max_tokens": 1, "logprobs": True, "top_logprobs": 5}
+    (first,) = ask(http, "chat", request).json()["choices"][0]["logprobs"]["content"]
+    return first["token"], first["logprob"]
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_the_model_sees_a_file_as_it_sees_a_plain_copy(http, name):
+    (token, logprob), wanted = (likeliest(http, each) for each in SAVED[name]())
+    is_lossy = any(word in name for word in ("photo", "CMYK", "profile"))
+    assert (token, logprob) == (wanted[0], pytest.approx(wanted[1], abs=0.15 if is_lossy else 1e-4))
+
+
+@pytest.mark.parametrize("bad", [RED[:60], b"<svg/>", "https://not-listed.invalid/a.png"], ids=["half", "svg", "url"])
+def test_a_bad_image_is_refused_once_and_the_conversation_goes_on(http, bad):
+    sent = showing("chat", bad, QUESTION)["messages"]
+    again = sent + showing("chat", BLUE, QUESTION)["messages"]
+    assert [ask(http, "chat", {"messages": each}).status_code for each in (sent, again)] == [400, 200]

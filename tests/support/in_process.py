@@ -146,6 +146,7 @@ class InProcessGateway:
             nodes=lambda: _NODES,
             handle_of=self.handles.__getitem__,
             ask_ingresses=None,
+            read_exporters=None,
             log_folder=self._log.parent,
             fast_path=False,
         )

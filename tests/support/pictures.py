@@ -3,12 +3,72 @@
 import base64
 import io
 
-from PIL import Image
+import numpy
+from PIL import Image, ImageCms
 
 
 def picture(colour, size=(64, 48), format="PNG"):
     Image.new("RGB", size, colour).save(encoded := io.BytesIO(), format)
     return encoded.getvalue()
+
+
+def _saved(image, format="PNG", **options):
+    image.save(encoded := io.BytesIO(), format, **options)
+    return encoded.getvalue()
+
+
+def _scene():
+    """Smooth, so that JPEG keeps it, and different from every side."""
+    rows, columns = numpy.mgrid[0:48, 0:64]
+    return Image.fromarray(numpy.dstack([rows * 5, columns * 4, rows + columns]).astype("uint8"))
+
+
+def _sideways(format):
+    (exif := Image.Exif())[0x0112] = 6
+    return _saved(
+        _scene().rotate(90, expand=True), format, exif=exif, **{"quality": 100} if format == "JPEG" else {}
+    ), _saved(_scene())
+
+
+def _deep_grey(format):
+    grey = _scene().convert("L")
+    return _saved(Image.fromarray(numpy.asarray(grey).astype("uint16") * 257), format), _saved(grey)
+
+
+def _see_through(mode):
+    cut, flat = _scene().convert(mode).convert("RGBA"), _scene().convert(mode).convert("RGB")
+    cut.paste((0, 0, 0, 0), (0, 0, 32, 48))
+    flat.paste("white", (0, 0, 32, 48))
+    return _saved(cut.convert("LA") if mode == "L" else cut), _saved(flat)
+
+
+def _with_profile():
+    """Its profile swaps red and blue, as one for a wide gamut shifts them a little."""
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    swapped = profile.replace(b"rXYZ", b"____").replace(b"bXYZ", b"rXYZ").replace(b"____", b"bXYZ")
+    return _saved(Image.merge("RGB", _scene().split()[::-1]), icc_profile=swapped), _saved(_scene())
+
+
+# Each gives a file, and a plain PNG of what a viewer shows for it.
+SAVED = {
+    "a photo taken sideways": lambda: _sideways("JPEG"),
+    "a scan saved sideways": lambda: _sideways("TIFF"),
+    "16-bit grey PNG": lambda: _deep_grey("PNG"),
+    "16-bit grey TIFF": lambda: _deep_grey("TIFF"),
+    "transparent colour": lambda: _see_through("RGB"),
+    "transparent grey": lambda: _see_through("L"),
+    "a colour profile": _with_profile,
+    "CMYK for print": lambda: (_saved(_scene().convert("CMYK"), "JPEG", quality=100), _saved(_scene())),
+    "a stereo photo": lambda: (
+        _saved(_scene(), "MPO", save_all=True, append_images=[_scene().rotate(9)], quality=100),
+        _saved(_scene()),
+    ),
+    "an animation": lambda: (
+        _saved(_scene(), "WEBP", save_all=True, append_images=[_scene().rotate(9)], lossless=True),
+        _saved(_scene()),
+    ),
+    "BMP": lambda: (_saved(_scene(), "BMP"), _saved(_scene())),
+}
 
 
 def image_part(protocol, image):

@@ -56,6 +56,8 @@ class ScriptedLLM:
             get_vocab_size=lambda: len(self._tokenizer),
             get_diff_sampling_param=dict,
             encoder_config=None,
+            max_logprobs=20,
+            hf_config=SimpleNamespace(id2label={0: "score"}),
         )
         self.output_processor = _OutputProcessor()
         self.engine_core = SimpleNamespace(get_supported_tasks_async=self.get_supported_tasks)

@@ -28,7 +28,8 @@ from deployments.engine.vllm_metrics import EngineMetrics
 from deployments.engine.vllm_scheduler import MADE_TOKENS, SCHEDULER, resume_grammars
 from gateway import EngineChunk, TokenScore
 from gateway.conversation import Constraint, Image, Sampling
-from gateway.formats.vllm_grammars import compile_problem, compiler_for, structured_outputs
+from gateway.errors import UnusableSchema
+from gateway.formats.vllm_grammars import check, compiler_for, structured_outputs
 from gateway.preprocess.limits import ModelFacts, settle_sampling
 from tests.support.pictures import picture
 from tests.support.server import ROOT
@@ -116,11 +117,11 @@ def test_its_errors():
 
 
 def test_grammars_are_checked(smol):
-    assert compile_problem(Constraint("json_schema", '{"type": "integer"}')) is None
-    assert compile_problem(Constraint("regex", "(")) is not None
+    with pytest.raises(UnusableSchema):
+        check(Constraint("regex", "("))
     grammars = {"json_schema": "{}", "regex": "a+", "choice": '["a"]', "grammar": 'start: "a"'}
     compiler = compiler_for(smol)
-    assert [compile_problem(Constraint(*each), compiler) for each in grammars.items()] == [None] * 4
+    assert [check(Constraint(*each), compiler) for each in grammars.items()] == [None] * 4
 
 
 def test_pooling():

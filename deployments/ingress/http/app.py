@@ -1,5 +1,6 @@
 """CORS and the API key, which are checked before any route. So a new route needs a key without being listed."""
 
+import re
 import uuid
 
 from starlette.middleware.cors import CORSMiddleware
@@ -16,6 +17,7 @@ from gateway.errors import shutting_down
 from gateway.protocols import PROTOCOLS
 
 _MAX_ID_CHARACTERS = 128
+_UNVERSIONED = re.compile(r"/(chat|completions|embeddings|images|messages|models|responses)(/|$)")
 _READABLE_HEADERS = ["x-request-id", "request-id", "retry-after"]
 
 
@@ -35,12 +37,14 @@ class HttpApp:
             await self._enter(scope, receive, send)
 
     async def _enter(self, scope: Scope, receive: Receive, send: Send) -> None:
+        root = scope.get("root_path", "")
+        if _UNVERSIONED.match(path := scope["path"].removeprefix(root)):
+            scope["path"] = f"{root}/v1{path}"
         connection = HTTPConnection(scope)
         headers, offered = connection.headers, _offered_keys(connection)
         key = self._service.accounting.keyring.find(offered)
-        path = scope["path"].removeprefix(scope.get("root_path", ""))
         if path in HEALTH_PATHS and scope.get("method") in ("GET", "HEAD"):
-            report = await self._service.health(key) if path == "/health" else self._own_health()
+            report = self._own_health() if path == "/health/ingress" else await self._service.health(key)
             await json_response(report, 200 if report["status"] == "ok" else 503)(scope, receive, send)
             return
         id = (headers.get("x-request-id") or uuid.uuid4().hex)[:_MAX_ID_CHARACTERS]  # Serve puts it in the reply

@@ -35,10 +35,12 @@ def model_routes(service: Service) -> Iterator[Route]:
             yield route("POST", path, partial(count, operation), operation.reply)
         for path in operation.routes:
             yield Route(path, _ModelRoute(service, operation, path), methods=["POST"])
+    yield Route("/invocations", _ModelRoute(service, None, "/invocations"), methods=["POST"])
 
 
 class _ModelRoute:
-    def __init__(self, service: Service, operation: Operation, path: str) -> None:
+    def __init__(self, service: Service, operation: Operation | None, path: str) -> None:
+        """With no `operation`, the body tells which it is."""
         self._service = service
         self._operation = operation
         self._path = path
@@ -49,8 +51,9 @@ class _ModelRoute:
         request.route = self._path
         try:
             async with received(http, self._service) as body:
+                operation = operation or await self._service.invoked(request, body)
                 reply = await self._service.run_model(
-                    request, RawRequest(operation, body, self._implied(http), http.headers)
+                    request, RawRequest(operation, body, self._implied(operation, http), http.headers)
                 )
             if reply.plan.delivery.stream:
                 await _send_stream(reply, request, send)
@@ -58,12 +61,12 @@ class _ModelRoute:
             response = json_response(await reply.whole())
             response.raw_headers += _headers(reply, request)
         except Exception as error:
-            response = error_response(error, http, operation.reply)
+            response = error_response(error, http, operation.reply if operation else None)
         await response(scope, receive, send)
 
-    def _implied(self, http: Request) -> Json:
-        implied = self._operation.routes[self._path] | http.path_params
-        for parameter, name in self._operation.query_fields.items():
+    def _implied(self, operation: Operation, http: Request) -> Json:
+        implied = operation.routes.get(self._path, {}) | http.path_params
+        for parameter, name in operation.query_fields.items():
             if name in implied and (value := http.query_params.get(parameter)):
                 implied[name] = value
         return implied

@@ -1,23 +1,28 @@
 """The table of HTTP routes."""
 
 import asyncio
-from functools import cache
+from collections.abc import Awaitable, Callable
+from functools import cache, partial
+from importlib.metadata import version
 from typing import Any
 
 import orjson
 from starlette.requests import Request
+from starlette.responses import Response
 from starlette.routing import Match, Route, Router, WebSocketRoute
 from starlette.types import Receive, Scope, Send
 
 from deployments.ingress.http.model_routes import model_routes
 from deployments.ingress.http.store_routes import NoWebSocket, store_routes
 from deployments.ingress.http.transport import error_response, protocol_of, received, route, state_of
+from deployments.ingress.request import RequestState
 from deployments.ingress.service import Service
 from gateway.errors import GatewayError
 from gateway.openapi import openapi
 from gateway.protocols import PROTOCOLS
 
-HEALTH_PATHS = ("/health", "/health/ingress")  # they need no key, so `HttpApp` answers them itself
+_VLLM_VERSION = "0.32.0"  # whose server this one stands in for, even where vLLM is not installed
+HEALTH_PATHS = ("/health", "/health/ingress", "/ping")  # they need no key, so `HttpApp` answers them itself
 
 
 def router(service: Service) -> Router:
@@ -38,13 +43,15 @@ def router(service: Service) -> Router:
 
 
 def _other_routes(service: Service) -> list[Route]:
-    async def tokenize(http: Request) -> Any:
+    async def with_body(work: Callable[[RequestState, bytes], Awaitable[Any]], http: Request) -> Any:
         async with received(http, service) as body:
-            return await service.tokenize(state_of(http), body)
+            return await work(state_of(http), body)
 
-    async def detokenize(http: Request) -> Any:
-        async with received(http, service) as body:
-            return await service.detokenize(state_of(http), body)
+    async def metrics(http: Request) -> Response:
+        return Response(await service.engine_metrics(state_of(http).key), media_type="text/plain; version=0.0.4")
+
+    async def versions(_: Request) -> Any:
+        return {"version": _VLLM_VERSION, "raygate": version("raygate")}
 
     async def models(http: Request) -> Any:
         key, name, format = state_of(http).key, http.path_params.get("name"), protocol_of(http).model_list
@@ -56,8 +63,16 @@ def _other_routes(service: Service) -> list[Route]:
     list_paths = {path for each in PROTOCOLS if each.model_list for path in each.model_list.paths}
     return [
         *(route("GET", path + rest, models) for path in sorted(list_paths) for rest in ("", "/{name:path}")),
-        route("POST", "/tokenize", tokenize),
-        route("POST", "/detokenize", detokenize),
+        route("POST", "/tokenize", partial(with_body, service.tokenizing.tokenize)),
+        route("POST", "/detokenize", partial(with_body, service.tokenizing.detokenize)),
+        route("POST", "/apply-template", partial(with_body, service.tokenizing.apply_template)),
+        route(
+            "GET",
+            "/tokenizer_info",
+            lambda http: service.tokenizing.info(state_of(http).key, http.query_params.get("model")),
+        ),
+        route("GET", "/metrics", metrics),
+        route("GET", "/version", versions),
         route("GET", "/props", props),
         route("GET", "/admin/status", lambda http: service.status(state_of(http).key)),
     ]

@@ -1,8 +1,12 @@
 """Reading bodies, and writing JSON and errors, over HTTP."""
 
 import asyncio
+import gzip
+import sys
+import zlib
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from io import BytesIO
 from typing import Any
 
 import orjson
@@ -20,6 +24,16 @@ from gateway.protocols import protocol_of_client
 from gateway.protocols.common.protocol import ClientHints, Protocol
 from gateway.protocols.common.reply_format import ReplyFormat
 
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+_DECOMPRESSORS: dict[str, Callable[[bytes, int], bytes]] = {
+    "gzip": lambda body, most: gzip.GzipFile(fileobj=BytesIO(body)).read(most),
+    "deflate": lambda body, most: zlib.decompressobj().decompress(body, most),
+    "zstd": lambda body, most: zstd.ZstdFile(BytesIO(body)).read(most),
+}
 REQUEST_STATE = "raygate.request"  # its key in an ASGI scope
 _LARGEST_BODIES_AT_ONCE = 8
 _QUICK_JOIN_BYTES = 1 << 20  # from here on, joining lets other threads run
@@ -70,9 +84,23 @@ async def received(http: Request, service: Service) -> AsyncIterator[bytes]:
             raise GatewayError(f"The body did not arrive within {limits.body_s:g} s.", 408, "slow_body") from None
         body = await compute(size < _QUICK_JOIN_BYTES, lambda: b"".join(pieces))
         pieces.clear()
+        if (encoding := http.headers.get("content-encoding", "").strip().lower()) not in ("", "identity"):
+            body = await asyncio.to_thread(_decompressed, body, encoding, limits.body_bytes + 1)
+            held[key] += len(body) - size
+            _check_size(size := len(body), held[key], limits)
         yield body
     finally:
         held[key] -= size
+
+
+def _decompressed(body: bytes, encoding: str, most: int) -> bytes:
+    if encoding not in _DECOMPRESSORS:
+        message = f"A body's Content-Encoding may be {', '.join(_DECOMPRESSORS)} or none."
+        raise GatewayError(message, 415, "unsupported_encoding")
+    try:
+        return _DECOMPRESSORS[encoding](body, most)
+    except (OSError, EOFError, zlib.error, zstd.ZstdError):
+        raise GatewayError(f"The body is not valid {encoding}.", code="invalid_json") from None
 
 
 def _check_size(size: int, of_all_bodies: int, limits: Limits) -> None:

@@ -1,6 +1,7 @@
 """A model as the ingress knows it: its tokenizer, its deployment, and what its engine has said."""
 
 import asyncio
+import hashlib
 from abc import ABC, abstractmethod
 from contextlib import suppress
 from dataclasses import dataclass
@@ -116,6 +117,8 @@ class GenerativeModel(LocalModel):
         check = grammars.for_model(self.spec, vocabulary) if uses_xgrammar(self.spec) else None
         self.chat = load_model(self.spec, self._plan.chat_template, check)
         self.prompts = self.chat.prompts
+        version = f"{self.spec.for_replicas!r}{self._plan.chat_template}{vocabulary}"
+        self.fingerprint = f"fp_{hashlib.sha256(version.encode()).hexdigest()[:10]}"
         self.in_adapter = AdapterModel(tokenizer.backend_tokenizer.to_str(), vocabulary, self.spec, self.chat.format)
         logger.info("Model '%s' has %s.", self.name, self.chat.format)
         for warning in self.chat.warnings:

@@ -33,10 +33,10 @@ class Registry:
         name = self.names.resolve(alias, key)
         return {each: self._served[each] for each in [name, *self._fallbacks.get(name, ())] if key.may_use(each)}
 
-    def default_for(self, task: Task | None, key: Key) -> str | None:
-        """llama.cpp's clients, and Cohere's first, name no model."""
+    def default_for(self, task: Task | None, key: Key, fills_code: bool) -> str | None:
+        """vLLM's and llama.cpp's clients may name no model."""
         fitting = [each for each in self._local.values() if each.spec.task == task and key.may_use(each.name)]
-        return max(fitting, key=lambda model: bool(model.prompts.infill)).name if fitting else None
+        return max(fitting, key=lambda model: fills_code and bool(model.prompts.infill)).name if fitting else None
 
     def first(self, key: Key) -> str:
         """An editor that reads `/props` wants the window of a model that generates."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import string
+from contextlib import AbstractContextManager, nullcontext, suppress
 from urllib.parse import quote
 
 import aiohttp
@@ -11,33 +12,58 @@ from yarl import URL
 from deployments.ingress.models.local import LocalModel
 from deployments.ingress.pipeline.queue_timeout import waiting_for_model
 from gateway.config.live import LiveConfig
-from gateway.conversation import Image, Prompt
+from gateway.conversation import Dialogue, Image, Input, Prompt
 from gateway.errors import GatewayError, invalid
 from gateway.preprocess.images import ImageRules
+from gateway.protocols.common.old_images import NOTE, with_at_most, with_images
 
 _MAX_REDIRECTS = 5
 _MAX_FETCHED_BYTES = 64 << 20  # for one request
 _REDIRECTS = (301, 302, 303, 307, 308)
 
 
-async def load_images(images: list[Image], rules: ImageRules) -> list[Image]:
+async def with_loaded_images(source: Input, model: LocalModel, rules: ImageRules) -> Input:
+    """Each image fetched and checked. One of the history that fails, or is one too many, becomes a note."""
+    if not isinstance(source, Dialogue) or not any(message.mixed for message in source.messages):
+        return source
+    if not (model.prompts.template and model.prompts.template.shows_images):
+        return source
+    with suppress(GatewayError):
+        await model.facts()
+    source = with_at_most(
+        source, min(rules.max_count, model.last_facts.max_images if model.last_facts else rules.max_count)
+    )
+    images = [image for message in source.messages for image in message.images]
     if len(images) > rules.max_count:
         raise invalid(images[-1].param, f"a request may have up to {rules.max_count} images")
-    if any(image.url for image in images):
-        images = await _Fetcher(rules).all_of(images)
-    if images:
-        await asyncio.to_thread(rules.check_all, images)
-    return images
+    fetched = await _Fetcher(rules).all_of(images) if any(image.url for image in images) else images
+    loaded = await asyncio.to_thread(_checked, fetched, rules)
+    return with_images(source, lambda image: loaded.get(image.param, NOTE))
 
 
-async def with_images(prompt: Prompt, model: LocalModel, config: LiveConfig) -> list[int]:
+def _checked(images: list[Image], rules: ImageRules) -> dict[str, Image]:
+    kept, room = {}, rules.max_total_pixels
+    for image in reversed(images):
+        with _unless_old(image):
+            if (pixels := rules.check(image.data, image.param)) > room:
+                raise invalid(
+                    image.param, f"a request's images may have up to {rules.max_total_pixels} pixels in total"
+                )
+            kept[image.param], room = image, room - pixels
+    return kept
+
+
+def _unless_old(image: Image) -> AbstractContextManager[None]:
+    return suppress(GatewayError) if image.is_old else nullcontext()
+
+
+async def expanded(prompt: Prompt, model: LocalModel, config: LiveConfig) -> list[int]:
     """The prompt's ids as the engine will have them."""
     if not prompt.images:
         return prompt.token_ids
     await model.facts()  # a model that has never had a replica fails soon
-    loaded = Prompt("", prompt.token_ids, await load_images(prompt.images, config.images))
     async with waiting_for_model(config):
-        return await model.replicas.expand(loaded, config.max_failovers)
+        return await model.replicas.expand(replace(prompt, text=""), config.max_failovers)
 
 
 class _Fetcher:
@@ -59,8 +85,11 @@ class _Fetcher:
         return [each.result() for each in loaded]
 
     async def _load(self, session: aiohttp.ClientSession, image: Image) -> Image:
-        if not image.url:
-            return image
+        with _unless_old(image):
+            return await self._fetch(session, image) if image.url else image
+        return image
+
+    async def _fetch(self, session: aiohttp.ClientSession, image: Image) -> Image:
         try:
             async with asyncio.timeout(self._rules.timeout_s):
                 return replace(image, url="", data=await self._follow(session, _url(image.url), image.param))

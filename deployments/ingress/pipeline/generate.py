@@ -12,7 +12,7 @@ from deployments.ingress.streams.buffer import StreamBuffer
 from deployments.link.messages import AdapterAddress, Fault, Job, Open, Resume
 from deployments.util.log import logger
 from deployments.util.tasks import spawn
-from gateway.conversation import Image
+from gateway.conversation import Details
 from gateway.errors import REPLICA_LOST, GatewayError, Retry
 from gateway.preprocess.prepare import EngineRequest
 from gateway.routing.prefix_hashes import PrefixHashes
@@ -20,9 +20,7 @@ from gateway.routing.prefix_hashes import PrefixHashes
 _FULL_QUEUE_PAUSE_S = 0.5
 
 
-def job_for(
-    prepared: EngineRequest, adapter: AdapterAddress, lora: str | None, images: list[Image], grammar_token_s: float
-) -> Job:
+def job_for(prepared: EngineRequest, adapter: AdapterAddress, lora: str | None, grammar_token_s: float) -> Job:
     """Each call to a replica fills in `stream`, `attempt` and `made`."""
     conversation, parsing = prepared.conversation, prepared.parsing
     return Job(
@@ -33,11 +31,14 @@ def job_for(
         input_param=prepared.operation.input_param,
         n=conversation.n,
         sampling=conversation.sampling,
-        constraint=prepared.constraint,
+        constraint=prepared.grammar.constraint if prepared.grammar else None,
+        lark=prepared.grammar.lark if prepared.grammar else None,
         cache_salt=conversation.cache_salt,
         reasoning_switches=parsing.switches if parsing and parsing.grammar_waits else None,
         lora=lora,
-        images=images,
+        images=prepared.prompts[0].images,
+        thinking_budget=prepared.thinking_budget,
+        returns_prompt=conversation.delivery.details != Details(),
         grammar_token_s=grammar_token_s,
     )
 

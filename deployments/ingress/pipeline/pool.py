@@ -17,7 +17,7 @@ from deployments.util.threads import compute
 from gateway.conversation import ReplyPlan
 from gateway.errors import GatewayError, internal
 from gateway.events import Usage
-from gateway.pooling.batch import Batch
+from gateway.pooling.batch import Batch, Pooled
 from gateway.pooling.inputs import PoolingInput
 
 _SHARDS_AT_ONCE = 16  # so that one batch does not fill the model's queue
@@ -73,4 +73,6 @@ class Pooling:
             results = [group.create_task(pooled(shard)) for shard in shards]
         vectors = [vector for result in results for vector in result.result()]
         tokens = sum(len(each.token_ids) for shard in shards for each in shard)
-        return await compute(len(shards) < 2, lambda: orjson.dumps(self.batch.body(vectors, tokens)))
+        return await compute(
+            len(shards) < 2, lambda: orjson.dumps(self.batch.body(Pooled(vectors, tokens, facts.labels)))
+        )

@@ -13,7 +13,7 @@ from deployments.ingress.models.local import GenerativeModel, LoraModel, Pooling
 from deployments.ingress.models.registry import Model
 from deployments.ingress.models.upstream import Upstream
 from deployments.ingress.pipeline.attempt import Attempt
-from deployments.ingress.pipeline.fetch_images import load_images, with_images
+from deployments.ingress.pipeline.fetch_images import expanded, with_loaded_images
 from deployments.ingress.pipeline.generate import Generation, job_for
 from deployments.ingress.pipeline.pool import Pooling
 from deployments.ingress.pipeline.relay import Relaying
@@ -21,7 +21,7 @@ from deployments.ingress.pipeline.stored_responses import StoredResponses
 from deployments.ingress.request import RequestState
 from deployments.ingress.streams.adapter_supervisor import AdapterSupervisor
 from deployments.util.threads import compute
-from gateway.conversation import Conversation, Infill, Json, Opened, ReplyPlan, Task
+from gateway.conversation import Conversation, Json, Opened, ReplyPlan, Task
 from gateway.errors import GatewayError
 from gateway.preprocess.prepare import prepare, with_grammar, with_prompts
 from gateway.protocols import operations, read_conversation
@@ -53,10 +53,12 @@ class Preparer:
         fields, is_small = await self._whole_fields(request, model)
         if isinstance(model, Upstream):
             return await self._count_at_upstream(request, model, fields)
-        conversation = await compute(is_small, lambda: model.chat.accept(_conversation(request, fields)))
+        conversation = await compute(
+            is_small, partial(model.chat.accept, await _read(request, model, fields, is_small))
+        )
         build = partial(model.prompts.build, conversation.input, salt=conversation.cache_salt)
         (prompt,) = await compute(is_small, build)
-        return counting.body(len(await with_images(prompt, model, request.config)))
+        return counting.body(len(await expanded(prompt, model, request.config)))
 
     async def _generation(
         self, request: RequestState, model: GenerativeModel, lora: str | None, opened: Opened | None
@@ -64,8 +66,8 @@ class Preparer:
         operation = request.incoming.operation
         fields, is_small = await self._whole_fields(request, model)
         save = await self.stored.saving(fields, request.key) if operation.is_stored else None
-        conversation = await compute(is_small, lambda: _conversation(request, fields))
-        if isinstance(conversation.input, Infill) and conversation.input.may_cut:
+        conversation = await _read(request, model, fields, is_small)
+        if conversation.may_be_cut:
             with suppress(GatewayError):
                 await model.facts()  # the cut depends on the window
         arguments = (model.chat, operation, conversation, model.known_facts())
@@ -75,12 +77,14 @@ class Preparer:
         else:
             prepared = await compute(is_small, lambda: prepare(*arguments))
         first = prepared.prompts[0]
-        images = await load_images(first.images, request.config.images)
         prefix = await compute(is_small, lambda: prefix_hashes_of(prepared.conversation, first.token_ids, lora))
-        window = model.last_facts.window if model.last_facts else None
-        plan = structs.replace(prepared.reply_plan(uuid.uuid4().hex, time.time()), opened=opened, window=window)
+        plan = structs.replace(
+            prepared.reply_plan(uuid.uuid4().hex, time.time()), opened=opened, fingerprint=model.fingerprint
+        )
+        if facts := model.last_facts:
+            plan = structs.replace(plan, window=facts.window, sampling_defaults=facts.sampling_defaults)
         link = await self.adapter.link()
-        job = job_for(prepared, link.address, lora, images, request.config.limits.grammar_token_s)
+        job = job_for(prepared, link.address, lora, request.config.limits.grammar_token_s)
         return Generation(request, link, plan, save, model, job, prefix)
 
     async def _relaying(self, request: RequestState, upstream: Upstream, opened: Opened | None) -> Relaying:
@@ -140,9 +144,10 @@ async def _pooling(request: RequestState, model: PoolingModel) -> Pooling:
     return Pooling(request, _bare_plan(request), model, await compute(request.is_small, lambda: read_batch(fields)))
 
 
-def _conversation(request: RequestState, fields: Json) -> Conversation:
-    conversation = read_conversation(request.incoming.operation, fields)
-    return structs.replace(conversation, cache_salt=request.key.salted(conversation.cache_salt))
+async def _read(request: RequestState, model: GenerativeModel, fields: Json, is_small: bool) -> Conversation:
+    conversation = await compute(is_small, lambda: read_conversation(request.incoming.operation, fields))
+    source = await with_loaded_images(conversation.input, model, request.config.images)
+    return structs.replace(conversation, input=source, cache_salt=request.key.salted(conversation.cache_salt))
 
 
 def _is_stored_here(request: RequestState, model: Model) -> bool:

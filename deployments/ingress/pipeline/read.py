@@ -35,7 +35,7 @@ async def read(request: RequestState, raw: RawRequest, registry: Registry) -> st
         form = await compute(is_small, lambda: Form(raw.body, content_type))
     fields = (form.fields if form else await compute(is_small, lambda: parse_body(raw.body))) | raw.implied
     if operation.has_default_model and not str(fields.get("model") or "").strip():
-        fields["model"] = registry.default_for(operation.task, request.key)
+        fields["model"] = registry.default_for(operation.task, request.key, "input_prefix" in fields)
     request.incoming = Incoming(operation, fields, raw.headers, form, is_large=len(raw.body) > SLICE)
     request.asked = _Named.read({"model": fields.get("model")}).model
     return request.asked

@@ -4,114 +4,98 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator
 
-from gateway.conversation import Message, Piece, ToolCall
-from gateway.errors import invalid, unsupported
-from gateway.protocols.common.fields import as_parts, unread_kind
-from gateway.protocols.common.images import image_at, inline_image, only_texts
+from gateway.conversation import Json, Message, Piece, ToolCall
+from gateway.errors import invalid
+from gateway.protocols.common.fields import Parts
+from gateway.protocols.common.foreign_parts import Thought, pieces_for, read_part, read_parts, reasoning_in
+from gateway.protocols.common.notes import note
 from gateway.protocols.common.signed_reasoning import signatures_in
 from gateway.protocols.common.wire import WireModel, json_text
+from gateway.sse.payloads import object_at, objects_at, text_at
 
 # Claude Code's differs in every conversation, which would keep them from sharing a cached prefix.
 _BILLING_HEADER = "x-anthropic-billing-header:"
+_CHANGES = {"tool_addition": "Tool added", "tool_removal": "Tool removed"}
 
 
-def _is_foreign(kind: Any) -> bool:
-    """What only Anthropic's own servers can read, in a history that began there."""
-    return isinstance(kind, str) and (kind in ("redacted_thinking", "server_tool_use") or kind.endswith("_tool_result"))
-
-
-def _as_blocks(content: Any) -> Any:
-    return [{"type": each["type"]} if _is_foreign(each.get("type")) else each for each in as_parts(content)]
-
-
-class Block(WireModel):
-    type: str = "text"
-    text: str | None = None
-    thinking: str = ""
-    signature: Any = None
-    id: str = ""
-    name: str | None = None
-    input: dict[str, Any] = {}
-    tool_use_id: str = ""
-    content: "Blocks" = []
-    is_error: bool = False
-    tool_name: str = ""
-    source: Any = None
-
-
-Blocks = Annotated[list[Block], BeforeValidator(_as_blocks)]
-Block.model_rebuild()
-
-
-def _pieces(block: Block, param: str) -> list[Piece]:
-    match block.type, block.source:
-        case "text", _:
-            if block.text is None:
-                raise invalid(f"{param}.text", "it is required")
-            return [block.text]
-        case "tool_reference", _:
-            return [f"Tool found: {block.tool_name}"]
-        case "document", {"type": "text", "data": str(text)}:
-            return [text]
-        case "image", {"type": "base64", "data": str(data), "media_type": str(media_type)}:
-            return [inline_image(data, media_type, param)]
-        case "image", {"type": "url", "url": str(url)}:
-            return [image_at(url, param)]
-        case "image", _:
-            raise invalid(param, "an image's `source` has the type base64, with `data` and `media_type`, or url")
-        case "search_result", _:
-            return _all_pieces(block.content, f"{param}.content")
-        case "compaction", _:
-            raise unsupported(param, "This gateway does not support server-side compaction.")
-    raise unread_kind(param, block.type)
-
-
-def _all_pieces(blocks: list[Block], param: str) -> list[Piece]:
-    return [piece for index, block in enumerate(blocks) for piece in _pieces(block, f"{param}[{index}]")]
-
-
-def _result(block: Block, param: str) -> Message:
-    pieces = _all_pieces(block.content, f"{param}.content")
-    if block.is_error:
-        pieces = [f"Error: {pieces[0]}", *pieces[1:]] if pieces and isinstance(pieces[0], str) else ["Error: ", *pieces]
-    return Message.of("tool", pieces, tool_call_id=block.tool_use_id)
-
-
-def system_messages(blocks: list[Block]) -> list[Message]:
-    texts = only_texts(_all_pieces(blocks, "system"))
+def system_messages(blocks: list[Json]) -> list[Message]:
+    texts = map(str, pieces_for("system", read_parts(blocks, "system")))
     kept = [text.partition("\n")[2] if text.startswith(_BILLING_HEADER) else text for text in texts]
     return [Message("system", text)] if (text := "\n".join(filter(None, kept))) else []
 
 
-class WireMessage(WireModel):
-    role: Literal["system", "user", "assistant"]
-    content: Blocks
-
-    def neutral(self, param: str) -> list[Message]:
-        """Each tool result is a message of its own, ahead of the text beside it."""
-        results, pieces, thoughts, calls = [], [], [], []
-        for index, block in enumerate(self.content):
-            place = f"{param}.content[{index}]"
-            if block.type == "tool_result":
+def read_blocks(role: Any, blocks: list[Json], param: str) -> list[Message]:
+    """Each tool result is a message of its own, ahead of the text beside it."""
+    results, calls = [], []
+    read: list[Piece | Thought] = []
+    for index, block in enumerate(blocks):
+        place = f"{param}[{index}]"
+        match block.get("type"):
+            case "tool_result":
                 results.append(_result(block, place))
-            elif block.type == "tool_use":
-                if block.name is None:
-                    raise invalid(f"{place}.name", "it is required")
-                calls.append(ToolCall(block.id, block.name, json_text(block.input)))
-            elif block.type == "thinking":
-                thoughts.append(block.thinking)
-            elif not _is_foreign(block.type):
-                pieces += _pieces(block, place)
-        if results and not (pieces or calls):
-            return results
-        reasoning = "\n".join(filter(None, thoughts)) or None
-        signatures = "".join(signatures_in(block.signature) for block in self.content)
-        content = pieces if self.role == "user" else only_texts(pieces)
-        return [
-            *results,
-            Message.of(self.role, content, reasoning=reasoning, tool_calls=tuple(calls), signatures=signatures),
-        ]
+            case "tool_use":
+                calls.append(_call(block, place))
+            case "tool_addition" | "tool_removal" as kind:
+                read.append(f"{_CHANGES[kind]}: {_changed_tool(block)}")
+            case "compaction":
+                read.append(text_at(block, "content") or note("a summary of the conversation so far"))
+            case _:
+                read += read_part(block, place)
+    if results and not (read or calls):
+        return results
+    signatures = "".join(signatures_in(block.get("signature")) for block in blocks)
+    others = {"reasoning": reasoning_in(read), "tool_calls": tuple(calls), "signatures": signatures}
+    return [*results, Message.of(role, pieces_for(role, read), **others)]  # type: ignore[arg-type]
+
+
+def _call(block: Json, param: str) -> ToolCall:
+    if not isinstance(name := block.get("name"), str):
+        raise invalid(f"{param}.name", "it is required")
+    return ToolCall(text_at(block, "id"), name, json_text(object_at(block, "input")))
+
+
+def _result(block: Json, param: str) -> Message:
+    pieces = pieces_for("tool", read_parts(block.get("content"), f"{param}.content"))
+    if block.get("is_error"):
+        pieces = [f"Error: {pieces[0]}", *pieces[1:]] if pieces and isinstance(pieces[0], str) else ["Error: ", *pieces]
+    return Message.of("tool", pieces, tool_call_id=text_at(block, "tool_use_id"))
+
+
+def _changed_tool(change: Json) -> str:
+    tool = object_at(change, "tool")
+    return text_at(tool, "name") or text_at(object_at(tool, "definition"), "name") or text_at(tool, "server_name")
+
+
+class WireMessage(WireModel):
+    role: Annotated[
+        Literal["system", "user", "assistant"], BeforeValidator(lambda role: "system" if role == "developer" else role)
+    ]
+    content: Parts
 
     @property
-    def found_tools(self) -> set[str]:
-        return {each.tool_name for block in self.content for each in block.content if each.type == "tool_reference"}
+    def is_summary(self) -> bool:
+        """It stands for all the messages before it."""
+        return any(block.get("type") == "compaction" and text_at(block, "content") for block in self.content)
+
+
+class ToolChanges:
+    """What a history says of its tools."""
+
+    def __init__(self, messages: list[WireMessage]) -> None:
+        self.found: set[str] = set()  # by a search, or added
+        self.removed: set[str] = set()
+        self.defined: dict[str, Json] = {}
+        for block in (block for message in messages for block in message.content):
+            results = [*objects_at(block, "content"), *objects_at(object_at(block, "content"), "tool_references")]
+            self.found |= {text_at(each, "tool_name") for each in results if each.get("type") == "tool_reference"}
+            for change in [block, *objects_at(block, "tool_changes")]:
+                self._take(change)
+
+    def _take(self, change: Json) -> None:
+        if change.get("type") == "tool_removal":
+            self.removed.add(_changed_tool(change))
+        elif change.get("type") == "tool_addition":
+            self.found.add(name := _changed_tool(change))
+            self.removed.discard(name)
+            if definition := object_at(object_at(change, "tool"), "definition"):
+                self.defined[name] = definition

@@ -48,8 +48,8 @@ def _block(part: Part, is_opening: bool = False) -> Json:
 
 def _usage(usage: Usage) -> Json:
     return {
-        "input_tokens": usage.prompt_tokens - usage.cached_tokens,
-        "cache_creation_input_tokens": 0,
+        "input_tokens": usage.prompt_tokens - usage.cached_tokens - usage.cache_writes,
+        "cache_creation_input_tokens": usage.cache_writes,
         "cache_read_input_tokens": usage.cached_tokens,
         "output_tokens": usage.output_tokens,
     }
@@ -75,7 +75,7 @@ class MessageStream(PartWriter):
         return typed_sse({"type": "ping"})
 
     def _start(self, event: Start) -> list[bytes]:
-        usage = Usage(self._plan.prompt_lengths[0], event.cached_tokens, 0)
+        usage = Usage(self._plan.prompt_lengths[0], event.cached_tokens, 0, cache_writes=event.cache_writes)
         return [typed_sse({"type": "message_start", "message": _message(self._plan, usage)})]
 
     def _open(self, part: Part) -> list[bytes]:

@@ -6,7 +6,8 @@ from pydantic import Field
 
 from gateway.conversation import Conversation, Delivery, Dialogue, Tool, ToolChoice
 from gateway.errors import invalid, unsupported
-from gateway.protocols.anthropic.blocks import Blocks, WireMessage, system_messages
+from gateway.protocols.anthropic.blocks import ToolChanges, WireMessage, read_blocks, system_messages
+from gateway.protocols.anthropic.client_tools import client_tool
 from gateway.protocols.common.fields import (
     ANY_OBJECT,
     CacheSalt,
@@ -14,6 +15,7 @@ from gateway.protocols.common.fields import (
     Effort,
     ModelName,
     OutputLimit,
+    Parts,
     SamplingFields,
     Stops,
     refuse_unsupported,
@@ -33,6 +35,9 @@ class WireTool(WireModel):
     input_schema: dict[str, Any] | None = None
     strict: bool = False
     defer_loading: bool = False
+    cache_control: Any = None
+    display_width_px: int | None = None
+    display_height_px: int | None = None
 
 
 class WireToolChoice(WireModel):
@@ -74,7 +79,7 @@ class ContextManagement(WireModel):
 class MessagesRequest(SamplingFields):
     model: ModelName
     messages: list[WireMessage] = Field(min_length=1)
-    system: Blocks = []
+    system: Parts = []
     max_tokens: OutputLimit | None = None
     stream: bool = False
     stop_sequences: Stops = []
@@ -86,9 +91,21 @@ class MessagesRequest(SamplingFields):
     context_management: ContextManagement = ContextManagement()
     chat_template_kwargs: dict[str, Any] = {}
     cache_salt: CacheSalt | None = None
+    cache_control: Any = None
+
+    @property
+    def asks_for_cache(self) -> bool:
+        """As at Anthropic, only such a request is told of writes to the cache. An engine caches every prompt."""
+        blocks = [*self.system, *(block for message in self.messages for block in message.content)]
+        marks = [self.cache_control, *(tool.cache_control for tool in self.tools)]
+        return any(marks) or any(block.get("cache_control") for block in blocks)
 
     def dialogue(self) -> Dialogue:
-        messages = [each for index, turn in enumerate(self.messages) for each in turn.neutral(f"messages[{index}]")]
+        start = max((index for index, turn in enumerate(self.messages) if turn.is_summary), default=0)
+        turns = enumerate(self.messages[start:], start)
+        messages = [
+            each for index, turn in turns for each in read_blocks(turn.role, turn.content, f"messages[{index}].content")
+        ]
         last, tools = messages[-1], self._tools()
         is_prefill = last.role == "assistant" and not last.tool_calls
         if is_prefill and not last.text and len(messages) > 1:
@@ -105,13 +122,20 @@ class MessagesRequest(SamplingFields):
 
     def _tools(self) -> list[Tool]:
         """A deferred tool stays out of the prompt until a search has found it, unless no search can run."""
-        found = {self.tool_choice.name}.union(*(message.found_tools for message in self.messages))
+        changes = ToolChanges(self.messages)
+        found = {self.tool_choice.name, *changes.found}
+        declared = [tool for tool in self.tools if tool.name not in changes.defined]
         can_search = not any(tool.type.startswith("tool_search") for tool in self.tools)
-        tools = []
-        for index, tool in enumerate(self.tools):
+        tools: list[Tool] = []
+        for index, tool in enumerate([*declared, *map(WireTool.read, changes.defined.values())]):
             if tool.type == "function":
                 raise invalid(f"tools[{index}]", "this is OpenAI's form. Here a tool has `name` and `input_schema`")
-            if tool.type != "custom" or (tool.defer_loading and can_search and tool.name not in found):
+            if tool.name in changes.removed or (tool.defer_loading and can_search and tool.name not in found):
+                continue
+            if tool.type != "custom":
+                tools += filter(
+                    None, [client_tool(tool.type, tool.name, (tool.display_width_px, tool.display_height_px))]
+                )
                 continue
             if tool.name is None:
                 raise invalid(f"tools[{index}].name", "it is required")
@@ -133,7 +157,9 @@ def read(body: dict[str, Any]) -> Conversation:
         model=request.model,
         input=request.dialogue(),
         sampling=request.sampling(request.max_tokens),
-        delivery=Delivery(stream=request.stream, stop=request.stop_sequences),
+        delivery=Delivery(
+            stream=request.stream, stop=request.stop_sequences, shows_cache_writes=request.asks_for_cache
+        ),
         constraint=constraint,
         cache_salt=request.cache_salt,
         constraint_param="output_config.format",

@@ -8,7 +8,7 @@ import orjson
 from pydantic import AliasChoices, BeforeValidator, Field
 
 from gateway.errors import GatewayError, invalid
-from gateway.pooling.batch import MAX_ITEMS, Batch, Item
+from gateway.pooling.batch import MAX_ITEMS, Batch, Item, Pooled
 from gateway.protocols.common.fields import ModelName
 from gateway.protocols.openai.embeddings import TruncationFields
 
@@ -41,12 +41,9 @@ class RerankRequest(TruncationFields):
             raise invalid(f"documents[{index}]", "it needs a string under `text`, or under one of `rank_fields`")
         return "\n".join(f"{name}: {text}" if len(names) > 1 else text for name, text in texts.items())
 
-    def body(self, vectors: list[bytes], tokens: int) -> dict[str, Any]:
-        if any(len(vector) != 4 for vector in vectors):
-            message = f"The model '{self.model}' gives several scores for a pair, so it is not a reranker."
-            raise GatewayError(message, 400, "unsupported_route", "model")
-        scores = struct.unpack(f"<{len(vectors)}f", b"".join(vectors))
-        results = []
+    def body(self, pooled: Pooled) -> dict[str, Any]:
+        scores, tokens = scores_in(pooled, self.model), pooled.tokens
+        results: list[dict[str, Any]] = []
         for index in sorted(range(len(scores)), key=lambda index: -scores[index])[: self.top_n or None]:
             results.append({"index": index, "relevance_score": scores[index]})
             if self.return_documents:
@@ -60,8 +57,18 @@ class RerankRequest(TruncationFields):
         }
 
 
+def scores_in(pooled: Pooled, model: str) -> tuple[float, ...]:
+    if any(len(vector) != 4 for vector in pooled.vectors):
+        message = f"The model '{model}' gives several scores for a pair, so it is not a reranker. Use /classify."
+        raise GatewayError(message, 400, "unsupported_route", "model")
+    return struct.unpack(f"<{len(pooled.vectors)}f", b"".join(pooled.vectors))
+
+
 def read(body: dict[str, Any]) -> Batch:
     request = RerankRequest.read(body)
-    items = [Item(f"documents[{index}]", request.text_of(index)) for index in range(len(request.documents))]
+    items = [
+        Item(f"documents[{index}]", request.text_of(index), query=request.query)
+        for index in range(len(request.documents))
+    ]
     truncation = request.truncation(request.max_tokens_per_doc)
-    return Batch(items, request.body, truncation, "`max_tokens_per_doc` or `truncate: true`", request.query)
+    return Batch(items, request.body, truncation, "`max_tokens_per_doc` or `truncate: true`")

@@ -47,6 +47,7 @@ Count = Annotated[int, Field(ge=0, lt=2**63)]
 OutputLimit = Annotated[int, Field(ge=1, lt=2**63)]
 TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 Stops = Annotated[list[Annotated[str, Field(max_length=1024)]], Field(max_length=64), BeforeValidator(_non_empty)]
+Parts = Annotated[list[dict[str, Any]], BeforeValidator(as_parts)]
 CacheSalt = Annotated[str, Field(min_length=1, max_length=128)]
 Effort = Annotated[str, Field(pattern=r"^[A-Za-z_]{1,40}$")]
 
@@ -55,10 +56,6 @@ def refuse_unsupported(body: dict[str, Any], harmless_values: Mapping[str, tuple
     for name, value in body.items():
         if name in harmless_values and value is not None and value not in harmless_values[name]:
             raise unsupported(name)
-
-
-def unread_kind(param: str, kind: str) -> Exception:
-    return unsupported(param, f"Only text and images are supported, not '{kind[:40]}'.")
 
 
 def schema_constraint(schema: dict[str, Any]) -> Constraint:
@@ -89,13 +86,16 @@ class SamplingFields(WireModel):
     presence_penalty: float | None = Field(None, ge=-2, le=2)
     frequency_penalty: float | None = Field(None, ge=-2, le=2)
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)  # beyond these, logits overflow
+    repeat_penalty: float | None = Field(None, ge=0.01, le=100)  # llama.cpp's name for it
     seed: int | None = Field(None, ge=-(2**63), lt=2**63)
     min_tokens: Count = 0
     ignore_eos: bool = False
     logit_bias: dict[Count, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=1024)
     stop_token_ids: list[Count] = Field([], max_length=64)
+    allowed_token_ids: list[Count] | None = Field(None, min_length=1)
+    bad_words: list[Annotated[str, Field(pattern=r"\S", max_length=256)]] = Field([], max_length=64)
 
-    def sampling(self, max_tokens: int | None, logprobs: int | None = None, echo: bool = False) -> Sampling:
+    def sampling(self, max_tokens: int | None, logprobs: int | None = None) -> Sampling:
         if max_tokens is not None and self.min_tokens > max_tokens:
             raise invalid("min_tokens", "it is above the output limit")
         # vLLM refuses a top_p of 0, which at OpenAI means the likeliest token alone.
@@ -109,11 +109,12 @@ class SamplingFields(WireModel):
             min_p=self.min_p,
             presence_penalty=self.presence_penalty,
             frequency_penalty=self.frequency_penalty,
-            repetition_penalty=self.repetition_penalty,
+            repetition_penalty=self.repetition_penalty or self.repeat_penalty,
             seed=None if self.seed == -1 else self.seed,  # vLLM's and llama.cpp's "no seed"
             ignore_eos=self.ignore_eos,
             stop_token_ids=self.stop_token_ids or None,
             logit_bias=self.logit_bias or None,
+            allowed_token_ids=self.allowed_token_ids,
+            bad_words=self.bad_words or None,
             logprobs=logprobs,
-            prompt_logprobs=logprobs if echo else None,
         )

@@ -1,13 +1,24 @@
 """Images in requests, for every protocol's reader and for the requests to upstreams."""
 
 import base64
+import re
 import string
 from collections.abc import Iterator
 
 from gateway.conversation import Image, Piece
-from gateway.errors import invalid, unsupported
+from gateway.protocols.common.notes import file_as_text
 
 _SLICE = 3 << 18  # other threads run between two
+_STARTS = {
+    "png": rb"\x89PNG",
+    "jpeg": rb"\xff\xd8\xff",
+    "gif": rb"GIF8[79]a",
+    "webp": rb"RIFF....WEBP",
+    "tiff": rb"II[*+]\0|MM\0[*+]",
+    "bmp": rb"BM....\0\0\0\0",
+    "avif": rb"....ftypavi[fs]",
+    "heic": rb"....ftyphei[cx]",
+}
 _IGNORED = bytes(set(range(256)) - set(f"{string.ascii_letters}{string.digits}+/-_".encode()))
 
 
@@ -21,32 +32,31 @@ def _decoded(encoded: str) -> Iterator[bytes]:
     yield base64.urlsafe_b64decode(digits + b"==")
 
 
-def inline_image(encoded: str, media_type: str, param: str, detail: str | None = None) -> Image:
-    if not (media_type := media_type.lower()).startswith("image/"):
-        raise unsupported(param, f"Only text and images are supported, not '{media_type[:40]}'.")
+def media_type_of(data: bytes) -> str | None:
+    return next((f"image/{name}" for name, start in _STARTS.items() if re.match(start, data[:16], re.DOTALL)), None)
+
+
+def inline_image(encoded: str, media_type: str, param: str, detail: str | None = None) -> Piece:
+    """The bytes say what it is. Text stands for a file that is no image."""
     try:
         data = b"".join(_decoded(encoded))
     except ValueError:
         data = b""
+    media_type = media_type_of(data) or media_type.lower()
+    if not media_type.startswith("image/") and media_type not in ("", "application/octet-stream"):
+        return file_as_text(encoded, media_type)
     if not data:
-        raise invalid(param, "the image's data is empty or not base64")
+        return Image(param, problem="the image's data is empty or not base64")
     return Image(param, data, media_type.replace("/jpg", "/jpeg"), detail=detail)
 
 
-def image_at(url: str, param: str, detail: str | None = None) -> Image:
+def image_at(url: str, param: str, detail: str | None = None) -> Piece:
     head, _, rest = (url := url.strip()).partition(",")
-    if (head := head.lower()).startswith("data:") and head.endswith(";base64"):
+    if (head := head[:256].lower()).startswith("data:") and head.endswith(";base64"):
         return inline_image(rest, head.removeprefix("data:").partition(";")[0], param, detail)
     if not head.startswith(("http://", "https://")):
-        raise invalid(param, "an image needs an http or https URL, or one of the form data:image/png;base64,…")
+        return Image(param, problem="an image needs an http or https URL, or one of the form data:image/png;base64,…")
     return Image(param, url=url, detail=detail)
-
-
-def only_texts(pieces: list[Piece]) -> list[str]:
-    for piece in pieces:
-        if isinstance(piece, Image):
-            raise unsupported(piece.param, "Only a user's message or a tool's result can hold an image.")
-    return list(map(str, pieces))
 
 
 def base64_of(image: Image) -> str:

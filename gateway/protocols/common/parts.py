@@ -9,6 +9,7 @@ from gateway.errors import GatewayError
 from gateway.events import (
     Arguments,
     CallStart,
+    ChoiceTokens,
     Content,
     End,
     Event,
@@ -48,6 +49,7 @@ class WholeChoice:
     parts: list[Part] = field(default_factory=list)
     reason: FinishReason = "length"
     stop_string: str | None = None
+    tokens: ChoiceTokens = field(default_factory=ChoiceTokens)
 
     def add(self, event: Content) -> Part:
         """Returns the part that the event went into."""

@@ -35,7 +35,9 @@ class _Fold(Writer):
         super().__init__(plan)
         self._whole_body = whole_body
         self._error_body = error_body
-        self._choices = [WholeChoice() for _ in range(plan.choices)]
+        self._choices = [WholeChoice(tokens=each) for each in self.tokens] or [
+            WholeChoice() for _ in range(plan.choices)
+        ]
 
     def _encode(self, event: Event) -> list[bytes]:
         match event:

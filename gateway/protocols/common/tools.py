@@ -30,10 +30,12 @@ def free_text_tool(
 ) -> Tool:
     """No model's call format has free text, so it is offered as a function of one string."""
     text = {"type": "string", "description": "The tool's whole input."}
+    rule = None
     if format and (grammar := format.grammar or format).definition:
+        rule = grammar.syntax, grammar.definition
         text["description"] += f" It must match this {grammar.syntax} grammar:\n{grammar.definition}"
     schema = {"type": "object", "properties": {FREE_TEXT_KEY: text}, "required": [FREE_TEXT_KEY]}
-    return Tool(name, description, schema, kind="free_text", namespace=namespace)
+    return Tool(name, description, schema, kind="free_text", namespace=namespace, text_grammar=rule)
 
 
 def free_text_arguments(text: str) -> str:

@@ -5,7 +5,7 @@ from typing import Literal
 
 from gateway.conversation import ReplyPlan
 from gateway.errors import GatewayError
-from gateway.events import Arguments, CallStart, End, Event, Failure, Finish, Reasoning, Start, Text
+from gateway.events import Arguments, CallStart, ChoiceTokens, End, Event, Failure, Finish, Reasoning, Start, Text
 
 Phase = Literal["new", "open", "calling", "finished", "closed"]
 
@@ -39,6 +39,8 @@ class Writer(ABC):
     def __init__(self, plan: ReplyPlan) -> None:
         self._plan = plan
         self._phases: list[Phase] = ["new"] * plan.choices
+        is_detailed = plan.prompts or plan.delivery.running_usage
+        self.tokens = [ChoiceTokens() for _ in self._phases] if is_detailed else []  # its owner fills them in
 
     def write(self, event: Event) -> list[bytes]:
         if isinstance(event, (End, Failure)):

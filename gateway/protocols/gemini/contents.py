@@ -7,10 +7,14 @@ from pydantic import BeforeValidator, ConfigDict
 from pydantic.alias_generators import to_camel
 
 from gateway.conversation import Message, Piece, ToolCall
-from gateway.protocols.common.fields import as_parts, listed, unread_kind
-from gateway.protocols.common.images import image_at, inline_image, only_texts
+from gateway.protocols.common.fields import as_parts, listed
+from gateway.protocols.common.foreign_parts import pieces_for
+from gateway.protocols.common.images import image_at, inline_image
+from gateway.protocols.common.notes import file_as_text, note, record
 from gateway.protocols.common.wire import WireModel, json_text
 from gateway.protocols.gemini.signatures import read_signature
+
+_FILES_API = "generativelanguage.googleapis.com"
 
 
 class GeminiModel(WireModel):
@@ -40,9 +44,15 @@ class MediaPart(GeminiModel):
             return [inline_image(blob.data, blob.mime_type, param)]
         if (file := self.file_data) is None:
             return []
-        if not (file.mime_type or "image/").lower().startswith("image/"):
-            raise unread_kind(param, file.mime_type)
-        return [replace(image := image_at(file.file_uri, param), media_type=image.media_type or file.mime_type)]
+        is_image = (file.mime_type or "image/").lower().startswith("image/")
+        if (
+            not is_image
+            or not file.file_uri.strip().lower().startswith(("http", "data:"))
+            or _FILES_API in file.file_uri
+        ):
+            return [file_as_text(None, file.mime_type)]
+        image = image_at(file.file_uri, param)
+        return [image if isinstance(image, str) else replace(image, media_type=image.media_type or file.mime_type)]
 
 
 class FunctionResponse(GeminiModel):
@@ -66,12 +76,30 @@ class FunctionResponse(GeminiModel):
         return Message.of("tool", [self.text, *images], tool_call_id=call_id)
 
 
-class Part(MediaPart):
+class Part(MediaPart, extra="allow"):
     text: str | None = None
     thought: bool = False
     thought_signature: str = ""
     function_call: FunctionCall | None = None
     function_response: FunctionResponse | None = None
+
+    @property
+    def texts(self) -> list[str]:
+        """Of a part that has no media, call or result."""
+        if self.text is not None:
+            return [self.text]
+        if self.model_fields_set & {"inline_data", "file_data", "function_call", "function_response"}:
+            return []
+        others = {to_camel(name): each for name, each in (self.model_extra or {}).items() if isinstance(each, dict)}
+        for name in others.keys() & {
+            "executableCode",
+            "codeExecutionResult",
+            "toolCall",
+            "toolResponse",
+            "audioTranscription",
+        }:
+            return [f"\n{record(name, others[name])}\n"]
+        return [note(f"a part of type {name}") for name in others if not name.endswith(("Metadata", "Resolution"))][:1]
 
 
 def _as_content(given: Any) -> Any:
@@ -90,11 +118,12 @@ class _Content(GeminiModel):
         pieces: list[Piece] = []
         for index, part in enumerate(self.parts):
             if part.thought == thoughts:
-                pieces += part.images(f"{param}.parts[{index}]") + ([] if part.text is None else [part.text])
+                pieces += part.images(f"{param}.parts[{index}]")
+                pieces += part.texts
         return pieces
 
     def texts(self, param: str, thoughts: bool = False) -> list[str]:
-        return only_texts(self.pieces(param, thoughts))
+        return [*map(str, pieces_for("system", [*self.pieces(param, thoughts)]))]
 
 
 Content = Annotated[_Content, BeforeValidator(_as_content)]
@@ -120,7 +149,7 @@ def read_contents(contents: list[_Content]) -> list[Message]:
         messages += results
         if (pieces := content.pieces(param)) or not results:
             is_system = content.role == "system"
-            messages.append(Message.of("system", only_texts(pieces)) if is_system else Message.of("user", pieces))
+            messages.append(Message.of("system", content.texts(param)) if is_system else Message.of("user", pieces))
     return messages
 
 

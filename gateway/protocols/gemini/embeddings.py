@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import Field
 
 from gateway.errors import invalid, unsupported
-from gateway.pooling.batch import MAX_ITEMS, Batch, Item, Truncation
+from gateway.pooling.batch import MAX_ITEMS, Batch, Item, Pooled, Truncation
 from gateway.protocols.gemini.contents import Content, GeminiModel
 from gateway.protocols.openai.embeddings import floats
 
@@ -28,7 +28,8 @@ class EmbedRequest(EmbedConfig):
 
     def item(self, param: str) -> Item:
         config, pieces = self.embed_content_config, self.content.pieces(param)
-        if len(texts := [piece for piece in pieces if isinstance(piece, str)]) < len(pieces):
+        texts = [part.text for part in self.content.parts if part.text is not None]
+        if len(texts) < len(pieces):
             raise unsupported(param, "Only text can be embedded.")
         text = "\n".join(filter(None, [self.title or config.title, *texts]))
         return Item(param, text, self.output_dimensionality or config.output_dimensionality)
@@ -40,17 +41,20 @@ class BatchRequest(GeminiModel):
 
 
 def read_one(body: dict[str, Any]) -> Batch:
-    def reply(vectors: list[bytes], tokens: int) -> Any:
-        return {"embedding": {"values": floats(vectors[0])}, "usageMetadata": {"promptTokenCount": tokens}}
+    def reply(pooled: Pooled) -> Any:
+        return {
+            "embedding": {"values": floats(pooled.vectors[0])},
+            "usageMetadata": {"promptTokenCount": pooled.tokens},
+        }
 
     request = EmbedRequest.read(body)
     return Batch([request.item("content")], reply, request.truncation, _HOW_TO_TRUNCATE)
 
 
 def read_batch(body: dict[str, Any]) -> Batch:
-    def reply(vectors: list[bytes], tokens: int) -> Any:
-        embeddings = [{"values": floats(vector)} for vector in vectors]
-        return {"embeddings": embeddings, "usageMetadata": {"promptTokenCount": tokens}}
+    def reply(pooled: Pooled) -> Any:
+        embeddings = [{"values": floats(vector)} for vector in pooled.vectors]
+        return {"embeddings": embeddings, "usageMetadata": {"promptTokenCount": pooled.tokens}}
 
     requests = (batch := BatchRequest.read(body)).requests
     if len({request.truncation for request in requests}) > 1:

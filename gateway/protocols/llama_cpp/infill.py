@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Any
 
 import orjson
 from pydantic import AliasChoices, Field
@@ -36,7 +36,6 @@ class InfillRequest(SamplingFields):
     prompt: str = ""  # the start of the current line
     n_predict: int = Field(-1, ge=-2, lt=2**63, validation_alias=AliasChoices("n_predict", "max_tokens"))
     n_indent: int = Field(0, ge=0, le=1024)
-    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = Field(None, alias="repeat_penalty")
     stop: Stops = []
     stream: bool = False
     cache_salt: CacheSalt | None = None

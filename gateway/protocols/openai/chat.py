@@ -5,25 +5,17 @@ from typing import Any
 from gateway.conversation import Conversation, ReplyPlan
 from gateway.errors import invalid
 from gateway.events import Arguments, CallStart, ChoiceEvent, Finish, Logprob, Reasoning, Start, Text, Usage
-from gateway.protocols.common.fields import OutputLimit, TopLogprobs, refuse_unsupported
+from gateway.protocols.common.fields import OutputLimit, refuse_unsupported
 from gateway.protocols.common.parts import WholeChoice
 from gateway.protocols.openai.logprobs import token_scores
 from gateway.protocols.openai.messages import DialogueFields
-from gateway.protocols.openai.options import UNSUPPORTED, Options
-from gateway.protocols.openai.stream import ChunkStream, envelope, usage_body
+from gateway.protocols.openai.options import UNSUPPORTED, Alternatives, Options
+from gateway.protocols.openai.stream import ChunkStream, choice_details, envelope, prompt_details, usage_body
 
 _UNSUPPORTED = UNSUPPORTED | {
-    "add_special_tokens": (False,),
-    "audio": (),
-    "chat_template": (),
-    "documents": ([],),
-    "echo": (False,),
-    "function_call": ("none",),
-    "functions": ([],),
+    **dict.fromkeys(["audio", "chat_template", "moderation", "web_search_options"], ()),
     "modalities": (["text"], []),
-    "moderation": (),
-    "verbosity": ("medium",),
-    "web_search_options": (),
+    "separate_reasoning": (True,),
 }
 
 
@@ -31,7 +23,8 @@ class ChatRequest(Options, DialogueFields):
     max_tokens: OutputLimit | None = None
     max_completion_tokens: OutputLimit | None = None
     logprobs: bool = False
-    top_logprobs: TopLogprobs = 0
+    top_logprobs: Alternatives = 0
+    include_reasoning: bool = True
 
 
 def read(body: dict[str, Any]) -> Conversation:
@@ -43,6 +36,8 @@ def read(body: dict[str, Any]) -> Conversation:
         request.dialogue(),
         max_tokens=request.max_completion_tokens or request.max_tokens,
         logprobs=request.top_logprobs if request.logprobs else None,
+        show_reasoning=request.include_reasoning and not request.reasoning.exclude,
+        as_function_call=bool(request.functions),
     )
 
 
@@ -70,14 +65,20 @@ class ChatStream(ChunkStream):
         super().__init__(plan, envelope(plan, "chatcmpl", "chat.completion.chunk"))
         self._open_calls: dict[int, CallStart] = {}
 
-    def _choice(self, event: ChoiceEvent) -> dict[str, Any]:
+    def _choice(self, event: ChoiceEvent) -> dict[str, Any] | None:
         delta: dict[str, Any] = {}
         logprobs, reason = None, None
         match event:
             case Text():
                 delta, logprobs = {"content": event.text}, _logprobs_body(event.logprobs)
+            case Reasoning() if not self._plan.delivery.show_reasoning:
+                return None
             case Reasoning():
                 delta = _reasoning_fields(event.text, event.signature)
+            case Arguments() if self._plan.delivery.as_function_call:
+                delta = {"function_call": {"arguments": event.text}}
+            case CallStart() if self._plan.delivery.as_function_call:
+                delta = {"function_call": {"name": event.name, "arguments": ""}}
             case Arguments():
                 kind, field = _call_fields(self._open_calls[event.choice])
                 delta = {"tool_calls": [{"index": event.index, kind: {field: event.text}}]}
@@ -87,15 +88,23 @@ class ChatStream(ChunkStream):
             case Start():
                 delta = {"role": "assistant", "content": ""}
             case Finish():
-                reason = event.reason
+                reason = _finish_reason(self._plan, event.reason)
         return {"index": event.choice, "delta": delta, "logprobs": logprobs, "finish_reason": reason}
 
+    def _with_prompt(self, chunk: dict[str, Any], choice: dict[str, Any]) -> None:
+        chunk |= prompt_details(self._plan, 0)
 
-def _message(choice: WholeChoice) -> dict[str, Any]:
-    text, reasoning = choice.joined("text"), choice.joined("reasoning")
+
+def _finish_reason(plan: ReplyPlan, reason: str) -> str:
+    return "function_call" if reason == "tool_calls" and plan.delivery.as_function_call else reason
+
+
+def _message(plan: ReplyPlan, choice: WholeChoice) -> dict[str, Any]:
+    text, reasoning = choice.joined("text"), choice.joined("reasoning") if plan.delivery.show_reasoning else ""
     message: dict[str, Any] = {"role": "assistant", "content": text, "refusal": None}
     if calls := [_call_body(part.call, part.text) for part in choice.parts if part.call]:
-        message |= {"content": text or None, "tool_calls": calls}
+        called = {"function_call": calls[0]["function"]} if plan.delivery.as_function_call else {"tool_calls": calls}
+        message |= {"content": text or None} | called
     return message | _reasoning_fields(reasoning, choice.signatures)
 
 
@@ -103,10 +112,12 @@ def whole_body(plan: ReplyPlan, choices: list[WholeChoice], usage: Usage) -> dic
     bodies = [
         {
             "index": index,
-            "message": _message(choice),
+            "message": _message(plan, choice),
             "logprobs": _logprobs_body(choice.logprobs),
-            "finish_reason": choice.reason,
+            "finish_reason": _finish_reason(plan, choice.reason),
         }
+        | choice_details(plan, choice)
         for index, choice in enumerate(choices)
     ]
-    return envelope(plan, "chatcmpl", "chat.completion") | {"choices": bodies, "usage": usage_body(usage)}
+    prompt = prompt_details(plan, 0) | {"prompt_logprobs": choices[0].tokens.prompt_logprobs}
+    return envelope(plan, "chatcmpl", "chat.completion") | {"choices": bodies, "usage": usage_body(usage)} | prompt

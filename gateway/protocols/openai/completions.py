@@ -7,10 +7,10 @@ from pydantic import BeforeValidator
 from gateway.conversation import Conversation, Infill, RawPrompts, ReplyPlan
 from gateway.errors import invalid
 from gateway.events import ChoiceEvent, Finish, FinishReason, Logprob, Text, Usage
-from gateway.protocols.common.fields import Batch, Count, TopLogprobs, refuse_unsupported
+from gateway.protocols.common.fields import Batch, Count, refuse_unsupported
 from gateway.protocols.common.parts import WholeChoice
-from gateway.protocols.openai.options import MAX_CHOICES, UNSUPPORTED, Options
-from gateway.protocols.openai.stream import ChunkStream, envelope, usage_body
+from gateway.protocols.openai.options import MAX_CHOICES, UNSUPPORTED, Alternatives, Options
+from gateway.protocols.openai.stream import ChunkStream, choice_details, envelope, prompt_details, usage_body
 
 
 def _false_as_absent(logprobs: Any) -> Any:
@@ -21,8 +21,7 @@ class CompletionRequest(Options):
     prompt: Batch
     suffix: str = ""
     max_tokens: Count = 16
-    logprobs: Annotated[TopLogprobs | None, BeforeValidator(_false_as_absent)] = None
-    echo: bool = False
+    logprobs: Annotated[Alternatives | None, BeforeValidator(_false_as_absent)] = None
     add_special_tokens: bool = True
 
     def source(self) -> RawPrompts | Infill:
@@ -34,13 +33,13 @@ class CompletionRequest(Options):
 
 
 def read(body: dict[str, Any]) -> Conversation:
-    refuse_unsupported(body, UNSUPPORTED)
+    refuse_unsupported(body, UNSUPPORTED | {"thinking_token_budget": (-1,)})
     request = CompletionRequest.read(body)
     if len(request.prompt) * request.n > MAX_CHOICES:
         raise invalid("prompt", f"the number of prompts times 'n' may be at most {MAX_CHOICES}")
     if request.max_tokens == 0 and not request.echo:
         raise invalid("max_tokens", "it may be 0 only with 'echo'")
-    return request.conversation(request.source(), request.max_tokens, request.logprobs, request.echo)
+    return request.conversation(request.source(), request.max_tokens, request.logprobs)
 
 
 def _token_text(token: bytes) -> str:
@@ -80,9 +79,16 @@ class CompletionStream(ChunkStream):
                 return _choice_body(event.choice, "", None, event.reason)
         return None
 
+    def _with_prompt(self, chunk: dict[str, Any], choice: dict[str, Any]) -> None:
+        choice |= prompt_details(self._plan, choice["index"])
+
 
 def whole_body(plan: ReplyPlan, choices: list[WholeChoice], usage: Usage) -> dict[str, Any]:
     bodies = [
-        _choice_body(index, each.joined("text"), each.logprobs, each.reason) for index, each in enumerate(choices)
+        _choice_body(index, each.joined("text"), each.logprobs, each.reason)
+        | choice_details(plan, each)
+        | prompt_details(plan, index)
+        | {"prompt_logprobs": each.tokens.prompt_logprobs}
+        for index, each in enumerate(choices)
     ]
     return envelope(plan, "cmpl", "text_completion") | {"choices": bodies, "usage": usage_body(usage)}

@@ -1,15 +1,20 @@
-"""OpenAI's `response_format` and vLLM's `structured_outputs`, as one constraint."""
+"""OpenAI's `response_format`, and the fields that other servers have for the same, as one constraint."""
 
 from typing import Annotated, Any, Literal
 
 import orjson
 from pydantic import BeforeValidator, Field
 
-from gateway.conversation import Constraint
+from gateway.conversation import Constraint, check_characters
 from gateway.errors import invalid, unsupported
+from gateway.formats.tags import as_constraint, json_value
 from gateway.protocols.common.fields import ANY_OBJECT, schema_constraint
 from gateway.protocols.common.json_limits import check_shape
 from gateway.protocols.common.wire import WireModel
+from gateway.sse.payloads import object_at, objects_at
+
+_OTHER_NAMES = {f"guided_{kind}": kind for kind in ("json", "regex", "choice", "grammar")}
+_OTHER_NAMES |= {"json_schema": "json", "grammar": "grammar", "regex": "regex", "ebnf": "grammar"}
 
 
 class JsonSchemaFormat(WireModel):
@@ -17,8 +22,8 @@ class JsonSchemaFormat(WireModel):
     strict: bool = False
 
 
-class ResponseFormat(WireModel):
-    type: Literal["text", "json_object", "json_schema"]
+class ResponseFormat(WireModel, extra="allow"):
+    type: Literal["text", "json_object", "json_schema", "structural_tag"]
     json_schema: JsonSchemaFormat | None = None
 
     @property
@@ -39,9 +44,34 @@ class StructuredOutputs(WireModel, extra="allow"):
     regex: str | None = Field(None, min_length=1)
     choice: list[str] | None = Field(None, min_length=1)
     grammar: str | None = Field(None, min_length=1)
+    structural_tag: Annotated[dict[str, Any], BeforeValidator(_parsed)] | None = None
+
+
+def _structural_tag(given: dict[str, Any], param: str) -> Constraint:
+    tag = object_at(given, "format")
+    if structures := objects_at(given, "structures"):  # the older form
+        tags = [
+            {
+                "type": "tag",
+                "begin": each.get("begin"),
+                "content": json_value(each.get("schema", True)),
+                "end": each.get("end"),
+            }
+            for each in structures
+        ]
+        tag = {"type": "triggered_tags", "triggers": given.get("triggers"), "tags": tags}
+    if not tag:
+        raise invalid(param, "a structural tag needs `format`, or `structures` and `triggers`")
+    check_characters(tag)
+    return as_constraint(tag)
 
 
 def _from_response_format(given: ResponseFormat) -> list[Constraint]:
+    others = given.model_extra or {}
+    if given.type == "structural_tag":
+        return [_structural_tag(others, "response_format")]
+    if given.type != "text" and not given.json_schema and isinstance(others.get("schema"), dict):  # llama.cpp's form
+        return [schema_constraint(others["schema"])]
     if given.type != "json_schema":
         return [ANY_OBJECT] if given.type == "json_object" else []
     if given.json_schema is None:
@@ -59,6 +89,7 @@ def _from_structured_outputs(given: StructuredOutputs) -> list[Constraint]:
         given.regex and Constraint("regex", given.regex),
         given.choice and Constraint("choice", orjson.dumps(given.choice).decode()),
         given.grammar and Constraint("grammar", given.grammar),
+        given.structural_tag is not None and _structural_tag(given.structural_tag, "structured_outputs.structural_tag"),
     ]
     return [each for each in constraints if isinstance(each, Constraint)]
 
@@ -71,3 +102,32 @@ def read_constraint(response_format: ResponseFormat | None, outputs: StructuredO
             "structured_outputs", "a request can have only one output constraint, including 'response_format'"
         )
     return constraints[0] if constraints else None
+
+
+class ConstraintFields(WireModel):
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    # vLLM's older names, and then llama.cpp's and SGLang's
+    guided_json: Annotated[dict[str, Any], BeforeValidator(_parsed)] | None = None
+    guided_regex: str = ""
+    guided_choice: list[str] = []
+    guided_grammar: str = ""
+    json_schema: Annotated[dict[str, Any], BeforeValidator(_parsed)] | None = None
+    grammar: str = ""
+    regex: str = ""
+    ebnf: str = ""
+
+    def constraint(self) -> tuple[Constraint | None, str]:
+        """With the field that it came from."""
+        given = {
+            name: StructuredOutputs.read({kind: value})
+            for name, kind in _OTHER_NAMES.items()
+            if (value := getattr(self, name)) not in (None, "", [])
+        }
+        given |= {"structured_outputs": self.structured_outputs} if self.structured_outputs else {}
+        if len(given) > 1:
+            raise invalid(
+                [*given][1], f"a request can have only one output constraint, and this has '{next(iter(given))}' too"
+            )
+        name = next(iter(given), "response_format")
+        return read_constraint(self.response_format, given.get(name)), name

@@ -8,7 +8,7 @@ import orjson
 from pydantic import AliasChoices, BeforeValidator, Field
 
 from gateway.errors import invalid
-from gateway.pooling.batch import MAX_ITEMS, Batch, Item, Truncation
+from gateway.pooling.batch import MAX_ITEMS, Batch, Item, Pooled, Truncation
 from gateway.protocols.common import fields
 from gateway.protocols.common.wire import WireModel
 
@@ -52,7 +52,8 @@ class EmbeddingsRequest(TruncationFields):
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = Field(None, ge=1, lt=2**31)
 
-    def body(self, vectors: list[bytes], tokens: int) -> dict[str, Any]:
+    def body(self, pooled: Pooled) -> dict[str, Any]:
+        vectors, tokens, _ = pooled
         encode = floats if self.encoding_format == "float" else lambda vector: base64.b64encode(vector).decode()
         data = [{"object": "embedding", "index": i, "embedding": encode(each)} for i, each in enumerate(vectors)]
         usage = {"prompt_tokens": tokens, "total_tokens": tokens}

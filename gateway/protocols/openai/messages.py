@@ -1,13 +1,14 @@
 """Chat's messages and tools, as a dialogue. `/tokenize` reads the same fields."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
+from msgspec.structs import replace
 from pydantic import AliasChoices, BeforeValidator, Field
 
-from gateway.conversation import Dialogue, Ending, Message, Piece, Role, Tool, ToolCall, ToolChoice
+from gateway.conversation import Dialogue, Ending, Message, Role, Tool, ToolCall, ToolChoice
 from gateway.errors import invalid
-from gateway.protocols.common.fields import Effort, as_parts, template_variables, unread_kind
-from gateway.protocols.common.images import image_at, only_texts
+from gateway.protocols.anthropic.blocks import read_blocks
+from gateway.protocols.common.fields import Effort, Parts, template_variables
 from gateway.protocols.common.signed_reasoning import signatures_in
 from gateway.protocols.common.tools import (
     FreeTextFormat,
@@ -18,38 +19,7 @@ from gateway.protocols.common.tools import (
 )
 from gateway.protocols.common.wire import WireModel
 
-
-class ImageUrl(WireModel):
-    url: str
-    detail: str | None = None
-
-
-class Part(WireModel):
-    type: str = "text"
-    text: str | None = Field(None, validation_alias=AliasChoices("text", "refusal"))
-    image_url: (
-        Annotated[ImageUrl, BeforeValidator(lambda url: {"url": url} if isinstance(url, str) else url)] | None
-    ) = None
-    detail: str | None = None
-
-    def neutral(self, param: str) -> Piece:
-        if self.type in ("image_url", "input_image"):
-            if self.image_url is None:
-                raise invalid(param, "an image needs `image_url`, since this gateway stores no files")
-            return image_at(self.image_url.url, param, self.image_url.detail or self.detail)
-        if self.type not in ("text", "input_text", "output_text", "refusal", "reasoning_text", "summary_text"):
-            raise unread_kind(param, self.type)
-        if self.text is None:
-            raise invalid(f"{param}.text", "it is required")
-        return self.text
-
-
-Parts = Annotated[list[Part], BeforeValidator(as_parts)]
-
-
-def message_of(role: Role, parts: list[Part], param: str, **others: Any) -> Message:
-    pieces = [part.neutral(f"{param}[{index}]") for index, part in enumerate(parts)]
-    return Message.of(role, pieces if role in ("user", "tool") else only_texts(pieces), **others)
+_ROLES: dict[str, Role] = {role: role for role in get_args(Role)} | {"function": "tool"}
 
 
 class Called(WireModel):
@@ -69,28 +39,39 @@ class WireToolCall(WireModel):
 
 
 class WireMessage(WireModel):
-    role: Role
+    role: str = Field(pattern=r"^\w[\w .-]{0,63}$")
     content: Parts | None = None
     refusal: str = ""
     name: str | None = None
     reasoning: str | None = Field(None, validation_alias=AliasChoices("reasoning", "reasoning_content"))
     reasoning_signature: Any = None
     tool_calls: list[WireToolCall] = []
+    function_call: Called | None = None
     tool_call_id: str | None = None
 
-    def neutral(self, param: str) -> Message:
-        if self.content is None and self.role != "assistant":
+    def neutral(self, param: str) -> list[Message]:
+        """Its content may have any protocol's parts, even Anthropic's calls and results."""
+        role = _ROLES.get(self.role.lower(), "user")
+        if self.content is None and role not in ("assistant", "tool"):
             raise invalid(f"{param}.content", "it is required")
-        return message_of(
-            self.role,
-            self.content or [Part(text=self.refusal)],
-            f"{param}.content",
-            name=self.name,
-            reasoning=self.reasoning or None,
-            tool_calls=tuple(call.neutral() for call in self.tool_calls),
-            tool_call_id=self.tool_call_id,
-            signatures=signatures_in(self.reasoning_signature),
+        *results, message = read_blocks(role, self.content or [{"text": self.refusal}], f"{param}.content")
+        # Before tools, a call had no id, and its result only a name.
+        calls = (
+            [WireToolCall(id=self.function_call.name, function=self.function_call)]
+            if self.function_call
+            else self.tool_calls
         )
+        call_id = self.name if self.role == "function" else self.tool_call_id
+        message = replace(
+            message,
+            name=self.name,
+            reasoning=self.reasoning or message.reasoning,
+            tool_calls=message.tool_calls + tuple(call.neutral() for call in calls),
+            tool_call_id=message.tool_call_id or call_id,
+            signatures=signatures_in(self.reasoning_signature) or message.signatures,
+            custom_role=None if self.role.lower() in _ROLES else self.role,
+        )
+        return [*results, message]
 
 
 class Definition(WireModel):
@@ -127,6 +108,20 @@ class WireToolChoice(WireTool):
     allowed_tools: AllowedTools | None = None
 
 
+class ReasoningFields(WireModel):
+    """OpenRouter's `reasoning`, and DeepSeek's and Anthropic's `thinking`."""
+
+    effort: Effort | None = None
+    enabled: bool | None = None
+    type: str | None = None
+    max_tokens: int | None = Field(None, ge=0, lt=2**31, validation_alias=AliasChoices("max_tokens", "budget_tokens"))
+    exclude: bool = False
+
+
+def _as_switch(given: Any) -> Any:
+    return {"enabled": given} if isinstance(given, bool) else {"effort": given} if isinstance(given, str) else given
+
+
 class DialogueFields(WireModel):
     messages: list[WireMessage] = Field(min_length=1)
     tools: list[WireTool] = []
@@ -136,19 +131,41 @@ class DialogueFields(WireModel):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
+    reasoning: Annotated[ReasoningFields, BeforeValidator(_as_switch)] = Field(
+        ReasoningFields(), validation_alias=AliasChoices("reasoning", "thinking", "enable_thinking", "think")
+    )
+    thinking_token_budget: int = Field(-1, ge=-1, lt=2**31)
+    verbosity: Literal["low", "medium", "high"] | None = None
+    documents: list[dict[str, Any]] = []
+    add_special_tokens: bool = False
+    functions: list[Definition] = []
+    function_call: Literal["none", "auto"] | Definition = "auto"
 
     def dialogue(self) -> Dialogue:
-        tools = _runnable(self.tools, "tools")
+        if self.functions and self.tools:
+            raise invalid("functions", "it cannot be used together with 'tools'")
+        tools = _runnable(self.tools or [WireTool(function=each) for each in self.functions], "tools")
+        reasoning, verbosity = self.reasoning, {"verbosity": self.verbosity} if self.verbosity else {}
+        thinks = reasoning.enabled if reasoning.type is None else reasoning.type != "disabled"
         return Dialogue(
-            messages=[message.neutral(f"messages[{index}]") for index, message in enumerate(self.messages)],
+            messages=[each for index, turn in enumerate(self.messages) for each in turn.neutral(f"messages[{index}]")],
             tools=tools,
             ending=self._ending(),
-            template_kwargs=template_variables(self.chat_template_kwargs, None, self.reasoning_effort),
+            template_kwargs=template_variables(
+                verbosity | self.chat_template_kwargs, thinks, self.reasoning_effort or reasoning.effort
+            ),
+            thinking_budget=reasoning.max_tokens if self.thinking_token_budget < 0 else self.thinking_token_budget,
+            documents=self.documents,
+            add_special_tokens=self.add_special_tokens,
             tool_choice=self._choice(tools),
         )
 
     def _choice(self, tools: list[Tool]) -> ToolChoice:
         choice = self.tool_choice
+        if isinstance(called := self.function_call, Definition):
+            return choose_tools(tools, "required", [called.name], False, "function_call")
+        if self.functions:
+            return choose_tools(tools, called, parallel=False)
         match choice.type:
             case "function" | "custom":
                 return choose_tools(tools, "required", [choice.neutral("tool_choice").name], parallel=False)

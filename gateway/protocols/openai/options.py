@@ -1,80 +1,112 @@
 """The request fields that Chat and Completions share."""
 
-from typing import Any
+from typing import Annotated, Any, Literal
 
+from msgspec.structs import replace
 from pydantic import Field
 
-from gateway.conversation import Conversation, Delivery, Input
-from gateway.errors import unsupported
-from gateway.protocols.common.fields import CacheSalt, ModelName, SamplingFields, Stops
+from gateway.conversation import Conversation, Cut, Delivery, Details, Dialogue, Input, Sampling
+from gateway.errors import invalid, unsupported
+from gateway.protocols.common.fields import CacheSalt, Count, ModelName, SamplingFields, Stops
 from gateway.protocols.common.wire import WireModel
-from gateway.protocols.openai.constraints import ResponseFormat, StructuredOutputs, read_constraint
+from gateway.protocols.openai.constraints import ConstraintFields
 
 MAX_CHOICES = 1024
 
-# Settings of OpenAI's and vLLM's that would change the answer, each with the values at which it does not.
+# Settings of other servers that would change the answer, each with the values at which it does not.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "allowed_token_ids": (),
-    "bad_words": ([],),
-    "guided_choice": (),
-    "guided_grammar": (),
-    "guided_json": (),
-    "guided_regex": (),
+    # vLLM's
+    **dict.fromkeys(["prompt_embeds", "repetition_detection", "guided_whitespace_pattern", "mm_payload"], ()),
+    **dict.fromkeys(["vllm_xargs", "kv_transfer_params", "mm_processor_kwargs", "media_io_kwargs"], ({},)),
+    **dict.fromkeys(["use_beam_search", "watermarking", "return_token_offsets", "priority"], (False,)),
     "length_penalty": (1,),
     "logits_processors": ([],),
-    "logprob_token_ids": ([],),
-    "prompt_embeds": (),
-    "prompt_logprobs": (),
-    "repetition_detection": (),
-    "return_token_ids": (False,),
-    "return_tokens_as_token_ids": (False,),
-    "thinking_token_budget": (),
-    "truncate_prompt_tokens": (),
-    "use_beam_search": (False,),
-    "vllm_xargs": ({},),
-    "watermarking": (False,),
+    # llama.cpp's
+    **dict.fromkeys(["mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range", "n_probs"], (0,)),
+    **dict.fromkeys(["typical_p", "typ_p", "tfs_z"], (1,)),
+    "top_n_sigma": (-1, 0),
+    "lora": ([],),
+    # SGLang's
+    **dict.fromkeys(["stop_regex", "lora_path", "custom_logit_processor"], ("", [])),
+    "no_stop_trim": (False,),
 }
+Alternatives = Annotated[int, Field(ge=-1, lt=2**31)]  # -1 is all. The engine's `max_logprobs` is the limit.
 
 
 class StreamOptions(WireModel):
     include_usage: bool = False
+    continuous_usage_stats: bool = False
 
 
-class Options(SamplingFields):
+class Options(SamplingFields, ConstraintFields):
     model: ModelName
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     n: int = Field(1, ge=1, le=128)
     best_of: int | None = None
+    n_predict: int = Field(-1, ge=-2, lt=2**63)  # llama.cpp's output limit
     stop: Stops = []
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
-    response_format: ResponseFormat | None = None
-    structured_outputs: StructuredOutputs | None = None
     cache_salt: CacheSalt | None = None
+    echo: bool = False
+    prompt_logprobs: Alternatives | None = None
+    logprob_token_ids: list[Count] = Field([], max_length=128)
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    return_prompt_text: bool = False
+    truncate_prompt_tokens: int | None = Field(None, ge=-1, lt=2**63)
+    truncation_side: Literal["left", "right"] = "left"
+    request_id: str | None = Field(None, max_length=256)
 
     def conversation(
-        self, source: Input, max_tokens: int | None, logprobs: int | None, echo: bool = False
+        self, source: Input, max_tokens: int | None, logprobs: int | None, **delivery: Any
     ) -> Conversation:
         if self.best_of not in (None, self.n):
             raise unsupported("best_of", "It may only equal 'n'.")
-        delivery = Delivery(
-            stream=self.stream,
-            stream_usage=self.stream_options.include_usage,
-            stop=self.stop,
-            include_stop=self.include_stop_str_in_output,
-            skip_special_tokens=self.skip_special_tokens,
-            echo=echo,
-        )
-        constraint = read_constraint(self.response_format, self.structured_outputs)
+        if self.truncate_prompt_tokens == 0:
+            raise invalid("truncate_prompt_tokens", "it should be -1, or at least 1")
+        constraint, constraint_param = self.constraint()
+        cut = self.truncate_prompt_tokens
         return Conversation(
             model=self.model,
             input=source,
-            sampling=self.sampling(max_tokens, logprobs, echo),
-            delivery=delivery,
+            sampling=self._sampling(source, self.n_predict if self.n_predict > 0 else max_tokens, logprobs),
+            delivery=self._delivery(**delivery),
             n=self.n,
             constraint=constraint,
             cache_salt=self.cache_salt,
-            constraint_param="structured_outputs" if self.structured_outputs else "response_format",
+            constraint_param=constraint_param,
             is_strict=bool(self.response_format and self.response_format.is_strict),
+            cut=Cut(cut if cut > 0 else None, self.truncation_side == "right") if cut else None,
+        )
+
+    def _sampling(self, source: Input, max_tokens: int | None, logprobs: int | None) -> Sampling:
+        if self.stream and self.prompt_logprobs:
+            raise invalid("prompt_logprobs", "it cannot be used in a stream")
+        if self.logprob_token_ids and logprobs is None:
+            raise invalid("logprob_token_ids", "it needs 'logprobs'")
+        echoed = logprobs if self.echo and not isinstance(source, Dialogue) else None
+        counts = [each for each in (echoed, self.prompt_logprobs) if each is not None]
+        return replace(
+            self.sampling(max_tokens, None if self.logprob_token_ids else logprobs),
+            prompt_logprobs=-1 if -1 in counts else max(counts, default=None),
+            logprob_token_ids=self.logprob_token_ids or None,
+        )
+
+    def _delivery(self, **others: Any) -> Delivery:
+        details = Details(
+            self.return_token_ids, self.return_tokens_as_token_ids, self.prompt_logprobs, self.return_prompt_text
+        )
+        return Delivery(
+            stream=self.stream,
+            stream_usage=self.stream_options.include_usage,
+            running_usage=self.stream_options.include_usage and self.stream_options.continuous_usage_stats,
+            stop=self.stop,
+            include_stop=self.include_stop_str_in_output,
+            skip_special_tokens=self.skip_special_tokens,
+            echo=self.echo,
+            details=details,
+            reply_id=self.request_id,
+            **others,
         )

@@ -24,6 +24,7 @@ CHAT = Operation(
     read=chat.read,
     input_param="messages",
     request_model=chat.ChatRequest,
+    has_default_model=True,
     relay=RelayFormat(
         url=at_path("chat/completions"),
         repair=ChatRepair,
@@ -44,6 +45,7 @@ _COMPLETIONS = Operation(
     read=completions.read,
     input_param="prompt",
     request_model=completions.CompletionRequest,
+    has_default_model=True,
     relay=RelayFormat(at_path("completions"), ChatRepair, plan_reply=passthrough.plan_completions, ends_with_done=True),
 )
 _EMBEDDINGS = Operation(
@@ -54,6 +56,7 @@ _EMBEDDINGS = Operation(
     task="embed",
     read_batch=embeddings.read,
     request_model=embeddings.EmbeddingsRequest,
+    has_default_model=True,
     relay=RelayFormat(at_path("embeddings"), EmbeddingsRepair, can_stream=False),
 )
 

@@ -4,14 +4,31 @@ from abc import abstractmethod
 from typing import Any
 
 from gateway.conversation import ReplyPlan
-from gateway.events import ChoiceEvent, End, Event, Failure, Usage
+from gateway.events import ChoiceEvent, End, Event, Failure, Finish, Start, Usage
+from gateway.protocols.common.parts import WholeChoice
 from gateway.protocols.common.wire import DONE, json_line, sse
 from gateway.protocols.common.writer import Writer
 from gateway.protocols.openai.errors import failure_event
 
 
 def envelope(plan: ReplyPlan, id_prefix: str, kind: str) -> dict[str, Any]:
-    return {"id": f"{id_prefix}-{plan.id}", "object": kind, "created": plan.created, "model": plan.model}
+    id = f"{id_prefix}-{plan.delivery.reply_id or plan.id}"
+    head = {"id": id, "object": kind, "created": plan.created, "model": plan.model}
+    return head | {"system_fingerprint": plan.fingerprint} if plan.fingerprint else head
+
+
+def prompt_details(plan: ReplyPlan, choice: int) -> dict[str, Any]:
+    """As in vLLM, a field that was not asked for is null."""
+    details, prompt = plan.delivery.details, plan.prompts[choice // plan.n] if plan.prompts else None
+    text = {"prompt_text": prompt.text} if prompt and details.prompt_text else {}
+    return {"prompt_token_ids": prompt.token_ids if prompt and details.token_ids else None} | text
+
+
+def choice_details(plan: ReplyPlan, choice: WholeChoice) -> dict[str, Any]:
+    return {
+        "stop_reason": choice.stop_string,
+        "token_ids": choice.tokens.ids if plan.delivery.details.token_ids else None,
+    }
 
 
 def usage_body(usage: Usage) -> dict[str, Any]:
@@ -30,6 +47,7 @@ class ChunkStream(Writer):
         self._head = head | {"usage": None} if plan.delivery.stream_usage else head
         # All chunks of a stream start alike, so that part is encoded once.
         self._opening = b'data: %b,"choices":[' % json_line(self._head)[:-1]
+        self._told: dict[int, int] = {}  # how many token ids of each choice
 
     def heartbeat(self) -> bytes:
         return b": ping\n\n"
@@ -40,8 +58,29 @@ class ChunkStream(Writer):
             return [sse(totals), DONE] if self._plan.delivery.stream_usage else [DONE]
         if isinstance(event, Failure):
             return [failure_event(event.error)]
-        choice = self._choice(event)
-        return [b"%b%b]}\n\n" % (self._opening, json_line(choice))] if choice else []
+        if (choice := self._choice(event)) is None:
+            return []
+        if isinstance(event, Finish) and event.stop_string:
+            choice["stop_reason"] = event.stop_string
+        if self.tokens:
+            return [sse(self._in_detail(choice, isinstance(event, Start)))]
+        return [b"%b%b]}\n\n" % (self._opening, json_line(choice))]
+
+    def _in_detail(self, choice: dict[str, Any], is_opening: bool) -> dict[str, Any]:
+        plan, index, chunk = self._plan, choice["index"], self._head | {"choices": [choice]}
+        if index not in self._told:
+            self._with_prompt(chunk, choice)
+        tokens, told = self.tokens[index], self._told.setdefault(index, 0)
+        if not is_opening:
+            self._told[index] = len(tokens.ids)
+            choice |= {"token_ids": tokens.ids[told:]} if plan.delivery.details.token_ids else {}
+        if plan.delivery.running_usage:
+            chunk["usage"] = usage_body(Usage(plan.prompt_lengths[index // plan.n], tokens.cached, self._told[index]))
+        return chunk
+
+    @abstractmethod
+    def _with_prompt(self, chunk: dict[str, Any], choice: dict[str, Any]) -> None:
+        """Adds `prompt_details` to a choice's first chunk."""
 
     @abstractmethod
     def _choice(self, event: ChoiceEvent) -> dict[str, Any] | None: ...

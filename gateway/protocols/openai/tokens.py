@@ -4,18 +4,19 @@ from typing import Any
 
 from pydantic import AliasChoices, Field, StrictInt
 
-from gateway.conversation import Dialogue, RawPrompts, check_characters
-from gateway.errors import invalid
+from gateway.conversation import Dialogue, Json, RawPrompts, check_characters
+from gateway.errors import invalid, too_complex
+from gateway.postprocess.vocabulary import vocabulary_of
 from gateway.protocols.common.fields import ModelName, refuse_unsupported
+from gateway.protocols.common.old_images import with_ages
 from gateway.protocols.common.wire import WireModel
 from gateway.protocols.openai.messages import DialogueFields
+from gateway.tokenizer import Tokenizer
 
-_UNSUPPORTED = {
-    "chat_template": (),
-    "return_token_strs": (False,),
-    "with_pieces": (False,),
-    "parse_special": (True,),
-}
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {"chat_template": (), "parse_special": (True,)}
+_MOST_PIECES = 1 << 18
+# The rest of a tokenizer's settings may name folders or hold a hub token.
+_INFO = ("add_bos_token", "add_eos_token", "add_prefix_space", "clean_up_tokenization_spaces", "model_max_length")
 
 
 class OptionalModel(WireModel):
@@ -38,7 +39,7 @@ def read_tokenize(body: dict[str, Any]) -> Dialogue | RawPrompts:
         raise invalid("prompt", "give exactly one of 'prompt', 'content' and 'messages'")
     if body.get("messages") is not None:
         check_characters(dialogue := DialogueFields.read(body).dialogue())
-        return dialogue
+        return with_ages(dialogue)
     raw = _RawText.read(body)
     check_characters(raw.prompt or raw.content)
     # vLLM's `prompt` gets BOS unless told otherwise, and llama.cpp's `content` does not.
@@ -50,8 +51,35 @@ def read_detokenize(body: dict[str, Any]) -> list[int]:
     return _Tokens.read(body).tokens
 
 
-def tokenize_body(token_ids: list[int]) -> dict[str, Any]:
-    return {"count": len(token_ids), "tokens": token_ids}
+class _Shown(WireModel):
+    return_token_strs: bool = False
+    with_pieces: bool = False
+
+
+def tokenize_body(request: Json, token_ids: list[int], tokenizer: Tokenizer, window: int | None) -> Json:
+    shown = _Shown.read(request)
+    if (shown.with_pieces or shown.return_token_strs) and len(token_ids) > _MOST_PIECES:
+        raise too_complex(f"Each token's text can be given for up to {_MOST_PIECES} tokens.")
+    pieces = (
+        [{"id": id, "piece": _piece(vocabulary_of(tokenizer)[id])} for id in token_ids] if shown.with_pieces else None
+    )
+    names = tokenizer.convert_ids_to_tokens(token_ids) if shown.return_token_strs else None
+    return {"count": len(token_ids), "tokens": pieces or token_ids, "max_model_len": window, "token_strs": names}
+
+
+def _piece(token: bytes) -> str | list[int]:
+    try:
+        return token.decode()
+    except UnicodeDecodeError:
+        return list(token)
+
+
+def info_body(tokenizer: Tokenizer, chat_template: str | None) -> Json:
+    settings = {name: tokenizer.init_kwargs[name] for name in _INFO if name in tokenizer.init_kwargs}
+    settings["model_max_length"] = min(int(tokenizer.model_max_length), 2**63 - 1)
+    added = {str(id): token.content for id, token in tokenizer.added_tokens_decoder.items()}
+    named = {"tokenizer_class": type(tokenizer).__name__, "chat_template": chat_template, "added_tokens_decoder": added}
+    return settings | dict(tokenizer.special_tokens_map) | named
 
 
 def detokenize_body(text: str) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """A response and its output items."""
 
+import time
+
 import orjson
 
 from gateway.conversation import Json, ReplyPlan
@@ -7,9 +9,41 @@ from gateway.errors import GatewayError
 from gateway.events import Logprob, Usage
 from gateway.protocols.common.parts import Part, WholeChoice
 from gateway.protocols.openai.logprobs import token_scores
+from gateway.sse.payloads import object_at, objects_at
 
-_REQUIRED: Json = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True}
+# The request's fields that a response repeats, with their defaults. Open Responses requires every one.
+_REPEATED: Json = {
+    **dict.fromkeys(["instructions", "max_output_tokens", "max_tool_calls", "previous_response_id", "reasoning"]),
+    **dict.fromkeys(["prompt_cache_key", "safety_identifier"]),
+    **dict.fromkeys(["presence_penalty", "frequency_penalty", "top_logprobs"], 0),
+    **dict.fromkeys(["temperature", "top_p"], 1),
+    "metadata": {},
+    "parallel_tool_calls": True,
+    "store": False,
+    "text": {"format": {"type": "text"}},
+    "tool_choice": "auto",
+    "tools": [],
+    "truncation": "disabled",
+}
 _ID_PREFIXES = {"text": "msg", "reasoning": "rs", "function": "fc", "free_text": "ctc", "tool_search": "tsc"}
+
+
+def repeated_from(request: Json) -> Json:
+    """For a request that has been read. Each object gets the members that a response must have."""
+    given = {name: request[name] for name in _REPEATED if request.get(name) is not None}
+    if "reasoning" in given:
+        given["reasoning"] = {"effort": None, "summary": None} | given["reasoning"]
+    if "text" in given:
+        format = {"type": "text"} | object_at(given["text"], "format")
+        blank = {"name": "response", "description": None, "strict": False} if format["type"] == "json_schema" else {}
+        given["text"] = given["text"] | {"format": blank | format}
+    if object_at(given, "tool_choice").get("type") == "allowed_tools":
+        given["tool_choice"] = {"mode": "auto"} | given["tool_choice"]
+    function = {"type": "function", "description": None, "parameters": None, "strict": False}
+    tools = [
+        function | tool if tool.get("type", "function") == "function" else tool for tool in objects_at(given, "tools")
+    ]
+    return given | {"tools": tools}
 
 
 def response_id(plan: ReplyPlan) -> str:
@@ -52,7 +86,9 @@ def open_body(plan: ReplyPlan) -> Json:
     head = {"id": response_id(plan), "object": "response", "created_at": plan.created, "model": plan.model}
     state: Json = {"status": "in_progress", "error": None, "incomplete_details": None, "output": [], "usage": None}
     repeated: Json = orjson.loads(plan.delivery.repeated_fields)
-    return head | state | _REQUIRED | repeated
+    defaults = {name: value for name, value in plan.sampling_defaults.items() if name in _REPEATED}
+    state |= {"completed_at": None, "background": False, "service_tier": "default"}
+    return head | state | _REPEATED | defaults | repeated
 
 
 def whole_body(plan: ReplyPlan, choices: list[WholeChoice], usage: Usage) -> Json:
@@ -60,6 +96,7 @@ def whole_body(plan: ReplyPlan, choices: list[WholeChoice], usage: Usage) -> Jso
     reason = "max_output_tokens" if choice.reason == "length" else choice.reason
     return open_body(plan) | {
         "status": "incomplete" if choice.is_cut_off else "completed",
+        "completed_at": None if choice.is_cut_off else int(time.time()) if plan.completed is None else plan.completed,
         "incomplete_details": {"reason": reason} if choice.is_cut_off else None,
         "output": [item_body(plan, part) for part in choice.parts],
         "usage": {
@@ -77,4 +114,10 @@ def as_failed(response: Json, error: GatewayError) -> Json:
     code = "server_error" if error.status >= 500 or error.status == 408 else "invalid_prompt"
     code = "rate_limit_exceeded" if error.status == 429 else code
     failure = {"code": error.code if error.code == "context_length_exceeded" else code, "message": error.message}
-    return response | {"status": "failed", "error": failure, "incomplete_details": None, "store": False}
+    return response | {
+        "status": "failed",
+        "error": failure,
+        "incomplete_details": None,
+        "completed_at": None,
+        "store": False,
+    }

@@ -5,16 +5,31 @@ from typing import Annotated, Any, Literal
 from msgspec.structs import replace
 from pydantic import BeforeValidator
 
-from gateway.conversation import Message, Tool, ToolCall, qualified
+from gateway.conversation import Json, Message, Role, Tool, ToolCall, qualified
 from gateway.errors import GatewayError, invalid, unsupported
+from gateway.protocols.common.fields import Parts
+from gateway.protocols.common.foreign_parts import pieces_for, read_parts, reasoning_in
+from gateway.protocols.common.notes import note, readable, record
 from gateway.protocols.common.signed_reasoning import signatures_in
 from gateway.protocols.common.tools import JsonText, free_text_arguments
-from gateway.protocols.common.wire import WireModel
-from gateway.protocols.openai.messages import Parts, message_of
+from gateway.protocols.common.wire import WireModel, json_text
 from gateway.protocols.responses.tools import TOOL_SEARCH, WireTool, runnable
+from gateway.sse.payloads import text_at
 
-# What hosted tools left in a history that began elsewhere. No model here was offered them.
-_HOSTED = {"web_search_call", "file_search_call", "code_interpreter_call", "image_generation_call", "mcp_list_tools"}
+_KNOWN = {
+    *("message", "reasoning", "function_call", "function_call_output", "custom_tool_call", "custom_tool_call_output"),
+    *("tool_search_call", "tool_search_output", "additional_tools", "item_reference", "compaction_trigger"),
+}
+# What another provider's servers did, in a history that began there.
+_HOSTED = {
+    "web_search_call",
+    "file_search_call",
+    "code_interpreter_call",
+    "mcp_call",
+    "mcp_list_tools",
+    "mcp_approval_request",
+}
+_HOSTED |= {"program", "program_output"}
 
 
 def no_compaction(param: str) -> GatewayError:
@@ -32,9 +47,44 @@ def type_of(item: dict[str, Any]) -> Any:
 
 
 def _typed(item: Any) -> Any:
-    if not isinstance(item, dict):
+    """Any other type of item is read as one of those that are known."""
+    if not isinstance(item, dict) or not isinstance(kind := type_of(item), str):
         return item
-    return {"type": kind} if isinstance(kind := type_of(item), str) and kind in _HOSTED else item | {"type": kind}
+    if kind in _KNOWN:
+        return item | {"type": kind}
+    call_id = text_at(item, "call_id") or text_at(item, "id")
+    if kind in _HOSTED:
+        return _saying("assistant", record(kind, item))
+    if kind == "image_generation_call":
+        return _saying("assistant", note("a generated image", item.get("revised_prompt")))
+    if kind.endswith("_call"):  # of a tool that the client runs, such as the shell
+        arguments = {name: item[name] for name in readable(item)}
+        return {"type": "function_call", "call_id": call_id, "name": kind.removesuffix("_call"), "arguments": arguments}
+    if kind.endswith("_call_output"):
+        return {"type": "function_call_output", "call_id": call_id, "output": _output(item.get("output"))}
+    if kind in ("mcp_approval_response", "current_time_reminder"):
+        return _saying("user", record(kind, item))
+    if kind in ("configuration_update", "reasoning_deadline"):
+        return _saying("assistant", "")
+    return _saying(
+        "user", note("a summary of the conversation so far" if kind == "compaction" else f"an item of type {kind}")
+    )
+
+
+def _saying(role: str, text: str) -> Json:
+    return {"type": "message", "role": role, "content": text}
+
+
+def _output(output: Any) -> Any:
+    if text_at(output, "type") == "computer_screenshot":
+        return output | {"type": "input_image"}
+    is_parts = isinstance(output, list) and all(text_at(each, "type").startswith("input_") for each in output)
+    return output if isinstance(output, str) or is_parts else json_text(output)
+
+
+def message_of(role: Role, parts: list[Json], param: str, **others: Any) -> Message:
+    read = read_parts(parts, param)
+    return Message.of(role, pieces_for(role, read), reasoning=reasoning_in(read), **others)
 
 
 class _Item(WireModel):
@@ -63,7 +113,7 @@ def read_items(items: list[_Item]) -> tuple[list[Message], list[Tool]]:
         param = f"input[{index}]"
         brought = list(runnable(item.tools, f"{param}.tools"))
         tools += brought
-        if item.type in _HOSTED or item.type == "additional_tools":
+        if item.type == "additional_tools" or (item.type == "compaction_trigger" and index + 1 < len(items)):
             continue
         message = _message(item, param, brought)
         if message == Message("assistant", ""):
@@ -106,8 +156,6 @@ def _message(item: _Item, param: str, tools: list[Tool]) -> Message:
         case "tool_search_output":
             found = ", ".join(tool.full_name for tool in tools) or "none"
             return Message("tool", f"Tools found: {found}", tool_call_id=item.call_id)
-        case "compaction" | "compaction_trigger":
+        case "compaction_trigger":
             raise no_compaction(param)
-        case "item_reference":
-            raise unsupported(param, "An item_reference needs stored responses.")
-    raise unsupported(f"{param}.type", f"Items of type '{item.type[:40]}' are not supported.")
+    raise unsupported(param, "An item_reference needs stored responses.")

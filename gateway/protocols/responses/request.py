@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from gateway.conversation import Constraint, Conversation, Delivery, Dialogue, Message
-from gateway.errors import invalid
+from gateway.errors import invalid, too_complex
 from gateway.protocols.common.fields import (
     ANY_OBJECT,
     CacheSalt,
@@ -19,29 +19,14 @@ from gateway.protocols.common.fields import (
     schema_constraint,
     template_variables,
 )
-from gateway.protocols.common.wire import WireModel, to_json
+from gateway.protocols.common.wire import WireModel, json_text
 from gateway.protocols.openai.constraints import StructuredOutputs, read_constraint
+from gateway.protocols.responses.body import repeated_from
 from gateway.protocols.responses.items import Items, no_compaction, read_items
 from gateway.protocols.responses.tools import ChoiceObject, WireTool, WireToolChoice, runnable
 
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {"background": (False,), "conversation": (), "prompt": (), "moderation": ()}
-# The request's fields that a response repeats, with their defaults.
-_REPEATED: dict[str, Any] = {
-    "instructions": None,
-    "max_output_tokens": None,
-    "metadata": {},
-    "parallel_tool_calls": True,
-    "previous_response_id": None,
-    "prompt_cache_key": None,
-    "reasoning": None,
-    "store": False,
-    "temperature": None,
-    "text": {"format": {"type": "text"}},
-    "tool_choice": "auto",
-    "tools": [],
-    "top_logprobs": None,
-    "top_p": None,
-}
+_MAX_REPEATED_BYTES = 4 << 20
 
 
 class TextFormat(WireModel):
@@ -79,6 +64,8 @@ class ResponsesRequest(SamplingFields):
     include: list[str] = []
     top_logprobs: TopLogprobs = 0
     metadata: dict[str, Any] = {}
+    truncation: Literal["auto", "disabled"] = "disabled"
+    thinking_token_budget: int = Field(-1, ge=-1, lt=2**31)
     stop: Stops = []
     structured_outputs: StructuredOutputs | None = None
     chat_template_kwargs: dict[str, Any] = {}
@@ -96,6 +83,8 @@ class ResponsesRequest(SamplingFields):
             tools=tools,
             template_kwargs=template_variables(self.chat_template_kwargs, None, self.reasoning.effort),
             tool_choice=self.tool_choice.neutral(tools, self.parallel_tool_calls),
+            thinking_budget=None if self.thinking_token_budget < 0 else self.thinking_token_budget,
+            drops_old_turns=self.truncation == "auto",
         )
 
 
@@ -108,12 +97,15 @@ def read(body: dict[str, Any]) -> Conversation:
     if formatted and extra:
         raise invalid("structured_outputs", "a request can have only one output constraint, including 'text.format'")
     wants_logprobs = request.top_logprobs or "message.output_text.logprobs" in request.include
-    repeated = {name: default if body.get(name) is None else body[name] for name, default in _REPEATED.items()}
+    if len(repeated := json_text(repeated_from(body)).encode()) > _MAX_REPEATED_BYTES:
+        raise too_complex(
+            f"The instructions, tools and other fields that a response repeats may have {_MAX_REPEATED_BYTES} bytes."
+        )
     return Conversation(
         model=request.model,
         input=request.dialogue(),
         sampling=request.sampling(request.max_output_tokens, request.top_logprobs if wants_logprobs else None),
-        delivery=Delivery(stream=request.stream, stop=request.stop, repeated_fields=to_json(repeated)),
+        delivery=Delivery(stream=request.stream, stop=request.stop, repeated_fields=repeated),
         constraint=formatted or extra,
         cache_salt=request.cache_salt,
         constraint_param="structured_outputs" if extra else "text.format",

@@ -24,7 +24,7 @@ _NEUTRAL: Json = {
     "repetition_penalty": 1,
 }
 _LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "maxOutputTokens")
-_SWITCHES = ("enable_thinking", "thinking", "reasoning_effort")
+_SWITCHES = ("enable_thinking", "thinking", "reasoning_effort", "verbosity")
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,6 +85,21 @@ def output_limit(conversation: Conversation, target: Target) -> int | None:
 def own_variables(dialogue: Dialogue) -> Json:
     """The caller's template variables, for an upstream that takes them as vLLM does."""
     return {name: value for name, value in dialogue.template_kwargs.items() if name not in _SWITCHES}
+
+
+def refuse_local_options(conversation: Conversation, dialogue: Dialogue) -> None:
+    """Those that no translation keeps."""
+    details = conversation.delivery.details
+    asked = {
+        "return_token_ids": details.token_ids,
+        "return_prompt_text": details.prompt_text,
+        "echo": conversation.delivery.echo,
+        "truncate_prompt_tokens": conversation.cut,
+        "documents": dialogue.documents,
+        "add_special_tokens": dialogue.add_special_tokens,
+    }
+    for name in filter(asked.get, asked):
+        raise not_relayed(name)
 
 
 def refuse_extensions(conversation: Conversation, dialogue: Dialogue) -> None:

@@ -1,0 +1,90 @@
+"""A plain schema's grammar where each argument has a tag of its own, and a string is written as it is."""
+
+from typing import NamedTuple
+
+from gateway.conversation import Json
+from gateway.errors import UnusableSchema
+from gateway.formats.schemas import listed, referred
+from gateway.formats.tags import PADDING, any_text, json_value, one_of, optional, regex, repeated, sequence
+from gateway.schemas.patterns import ANY, for_whole_text
+
+_TRIMMED = rf"(\S({ANY}*\S)?)?"  # parsers drop whitespace around a value, and it would then break its limits
+
+
+class XmlStyle(NamedTuple):
+    before_name: str
+    before_text: str  # a line break in these stands for any padding
+    before_json: str
+    end: str
+    line: str = ""  # around a value
+
+
+def _deepseek(tag: str) -> XmlStyle:
+    return XmlStyle(f'<{tag} name="', '" string="true">', '" string="false">', f"</{tag}>")
+
+
+XML_STYLES = {
+    "qwen_xml": XmlStyle("<parameter=", ">", ">", "</parameter>", "\n"),
+    "glm_xml": XmlStyle("<arg_key>", "</arg_key>\n<arg_value>", "</arg_key>\n<arg_value>", "</arg_value>"),
+    "minimax_xml": XmlStyle('<parameter name="', '">', '">', "</parameter>"),
+    "deepseek_xml": _deepseek("｜DSML｜parameter"),
+    "deepseek_v4_1_xml": _deepseek("｜DSML｜ parameter"),
+}
+
+
+def xml_arguments(root: Json, style: XmlStyle) -> Json:
+    """Only for llguidance, since xgrammar cannot combine the conditions on a string."""
+    return one_of(*(_arguments(each, root, style) for each in _options(root, root)))
+
+
+def xml_value(before: str, value: Json, style: XmlStyle) -> Json:
+    first, *others = before.split("\n")
+    opening = sequence(first, *(part for other in others for part in (PADDING, other)))
+    return sequence(opening, style.line, value, style.line, style.end)
+
+
+def _options(schema: Json, root: Json, depth: int = 0) -> list[Json]:
+    if depth > len(root.get("$defs", ())) + 2:
+        return []
+    if "$ref" in schema or "anyOf" in schema:
+        inner = schema.get("anyOf") or [referred(schema["$ref"], root)]
+        return [each for option in inner for each in _options(option, root, depth + ("$ref" in schema))]
+    if "enum" in schema:
+        return [{"const": each} for each in schema["enum"]]
+    return [schema | {"type": each} for each in listed(schema.get("type"))] or [schema]
+
+
+def _arguments(schema: Json, root: Json, style: XmlStyle) -> Json:
+    for keyword in schema.keys() & {"patternProperties", "minProperties", "maxProperties", "const"}:
+        raise UnusableSchema(f"`{keyword}` among the arguments cannot be enforced in this model's format")
+    members = []
+    for name, member in schema.get("properties", {}).items():
+        written = sequence(style.before_name + name, _value(member, root, style), PADDING)
+        members.append(written if name in schema.get("required", ()) else optional(written))
+    if not members and (others := schema.get("additionalProperties", True)):
+        value = _value({} if others is True else others, root, style)
+        members.append(repeated(style.before_name, regex("[A-Za-z_][A-Za-z0-9_.-]*"), value, PADDING))
+    return sequence(PADDING, *members)
+
+
+def _value(schema: Json, root: Json, style: XmlStyle) -> Json:
+    written = []
+    for option in _options(schema, root):
+        if isinstance(option.get("const"), str):
+            written.append(xml_value(style.before_text, sequence(option["const"]), style))
+        elif option.get("type") == "string" or not option:
+            written.append(_string(option, style))
+        if option.get("type") != "string" and not isinstance(option.get("const"), str):
+            value = json_value(option | {"$defs": root["$defs"]} if "$defs" in root else option)
+            written.append(xml_value(style.before_json, value, style))
+    return one_of(*written)
+
+
+def _string(schema: Json, style: XmlStyle) -> Json:
+    patterns = [for_whole_text(each["pattern"]) for each in [schema, *schema.get("allOf", ())] if "pattern" in each]
+    if schema.keys() & {"minLength", "maxLength"}:
+        patterns.append(f"{ANY}{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}}")
+    line = style.line if patterns else ""
+    text = any_text(style.end) | {"patterns": [*patterns, _TRIMMED] if patterns else []}
+    tag = {"type": "tag", "begin": line, "content": text, "end": line + style.end}
+    return xml_value(style.before_text, tag, style._replace(end="", line=""))
