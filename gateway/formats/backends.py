@@ -33,7 +33,8 @@ def grammar_for(constraint: Constraint, compiler: Any = None) -> Grammar:
     """Raises UnusableSchema. With a model's xgrammar `compiler`, it does all the work that the engine will."""
     grammar = Grammar(constraint)
     if constraint.kind == "json_schema":
-        plain = plain_schema(orjson.loads(constraint.value))
+        schema = orjson.loads(constraint.value)
+        plain = plain_schema(schema, is_lenient=isinstance(schema, dict) and LENIENT in schema)
         lark = lark_of_schema(plain, is_compact=True) if _prefers_guidance(plain) else None
         grammar = Grammar(Constraint("json_schema", orjson.dumps(plain or {"$comment": "any"}).decode()), lark)
     elif constraint.kind == "structural_tag":

@@ -1,20 +1,13 @@
 """The grammar of a free-text tool's input, as the only argument of a call."""
 
-import re
-
 import xgrammar
 
 from gateway.conversation import FREE_TEXT_KEY, Json
 from gateway.errors import UnusableSchema
+from gateway.formats.ebnf import in_json_string
 from gateway.formats.literals import GEMMA_QUOTE
 from gateway.formats.tags import PADDING, regex, sequence
 from gateway.formats.xml_arguments import XML_STYLES, xml_value
-
-_ESCAPES = {'"': r"\"", "\\": r"\\", "\n": r"\n", "\r": r"\r", "\t": r"\t"}
-_BACKSLASHED = {"n": "\n", "r": "\r", "t": "\t", "0": "\0", "f": "\f", "v": "\v", "b": "\b", "a": "\a", "e": "\x1b"}
-_CHARACTER = r"\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\U[0-9a-fA-F]{8}|\\.|."
-_TERMINAL = re.compile(r'"((?:\\.|[^"\\])*)"|\[(\^?)((?:\\.|[^\]\\])*)\]')
-_AS_THEY_ARE = [(0x20, 0x21), (0x23, 0x5B), (0x5D, 0x10FFFF)]  # in a JSON string
 
 
 def free_text_arguments(syntax: str, definition: str, style: str) -> Json | None:
@@ -28,37 +21,7 @@ def free_text_arguments(syntax: str, definition: str, style: str) -> Json | None
         return sequence(PADDING, xml.before_name + FREE_TEXT_KEY, xml_value(xml.before_text, bare, xml), PADDING)
     if style == "gemma":
         return sequence(f"{{{FREE_TEXT_KEY}:{GEMMA_QUOTE}", bare, f"{GEMMA_QUOTE}}}")
-    escaped = bare | {"grammar": _TERMINAL.sub(_escaped, grammar)}
+    escaped = bare | {"grammar": in_json_string(grammar)}
     if style == "python":
         return sequence(f'{FREE_TEXT_KEY}="', escaped, '"')
     return sequence(f'{{"{FREE_TEXT_KEY}":', regex(' ?"'), escaped, '"}') if style == "json" else None
-
-
-def _escaped(terminal: re.Match[str]) -> str:
-    """A string or a class of characters, as it is written inside a JSON string."""
-    text, is_negated, members = terminal.groups()
-    if text is not None:
-        return _literal("".join(_ESCAPES.get(each, each) for each in map(_character, re.findall(_CHARACTER, text))))
-    pairs = re.findall(f"({_CHARACTER})(?:-({_CHARACTER}))?", members)
-    ranges = sorted((ord(_character(first)), ord(_character(last or first))) for first, last in pairs)
-    ranges = _complement(ranges) if is_negated else ranges
-    kept = ((max(first, least), min(last, most)) for first, last in ranges for least, most in _AS_THEY_ARE)
-    plain = "".join(f"\\U{first:08x}-\\U{last:08x}" for first, last in kept if first <= last)
-    escapes = [_literal(each) for raw, each in _ESCAPES.items() if any(a <= ord(raw) <= b for a, b in ranges)]
-    return f"({' | '.join([f'[{plain}]'] * bool(plain) + escapes)})"
-
-
-def _character(written: str) -> str:
-    return chr(int(written[2:], 16)) if len(written) > 2 else _BACKSLASHED.get(written[1:], written[-1])
-
-
-def _literal(text: str) -> str:
-    return '"' + "".join(each if each.isalnum() and each.isascii() else f"\\U{ord(each):08x}" for each in text) + '"'
-
-
-def _complement(ranges: list[tuple[int, int]]) -> list[tuple[int, int]]:
-    gaps, start = [], 0
-    for first, last in ranges:
-        gaps.append((start, first - 1))
-        start = max(start, last + 1)
-    return [*gaps, (start, 0x10FFFF)]

@@ -193,8 +193,12 @@ class _Builder:
         if isinstance(value, str):
             body = json.dumps(value, ensure_ascii=False)[1:-1].replace("'", "\\'")
             return one_of(*(quote + body + quote for quote in quotes))
-        if isinstance(value, dict | list):
-            raise UnusableSchema(
-                "a `const` or `enum` with an array or object cannot be enforced in this model's format"
+        if isinstance(value, dict):
+            members = {name: {"const": each} for name, each in value.items()}
+            return self._object(
+                {"properties": members, "required": [*value], "additionalProperties": False}, False, quotes
             )
+        if isinstance(value, list):
+            items = [part for each in value for part in (self._syntax.comma, self._constant(each, quotes))]
+            return sequence("[", *items[1:], "]")
         return one_of(*self._syntax.words[value]) if value is None or isinstance(value, bool) else sequence(repr(value))

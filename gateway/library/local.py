@@ -142,8 +142,8 @@ class Preprocessor:
         prepared = prepare(self._model, operation, read_conversation(operation, body))
         sampling = sampling_for(prepared.conversation, self._defaults, self.tokenizer.eos_token_id)
         constraint = prepared.constraint
-        if prepared.grammar and prepared.grammar.constraint.kind == "structural_tag":
-            constraint = prepared.grammar.constraint  # which has only xgrammar's own styles
+        if prepared.grammar and constraint != prepared.conversation.constraint:
+            constraint = prepared.grammar.constraint  # without raygate's own marks and styles
         return Prepared(prepared.prompts, constraint, sampling, prepared, self._model.parsers)
 
 

@@ -77,6 +77,8 @@ class _Rewriter:
         if not isinstance(node, dict):
             return {} if node else self.refuse("not")
         left = {name: value for name, value in node.items() if name not in _ANNOTATIONS}
+        if left in ({"const": {}}, {"enum": [{}]}):  # a tool without arguments, which not every syntax writes as `{}`
+            return {"type": "object", "properties": {}, "additionalProperties": False}
         if reference := left.pop("$ref", None):
             if reference not in self._names:
                 self._names[reference] = f"d{len(self._names)}"

@@ -76,6 +76,7 @@ def random_walk(matcher, tokenizer, rng):
     size, markers = len(tokenizer), {*tokenizer.get_added_vocab().values()}
     mask, token_ids = xgrammar.allocate_token_bitmask(1, size), []
     while True:
+        assert len(token_ids) < 3000, tokenizer.decode(token_ids)
         matcher.fill_next_token_bitmask(mask)
         words = mask[0].numpy().view("uint8")
         allowed = [*map(int, numpy.unpackbits(words, bitorder="little")[:size].nonzero()[0])]
@@ -121,7 +122,7 @@ def test_any_forced_reply_is_calls_that_keep_to_their_schema(speaking, format):
 HARD = {
     "type": "object",
     "properties": {
-        "id": {"type": "string", "pattern": "^x[0-9]"},
+        "id": {"type": "string", "pattern": "^x[0-9]{1,3}$"},
         "step": {"allOf": [{"type": "integer", "minimum": 1}, {"maximum": 99, "multipleOf": 7}]},
         "tags": {"type": "array", "items": {"type": "string", "maxLength": 3}, "maxItems": 2},
     },
@@ -159,14 +160,17 @@ def test_a_format_that_only_xgrammar_has_refuses_that_schema_by_name(speaking):
 @pytest.mark.parametrize("beside", [[], strictly(HARD)["tools"]], ids=["xgrammar", "llguidance"])
 @pytest.mark.parametrize("format", ["hermes", "qwen3_coder", "glm45", "gemma4", "kimi_k2", "deepseek_v32"])
 def test_a_free_text_tools_input_keeps_to_its_grammar(speaking, format, beside):
-    grammar = {"syntax": "lark", "definition": 'start: "say \\"" /[a-c\\\\]{1,3}/ "\\"" (LF start)?\n%import common.LF'}
+    grammar = {
+        "syntax": "lark",
+        "definition": 'start: "say \\"" /[a-c\\\\]{1,3}/ "\\"" /[^\\x00-\\x7f]/? (LF start)?\n%import common.LF',
+    }
     tool = {"type": "custom", "custom": {"name": "note", "format": {"type": "grammar", "grammar": grammar}}}
     request, rng = strictly(HARD, tools=[tool, *beside]), random.Random(0)
     matcher = Matcher(speaking(format).prepare(request)._request.grammar)
     walks = [each for _ in range(12) if "note" in (each := matcher.walk(rng, longest=2000, ascii_only=True) or "")]
     for written in walks:
         (call,) = json.loads(wire_of(speaking(format), request, written))["choices"][0]["message"]["tool_calls"]
-        assert re.fullmatch(r'(say "[a-c\\]{1,3}"(\n|$))+', call["custom"]["input"]), written
+        assert re.fullmatch(r'(say "[a-c\\]{1,3}"[^\x00-\x7f]?(\n|$))+', call["custom"]["input"]), written
     assert walks
 
 
@@ -185,6 +189,7 @@ def gemma_allows(speaking, schema, written):
         ({"type": "string", "pattern": "^a+$"}, "`aa`", "`b`"),
         ({"type": "number", "maximum": 2}, "1.5", "3"),
         ({"type": "object", "additionalProperties": {"type": "integer"}}, "{x:1,y:2}", "{x:`1`}"),
+        ({"const": [1, {"b": "c"}]}, "[1,{b:`c`}]", "[1,{}]"),
         ({}, "{x:[1,`<b>`,{y:true}],z:null}", "{x:}"),
     ],
 )

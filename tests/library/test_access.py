@@ -150,7 +150,7 @@ def test_depth_is_exact_whatever_strings_hold_and_wherever_slices_end(value, siz
         ({"extra": [[]] * 300_000}, "objects and arrays"),
         ({"messages": user("a") * 20_000}, "up to 16384 messages"),
         ({"messages": [1] * 6000}, r"messages\[0\]"),
-        ({"messages": [{"role": "user", "content": [{"type": 1}] * 6000}]}, r"content\[0\]"),
+        ({"messages": [{"role": "user", "content": [{"type": "text"}] * 6000}]}, r"content\[0\]"),
         ({"logit_bias": dict.fromkeys(map(str, range(6000)), "x")}, "more than 5000 errors"),
         ({"tools": [{"function": {"name": "a"}}] * 3000}, "up to 2048 tools"),
         ({"structured_outputs": {"json": "[" * 200}}, "The schema is nested"),

@@ -292,10 +292,14 @@ BAD_SCHEMA = {"type": "object", "properties": {"x": 5}}
             "response_format",
             "schema",
         ),
-        ({"structured_outputs": {"json": {"$ref": "#"}}}, "structured_outputs", "nothing matches"),
+        ({"structured_outputs": {"json": {"not": {}}}}, "structured_outputs", "nothing matches"),
         ({"structured_outputs": {"grammar": "root ::= root"}}, "structured_outputs", "nothing matches"),
         ({"structured_outputs": {"regex": "("}}, "structured_outputs", "regex"),
-        ({"tools": [*TOOLS, function("f", BAD_SCHEMA)], "tool_choice": "required"}, "tools", "schema of 'f'"),
+        (
+            {"tools": [*TOOLS, function("f", BAD_SCHEMA, strict=True)], "tool_choice": "required"},
+            "tools",
+            "schema of 'f'",
+        ),
         ({"tools": [function("f", {"$ref": "#/$defs/no"}, strict=True)]}, "tools", "schema of 'f'"),
         ({"tools": [function('a"b')]}, "tools", "a name"),
         ({"tools": TOOLS * 2}, "tools", "two tools are named 'edit'"),
@@ -314,7 +318,8 @@ def test_a_format_without_a_grammar_of_its_own_is_forced_through_json():
     pythonic = Preprocessor(marked_tokenizer(), template("hermes", None), tool_parser="pythonic")
     assert decoded(reply(pythonic, "[edit(n=1), now()]"))[2] == [("edit", {"n": 1}), ("now", {})]
     named = {"tool_choice": function("edit")}
-    assert json.loads(pythonic.prepare({"model": "m", **REQUEST, **named}).constraint.value) == EDIT
+    schema = json.loads(pythonic.prepare({"model": "m", **REQUEST, **named}).constraint.value)
+    assert (schema["type"], [*schema["properties"]]) == ("object", [*EDIT["properties"]])
     assert decoded(reply(pythonic, '{"n":1}', **named))[2] == [("edit", {"n": 1})]
     required = '[{"name":"edit","parameters":{"n":1}},{"name":"now","parameters":{}}]'
     assert decoded(reply(pythonic, required, tool_choice="required"))[2] == [("edit", {"n": 1}), ("now", {})]

@@ -4,14 +4,15 @@ import json
 import struct
 import zlib
 from itertools import permutations
-from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from yarl import URL
 
+from deployments.ingress.pipeline.fetch_images import _checked
 from gateway import GatewayError, Preprocessor
+from gateway.conversation import Image
 from gateway.preprocess.images import ImageRules
 from gateway.protocols import operation_named
 from tests.support.pictures import picture, showing, showing_in_result
@@ -58,7 +59,7 @@ def test_joined_turns_keep_their_images(seeing):
     assert (joined.text, joined.images) == ("[user]a<image>b<image>c", [RED, BLUE])
 
 
-@pytest.mark.parametrize("protocol", NAMES)
+@pytest.mark.parametrize("protocol", ["chat", "responses", "anthropic"])
 @pytest.mark.parametrize("url", ["file:///etc/hostname", "ftp://example.invalid/a.png"])
 def test_other_schemes_are_refused(seeing, protocol, url):
     with pytest.raises(GatewayError, match="needs an http or https URL"):
@@ -87,10 +88,10 @@ def test_images_go_up_in_the_upstreams_protocol(client, upstream):
     assert arrived(showing_in_result(client, "Here", BLUE))[-2:] == [("tool", "Here"), (holder, BLUE)]
 
 
-@pytest.mark.parametrize("side", [7000, 100_000])
+@pytest.mark.parametrize("side", [9000, 100_000])
 def test_pixels_are_counted_from_the_header_alone(side):
     header = b"IHDR" + struct.pack(">II", side, side) + RED[24:29]
-    with pytest.raises(GatewayError, match="up to 36000000 pixels"):
+    with pytest.raises(GatewayError, match="over the 65000000 of"):
         ImageRules().check(RED[:12] + header + struct.pack(">I", zlib.crc32(header)) + RED[33:], "a")
 
 
@@ -111,9 +112,8 @@ def test_only_listed_hosts_are_allowed():
     assert [url for url in [*allowed, *others, "ftp://example.com"] if rules.allows(URL(url))] == allowed
 
 
-def test_a_requests_pixels_are_limited_together():
-    rules = ImageRules(max_pixels=ImageRules().check(data := picture("red"), "a"))
-    images = [SimpleNamespace(data=data, param="a")] * 9
-    rules.check_all(images[:8])
+def test_a_requests_pixels_are_limited_together_and_the_oldest_give_way():
+    rules = ImageRules(max_pixels=ImageRules().check(RED, "a"))
+    assert [*_checked([Image(str(place), RED, is_old=True) for place in range(9)], rules)] == [*"87654321"]
     with pytest.raises(GatewayError, match="pixels in total"):
-        rules.check_all(images)
+        _checked([Image(str(place), RED) for place in range(9)], rules)

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway import GatewayError
+from gateway.pooling.batch import Pooled
 from gateway.pooling.inputs import InputBuilder
 from gateway.preprocess.limits import ModelFacts
 from gateway.protocols import operation_named
@@ -48,7 +49,7 @@ def test_a_truncated_text_is_transformers_own(text):
 def test_the_end_can_be_kept_and_the_length_chosen():
     (kept,) = inputs("embeddings", input="a b c d", truncate_prompt_tokens=4, truncation_side="left")
     assert kept.token_ids == tokenizer_of(RERANKER).encode("c d")
-    assert inputs("embeddings", input=list(range(20)), truncate="START")[0].token_ids == list(range(4, 20))
+    assert inputs("embeddings", input=list(range(2000, 2020)), truncate="START")[0].token_ids == [*range(2004, 2020)]
 
 
 def test_a_typed_separator_does_not_split_a_pair():
@@ -84,7 +85,7 @@ def test_documents_are_ranked_by_their_fields_and_come_back_whole():
         {"model": "m", "query": "a", "documents": documents, "rank_fields": ["title", "text"]}
     )
     assert [item.content for item in batch.items] == ["text: plain", "title: Tea\ntext: Green"]
-    assert batch.body([struct.pack("<f", score) for score in (-1, 2)], 9)["results"] == [
+    assert batch.body(Pooled([struct.pack("<f", score) for score in (-1, 2)], 9, []))["results"] == [
         {"index": 1, "relevance_score": 2, "document": documents[1]},
         {"index": 0, "relevance_score": -1, "document": {"text": "plain"}},
     ]

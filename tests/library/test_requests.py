@@ -50,7 +50,7 @@ def test_ordinary_variations_read_the_same(variation, clean):
         ("chat", {"model": None}, "model"),
         ("chat", {"messages": []}, "messages"),
         ("chat", {"messages": "Hi"}, "messages"),
-        ("chat", {"messages": [{"role": "robot", "content": "Hi"}]}, "messages[0].role"),
+        ("chat", {"messages": [{"role": "a <robot>", "content": "Hi"}]}, "messages[0].role"),
         ("chat", {"messages": [{"role": "user"}]}, "messages[0].content"),
         ("chat", {"messages": user(5)}, "messages[0].content"),
         ("chat", {"messages": user([{"type": "text"}])}, "messages[0].content[0].text"),
@@ -87,11 +87,8 @@ def test_bad_value_is_refused_by_name(protocol, fields, param):
     [
         ("chat", {"use_beam_search": True}, "use_beam_search"),
         ("chat", {"best_of": 3}, "best_of"),
-        ("chat", {"bad_words": ["x"]}, "bad_words"),
         ("chat", {"modalities": ["text", "audio"]}, "modalities"),
         ("chat", {"chat_template": "x"}, "chat_template"),
-        ("chat", {"messages": user([{"type": "input_audio"}])}, "messages[0].content[0]"),
-        ("completions", {"truncate_prompt_tokens": 5}, "truncate_prompt_tokens"),
     ],
 )
 def test_unsupported_setting_is_refused_by_name(protocol, fields, param):

@@ -46,7 +46,12 @@ class Matcher:
 
     def accepts(self, text):
         self.reset()
-        return all(token in self.allowed() and self.accept(token) for token in [*text.encode(), _END])
+        for token in [*text.encode(), _END]:
+            if self.allowed() == [*b" "] != [token]:  # xgrammar wants one after a comma where there is no schema
+                self.accept(*b" ")
+            if not (token in self.allowed() and self.accept(token)):
+                return False
+        return True
 
     def walk(self, chance, longest=600, ascii_only=False):
         """A random text of the grammar, or None for one that does not end in time."""

@@ -27,11 +27,10 @@ from deployments.engine.vllm_fast_path import TokenFastPath
 from deployments.engine.vllm_metrics import EngineMetrics
 from deployments.engine.vllm_scheduler import MADE_TOKENS, SCHEDULER, resume_grammars
 from gateway import EngineChunk, TokenScore
-from gateway.conversation import Constraint, Image, Sampling
+from gateway.conversation import Constraint, Sampling
 from gateway.errors import UnusableSchema
 from gateway.formats.vllm_grammars import check, compiler_for, structured_outputs
 from gateway.preprocess.limits import ModelFacts, settle_sampling
-from tests.support.pictures import picture
 from tests.support.server import ROOT
 from tests.support.tiny_model import SMOL
 
@@ -133,7 +132,6 @@ def test_pooling():
 
 
 def test_images():
-    assert vllm_engine._decoded(Image("a", picture("red"))).media.mode == "RGB"
     assert "skip_mm_cache" in inspect.signature(BaseRenderer.process_for_engine_async).parameters
     assert hasattr(BaseProcessingInfo, "allowed_mm_limits")
 

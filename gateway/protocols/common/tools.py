@@ -13,7 +13,7 @@ from gateway.protocols.common.wire import WireModel, json_text
 def _as_json_text(arguments: Any) -> Any:
     if isinstance(arguments, str):
         check_shape(arguments.encode(), "A call's `arguments`")
-    return json_text(arguments) if isinstance(arguments, dict) else arguments
+    return arguments if isinstance(arguments, str) else json_text(arguments)
 
 
 JsonText = Annotated[str, BeforeValidator(_as_json_text)]
