@@ -2,6 +2,8 @@
 
 import re
 
+from llguidance.gbnf_to_lark import gbnf_to_lark
+
 _ESCAPES = {'"': r"\"", "\\": r"\\", "\n": r"\n", "\r": r"\r", "\t": r"\t"}
 _BACKSLASHED = {"n": "\n", "r": "\r", "t": "\t", "0": "\0", "f": "\f", "v": "\v", "b": "\b", "a": "\a", "e": "\x1b"}
 _CHARACTER = r"\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\U[0-9a-fA-F]{8}|\\.|."
@@ -13,14 +15,14 @@ def in_json_string(grammar: str) -> str:
     return _TERMINAL.sub(_escaped, grammar)
 
 
-def with_plain_escapes(grammar: str) -> str:
-    """llguidance's converter refuses some of xgrammar's escapes, and spoils others."""
+def as_lark(grammar: str) -> str:
+    """llguidance's converter keeps only escapes of the form `\\x22` whole, and its parser does not read those."""
 
     def plain(escape: re.Match[str]) -> str:
         character = _character(escape[0])
         return f"\\x{ord(character):02x}" if character.isascii() else character
 
-    return re.sub(_CHARACTER.removesuffix("|."), plain, grammar)
+    return gbnf_to_lark(re.sub(_CHARACTER.removesuffix("|."), plain, grammar)).replace("\\x", "\\u00")
 
 
 def _escaped(terminal: re.Match[str]) -> str:

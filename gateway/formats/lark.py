@@ -8,10 +8,9 @@ import re
 from collections.abc import Iterable
 
 import orjson
-from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from gateway.conversation import Json
-from gateway.formats.ebnf import with_plain_escapes
+from gateway.formats.ebnf import as_lark
 from gateway.formats.tags import PADDING, nodes_in, one_of, optional, repeated, sequence
 from gateway.schemas.patterns import ANY
 
@@ -70,7 +69,7 @@ class _Writer:
             case {"type": "json_schema", "json_schema": dict(schema), "style": "json"}:
                 return self._rule(_json(schema, _SPACED))
             case {"type": "grammar", "grammar": grammar}:
-                return self._rule(f"%lark {{\n{gbnf_to_lark(with_plain_escapes(grammar))}\n}}")
+                return self._rule(f"%lark {{\n{as_lark(grammar)}\n}}")
             case {"type": "sequence", "elements": [*firsts, last]}:
                 return " ".join([*map(self.write, firsts), self.write(last, is_last)])
             case {"type": "or", "elements": elements}:

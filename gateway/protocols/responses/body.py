@@ -2,6 +2,7 @@
 
 import time
 
+import msgspec
 import orjson
 
 from gateway.conversation import Json, ReplyPlan
@@ -85,7 +86,8 @@ def item_body(plan: ReplyPlan, part: Part, is_opening: bool = False) -> Json:
 def open_body(plan: ReplyPlan) -> Json:
     head = {"id": response_id(plan), "object": "response", "created_at": plan.created, "model": plan.model}
     state: Json = {"status": "in_progress", "error": None, "incomplete_details": None, "output": [], "usage": None}
-    repeated: Json = orjson.loads(plan.delivery.repeated_fields)
+    fields = msgspec.json.decode(plan.delivery.repeated_fields, type=dict[str, msgspec.Raw])
+    repeated = {name: orjson.Fragment(bytes(text)) for name, text in fields.items()}  # they can be megabytes
     defaults = {name: value for name, value in plan.sampling_defaults.items() if name in _REPEATED}
     state |= {"completed_at": None, "background": False, "service_tier": "default"}
     return head | state | _REPEATED | defaults | repeated
