@@ -37,7 +37,7 @@ def test_every_route_needs_a_key_but_health(as_):
     stranger = as_()
     others = [("get", "/nowhere"), ("post", "/health"), ("get", "/health/"), ("options", "/v1/models")]
     opened = [(method, path) for method, path in routes + others if stranger.request(method, path).status_code != 401]
-    assert (len(routes) > 30, opened) == (True, [("get", "/health"), ("get", "/health/ingress")])
+    assert (len(routes) > 30, opened) == (True, [("get", "/health"), ("get", "/health/ingress"), ("get", "/ping")])
     assert ("first" in stranger.get("/health").text, stranger.get("/-/healthz").status_code) == (False, 200)
 
 

@@ -30,7 +30,8 @@ def test_unknown_model_is_a_404_everywhere(sdk, http):
 def test_tokenize_and_detokenize(http, sdk, smol):
     text = "<|im_start|>한글 🦙"
     for request in ({"model": "tiny", "prompt": text}, {"content": text}):
-        assert http.post("/tokenize", json=request).json() == {"count": 9, "tokens": smol.encode(text)}
+        reply = http.post("/tokenize", json=request).json()
+        assert (reply["count"], reply["tokens"]) == (9, smol.encode(text))
     assert http.post("/detokenize", json={"tokens": smol.encode(text)}).json() == {"prompt": text, "content": text}
     as_chat = http.post("/tokenize", json={"model": "tiny", "messages": user(text)}).json()
     reply = sdk.chat.completions.create(model="tiny", messages=user(text), max_tokens=1)

@@ -41,7 +41,7 @@ def test_another_keys_request_goes_ahead_of_a_flood(http, set_user_config, probe
 
 @pytest.mark.parametrize(
     "outputs",
-    [{"json": {"enum": [f"{number}x{number}" for number in range(200_000)]}}, {"grammar": "root ::= " + "(" * 10**6}],
+    [{"choice": [f"{number}x{number}" for number in range(200_000)]}, {"grammar": "root ::= " + "(" * 10**6}],
     ids=["slow", "deep"],
 )
 def test_a_costly_grammar_is_refused_and_harms_nothing(http, set_user_config, probe, outputs):

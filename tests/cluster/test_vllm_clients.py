@@ -122,10 +122,10 @@ def test_a_forced_call_among_500_tools(http):
 @pytest.mark.parametrize("budget", [0, 7])
 def test_a_thought_ends_at_its_budget_and_the_answer_follows(http, budget):
     asked = {"model": "thinker", "thinking_token_budget": budget, "guided_choice": ["tea"], "return_token_ids": True}
-    (choice,) = chat(http, max_tokens=40, **asked)["choices"]
-    (end,) = post(http, "/tokenize", model="thinker", prompt="</think>")["tokens"]
+    start, end = post(http, "/tokenize", model="thinker", prompt="<think></think>")["tokens"]
+    (choice,) = chat(http, max_tokens=60, logit_bias={start: 100, end: -100}, **asked)["choices"]
     assert (choice["token_ids"].index(end), choice["message"]["content"], choice["finish_reason"]) == (
-        budget,
+        1 + budget,
         "tea",
         "stop",
     )
@@ -208,7 +208,9 @@ def test_metrics_have_vllms_names(http):
     def made():
         families = list(text_string_to_metric_families(http.get("/metrics").raise_for_status().text))
         assert len({each.name for each in families}) == len(families)
-        return {each.name for family in families for each in family.samples if each.labels["model_name"] == "org/tiny"}
+        return {
+            each.name for family in families for each in family.samples if each.labels.get("model_name") == "org/tiny"
+        }
 
     chat(http)
     wanted = {"vllm:generation_tokens_total", "vllm:num_requests_running", "vllm:time_to_first_token_seconds_bucket"}

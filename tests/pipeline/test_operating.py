@@ -9,7 +9,6 @@ import pytest
 from deployments.cli.status import as_text
 from tests.support.keys import bearer, key
 from tests.support.protocols import NAMES, ask, failure_after
-from tests.support.replies import user
 from tests.support.scripted import script
 from tests.support.server import eventually
 from tests.support.upstream_replies import reply
@@ -84,7 +83,7 @@ def test_the_log_is_kept_in_its_folder_until_it_expires(server, http, tmp_path):
         file.touch()
         os.utime(file, (time.time() - age_s,) * 2)
     server.configure(request_log={"folder": str(tmp_path), "ttl_s": 100})
-    entry = server.logged(http.post("/v1/chat/completions", json={"messages": user("Hi")}).headers["request-id"])
+    entry = server.logged(http.post("/v1/chat/completions", json={"model": 5}).headers["request-id"])
     assert entry["id"] in (tmp_path / "requests_only.jsonl").read_text()
     assert (entry["cause"], [each.exists() for each in (old, recent, foreign)]) == (
         "The request's 'model' was refused.",

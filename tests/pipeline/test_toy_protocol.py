@@ -92,7 +92,7 @@ def test_a_stream_that_is_cut_off_fails(http, mock):
 
 def test_no_shared_code_compares_with_a_protocols_name():
     names = {each.name for each in protocols.operations()} | set(protocols.upstream_apis())
-    names -= {"rerank", "images"}  # also a task, and a field of a request
+    names -= {"rerank", "images", "classify"}  # also a task, a field of a request and an engine argument
     own_folders = {each.parent for each in ROOT.glob("gateway/protocols/*/protocol.py") if each.parent.name != "common"}
     found = [
         f"{path.relative_to(ROOT)}:{node.lineno}"

@@ -26,6 +26,7 @@ _REPEATED: Json = {
     "tools": [],
     "truncation": "disabled",
 }
+_LONGEST_PARSED = 4096  # a longer field, such as `tools`, is copied as it is
 _ID_PREFIXES = {"text": "msg", "reasoning": "rs", "function": "fc", "free_text": "ctc", "tool_search": "tsc"}
 
 
@@ -87,7 +88,10 @@ def open_body(plan: ReplyPlan) -> Json:
     head = {"id": response_id(plan), "object": "response", "created_at": plan.created, "model": plan.model}
     state: Json = {"status": "in_progress", "error": None, "incomplete_details": None, "output": [], "usage": None}
     fields = msgspec.json.decode(plan.delivery.repeated_fields, type=dict[str, msgspec.Raw])
-    repeated = {name: orjson.Fragment(bytes(text)) for name, text in fields.items()}  # they can be megabytes
+    repeated = {
+        name: (orjson.Fragment if len(text) > _LONGEST_PARSED else orjson.loads)(bytes(text))
+        for name, text in fields.items()
+    }
     defaults = {name: value for name, value in plan.sampling_defaults.items() if name in _REPEATED}
     state |= {"completed_at": None, "background": False, "service_tier": "default"}
     return head | state | _REPEATED | defaults | repeated
