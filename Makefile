@@ -106,7 +106,7 @@ $(AGENTS)/installed: tests/agents/package.json | install
 	touch $@
 
 agents: install-agents
-	PATH="$(CURDIR)/$(AGENTS)/node_modules/.bin:$$PATH" $(BIN)/pytest tests/agents/test_agents.py $(ARGS)
+	PATH="$(CURDIR)/$(AGENTS)/node_modules/.bin:$$PATH" $(BIN)/pytest tests/agents $(ARGS)
 
 PEERS := .venv/peers
 install-peers: $(PEERS)/installed

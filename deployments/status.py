@@ -23,6 +23,7 @@ class ModelReport(TypedDict):
 
 class UpstreamReport(TypedDict):
     is_resting: bool
+    backends: list[tuple[str, bool]]  # each one's address, and whether it is resting
     requests: int
     last_failure: LastFailure | None
 
@@ -103,12 +104,16 @@ def _progress(replicas: Replicas) -> str | None:
 
 
 def _upstream(name: str, reports: list[UpstreamReport]) -> Json:
+    backends = [
+        {"address": same[0][0], "state": "resting" if any(is_resting for _, is_resting in same) else "ok"}
+        for same in zip(*(each.get("backends", ()) for each in reports), strict=False)
+    ]
     return {
         "name": name,
         "state": "resting" if any(each["is_resting"] for each in reports) else "ok",
         "requests": sum(each["requests"] for each in reports),
         "last_failure": _latest(each["last_failure"] for each in reports),
-    }
+    } | ({"backends": backends} if len(backends) > 1 else {})
 
 
 def _latest(failures: Iterable[LastFailure | None]) -> LastFailure | None:

@@ -19,6 +19,7 @@ ToolMode = Literal["none", "auto", "required"]
 # A model sees every tool as a function. The kind says how a call goes back to the client.
 ToolKind = Literal["function", "free_text", "tool_search"]
 FREE_TEXT_KEY = "input"
+PDF = "application/pdf"
 MAX_MESSAGES, MAX_TOOLS = 16384, 2048
 MAX_CHARACTERS = 1 << 23  # about two million tokens
 
@@ -72,7 +73,7 @@ class ToolCall(Struct, frozen=True):
 
 
 class Image(Struct, frozen=True):
-    """It has either `data` or a `url`."""
+    """It has either `data` or a `url`. A PDF is one too, on its way to an upstream."""
 
     param: str  # its place in the request
     data: bytes = b""  # still encoded
@@ -81,6 +82,11 @@ class Image(Struct, frozen=True):
     detail: str | None = None
     is_old: bool = False  # the user has not just sent it
     problem: str = ""  # why it cannot be read
+    file_name: str = ""
+
+    @property
+    def is_pdf(self) -> bool:
+        return self.media_type == PDF
 
 
 Piece = str | Image

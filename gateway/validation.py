@@ -23,6 +23,7 @@ _MAY_BE_BARE = (
     "fallbacks",
     "timeouts",
     "patch",
+    "headers",
     "images",
     "limits",
     "cors",

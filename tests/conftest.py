@@ -19,7 +19,19 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 # One cluster at a time. The largest goes first, while this process is still small.
-_ORDER = ["cluster", "library", "families", "wiring", "store", "pipeline", "engine", "relay", "access", "commands"]
+_ORDER = [
+    "cluster",
+    "library",
+    "families",
+    "wiring",
+    "store",
+    "pipeline",
+    "providers",
+    "engine",
+    "relay",
+    "access",
+    "commands",
+]
 _ORDER += ["heavy", "real_models", "fleet", "launch", "cuda", "gpu", "agents", "chaos", "soak"]
 
 

@@ -26,6 +26,10 @@ def as_text(status: Json, now: float) -> str:
     for kind, part in parts:
         replicas = f"{part['replicas']}/{part['target_replicas']}" if "replicas" in part else "-"
         requests = f"{part['requests']}/{part['slots']}" if part.get("slots") else str(part["requests"])
+        if backends := part.get("backends"):
+            resting = [each["address"] for each in backends if each["state"] != "ok"]
+            replicas = f"{len(backends) - len(resting)}/{len(backends)}"
+            notes += [f"{part['name']}: {address} is resting after a failure" for address in resting]
         rows.append((part["name"], kind, part["state"], replicas, requests))
         if part.get("detail"):
             notes.append(f"{part['name']}: {part['detail']}")

@@ -50,6 +50,12 @@ class Accounting:
         self.open_requests += 1
         return RequestState(id, key, config, traceparent, self._account)
 
+    def trace_context(self, request: RequestState) -> Mapping[str, str]:
+        """The headers that continue the request's trace at an upstream."""
+        if self._tracing and request.operation:
+            return self._tracing.context_of(request)
+        return {name: value for name, value in request.traceparent.items() if value.isascii() and value.isprintable()}
+
     def _account(self, request: RequestState) -> None:
         now = time.monotonic()
         self.open_requests -= 1

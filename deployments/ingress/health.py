@@ -80,6 +80,7 @@ def ingress_report(service: "Service") -> IngressReport:
     upstreams = {
         name: UpstreamReport(
             is_resting=each.is_cooling_down,
+            backends=[(backend.address, each.pool.is_resting(backend)) for backend in each.pool.backends],
             requests=activities[name].requests,
             last_failure=activities[name].last_failure,
         )

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from types import TracebackType
-from typing import Self
+from typing import Any, Self
 
 from deployments.cluster.destination import Destination
 from deployments.ingress.activity import cause_of
@@ -16,6 +16,7 @@ from gateway.errors import GatewayError, internal
 from gateway.events import Usage
 from gateway.protocols.common.protocol import Operation
 from gateway.relay.endpoint import Incoming
+from gateway.routing.pool import Backend
 
 CLIENT_LEFT = 499
 _OUTCOMES = {200: "ok", 401: "unauthorized", 429: "rate_limited", CLIENT_LEFT: "cancelled"}
@@ -42,6 +43,10 @@ class RequestState:
 
     # Set when its models are known
     has_fallbacks: bool = False
+    is_split: bool = False  # its name is an alias with weights
+    trace_context: Mapping[str, str] = field(default_factory=dict)  # the headers for an upstream
+    span: Any = None  # if it was started early, for those
+    tried_backends: set[Backend] = field(default_factory=set)
     model: str | None = None  # the last that was tried
     is_relayed: bool = False  # if that one is an upstream
     destination: Destination | None = None  # of the last call to a replica

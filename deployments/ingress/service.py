@@ -14,7 +14,7 @@ from deployments.ingress.health import health_report, ingress_report
 from deployments.ingress.models.local import LoraModel, UnloadedModel
 from deployments.ingress.models.local_models import LocalModels
 from deployments.ingress.models.registry import Model, Registry
-from deployments.ingress.models.upstream import Upstreams
+from deployments.ingress.models.upstream import Upstream, Upstreams
 from deployments.ingress.pipeline.fallback_chain import ChainContext, FallbackChain
 from deployments.ingress.pipeline.prepare import Preparer
 from deployments.ingress.pipeline.queue_timeout import waiting_for_model
@@ -41,6 +41,7 @@ from gateway.protocols.openai import tokens
 from gateway.protocols.openai.protocol import MODEL_LIST
 from gateway.protocols.vllm.invocations import operation_for
 from gateway.protocols.vllm.metrics import as_vllm_writes
+from gateway.routing.split import Split
 
 
 class Service:
@@ -59,6 +60,7 @@ class Service:
         self.tokenizing = Tokenizing(lambda: self._registry, self.accounting.limits)
         self._preparer = Preparer(self.adapter, self.stored, self._grammars)
         self._chains = ChainContext(self._preparer, self.activities, self._newest)
+        self._split = Split()
         self._rebuild_registry()
         self._started_at = int(time.time())
         self._is_configured = False
@@ -139,11 +141,16 @@ class Service:
         """Returns the model that was asked for, and then its fallbacks."""
         await self.accounting.limits.admit(request, raw.body)
         alias = await read(request, raw, self._registry)
+        if len(weights := self._registry.names.weights(alias, request.key)) > 1:
+            request.is_split = True
+            alias = self._split.choose(alias, weights, await self._preparer.opening(request))
         if isinstance(asked := self._registry.named(alias, request.key), UnloadedModel) and asked.tried:
             async with waiting_for_model(request.config):
                 await asked.tried.wait()
         models = self._registry.with_fallbacks(alias, request.key)
         request.model, request.has_fallbacks = next(iter(models)), len(models) > 1
+        if any(isinstance(each, Upstream) for each in models.values()):
+            request.trace_context = self.accounting.trace_context(request)
         return models
 
     async def invoked(self, request: RequestState, body: bytes) -> Operation:

@@ -7,7 +7,7 @@ from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.sdk.trace.sampling import ParentBasedTraceIdRatio
-from opentelemetry.trace import SpanKind, StatusCode
+from opentelemetry.trace import Span, SpanKind, StatusCode, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from deployments.ingress.request import RequestState
@@ -23,6 +23,17 @@ class Tracing:
         url = config.endpoint.rstrip("/").removesuffix("/v1/traces") + "/v1/traces"
         self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(url), schedule_delay_millis=1000))
         self._tracer = self._provider.get_tracer("raygate")
+
+    def context_of(self, request: RequestState) -> dict[str, str]:
+        """The headers that make the request's span the parent of another server's."""
+        request.span, headers = self._start(request, time.monotonic()), dict[str, str]()
+        TraceContextTextMapPropagator().inject(headers, set_span_in_context(request.span))
+        return headers
+
+    def _start(self, request: RequestState, now: float) -> Span:
+        parent = TraceContextTextMapPropagator().extract(request.traceparent)
+        began = time.time_ns() - int(1e9 * (now - request.began_at))
+        return self._tracer.start_span("", parent, SpanKind.SERVER, start_time=began)
 
     def record(self, request: RequestState, operation: Operation, now: float) -> str:
         """Returns the trace's id."""
@@ -40,13 +51,9 @@ class Tracing:
             "raygate.key": request.key.name,
             "raygate.request_id": request.id,
         }
-        span = self._tracer.start_span(
-            f"{name} {request.model or ''}".strip(),
-            TraceContextTextMapPropagator().extract(request.traceparent),
-            SpanKind.SERVER,
-            {key: value for key, value in attributes.items() if value is not None},
-            start_time=time.time_ns() - int(1e9 * (now - request.began_at)),
-        )
+        span = request.span or self._start(request, now)
+        span.update_name(f"{name} {request.model or ''}".strip())
+        span.set_attributes({key: value for key, value in attributes.items() if value is not None})
         if request.status >= 500:
             span.set_status(StatusCode.ERROR)
         span.end()

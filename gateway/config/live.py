@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from typing import Annotated, Any
 
-from pydantic import Field, field_validator
+from pydantic import Discriminator, Field, Tag, field_validator
 
 from gateway.access.keys import Key
 from gateway.config.models import ModelSpec, Name, check_names
@@ -12,6 +12,7 @@ from gateway.config.sources import Source
 from gateway.config.upstreams import Seconds, UpstreamConfig
 from gateway.errors import ConfigError
 from gateway.preprocess.images import ImageRules
+from gateway.routing.aliases import weights_of
 from gateway.validation import ONE_OR_MANY, Section
 
 _STORE_DRIVERS = {"sqlite": "sqlite"} | dict.fromkeys(
@@ -77,6 +78,14 @@ class RequestLogConfig(Section):
     ttl_s: float = Field(30 * 86400, gt=0)
 
 
+def _kind_of(target: Any) -> str:
+    return "weights" if isinstance(target, dict) else "model"
+
+
+_Weights = dict[str, Annotated[float, Field(ge=0, allow_inf_nan=False)]]
+AliasTarget = Annotated[Annotated[str, Tag("model")] | Annotated[_Weights, Tag("weights")], Discriminator(_kind_of)]
+
+
 class LiveConfig(Section):
     models: list[ModelSpec] = []  # those that have an application of their own
     keys: list[Key] | None = None
@@ -85,7 +94,7 @@ class LiveConfig(Section):
     tracing: TracingConfig | None = None
     request_log: RequestLogConfig = RequestLogConfig()
     adapters: dict[Name, LoraConfig] = {}
-    aliases: dict[str, str] = {}
+    aliases: dict[str, AliasTarget] = {}
     upstreams: dict[Name, UpstreamConfig] = {}
     fallbacks: dict[str, Annotated[list[str], ONE_OR_MANY]] = {}
     first_token_s: float = Field(30, gt=0, le=86400)  # after this, a local model gives way to its fallback
@@ -118,11 +127,14 @@ def read_live_config(user_config: Any, models: Collection[ModelSpec]) -> LiveCon
             problem = "needs `enable_lora: true` under its `engine`" if base else "is not a local model"
             raise ConfigError(f"user_config.adapters.{name}.model: '{lora.model}' {problem}")
     no_model = f"which is not a model (models: {', '.join(names) or 'none'})"
-    for alias, target in config.aliases.items():
+    for alias, given in config.aliases.items():
+        weights = weights_of(given)
         if alias in names:
             raise ConfigError(f"user_config.aliases: '{alias}' is already the name of a model")
-        if target not in names:
+        for target in weights.keys() - names:
             raise ConfigError(f"user_config.aliases: '{alias}' points to '{target}', {no_model}")
+        if not any(weights.values()):
+            raise ConfigError(f"user_config.aliases: '{alias}' needs a model whose weight is above 0")
     for name, others in config.fallbacks.items():
         if unknown := [each for each in [name, *others] if each not in names]:
             raise ConfigError(f"user_config.fallbacks: it names '{unknown[0]}', {no_model}")
@@ -140,5 +152,6 @@ def _check_keys(config: LiveConfig, models: list[str]) -> None:
                 raise ConfigError(f"key '{key.name}': {setting}: two keys have the same value")
             seen.add(value)
         for name in set(key.models or ()).difference(models):
-            hint = f"an alias: name its model, '{config.aliases[name]}'" if name in config.aliases else "not a model"
+            targets = "' or '".join(weights_of(config.aliases.get(name, {})))
+            hint = f"an alias: name its model, '{targets}'" if targets else "not a model"
             raise ConfigError(f"key '{key.name}': models: '{name}' is {hint}")

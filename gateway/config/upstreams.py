@@ -5,16 +5,19 @@ import re
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, Field, ValidationInfo, field_validator, model_validator
 from yarl import URL
 
 from gateway.errors import ConfigError
 from gateway.protocols import upstream_apis
 from gateway.protocols.upstream.plan import DEFAULT_MAX_BYTES
-from gateway.validation import Section
+from gateway.providers.table import Provider, table
+from gateway.validation import ONE_OR_MANY, Section
 
 Seconds = Annotated[float, Field(gt=0, le=86400)]
 _ROUTE = re.compile(r"/(chat/completions|completions|responses|messages|embeddings|models)$")
+_OWN_HEADERS = ("content-length", "content-type", "transfer-encoding", "connection", "accept-encoding")
+_UNKNOWN = Provider(protocols={})
 
 
 class Timeouts(Section):
@@ -24,8 +27,9 @@ class Timeouts(Section):
 
 
 class UpstreamConfig(Section):
-    protocol: str
-    base_url: str = Field(repr=False)
+    provider: str | None = None
+    base_url: Annotated[list[str], ONE_OR_MANY] = Field([], repr=False)
+    protocol: str | None = None
     # By default, the upstream's name.
     model: Annotated[str, AfterValidator(str.strip)] | None = Field(None, min_length=1)
     api_key_env: str | None = Field(None, repr=False)
@@ -35,28 +39,67 @@ class UpstreamConfig(Section):
     max_bytes: int = Field(DEFAULT_MAX_BYTES, ge=1 << 10, le=1 << 30)
     max_output_tokens: int | None = Field(None, ge=1)
     patch: dict[str, Any] = {}
+    headers: dict[str, str] = Field({}, repr=False)
 
-    @field_validator("protocol")
+    @property
+    def provider_name(self) -> str | None:
+        """The one that is set, or that of its hosts."""
+        names = {table().provider_at(URL(each).host or "") for each in self.base_url}
+        return self.provider or (names.pop() if len(names) == 1 else None)
+
+    @property
+    def known(self) -> Provider:
+        return table().providers.get(self.provider_name or "", _UNKNOWN)
+
+    @property
+    def protocols(self) -> list[str]:
+        """Other protocols are translated to the first."""
+        if self.protocol:
+            return [self.protocol]
+        given, defaults = "".join(self.base_url[:1]), self.known.protocols
+        fit = {name: len(url) if url and given.startswith(url) else 0 for name, url in defaults.items()}
+        return [max(fit, key=fit.__getitem__), *self.known.also_speaks]
+
+    @property
+    def urls(self) -> list[URL]:
+        return [*map(URL, self.base_url or [self.known.protocols.get(self.protocols[0]) or ""])]
+
+    @field_validator("provider", "protocol")
     @classmethod
-    def _check_protocol(cls, given: str) -> str:
-        if (name := given.strip().lower().replace("_", "-")) not in upstream_apis():
-            raise ValueError(f"it should be {' or '.join(map(repr, upstream_apis()))}")
+    def _check_name(cls, given: str | None, info: ValidationInfo) -> str | None:
+        names = table().providers if info.field_name == "provider" else upstream_apis()
+        if (name := given and given.strip().lower().replace("_", "-")) is not None and name not in names:
+            raise ValueError(f"it should be {' or '.join(map(repr, names))}")
         return name
 
     @field_validator("base_url")
     @classmethod
-    def _check_url(cls, given: str) -> str:
-        try:
-            url = URL(given.strip())
-        except ValueError:
-            raise ValueError("it is not a URL") from None
-        if url.scheme not in ("http", "https") or not url.host:
-            raise ValueError("it should start with http:// or https://")
-        if url.user or url.password:
-            raise ValueError("it may not hold a user or password: use `api_key_env`")
-        if route := _ROUTE.search(url.path.rstrip("/")):
-            raise ValueError(f"it should end before `{route[0]}`, which the gateway adds")
-        return str(url)
+    def _check_urls(cls, given: list[str]) -> list[str]:
+        urls = [*map(_checked_url, given)]
+        if len({each.rstrip("/") for each in urls}) < len(urls):
+            raise ValueError("it lists the same URL twice")
+        return urls
+
+    @field_validator("headers")
+    @classmethod
+    def _check_headers(cls, given: dict[str, str]) -> dict[str, str]:
+        headers = {name.strip().lower(): value.strip() for name, value in given.items()}
+        for name, value in headers.items():
+            if not (re.fullmatch(r"[\w.-]+", name, re.ASCII) and value.isascii() and value.isprintable()):
+                raise ValueError("a name may have letters, digits and `-`, and a value only printable ASCII")
+            if name in _OWN_HEADERS:
+                raise ValueError(f"`{name}` is set by the gateway")
+        if len(headers) < len(given):
+            raise ValueError("it has the same name twice")
+        return headers
+
+    @model_validator(mode="after")
+    def _check_defaults(self) -> "UpstreamConfig":
+        if not (self.protocol or self.provider_name):
+            raise ValueError("it needs a `provider`, or a `protocol` and a `base_url`")
+        if not self.urls[0].host:
+            raise ValueError("it needs a `base_url`")
+        return self
 
     @field_validator("api_key_env")
     @classmethod
@@ -83,6 +126,20 @@ class UpstreamConfig(Section):
         if fixed := self.patch.keys() & {"model", "stream"}:
             raise ValueError(f"`patch` cannot set `{min(fixed)}`")
         return self
+
+
+def _checked_url(given: str) -> str:
+    try:
+        url = URL(given.strip())
+    except ValueError:
+        raise ValueError("it is not a URL") from None
+    if url.scheme not in ("http", "https") or not url.host:
+        raise ValueError("it should start with http:// or https://")
+    if url.user or url.password:
+        raise ValueError("it may not hold a user or password: use `api_key_env`")
+    if route := _ROUTE.search(url.path.rstrip("/")):
+        raise ValueError(f"it should end before `{route[0]}`, which the gateway adds")
+    return str(url)
 
 
 def key_of(name: str, config: UpstreamConfig) -> str | None:

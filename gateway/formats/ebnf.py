@@ -22,7 +22,8 @@ def as_lark(grammar: str) -> str:
         character = _character(escape[0])
         return f"\\x{ord(character):02x}" if character.isascii() else character
 
-    return gbnf_to_lark(re.sub(_CHARACTER.removesuffix("|."), plain, grammar)).replace("\\x", "\\u00")
+    lark: str = gbnf_to_lark(re.sub(_CHARACTER.removesuffix("|."), plain, grammar))
+    return lark.replace("\\x", "\\u00")
 
 
 def _escaped(terminal: re.Match[str]) -> str:

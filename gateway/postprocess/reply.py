@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from gateway.conversation import ReplyPlan
 from gateway.errors import GatewayError
-from gateway.events import ChoiceTokens, End, EngineChunk, Failure, Start, Usage
+from gateway.events import ChoiceTokens, End, EngineChunk, Failure, Finish, Start, Text, Usage
 from gateway.postprocess.choice import ChoiceDecoder
 from gateway.postprocess.parsing_choice import ParsingChoiceDecoder
 from gateway.postprocess.schema_check import SchemaCheck
@@ -48,6 +48,9 @@ class Reply:
         if self._writer.tokens:
             self._tally(self._writer.tokens[chunk.choice], choice, chunk)
         if choice.finished:
+            match events[-2:]:
+                case [Text() as last, Finish(reason="length")]:
+                    self._writer.cut_text = last
             self._unfinished -= 1
             if not self._unfinished:
                 events.append(End(self.usage()))

@@ -1,17 +1,24 @@
 """A request's thinking switch and effort, in the terms that one template reads."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from msgspec.structs import replace
 
 from gateway.conversation import INSTRUCTING_ROLES, Json, Message
 
-_SCALE = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _EFFORT = "reasoning_effort"
 _NO_THINK = "/no_think"
 _QUESTION = Message("user", "probetext")
 THINKING_ON: Json = {"enable_thinking": True, "thinking": True}
 THINKING_OFF: Json = {"enable_thinking": False, "thinking": False}
+
+
+def nearest_effort(word: str, levels: Iterable[str]) -> str:
+    """Of two that are equally near, a word below `high` gets the lower, and any other the higher."""
+    place = EFFORTS.index(word)
+    aim = place + (0.1 if place >= EFFORTS.index("high") else -0.1)
+    return min(levels, key=lambda level: abs(EFFORTS.index(level) - aim))
 
 
 class ThinkingControls:
@@ -34,8 +41,8 @@ class ThinkingControls:
         if not self._levels or not isinstance(effort, str):
             return given
         others = {name: value for name, value in given.items() if name != _EFFORT}
-        if effort.lower() in _SCALE:
-            return self._levels[self._nearest(effort.lower())] | others
+        if effort.lower() in EFFORTS:
+            return self._levels[nearest_effort(effort.lower(), self._levels)] | others
         return given if self._quotes(effort) else others
 
     def messages(self, messages: list[Message], given: Json) -> list[Message]:
@@ -46,20 +53,14 @@ class ThinkingControls:
             return [replace(messages[0], text=f"{messages[0].text} {_NO_THINK}"), *messages[1:]]
         return [Message("system", _NO_THINK), *messages]
 
-    def _nearest(self, word: str) -> str:
-        """Of two that are equally near, a word below `high` gets the lower, and any other the higher."""
-        place = _SCALE.index(word)
-        aim = place + (0.1 if place >= _SCALE.index("high") else -0.1)
-        return min(self._levels, key=lambda level: abs(_SCALE.index(level) - aim))
-
     def _find_levels(self) -> dict[str, Json]:
         if "probeeffort" in self._prompt(THINKING_ON | {_EFFORT: "probeeffort"}).lower():
             return {}  # it shows any word to the model
         levels: dict[str, Json] = {
-            word: {f"{word}_effort": True} for word in _SCALE if f"{word}_effort" in self._source
+            word: {f"{word}_effort": True} for word in EFFORTS if f"{word}_effort" in self._source
         }
         if _EFFORT in self._source:
-            levels |= {word: {_EFFORT: word} for word in _SCALE if self._quotes(word)}
+            levels |= {word: {_EFFORT: word} for word in EFFORTS if self._quotes(word)}
         prompts = {word: prompt for word in levels if (prompt := self._prompt(THINKING_ON | levels[word]))}
         levels = {word: levels[word] for word in prompts}
         has_unnamed_default = levels and self._prompt(THINKING_ON) not in prompts.values()

@@ -1,4 +1,4 @@
-"""Reshapes a history that a template would refuse, drop or move.
+"""Reshapes a history that a template or a provider would refuse, drop or move.
 
 Each change looks only at a message and those before it, so a longer history keeps the prompt's start, and its cache.
 """
@@ -6,6 +6,7 @@ Each change looks only at a message and those before it, so a longer history kee
 import hashlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import count, groupby
 from typing import Literal
 
@@ -14,26 +15,26 @@ from msgspec.structs import replace
 from gateway.conversation import INSTRUCTING_ROLES, Image, Json, Message, Piece, ToolCall
 
 # "short" is nine letters or digits. A numbered id is `functions.NAME:N`, counted over the history or within a turn.
-CallIds = Literal["any", "short", "numbered", "numbered_in_turn"]
+CallIds = Literal["any", "short", "up_to_40", "numbered", "numbered_in_turn"]
 
 
 @dataclass(frozen=True)
 class Abilities:
     """The shapes of history that a template renders whole and in order."""
 
-    system: bool
-    two_systems: bool
-    late_system: bool
-    repeated_role: bool
-    assistant_first: bool
-    empty_turn: bool
-    call_ids: CallIds
-    parallel_calls: bool
-    text_beside_calls: bool
-    text_and_reasoning_beside_calls: bool
-    user_after_tool: bool
-    result_images: bool
-    custom_roles: bool
+    system: bool = True
+    two_systems: bool = True
+    late_system: bool = True
+    repeated_role: bool = True
+    assistant_first: bool = True
+    empty_turn: bool = True
+    call_ids: CallIds = "any"
+    parallel_calls: bool = True
+    text_beside_calls: bool = True
+    text_and_reasoning_beside_calls: bool = True
+    user_after_tool: bool = True
+    result_images: bool = True
+    custom_roles: bool = True
 
 
 def find_abilities(
@@ -99,8 +100,8 @@ def reshape(messages: list[Message], can: Abilities) -> list[Message]:
             message = replace(message, role="user")
         if message.custom_role and not can.custom_roles:
             message = replace(message, custom_role=None)
-        if can.call_ids == "short":
-            message = _with_short_ids(message)
+        if can.call_ids in ("short", "up_to_40"):
+            message = _with_ids(message, _short_id if can.call_ids == "short" else partial(id_within, 40))
         if message.role == "assistant" and is_opening and not can.assistant_first:
             shaped.append(Message("user", ""))
         if shaped and _must_join(shaped[-1], message, can):
@@ -168,16 +169,20 @@ def _must_join(last: Message, message: Message, can: Abilities) -> bool:
     return last.role == message.role and not last.tool_calls and not can.repeated_role
 
 
-def _with_short_ids(message: Message) -> Message:
+def id_within(length: int, id: str) -> str:
+    return id if len(id) <= length else hashlib.sha256(id.encode()).hexdigest()[:length]
+
+
+def _short_id(id: str) -> str:
     """Mistral's models want nine letters or digits."""
+    return id if len(id) == 9 and id.isascii() and id.isalnum() else hashlib.sha256(id.encode()).hexdigest()[:9]
 
-    def short(id: str) -> str:
-        return id if len(id) == 9 and id.isascii() and id.isalnum() else hashlib.sha256(id.encode()).hexdigest()[:9]
 
+def _with_ids(message: Message, new_id: Callable[[str], str]) -> Message:
     return replace(
         message,
-        tool_calls=tuple(replace(call, id=short(call.id)) for call in message.tool_calls),
-        tool_call_id=short(message.tool_call_id or "") if message.role == "tool" else None,
+        tool_calls=tuple(replace(call, id=new_id(call.id)) for call in message.tool_calls),
+        tool_call_id=new_id(message.tool_call_id or "") if message.role == "tool" else None,
     )
 
 

@@ -31,11 +31,11 @@ def operation_named(name: str) -> Operation:
     raise KeyError(name)
 
 
-def read_conversation(operation: Operation, request: Json) -> Conversation:
+def read_conversation(operation: Operation, request: Json, keeps_pdfs: bool = False) -> Conversation:
     assert operation.read, "only an operation that generates has a conversation"
     check_characters(conversation := operation.read(request))
     source = conversation.input
-    return replace(conversation, input=with_ages(source)) if isinstance(source, Dialogue) else conversation
+    return replace(conversation, input=with_ages(source, keeps_pdfs)) if isinstance(source, Dialogue) else conversation
 
 
 def upstream_apis() -> dict[str, UpstreamApi]:

@@ -26,6 +26,9 @@ class PassthroughWriter:
 
     def json(self, payload: Payload, data: bytes | None) -> bytes:
         """`data` is the text that the value was read from."""
+        for holder, name in self._format.signatures(payload.value) if self._plan.signer.marks else ():
+            if signature := text_at(holder, name):
+                payload.set(holder, name, self._plan.signer.marked(signature))
         if payload.is_changed or data is None:
             return dump(self._renamer.in_value(payload.value))
         return self._renamer.in_text(data, payload.value)

@@ -2,6 +2,7 @@
 
 from gateway.errors import GatewayError
 from gateway.events import Event, Failure
+from gateway.postprocess.schema_check import SchemaCheck
 from gateway.protocols import operation_named
 from gateway.protocols.upstream.errors import cut_off
 from gateway.protocols.upstream.ordering import OrderedReply
@@ -18,6 +19,7 @@ class TranslatingWriter:
         self._reader = reader(self._reply) if reader else None
         self._writer = operation_named(plan.reply.operation).reply.writer(plan.reply)
         self._streams = plan.reply.delivery.stream
+        self._check = SchemaCheck(plan.reply) if plan.reply.schema else None
         self.has_output = False
 
     def write(self, payloads: list[Payload]) -> bytes:
@@ -41,6 +43,9 @@ class TranslatingWriter:
         return b"".join(self._writer.write(Failure(error)))
 
     def _encode(self, events: list[Event]) -> bytes:
+        if self._check:
+            for event in events:
+                self._check.take(event)
         data = b"".join([piece for event in events for piece in self._writer.write(event)])
         if self._streams and data:
             self.has_output = True

@@ -31,7 +31,8 @@ class UsageCounter:
 
         # Only Anthropic's input count leaves out the cache.
         in_cache = total("cache_read_input_tokens", "cache_creation_input_tokens")
-        prompt = total("prompt_tokens", "promptTokenCount") or total("input_tokens") + in_cache
+        prompt = total("prompt_tokens", "promptTokenCount", "toolUsePromptTokenCount")
+        prompt = prompt or total("input_tokens") + in_cache
         cached = total("cached_tokens", "cachedContentTokenCount") or total("cache_read_input_tokens")
         output = total("completion_tokens", "candidatesTokenCount", "thoughtsTokenCount") or total("output_tokens")
         prompt = prompt or max(total("total_tokens") - output, 0)

@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 import msgspec
 
-from gateway.conversation import INSTRUCTING_ROLES, Conversation, Dialogue
+from gateway.conversation import INSTRUCTING_ROLES, Conversation, Dialogue, RawPrompts
 
 _RAW_BLOCK_TOKENS = 64
 _WORTHY_PREAMBLE_BYTES = 1000
 _MAX_TURNS = 256
+_BYTES_OF_TOKEN, _MAX_RAW_BYTES = 4, 1 << 18
 
 
 class PrefixHashes(NamedTuple):
@@ -43,3 +44,10 @@ def prefix_hashes_of(conversation: Conversation, prompt: list[int], lora: str | 
             so_far.update(array("q", prompt[end - _RAW_BLOCK_TOKENS : end]))
             turns.append(so_far.digest())
     return PrefixHashes(preamble, turns[:1] + turns[1:][-_MAX_TURNS:])
+
+
+def relayed_prefix_hashes(conversation: Conversation) -> PrefixHashes:
+    """With no tokenizer, every few bytes of a raw prompt stand for a token."""
+    first = conversation.input.prompts[0] if isinstance(conversation.input, RawPrompts) else ""
+    text = (first if isinstance(first, str) else str(first[:_MAX_RAW_BYTES]))[:_MAX_RAW_BYTES]
+    return prefix_hashes_of(conversation, [*text.encode()[::_BYTES_OF_TOKEN]])

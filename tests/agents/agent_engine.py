@@ -10,10 +10,10 @@ from tests.support.scripted import ProbedReplica, ScriptedLLM
 
 TEXT = "한글 and tea"
 DONE = "The file is written."
-_TASK = re.compile(r"Write the file (/[\w/.-]+\.txt)")
+TASK = re.compile(r"Write the file (/[\w/.-]+\.txt)")
 
 
-def _call(prompt, path):
+def call_for(prompt, path):
     patch = f"*** Begin Patch\n*** Add File: {path}\n+{TEXT}\n*** End Patch\n"
     command = f"echo '{TEXT}' > {path}"
     ways = {
@@ -38,7 +38,7 @@ class AgentLLM(ScriptedLLM):
             # Only a history that came back whole gets the last word.
             said = output("hermes", "qwen3", "Done.", DONE if "I need a tool." in prompt else "My reasoning was lost.")
         else:
-            said = output("hermes", "qwen3", "I need a tool.", "Writing.", [_call(prompt, _TASK.findall(prompt)[-1])])
+            said = output("hermes", "qwen3", "I need a tool.", "Writing.", [call_for(prompt, TASK.findall(prompt)[-1])])
         return said, 2, 0.3, 0.01, 1, "stop"
 
 

@@ -7,12 +7,22 @@ import pytest
 from google.genai import types as gemini
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from yarl import URL
 
 from gateway import GatewayError
 from gateway.protocols import operation_named
 from gateway.protocols.upstream.errors import http_error
 from gateway.relay.multipart import Form
-from tests.support.protocols import NAMES, Seen, asking, response_of, seen_by_client, seen_streamed, seen_whole
+from tests.support.protocols import (
+    NAMES,
+    Seen,
+    asking,
+    next_turn,
+    response_of,
+    seen_by_client,
+    seen_streamed,
+    seen_whole,
+)
 from tests.support.relaying import KEY, across, prepared
 from tests.support.replies import user
 from tests.support.upstream_replies import (
@@ -67,30 +77,6 @@ def test_a_stream_that_stops_fails_in_the_clients_protocol(client, upstream, str
     wire = stream(upstream)
     output, error = across(client, upstream, asking(client, "Hi") | {"stream": streams}, wire[: len(wire) // 2])
     assert (error.status, b"stopped before its end" in output) == (502, True)
-
-
-def next_turn(client, request, body):
-    """The request that a client makes once it has run the calls."""
-    if client == "chat":
-        message = body["choices"][0]["message"]
-        results = [{"role": "tool", "tool_call_id": call["id"], "content": "ok"} for call in message["tool_calls"]]
-        return request | {"messages": [*request["messages"], message, *results]}
-    if client == "responses":
-        calls = [item["call_id"] for item in body["output"] if "call_id" in item]
-        results = [{"type": "function_call_output", "call_id": id, "output": "ok"} for id in calls]
-        return request | {"input": [*request["input"], *body["output"], *results]}
-    if client == "anthropic":
-        results = [
-            {"type": "tool_result", "tool_use_id": each["id"], "content": "ok"}
-            for each in body["content"]
-            if "id" in each
-        ]
-        return request | {
-            "messages": [*request["messages"], {"role": "assistant", "content": body["content"]}, *user(results)]
-        }
-    content = body["candidates"][0]["content"]
-    results = [{"functionResponse": {"name": "read", "response": {"output": "ok"}}}] * len(CALLS)
-    return request | {"contents": [*request["contents"], content, {"role": "user", "parts": results}]}
 
 
 @every_pair
@@ -151,7 +137,7 @@ def test_a_thinking_budget_is_kept_or_becomes_an_effort():
     ("upstream", "setting"),
     [
         ("anthropic", {"n": 2}),
-        ("anthropic", {"seed": 1}),
+        ("anthropic", {"min_tokens": 1}),
         ("responses", {"stop": "x"}),
         ("gemini", {"logprobs": True}),
         ("gemini", {"structured_outputs": {"regex": "a"}}),
@@ -239,8 +225,10 @@ def test_within_a_protocol_only_the_name_and_the_key_change(protocol, base, url)
     request = {"brand_new": [{"model": "fast"}], "temperature": 9}
     headers = {"authorization": "Bearer mine", "x-api-key": "mine", "cookie": "mine", "anthropic-beta": "b"}
     outgoing, _ = prepared(protocol, protocol, request | {"stream": True}, headers=headers, base_url=base)
-    assert str(outgoing.url) == url
-    assert json.loads(outgoing.body) == request | ({} if protocol == "gemini" else {"model": "big-7", "stream": True})
+    assert str(outgoing.url_at(URL(base.strip()))) == url
+    usage = {"stream_options": {"include_usage": True}} if protocol == "chat" else {}
+    named = {} if protocol == "gemini" else {"model": "big-7", "stream": True}
+    assert json.loads(outgoing.body) == request | named | usage
     assert ("mine" in str(outgoing.headers), KEY in str(outgoing.headers)) == (False, True)
     assert ("anthropic-beta" in outgoing.headers) == (protocol == "anthropic")
 
@@ -311,13 +299,10 @@ def test_a_signature_goes_back_up_as_it_came_from_a_stream_that_was_folded(proto
     assert (f'"{SIGNATURE}"' in sent, "raygate." in sent) == (True, False)
 
 
-def test_a_chat_fallback_does_not_get_reasoning_that_another_model_signed():
+def test_a_chat_upstream_does_not_get_reasoning_that_another_model_signed():
     request = asking("chat", "Hi", TOOLS)
     foreign = next_turn("chat", request, json.loads(across("chat", "anthropic", request, stream("anthropic"))[0]))
-    assert [THOUGHT in json.dumps(sent_up("chat", "chat", foreign, has_fallbacks=each)) for each in (False, True)] == [
-        True,
-        False,
-    ]
+    assert (THOUGHT in json.dumps(foreign), THOUGHT in json.dumps(sent_up("chat", "chat", foreign))) == (True, False)
 
 
 @pytest.mark.parametrize("strict", [False, True])

@@ -12,7 +12,7 @@ import pytest
 from deployments.client import Client
 from gateway import GatewayError
 from tests.support.mock_upstream import HANG, RESET
-from tests.support.protocols import NAMES, Seen, ask, seen_by_client, seen_whole
+from tests.support.protocols import NAMES, Seen, ask, seen_by_client, seen_whole, send
 from tests.support.relaying import KEY
 from tests.support.replies import user
 from tests.support.server import attached, eventually
@@ -60,7 +60,8 @@ def test_upstreams_are_listed_and_have_no_tokenizer(http):
 def test_bytes_that_come_one_at_a_time_make_the_same_stream(http, mock):
     wire = stream("chat", thought="", calls=[])
     mock.answer("chat", *(step for byte in wire for step in (bytes([byte]), 0.0002)))
-    assert ask(http, "chat", "fast", stream=True).content.replace(b": ping\n\n", b"") == wire.replace(b"big-7", b"fast")
+    streamed = send(http, "chat", "fast", {"messages": user("Hi"), "stream_options": {"include_usage": True}}, True)
+    assert streamed.content.replace(b": ping\n\n", b"") == wire.replace(b"big-7", b"fast")
 
 
 def test_a_sparse_responses_stream_is_whole_to_the_sdk(sdk, mock):
@@ -210,7 +211,7 @@ def test_python_gets_the_same(server, mock):
         client = Client()
         mock.answer("chat", stream("chat"))
         expected = values_in(stream("chat").replace(b"big-7", b"fast"))
-        assert list(client.chat_stream(model="fast", messages=user("Hi"))) == expected
+        assert list(client.chat_stream(model="fast", messages=user("Hi"))) == expected[:-1]  # without the usage
         mock.answer("chat", {"model": MODEL, "results": []})
         assert client.rerank(model="fast", query="a", documents=["b"]) == {"model": "fast", "results": []}
         mock.answer("chat", SOME_TEXT)

@@ -87,8 +87,8 @@ class _OneReplicaEach:
 class InProcessGateway:
     def __init__(self, models, user_config, folder):
         self._log = folder / "requests_only.jsonl"
-        self._port = free_port()
-        self.url = f"http://127.0.0.1:{self._port}"
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
         self._models = read_models({"models": models})
         self.user_config = {
             "store": {"url": f"sqlite:///{folder}/responses.db"},
@@ -154,7 +154,7 @@ class InProcessGateway:
         await self.service.start(plans, list(self.handles.values()))
         await self.service.configure(self.user_config)
         app = _cancelled_on_disconnect(HttpApp(self.service))
-        self._server = uvicorn.Server(uvicorn.Config(app, port=self._port, lifespan="off", log_config=None))
+        self._server = uvicorn.Server(uvicorn.Config(app, port=self.port, lifespan="off", log_config=None))
         self._serving = asyncio.create_task(self._server.serve())
 
     async def _stop(self):

@@ -60,6 +60,10 @@ class MockUpstream:
         """A step is bytes to send, a body to send as JSON, seconds to wait, or RESET."""
         self._scripts[name] = _Script(steps, status, headers or {})
 
+    def answer_with(self, name, choose):
+        """`choose` takes what was received, and returns the steps and the status."""
+        self._scripts[name] = choose
+
     def forget(self):
         self._scripts.clear()
         self.received.clear()
@@ -81,6 +85,7 @@ class MockUpstream:
         path, peer = request.path_qs.removeprefix(f"/{name}/base"), request.transport.get_extra_info("peername")
         self.received[name].append(received := Received(path, headers, await request.read(), peer))
         script = self._scripts[name]
+        script = _Script(*script(received)) if callable(script) else script
         response = web.StreamResponse(status=script.status, headers=script.headers)
         try:
             with contextlib.suppress(ConnectionError):

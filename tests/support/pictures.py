@@ -121,3 +121,6 @@ def showing_in_result(protocol, text, image):
         ],
     }
     return {field: asked + exchange[protocol]}
+
+
+PDF_URL = "data:application/pdf;base64,JVBERi0xLjQKJSVFT0YK"

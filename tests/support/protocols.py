@@ -50,11 +50,17 @@ def ask(http, protocol, model, text="Hi", stream=False, max_tokens=None):
     request = asking(protocol, text, max_tokens=max_tokens)
     if protocol == "gemini":
         request["generationConfig"]["temperature"] = 0
+        return send(http, protocol, model, request, stream)
+    del request["tools"]
+    return send(http, protocol, model, request | {"temperature": 0}, stream)
+
+
+def send(http, protocol, model, request, stream=False):
+    if protocol == "gemini":
         method = "streamGenerateContent?alt=sse" if stream else "generateContent"
         return http.post(f"/v1beta/models/{model}:{method}", json=request)
     path = {"chat": "chat/completions", "responses": "responses", "anthropic": "messages"}[protocol]
-    del request["tools"]
-    return http.post(f"/v1/{path}", json=request | {"model": model, "stream": stream, "temperature": 0})
+    return http.post(f"/v1/{path}", json=request | {"model": model, "stream": stream})
 
 
 def _json(text):
@@ -178,3 +184,35 @@ def failure_after(text, protocol, wire):
     assert not any(finish in wire for finish in ('"stop"', "response.completed", "message_stop", "STOP"))
     event = json.loads(last.removeprefix("data: "))
     return (event["response"] if protocol == "responses" else event)["error"]["message"]
+
+
+def next_turn(client, request, body):
+    """The request that a client makes once it has run the calls."""
+    if client == "chat":
+        message = body["choices"][0]["message"]
+        results = [{"role": "tool", "tool_call_id": call["id"], "content": "ok"} for call in message["tool_calls"]]
+        return request | {"messages": [*request["messages"], message, *results]}
+    if client == "responses":
+        calls = [item["call_id"] for item in body["output"] if "call_id" in item]
+        results = [{"type": "function_call_output", "call_id": id, "output": "ok"} for id in calls]
+        return request | {"input": [*request["input"], *body["output"], *results]}
+    if client == "anthropic":
+        results = [
+            {"type": "tool_result", "tool_use_id": each["id"], "content": "ok"}
+            for each in body["content"]
+            if "id" in each
+        ]
+        return request | {
+            "messages": [
+                *request["messages"],
+                {"role": "assistant", "content": body["content"]},
+                {"role": "user", "content": results},
+            ]
+        }
+    content = body["candidates"][0]["content"]
+    results = [
+        {"functionResponse": {"name": "read", "response": {"output": "ok"}}}
+        for each in content["parts"]
+        if "functionCall" in each
+    ]
+    return request | {"contents": [*request["contents"], content, {"role": "user", "parts": results}]}

@@ -8,6 +8,7 @@ from gateway.conversation import ReplyPlan
 from gateway.protocols import operation_named
 from gateway.relay.endpoint import Endpoint, Incoming
 from gateway.relay.reply import RelayedReply
+from gateway.relay.signers import signers_of
 from tests.support.upstream_replies import MODEL
 
 KEY = "sk-the-upstreams-own-key"
@@ -42,10 +43,11 @@ def prepared(client, upstream, request, has_fallbacks=False, headers=None, **con
     config = {"protocol": UPSTREAM_PROTOCOLS[upstream], "base_url": "http://upstream.invalid", "model": MODEL} | config
     incoming = Incoming(operation_named(client), {"model": "fast"} | request, headers or {})
     plan = ReplyPlan(client, "a" * 32, 7, "fast", [0])
-    return Endpoint("cloud", UpstreamConfig(**config), KEY).prepare(incoming, plan, has_fallbacks)
+    upstream = UpstreamConfig(**config)
+    return Endpoint("cloud", upstream, KEY, signers_of({"": upstream})[""]).prepare(incoming, plan, has_fallbacks)
 
 
-def across(client, upstream, request, wire, sizes=(1 << 30,)):
+def across(client, upstream, request, wire, sizes=(1 << 30,), **config):
     """The client's bytes, and the error if there is one."""
-    reply = RelayedReply(prepared(client, upstream, request)[1])
+    reply = RelayedReply(prepared(client, upstream, request, **config)[1])
     return pushed(reply, wire, sizes) + reply.failure, reply.error

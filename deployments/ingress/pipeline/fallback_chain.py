@@ -18,6 +18,7 @@ from deployments.ingress.pipeline.attempt import Attempt
 from deployments.ingress.pipeline.demand import demand_of
 from deployments.ingress.pipeline.pool import Pooling
 from deployments.ingress.pipeline.prepare import Preparer
+from deployments.ingress.pipeline.relay import Relaying
 from deployments.ingress.request import RequestState
 from deployments.ingress.streams.buffer import Write
 from deployments.util.log import logger
@@ -80,7 +81,8 @@ class FallbackChain:
         """
         quiet_since, direct = time.monotonic(), None
         while True:
-            running = self._attempt.running(heartbeats, time.monotonic() - quiet_since, bool(self._untried))
+            has_next = bool(self._untried) or self._spare_backends() > 1
+            running = self._attempt.running(heartbeats, time.monotonic() - quiet_since, has_next)
             with self._context.activities[self._name] as activity:
                 async with running as buffer:
                     has_ended = False
@@ -91,16 +93,18 @@ class FallbackChain:
                             yield data
                             direct = write
             quiet_since = buffer.last_put_at or quiet_since
-            self._update_cooldown(buffer.error)
             if buffer.error is None:
                 return
             is_outdated = not buffer.is_committed and self._is_outdated(buffer.error)
             if not is_outdated:
                 activity.note(buffer.error, self._request.is_relayed)
-            if buffer.is_committed or not (self._request.has_fallbacks or is_outdated):
+            if buffer.is_committed or not (self._request.has_fallbacks or is_outdated or self._spare_backends()):
                 self.failure = buffer.failure
                 raise buffer.error
             await self._fall_back(buffer.error, buffer.last_output)
+
+    def _spare_backends(self) -> int:
+        return self._attempt.spare_backends if isinstance(self._attempt, Relaying) else 0
 
     def _is_outdated(self, error: GatewayError) -> bool:
         """Whether it should be built again, for the version that has replaced its model."""
@@ -123,6 +127,8 @@ class FallbackChain:
             self._error = error if self._model is self._asked else self._error or error
             if self._is_outdated(error):
                 await self._queue_newest_version()
+            elif self._spare_backends() and error.blame is not Blame.CALLER:
+                self._untried.appendleft((self._name, self._model))
             await self._prepare_next(opened)
         except Exception as cause:
             if not isinstance(cause, GatewayError):
@@ -150,10 +156,3 @@ class FallbackChain:
                 self._request.is_relayed = isinstance(model, Upstream)
                 return
         raise self._error or internal()
-
-    def _update_cooldown(self, error: GatewayError | None) -> None:
-        if isinstance(self._model, Upstream):
-            if error is None:
-                self._model.succeeded()
-            elif error.blame is Blame.MODEL:
-                self._model.failed(error)

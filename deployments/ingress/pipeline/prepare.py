@@ -25,8 +25,9 @@ from gateway.conversation import Conversation, Json, Opened, ReplyPlan, Task
 from gateway.errors import GatewayError
 from gateway.preprocess.prepare import prepare, with_grammar, with_prompts
 from gateway.protocols import operations, read_conversation
-from gateway.relay.endpoint import Incoming
-from gateway.routing.prefix_hashes import prefix_hashes_of
+from gateway.relay.endpoint import Incoming, Outgoing
+from gateway.routing.prefix_hashes import NO_PREFIX, PrefixHashes, prefix_hashes_of, relayed_prefix_hashes
+from gateway.routing.split import Opening, opening_of
 from gateway.sse.payloads import load
 
 _MODEL_LISTS = ("models", "fallbacks")  # with these fields, OpenRouter and LiteLLM let a request pick other models
@@ -59,6 +60,17 @@ class Preparer:
         build = partial(model.prompts.build, conversation.input, salt=conversation.cache_salt)
         (prompt,) = await compute(is_small, build)
         return counting.body(len(await expanded(prompt, model, request.config)))
+
+    async def opening(self, request: RequestState) -> Opening | None:
+        """None for a request that is no conversation, or that only an upstream can read."""
+        operation, fields = request.incoming.operation, dict(request.incoming.fields)
+        with suppress(GatewayError):
+            if operation.is_stored:
+                fields = await self.stored.filled_in(fields, request.key, request.config.limits.body_bytes)
+            if operation.read:
+                is_small = request.is_small and not operation.is_stored
+                return await compute(is_small, lambda: opening_of(read_conversation(operation, fields)))
+        return None
 
     async def _generation(
         self, request: RequestState, model: GenerativeModel, lora: str | None, opened: Opened | None
@@ -95,12 +107,18 @@ class Preparer:
             passes_through = upstream.endpoint.passes_through(request.incoming.operation)
             save = await self.stored.saving(dict(fields) if passes_through else fields, request.key)
         incoming, plan = _as_relayed(request, upstream, fields), _bare_plan(request, opened)
-        outgoing, relay = await compute(
-            is_small, lambda: upstream.endpoint.prepare(incoming, plan, request.has_fallbacks)
-        )
+        write = partial(upstream.endpoint.prepare, incoming, plan, request.has_fallbacks or request.is_split)
+        outgoing, relay = await compute(is_small, write)
+        prefix = await compute(is_small, lambda: _prefix_of(incoming)) if upstream.pool.backends[1:] else NO_PREFIX
+
+        async def write_without(refused: set[str]) -> Outgoing:
+            return (await compute(is_small, partial(write, refused)))[0]
+
         if is_stored_here:
             relay = relay.following(fields.get("previous_response_id"))
-        return Relaying(request, await self.adapter.link(), relay.reply, save, upstream, outgoing, relay)
+        return Relaying(
+            request, await self.adapter.link(), relay.reply, save, upstream, outgoing, relay, prefix, write_without
+        )
 
     async def _count_at_upstream(self, request: RequestState, upstream: Upstream, fields: Json) -> Json:
         incoming, plan = _as_relayed(request, upstream, fields), _bare_plan(request)
@@ -164,6 +182,13 @@ def _as_relayed(request: RequestState, upstream: Upstream, fields: Json) -> Inco
         fields = {name: value for name, value in fields.items() if name not in _MODEL_LISTS}
     has_history = fields.get("input") is not request.incoming.fields.get("input")
     return replace(request.incoming, fields=fields, is_large=request.incoming.is_large or has_history)
+
+
+def _prefix_of(incoming: Incoming) -> PrefixHashes:
+    with suppress(GatewayError):  # an upstream may take what raygate's own reader does not
+        if incoming.operation.read:
+            return relayed_prefix_hashes(read_conversation(incoming.operation, dict(incoming.fields)))
+    return NO_PREFIX
 
 
 def _bare_plan(request: RequestState, opened: Opened | None = None) -> ReplyPlan:

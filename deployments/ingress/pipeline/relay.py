@@ -1,19 +1,26 @@
 """An attempt on an upstream."""
 
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 
 from deployments.ingress.models.upstream import Upstream
+from deployments.ingress.models.upstream_http import Receiver
 from deployments.ingress.pipeline.attempt import Attempt
 from deployments.ingress.streams.buffer import StreamBuffer
 from deployments.link.messages import Fault, Open, StreamStats
 from deployments.util.log import logger
 from gateway.access.token_estimate import estimate_tokens
-from gateway.errors import GatewayError, internal
+from gateway.errors import Blame, GatewayError, internal
 from gateway.events import Usage
 from gateway.protocols import operation_named
 from gateway.protocols.upstream.plan import RelayPlan
 from gateway.relay.endpoint import Outgoing
+from gateway.relay.refusals import Refusal
+from gateway.routing.pool import Backend
+from gateway.routing.prefix_hashes import NO_PREFIX, PrefixHashes
+
+_MAX_REFUSALS = 4
 
 
 @dataclass(slots=True)
@@ -21,17 +28,34 @@ class Relaying(Attempt):
     upstream: Upstream
     outgoing: Outgoing
     relay: RelayPlan
+    prefix: PrefixHashes = NO_PREFIX
+    write_without: Callable[[set[str]], Awaitable[Outgoing]] | None = None
+    _backend: Backend = field(init=False)
     _received_headers: list[tuple[str, str]] = field(default_factory=list)
     _buffer: StreamBuffer | None = None
 
     @property
     def headers(self) -> list[tuple[str, str]]:
-        return self.relay.redactor.headers(self._received_headers)
+        return self.outgoing.changes.headers + self.relay.redactor.headers(self._received_headers)
+
+    @property
+    def spare_backends(self) -> int:
+        """How many of its pool the request has not tried."""
+        return len({*self.upstream.pool.backends} - self.request.tried_backends)
 
     def _open(self, command: Open, buffer: StreamBuffer) -> None:
         self._buffer = buffer
         command.model, command.relay = self.upstream.name, self.relay
         self.link.open(command, buffer, self.request.config, self._take_stats)
+        self._backend = self.upstream.pool.take(self.prefix, self.request.tried_backends)
+        self.request.tried_backends.add(self._backend)
+
+    def _ended(self, error: GatewayError | None) -> None:
+        self.upstream.pool.release(self._backend)
+        if error and error.blame is Blame.MODEL:
+            self.upstream.failed(self._backend, error)
+        elif self._buffer and (self._buffer.has_ended or self._buffer.is_committed):
+            self.upstream.pool.succeeded(self._backend)
 
     def _take_stats(self, stats: StreamStats) -> None:
         """A stream that was cut, or whose client asked for no usage, must still count against its key."""
@@ -47,7 +71,7 @@ class Relaying(Attempt):
     async def _call(self, stream: int) -> None:
         fault = None
         try:
-            await self.upstream.call(self.outgoing, self._received_headers.extend, partial(self.link.feed, stream))
+            await self._call_until_accepted(Receiver(self._received_headers.extend, partial(self.link.feed, stream)))
         except GatewayError as error:
             fault = Fault.of(error)  # the stream adapter redacts it
         except Exception as error:
@@ -55,3 +79,25 @@ class Relaying(Attempt):
             logger.error("A call to upstream '%s' raised %s.", self.upstream.name, type(error).__name__)
             fault = Fault.of(internal())
         self.link.call_ended(stream, fault)
+
+    async def _call_until_accepted(self, receiver: Receiver) -> None:
+        """Each 400 that names something optional earns one more try without it."""
+        refusals: list[Refusal] = []
+
+        def accepted(headers: Iterable[tuple[str, str]]) -> None:
+            for each in refusals:
+                self.upstream.endpoint.refusals.remember(each)
+            receiver.take_headers(headers)
+
+        while True:
+            try:
+                to = receiver._replace(take_headers=accepted)
+                return await self.upstream.call(self._backend, self.outgoing, self.request.trace_context, to)
+            except GatewayError as error:
+                if not (self.write_without and (refusal := self.outgoing.refusal_in(error))):
+                    raise
+                refusals.append(refusal)
+                again = await self.write_without({each.path for each in refusals})
+                if again.body == self.outgoing.body or len(refusals) > _MAX_REFUSALS:
+                    raise
+                self.outgoing = again

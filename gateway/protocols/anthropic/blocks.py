@@ -9,7 +9,7 @@ from gateway.errors import invalid
 from gateway.protocols.common.fields import Parts
 from gateway.protocols.common.foreign_parts import Thought, pieces_for, read_part, read_parts, reasoning_in
 from gateway.protocols.common.notes import note
-from gateway.protocols.common.signed_reasoning import signatures_in
+from gateway.protocols.common.signed_reasoning import signatures_of
 from gateway.protocols.common.wire import WireModel, json_text
 from gateway.sse.payloads import object_at, objects_at, text_at
 
@@ -43,7 +43,7 @@ def read_blocks(role: Any, blocks: list[Json], param: str) -> list[Message]:
                 read += read_part(block, place)
     if results and not (read or calls):
         return results
-    signatures = "".join(signatures_in(block.get("signature")) for block in blocks)
+    signatures = signatures_of(reasoning_in(read), *(block.get("signature") for block in blocks))
     others = {"reasoning": reasoning_in(read), "tool_calls": tuple(calls), "signatures": signatures}
     return [*results, Message.of(role, pieces_for(role, read), **others)]  # type: ignore[arg-type]
 

@@ -1,27 +1,42 @@
 """A Messages request for an upstream of the same protocol."""
 
+from collections.abc import Iterator
+from typing import Any
+
 from gateway.conversation import Json
-from gateway.protocols.common.signed_reasoning import signatures_in, unpack_signature
+from gateway.protocols.anthropic.rewrites import with_budget_below_limit
+from gateway.protocols.common.signed_reasoning import Signer, signatures_in
 from gateway.protocols.upstream.format import with_model
 from gateway.protocols.upstream.request import Target, with_each, with_output_limit
-from gateway.sse.payloads import text_at
+from gateway.sse.payloads import object_at, objects_at, text_at
+
+_SIGNED = {"thinking": "signature", "signature_delta": "signature", "redacted_thinking": "data"}
 
 
-def write(request: Json, target: Target, has_fallbacks: bool) -> Json:
-    return with_each(with_model(request, target), "messages", lambda message: _own_thinking(message, has_fallbacks))
+def write(request: Json, target: Target) -> Json:
+    return with_each(with_model(request, target), "messages", lambda message: _own_thinking(message, target.signer))
 
 
 def limit_output(body: Json, target: Target) -> Json:
-    return with_output_limit(body, target, "max_tokens")
+    limited = with_output_limit(body, target, "max_tokens")
+    return body if limited == body else with_budget_below_limit(limited, target.changes)
 
 
-def _own_thinking(message: Json, has_fallbacks: bool) -> Json | None:
+def signatures(value: Any) -> Iterator[tuple[Json, str]]:
+    for block in [object_at(value, "delta"), object_at(value, "content_block"), *objects_at(value, "content")]:
+        if name := _SIGNED.get(text_at(block, "type")):
+            yield block, name
+
+
+def _own_thinking(message: Json, signer: Signer) -> Json | None:
     def own(block: Json) -> Json | None:
-        signature = text_at(block, "signature")
-        for signed in unpack_signature("anthropic", signature):
-            return signed
-        is_foreign = block.get("type") == "thinking" and (not signature or signatures_in(signature))
-        return None if has_fallbacks and is_foreign else block
+        if (name := _SIGNED.get(text_at(block, "type"))) is None:
+            return block
+        if not (signature := text_at(block, name)):
+            return block if signer.takes_unsigned else None
+        if signatures_in(signature):
+            return next(iter(signer.unpack("anthropic", signature)), None)
+        return block | {name: bare} if (bare := signer.unmarked(signature)) else None
 
     kept = with_each(message, "content", own)
     return None if kept.get("content") == [] != message["content"] else kept

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from yarl import URL
 
 from gateway.conversation import Json
-from gateway.protocols.anthropic import passthrough, reply, request, upstream_request
+from gateway.protocols.anthropic import passthrough, reply, request, rewrites, upstream_request
 from gateway.protocols.anthropic.repair import AnthropicRepair
 from gateway.protocols.anthropic.upstream_reply import AnthropicReader
 from gateway.protocols.common.protocol import ListedModel, ModelList, Operation, Protocol, TokenCounting
@@ -58,6 +58,9 @@ _MESSAGES = Operation(
         repair=AnthropicRepair,
         write_request=upstream_request.write,
         reader=AnthropicReader,
+        rewrites=rewrites.REWRITES,
+        reshape=rewrites.reshape,
+        signatures=passthrough.signatures,
         pass_through=passthrough.write,
         limit_output=passthrough.limit_output,
         client_headers=("anthropic-version", "anthropic-beta"),

@@ -2,11 +2,11 @@
 
 from gateway.conversation import Json
 from gateway.events import FinishReason, Usage
-from gateway.protocols.common.signed_reasoning import pack_signature
 from gateway.protocols.upstream.ordering import OrderedReply
-from gateway.protocols.upstream.reader import Reader
+from gateway.protocols.upstream.reader import Reader, ended_badly
 from gateway.sse.payloads import count_at, dump, encodable, object_at, text_at
 
+_ANSWER = "answer"  # in place of the type of a call that stands for JSON mode
 _REASONS: dict[str, FinishReason] = {
     "max_tokens": "length",
     "model_context_window_exceeded": "length",
@@ -31,7 +31,9 @@ class AnthropicReader(Reader):
                 block = object_at(event, "content_block")
                 self._close(index)
                 self._blocks[index] = (block, [])
-                if block.get("type") == "tool_use":
+                if block.get("type") == "tool_use" and text_at(block, "name") == self._reply.plan.answer_tool:
+                    block["type"] = _ANSWER
+                elif block.get("type") == "tool_use":
                     block["key"] = object()  # an upstream may use an index twice
                     self._choice.call(block["key"], text_at(block, "id"), text_at(block, "name"))
                 self._extend(index, block | {"signature": ""})
@@ -42,6 +44,8 @@ class AnthropicReader(Reader):
             case "message_delta":
                 self._count(object_at(event, "usage"))
                 if reason := text_at(object_at(event, "delta"), "stop_reason"):
+                    if reason == "schema_enforcement_failed":
+                        raise ended_badly(reason)
                     self._choice.reason = _REASONS.get(reason, "stop")
                     stop = text_at(object_at(event, "delta"), "stop_sequence")
                     self._choice.stop_string = encodable(stop) or None
@@ -59,6 +63,9 @@ class AnthropicReader(Reader):
         if block.get("type") == "tool_use" and (arguments := text_at(delta, "partial_json")):
             pieces.append(arguments)
             self._choice.call(block["key"], arguments=arguments)
+        elif block.get("type") == _ANSWER and (arguments := text_at(delta, "partial_json")):
+            pieces.append(arguments)
+            self._choice.text(arguments)
 
     def _close(self, index: int | None) -> None:
         block, pieces = self._blocks.pop(index, ({}, []))
@@ -66,10 +73,12 @@ class AnthropicReader(Reader):
             if not pieces and object_at(block, "input"):
                 self._choice.call(block["key"], arguments=dump(block["input"]).decode())
             self._choice.end_call(block["key"])
+        elif block.get("type") == _ANSWER and not pieces:
+            self._choice.text(dump(object_at(block, "input")).decode())
         elif block.get("type") == "redacted_thinking":
-            self._choice.reasoning("", pack_signature("anthropic", block))
+            self._choice.reasoning("", self._signer.pack("anthropic", block))
         elif block.get("type") == "thinking" and block.get("signature"):
-            self._choice.reasoning("", pack_signature("anthropic", block | {"thinking": "".join(pieces)}))
+            self._choice.reasoning("", self._signer.pack("anthropic", block | {"thinking": "".join(pieces)}))
 
     def _count(self, usage: Json) -> None:
         self._counts |= {name: count for name in usage if (count := count_at(usage, name))}
@@ -77,4 +86,4 @@ class AnthropicReader(Reader):
             self._counts.get(f"{name}_tokens", 0)
             for name in ("input", "cache_read_input", "cache_creation_input", "output")
         )
-        self._reply.usage = Usage(fresh + read + written, read, output)
+        self._reply.usage = Usage(fresh + read + written, read, output, cache_writes=written)

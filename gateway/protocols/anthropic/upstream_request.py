@@ -2,7 +2,7 @@
 
 from gateway.conversation import Conversation, Dialogue, Json, Message, Piece
 from gateway.protocols.common.images import base64_of
-from gateway.protocols.common.signed_reasoning import unpack_signature
+from gateway.protocols.common.signed_reasoning import Signer
 from gateway.protocols.upstream.request import (
     Target,
     Thinking,
@@ -20,7 +20,7 @@ from gateway.protocols.upstream.request import (
 )
 
 _DEFAULT_MAX_TOKENS = 8192  # the protocol demands a limit
-_MIN_BUDGET = 1024
+MIN_BUDGET = 1024
 
 
 def write(conversation: Conversation, dialogue: Dialogue, target: Target) -> Json:
@@ -29,15 +29,15 @@ def write(conversation: Conversation, dialogue: Dialogue, target: Target) -> Jso
     if conversation.n > 1 or (conversation.constraint and schema is None):
         raise not_relayed("n" if conversation.n > 1 else conversation.constraint_param)
     system = leading_instructions(dialogue)
-    limit = output_limit(conversation, target) or _DEFAULT_MAX_TOKENS
+    limit = output_limit(conversation, target) or target.usual_output_tokens or _DEFAULT_MAX_TOKENS
     thinking = Thinking.of(dialogue)
-    sampling = sampling_fields(conversation.sampling, {"temperature", "top_p", "top_k"})
+    sampling = sampling_fields(conversation.sampling, target, {"temperature", "top_p", "top_k"})
     effort = "low" if thinking.effort == "minimal" else thinking.effort
     format = None if schema is None else {"type": "json_schema", "schema": schema}
     body = {
         "model": target.model,
         "system": "\n\n".join(message.text for message in system) or None,
-        "messages": _turns(dialogue.messages[len(system) :]),
+        "messages": _turns(dialogue.messages[len(system) :], target.signer),
         "stream": conversation.delivery.stream,
         "max_tokens": limit,
         "stop_sequences": conversation.delivery.stop,
@@ -50,16 +50,16 @@ def write(conversation: Conversation, dialogue: Dialogue, target: Target) -> Jso
 def _thinking(thinking: Thinking, limit: int) -> Json | None:
     if not thinking.is_on:
         return None if thinking.is_on is None else {"type": "disabled"}
-    if thinking.budget and limit > _MIN_BUDGET:
-        return {"type": "enabled", "budget_tokens": min(max(thinking.budget, _MIN_BUDGET), limit - 1)}
+    if thinking.budget and limit > MIN_BUDGET:
+        return {"type": "enabled", "budget_tokens": min(max(thinking.budget, MIN_BUDGET), limit - 1)}
     return {"type": "adaptive"}
 
 
-def _turns(messages: list[Message]) -> list[Json]:
+def _turns(messages: list[Message], signer: Signer) -> list[Json]:
     turns: list[Json] = []
     for message in messages:
         role = "assistant" if message.role == "assistant" else "user"
-        if blocks := _blocks(message):
+        if blocks := _blocks(message, signer):
             if not turns or turns[-1]["role"] != role:
                 turns.append({"role": role, "content": []})
             turns[-1]["content"] += blocks
@@ -68,7 +68,7 @@ def _turns(messages: list[Message]) -> list[Json]:
     return turns
 
 
-def _blocks(message: Message) -> list[Json]:
+def _blocks(message: Message, signer: Signer) -> list[Json]:
     """Reasoning without its signature stays out: Anthropic refuses a block that it did not sign."""
     said = [_block(piece) for piece in message.pieces if not isinstance(piece, str) or piece.strip()]
     if message.role == "tool":
@@ -78,14 +78,17 @@ def _blocks(message: Message) -> list[Json]:
         {"type": "tool_use", "id": plain_id(call.id), "name": call.name, "input": call.input}
         for call in message.tool_calls
     ]
-    return [*unpack_signature("anthropic", message.signatures), *said, *calls]
+    return [*signer.unpack("anthropic", message.signatures), *said, *calls]
 
 
 def _block(piece: Piece) -> Json:
     if isinstance(piece, str):
         return {"type": "text", "text": piece}
     inline = {"type": "base64", "media_type": piece.media_type, "data": base64_of(piece)}
-    return {"type": "image", "source": {"type": "url", "url": piece.url} if piece.url else inline}
+    source = {"type": "url", "url": piece.url} if piece.url else inline
+    return {"type": "document" if piece.is_pdf else "image", "source": source} | present(
+        {"title": piece.file_name or None}
+    )
 
 
 def _tools(dialogue: Dialogue) -> Json:

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 from gateway.conversation import Image, Json, Piece
 from gateway.errors import invalid
-from gateway.protocols.common.images import image_at, inline_image
-from gateway.protocols.common.notes import file_as_text, note, record
+from gateway.protocols.common.images import image_at, inline_file, inline_image, pdf_at
+from gateway.protocols.common.notes import note, note_for, record
 
 _TEXTS = ("text", "input_text", "output_text", "refusal", "reasoning_text", "summary_text")
 _SILENT = ("redacted_thinking", "fallback", "step-start")  # they say nothing to a model
@@ -34,10 +34,12 @@ def read_part(part: Json, param: str) -> list[Piece | Thought]:
             {"content": content},
         ):
             return read_parts(content, f"{param}.content")
+        case ("document", {"source": {"url": str(url)}}) | (_, {"file_url": str(url)} | {"document_url": str(url)}):
+            return [pdf_at(url, param)]
         case "document", {"source": dict(source)}:
-            return [file_as_text(source.get("data"), source.get("media_type"), part.get("title"))]
+            return [inline_file(source.get("data"), source.get("media_type"), part.get("title"), param)]
         case ("file", {"file": dict(file)}) | ("input_file" | "file", file):
-            return [file_as_text(file.get("file_data"), None, file.get("filename"))]
+            return [inline_file(file.get("file_data"), None, file.get("filename"), param)]
         case "tool_reference", {"tool_name": str(name)}:
             return [f"Tool found: {name}"]
         case str(), _ if kind.endswith(("_tool_use", "_tool_result", "_tool_listing")):
@@ -59,7 +61,7 @@ def read_parts(content: Any, param: str) -> list[Piece | Thought]:
 def pieces_for(role: str, read: list[Piece | Thought]) -> list[Piece]:
     """Templates and upstreams take an image only from a user or a tool."""
     pieces = (each for each in read if not isinstance(each, Thought))
-    return [note("an image") if isinstance(each, Image) and role not in ("user", "tool") else each for each in pieces]
+    return [note_for(each) if isinstance(each, Image) and role not in ("user", "tool") else each for each in pieces]
 
 
 def reasoning_in(read: list[Piece | Thought]) -> str | None:

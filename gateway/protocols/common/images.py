@@ -4,8 +4,11 @@ import base64
 import re
 import string
 from collections.abc import Iterator
+from typing import Any
 
-from gateway.conversation import Image, Piece
+from msgspec.structs import replace
+
+from gateway.conversation import PDF, Image, Piece
 from gateway.protocols.common.notes import file_as_text
 
 _SLICE = 3 << 18  # other threads run between two
@@ -43,6 +46,8 @@ def inline_image(encoded: str, media_type: str, param: str, detail: str | None =
     except ValueError:
         data = b""
     media_type = media_type_of(data) or media_type.lower()
+    if data.startswith(b"%PDF") or (data and media_type == PDF):
+        return Image(param, data, PDF)
     if not media_type.startswith("image/") and media_type not in ("", "application/octet-stream"):
         return file_as_text(encoded, media_type)
     if not data:
@@ -57,6 +62,21 @@ def image_at(url: str, param: str, detail: str | None = None) -> Piece:
     if not head.startswith(("http://", "https://")):
         return Image(param, problem="an image needs an http or https URL, or one of the form data:image/png;base64,…")
     return Image(param, url=url, detail=detail)
+
+
+def inline_file(encoded: Any, media_type: Any, name: Any, param: str) -> Piece:
+    """A PDF, a text file's content, or a note for any other. `encoded` is base64, or a data URL."""
+    if isinstance(encoded, str):
+        digits = encoded.partition(",")[2] if encoded[:5].lower() == "data:" else encoded
+        if digits.startswith("JVBER") and isinstance(pdf := inline_image(digits, PDF, param), Image):  # %PDF
+            return replace(pdf, file_name=name[:200] if isinstance(name, str) else "")
+    return file_as_text(encoded, media_type, name)
+
+
+def pdf_at(url: str, param: str) -> Piece:
+    if url[:8].lower().startswith(("http://", "https://")):
+        return Image(param, media_type=PDF, url=url)
+    return inline_file(url, PDF, None, param)
 
 
 def base64_of(image: Image) -> str:

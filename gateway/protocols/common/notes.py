@@ -4,7 +4,7 @@ import base64
 from contextlib import suppress
 from typing import Any
 
-from gateway.conversation import Json
+from gateway.conversation import Image, Json
 from gateway.protocols.common.wire import json_text
 
 _LONGEST_RECORD = 20_000
@@ -15,6 +15,10 @@ _TEXT_TYPES = ("text/", "application/json", "application/xml", "application/x-ya
 def note(what: Any, name: Any = None) -> str:
     named = f" '{name[:200]}'" if name and isinstance(name, str) else ""
     return f"[Left out, since the model cannot read it: {str(what)[:80]}{named}]"
+
+
+def note_for(image: Image) -> str:
+    return note(f"a file of type {image.media_type}", image.file_name) if image.is_pdf else note("an image")
 
 
 def file_as_text(encoded: Any, media_type: Any, name: Any = None) -> str:

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from gateway.conversation import INSTRUCTING_ROLES, Conversation, Dialogue, Image, Message, Piece
 from gateway.errors import invalid
-from gateway.protocols.common.notes import note
+from gateway.protocols.common.notes import note, note_for
 
 NOTE = note("an image")
 
@@ -26,13 +26,15 @@ def with_images(dialogue: Dialogue, change: Callable[[Image], Piece]) -> Dialogu
     return replace(dialogue, messages=[changed(each) if each.mixed else each for each in dialogue.messages])
 
 
-def with_ages(dialogue: Dialogue) -> Dialogue:
+def with_ages(dialogue: Dialogue, keeps_pdfs: bool = False) -> Dialogue:
     """Marks the images of the history. Some clients send a tool's image as the user's, just after its result."""
     *earlier, last = [each for each in dialogue.messages if each.role not in INSTRUCTING_ROLES] or dialogue.messages
     is_users = last.role == "user" and not (earlier and earlier[-1].role == "tool")
     new = {image.param for image in last.images if is_users}
 
     def aged(image: Image) -> Piece:
+        if image.is_pdf:
+            return image if keeps_pdfs and not image.problem else note_for(image)
         if image.problem and image.param in new:
             raise invalid(image.param, image.problem)
         return NOTE if image.problem else replace(image, is_old=image.param not in new)

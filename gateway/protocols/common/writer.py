@@ -41,6 +41,7 @@ class Writer(ABC):
         self._phases: list[Phase] = ["new"] * plan.choices
         is_detailed = plan.prompts or plan.delivery.running_usage
         self.tokens = [ChoiceTokens() for _ in self._phases] if is_detailed else []  # its owner fills them in
+        self.cut_text: Text | None = None  # its owner says so if the output limit ends a choice right after this
 
     def write(self, event: Event) -> list[bytes]:
         if isinstance(event, (End, Failure)):

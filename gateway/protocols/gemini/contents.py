@@ -6,11 +6,12 @@ from msgspec.structs import replace
 from pydantic import BeforeValidator, ConfigDict
 from pydantic.alias_generators import to_camel
 
-from gateway.conversation import Message, Piece, ToolCall
+from gateway.conversation import PDF, Message, Piece, ToolCall
 from gateway.protocols.common.fields import as_parts, listed
 from gateway.protocols.common.foreign_parts import pieces_for
-from gateway.protocols.common.images import image_at, inline_image
+from gateway.protocols.common.images import image_at, inline_image, pdf_at
 from gateway.protocols.common.notes import file_as_text, note, record
+from gateway.protocols.common.signed_reasoning import signatures_of
 from gateway.protocols.common.wire import WireModel, json_text
 from gateway.protocols.gemini.signatures import read_signature
 
@@ -44,6 +45,8 @@ class MediaPart(GeminiModel):
             return [inline_image(blob.data, blob.mime_type, param)]
         if (file := self.file_data) is None:
             return []
+        if file.mime_type.lower() == PDF and _FILES_API not in file.file_uri:
+            return [pdf_at(file.file_uri, param)]
         is_image = (file.mime_type or "image/").lower().startswith("image/")
         if (
             not is_image
@@ -162,11 +165,12 @@ def _extended(turn: Message, content: _Content, index: int) -> Message:
     )
     thoughts = (turn.reasoning or "") + "".join(content.texts(param, thoughts=True))
     signed = [read_signature(part.thought_signature) for part in content.parts]
+    foreign = [part.thought_signature for part, ours in zip(content.parts, signed, strict=True) if not any(ours)]
     return replace(
         turn,
         text=turn.text + "".join(content.texts(param)),
         reasoning="".join(reasoning for reasoning, _ in signed) or thoughts or None,
-        signatures=turn.signatures + "".join(signatures for _, signatures in signed),
+        signatures=turn.signatures + signatures_of(thoughts, *(packed for _, packed in signed), *foreign),
         tool_calls=turn.tool_calls + calls,
     )
 

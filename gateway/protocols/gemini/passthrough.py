@@ -1,24 +1,24 @@
 """A Gemini request for an upstream of the same protocol."""
 
-from typing import Literal
+from collections.abc import Iterator
+from typing import Any, Literal
 
 from msgspec.structs import replace
 
 from gateway.conversation import Delivery, Json, ReplyPlan
-from gateway.protocols.common.signed_reasoning import unpack_signature
+from gateway.protocols.common.signed_reasoning import UNSIGNED, Signer
 from gateway.protocols.common.wire import WireModel
-from gateway.protocols.gemini.signatures import is_ours, read_signature
-from gateway.protocols.gemini.upstream_request import UNSIGNED
+from gateway.protocols.gemini.signatures import read_signature
 from gateway.protocols.upstream.format import ReplyOptions
 from gateway.protocols.upstream.request import Target, with_each, with_output_limit
 from gateway.sse.payloads import object_at, objects_at, text_at
 
 
-def write(request: Json, target: Target, has_fallbacks: bool) -> Json:
+def write(request: Json, target: Target) -> Json:
     body = {name: value for name, value in request.items() if name not in ("model", "stream", "alt")}
     for name in body.keys() & {"generateContentRequest", "generate_content_request"}:
         body[name] = object_at(body, name) | {"model": f"models/{target.model}"}
-    return with_each(body, "contents", lambda content: _resigned(content, has_fallbacks))
+    return with_each(body, "contents", lambda content: _resigned(content, target.signer))
 
 
 def limit_output(body: Json, target: Target) -> Json:
@@ -37,14 +37,29 @@ def plan_reply(plan: ReplyPlan, options: ReplyOptions, request: Json) -> ReplyPl
     return replace(plan, delivery=Delivery(options.stream, stream_usage=True, as_json_array=as_json_array))
 
 
-def _resigned(content: Json, has_fallbacks: bool) -> Json:
-    first_call = next((part for part in objects_at(content, "parts") if "functionCall" in part), None)
+def signatures(value: Any) -> Iterator[tuple[Json, str]]:
+    for candidate in objects_at(value, "candidates"):
+        yield from ((part, "thoughtSignature") for part in objects_at(object_at(candidate, "content"), "parts"))
+
+
+def _resigned(content: Json, signer: Signer) -> Json:
+    """Where the signature of a call is another maker's, so are the thoughts beside it."""
+    calls = [part for part in objects_at(content, "parts") if part.keys() & {"functionCall", "function_call"}]
 
     def resigned(part: Json) -> Json:
-        signature = text_at(part, "thoughtSignature")
-        for signed in unpack_signature("gemini", read_signature(signature)[1]):
-            return part | signed
-        is_foreign = is_ours(signature) or (part is first_call and not signature)
-        return part | {"thoughtSignature": UNSIGNED} if has_fallbacks and is_foreign else part
+        name = "thought_signature" if "thought_signature" in part else "thoughtSignature"
+        signature = text_at(part, name)
+        reasoning, packed = read_signature(signature)
+        if packed:
+            own = next((each.get("thoughtSignature") for each in signer.unpack("gemini", packed)), None)
+        elif reasoning or not signature:
+            own = signature if signer.takes_unsigned else None
+        else:
+            own = signer.unmarked(signature)
+        if own is None and calls and part is calls[0]:
+            own = UNSIGNED
+        return {key: value for key, value in part.items() if key != name} | ({name: own} if own else {})
 
-    return with_each(content, "parts", resigned)
+    made = with_each(content, "parts", resigned)
+    is_foreign = made != content and any(UNSIGNED in part.values() for part in objects_at(made, "parts"))
+    return with_each(made, "parts", lambda part: None if is_foreign and part.get("thought") else part)

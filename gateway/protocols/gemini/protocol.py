@@ -10,7 +10,7 @@ from gateway.conversation import Json
 from gateway.pooling.batch import Batch
 from gateway.protocols.common.protocol import ClientHints, ListedModel, ModelList, Operation, Protocol, TokenCounting
 from gateway.protocols.common.reply_format import ReplyFormat
-from gateway.protocols.gemini import embeddings, passthrough, reply, request, upstream_request
+from gateway.protocols.gemini import embeddings, passthrough, reply, request, rewrites, upstream_request
 from gateway.protocols.gemini.repair import GeminiRepair
 from gateway.protocols.gemini.upstream_reply import GeminiReader
 from gateway.protocols.upstream.format import Call, RelayFormat, UpstreamApi, with_path
@@ -31,7 +31,8 @@ def _routes(method: str, **implied: object) -> dict[str, Json]:
 
 def _url(base: URL, call: Call) -> URL:
     root = base.path.rstrip("/")
-    root = root if root.endswith(("/v1", "/v1beta", "/v1alpha")) else f"{root}/v1beta"
+    root += "/publishers/google" * bool(re.search(r"/projects/[^/]+/locations/[^/]+$", root))  # Vertex's
+    root = root if root.endswith(("/v1", "/v1beta", "/v1alpha", "/publishers/google")) else f"{root}/v1beta"
     method = "countTokens" if call.counts_tokens else "streamGenerateContent" if call.streams else "generateContent"
     url = with_path(base, f"{root}/models/{call.model}:{method}")
     return url.update_query(alt="sse") if call.streams else url
@@ -74,6 +75,8 @@ _GENERATE_CONTENT = Operation(
         repair=GeminiRepair,
         write_request=upstream_request.write,
         reader=GeminiReader,
+        rewrites=rewrites.REWRITES,
+        signatures=passthrough.signatures,
         pass_through=passthrough.write,
         limit_output=passthrough.limit_output,
         plan_reply=passthrough.plan_reply,

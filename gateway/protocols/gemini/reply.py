@@ -51,6 +51,8 @@ def _call_parts(part: Part, choice: WholeChoice) -> list[Json]:
     body: Json = {"functionCall": {"id": part.call.id, "name": part.call.name, "args": arguments}}
     if part.call.index == 0 and ((reasoning := choice.joined("reasoning")) or choice.signatures):
         body["thoughtSignature"] = sign(reasoning, choice.signatures)
+    elif part.signature:
+        body["thoughtSignature"] = sign("", part.signature)
     return [body]
 
 
@@ -118,6 +120,8 @@ class ContentStream(Writer):
 
     def _encode(self, event: Event) -> list[bytes]:
         match event:
+            case Reasoning(text="") if (made := self._choices[event.choice].parts) and made[-1].call:
+                made[-1].signature += event.signature or ""  # it came after its call, which has not gone out yet
             case Text() | Reasoning() | CallStart():
                 parts, logprobs = self._open_call(event.choice), None
                 self._choices[event.choice].add(event)

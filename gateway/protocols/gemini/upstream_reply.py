@@ -1,15 +1,17 @@
 """Gemini's chunks."""
 
+import re
+
 from gateway.conversation import Json
 from gateway.events import FinishReason, Usage
-from gateway.protocols.common.signed_reasoning import pack_signature
+from gateway.protocols.common.signed_reasoning import Signer
 from gateway.protocols.upstream.ordering import OrderedChoice
-from gateway.protocols.upstream.reader import Reader, ended_badly
+from gateway.protocols.upstream.reader import Reader, ended_badly, has_media
 from gateway.sse.payloads import count_at, dump, object_at, objects_at, text_at
 
-_FILTERS = ["SAFETY", "RECITATION", "LANGUAGE", "BLOCKLIST", "PROHIBITED_CONTENT", "SPII"]
-_REASONS: dict[str, FinishReason] = {"STOP": "stop", "MAX_TOKENS": "length"}
-_REASONS |= dict.fromkeys(_FILTERS, "content_filter")
+_REASONS: dict[str, FinishReason] = {"STOP": "stop", "MAX_TOKENS": "length", "CONTINUATION": "length"}
+# Any other reason is a filter's. Google keeps adding those.
+_FAILURE = re.compile(r"MALFORMED|TOOL_CALL|MISSING|OTHER|UNSPECIFIED|NO_IMAGE|DISABLED")
 
 
 class GeminiReader(Reader):
@@ -17,29 +19,31 @@ class GeminiReader(Reader):
         for candidate in objects_at(event, "candidates"):
             choice = self._reply.choice(count_at(candidate, "index"))
             for part in objects_at(object_at(candidate, "content"), "parts"):
-                _take_part(choice, part)
+                _take_part(choice, part, self._signer)
             if reason := text_at(candidate, "finishReason"):
-                if reason not in _REASONS:
+                if _FAILURE.search(reason):
                     raise ended_badly(reason)
-                choice.reason = _REASONS[reason]
+                choice.reason = _REASONS.get(reason, "content_filter")
         if text_at(object_at(event, "promptFeedback"), "blockReason"):
             self._reply.choice().reason = "content_filter"
         if usage := object_at(event, "usageMetadata"):
-            prompt, cached, answer, thoughts = (
+            prompt, results, cached, answer, thoughts = (
                 count_at(usage, f"{name}TokenCount") or 0
-                for name in ("prompt", "cachedContent", "candidates", "thoughts")
+                for name in ("prompt", "toolUsePrompt", "cachedContent", "candidates", "thoughts")
             )
-            self._reply.usage = Usage(prompt, cached, answer + thoughts, thoughts)
+            self._reply.usage = Usage(prompt + results, cached, answer + thoughts, thoughts)
 
 
-def _take_part(choice: OrderedChoice, part: Json) -> None:
+def _take_part(choice: OrderedChoice, part: Json, signer: Signer) -> None:
     if call := object_at(part, "functionCall"):
         if signature := text_at(part, "thoughtSignature"):
-            choice.reasoning("", pack_signature("gemini", {"thoughtSignature": signature}))
+            choice.reasoning("", signer.pack("gemini", {"thoughtSignature": signature}))
         key = object()
         choice.call(key, text_at(call, "id"), text_at(call, "name"), dump(object_at(call, "args")).decode())
         choice.end_call(key)
     elif part.get("thought"):
         choice.reasoning(text_at(part, "text"))
+    elif part.get("inlineData") or part.get("fileData"):
+        raise has_media()
     else:
         choice.text(text_at(part, "text"))

@@ -9,7 +9,7 @@ from gateway.conversation import Conversation, Dialogue, Json, Message, Piece
 from gateway.preprocess.history import with_images_after_results
 from gateway.protocols.common.fields import ANY_OBJECT
 from gateway.protocols.common.images import base64_of
-from gateway.protocols.common.signed_reasoning import unpack_signature
+from gateway.protocols.common.signed_reasoning import UNSIGNED, Signer
 from gateway.protocols.upstream.request import (
     Target,
     Thinking,
@@ -17,6 +17,7 @@ from gateway.protocols.upstream.request import (
     leading_instructions,
     not_relayed,
     offered_tools,
+    only_tool,
     output_limit,
     present,
     refuse_extensions,
@@ -24,14 +25,15 @@ from gateway.protocols.upstream.request import (
 )
 
 _SAMPLING = {"temperature", "top_p", "top_k", "presence_penalty", "frequency_penalty", "seed"}
-# What Gemini takes on a call that it did not make, in place of its signature.
-UNSIGNED = "skip_thought_signature_validator"
 
 
 def write(conversation: Conversation, dialogue: Dialogue, target: Target) -> Json:
     refuse_extensions(conversation, dialogue)
     system = leading_instructions(dialogue)
-    config = {to_camel(name): value for name, value in sampling_fields(conversation.sampling, _SAMPLING).items()}
+    sampling = sampling_fields(conversation.sampling, target, _SAMPLING)
+    config = {to_camel(name): value for name, value in sampling.items()}
+    if dialogue.tools and not dialogue.tool_choice.parallel and not only_tool(dialogue):
+        target.changes.dropped.add("parallel_tool_calls")
     config |= _format(conversation) | {
         "maxOutputTokens": output_limit(conversation, target),
         "candidateCount": conversation.n if conversation.n > 1 else None,
@@ -40,7 +42,7 @@ def write(conversation: Conversation, dialogue: Dialogue, target: Target) -> Jso
     }
     body = {
         "systemInstruction": {"parts": [{"text": message.text} for message in system]} if system else None,
-        "contents": _contents(with_images_after_results(dialogue.messages[len(system) :])),
+        "contents": _contents(with_images_after_results(dialogue.messages[len(system) :]), target.signer),
         "generationConfig": present(config),
     }
     return present(body | _tools(dialogue))
@@ -66,20 +68,22 @@ def _thinking(thinking: Thinking) -> Json | None:
     return {"includeThoughts": True} | present(amount)
 
 
-def _contents(messages: list[Message]) -> list[Json]:
+def _contents(messages: list[Message], signer: Signer) -> list[Json]:
     contents: list[Json] = []
     names: dict[str | None, str] = {}
+    last_kind = None
     for message in messages:
         role = "model" if message.role == "assistant" else "user"
         names |= {call.id: call.name for call in message.tool_calls}
-        if parts := _parts(message, names):
-            if not contents or contents[-1]["role"] != role:
+        if parts := _parts(message, names, signer):
+            if (kind := (role, message.role == "tool")) != last_kind:  # results have a content of their own
                 contents.append({"role": role, "parts": []})
+                last_kind = kind
             contents[-1]["parts"] += parts
     return contents
 
 
-def _parts(message: Message, names: dict[str | None, str]) -> list[Json]:
+def _parts(message: Message, names: dict[str | None, str], signer: Signer) -> list[Json]:
     if message.role == "tool":
         id = message.tool_call_id
         result = {"id": id, "name": names.get(id, "unknown"), "response": {"output": message.text}}
@@ -88,7 +92,7 @@ def _parts(message: Message, names: dict[str | None, str]) -> list[Json]:
         {"functionCall": {"id": call.id, "name": call.name, "args": call.input}} for call in message.tool_calls
     ]
     if calls:
-        signed = next(iter(unpack_signature("gemini", message.signatures)), {})
+        signed = next(iter(signer.unpack("gemini", message.signatures)), {})
         calls[0]["thoughtSignature"] = signed.get("thoughtSignature", UNSIGNED)
     return [*map(_part, filter(None, message.pieces)), *calls]
 

@@ -4,16 +4,26 @@ from msgspec.structs import replace
 
 from gateway.conversation import Json, ReplyPlan
 from gateway.errors import invalid
-from gateway.protocols.common.signed_reasoning import signatures_in
+from gateway.protocols.common.signed_reasoning import NOBODY, TEXT, signatures_in
 from gateway.protocols.openai.options import MAX_CHOICES
-from gateway.protocols.openai.upstream_request import limit_name
+from gateway.protocols.openai.upstream_request import limit_name, with_signed_fields
 from gateway.protocols.upstream.format import ReplyOptions, one_choice, with_model
 from gateway.protocols.upstream.request import Target, with_each, with_output_limit
+from gateway.sse.payloads import object_at
 
 
-def chat_request(request: Json, target: Target, has_fallbacks: bool) -> Json:
-    body = with_model(request, target)
-    return with_each(body, "messages", _without_foreign_reasoning) if has_fallbacks else body
+def chat_request(request: Json, target: Target) -> Json:
+    return with_each(with_usage(request, target), "messages", lambda message: _with_own_reasoning(message, target))
+
+
+def hides_usage(request: Json) -> bool:
+    return request.get("stream") is True and not object_at(request, "stream_options").get("include_usage")
+
+
+def with_usage(request: Json, target: Target) -> Json:
+    """Keys' limits need it, whether the client does or not."""
+    options = {"stream_options": object_at(request, "stream_options") | {"include_usage": True}}
+    return with_model(request | options if hides_usage(request) else request, target)
 
 
 def limit_chat(body: Json, target: Target) -> Json:
@@ -32,7 +42,12 @@ def plan_completions(plan: ReplyPlan, options: ReplyOptions, request: Json) -> R
     return replace(plan_chat(plan, options, request), prompt_lengths=[0] * prompts)
 
 
-def _without_foreign_reasoning(message: Json) -> Json:
+def _with_own_reasoning(message: Json, target: Target) -> Json:
     """Chat's own reasoning has no signature, so only what has one is known to be another model's."""
-    is_foreign = signatures_in(message.get("reasoning_signature"))
-    return {name: value for name, value in message.items() if not (is_foreign and name.startswith("reasoning"))}
+    signatures = signatures_in(message.get("reasoning_signature"))
+    if not signatures and target.signer is not NOBODY:
+        return message
+    is_own = target.signer.unpack("chat", signatures) or target.signer.unpack(TEXT, signatures)
+    left_out = "reasoning_signature" if is_own else "reasoning"
+    kept = {name: value for name, value in message.items() if not name.startswith(left_out)}
+    return with_signed_fields(kept, signatures, target)

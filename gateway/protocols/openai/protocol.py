@@ -5,7 +5,7 @@ from dataclasses import replace
 from gateway.conversation import Json
 from gateway.protocols.common.protocol import ListedModel, ModelList, Operation, Protocol
 from gateway.protocols.common.reply_format import ReplyFormat
-from gateway.protocols.openai import chat, completions, embeddings, errors, passthrough, upstream_request
+from gateway.protocols.openai import chat, completions, embeddings, errors, passthrough, rewrites, upstream_request
 from gateway.protocols.openai.repair import ChatRepair
 from gateway.protocols.openai.repair_media import EmbeddingsRepair, ImagesRepair
 from gateway.protocols.openai.upstream_reply import ChatReader
@@ -30,6 +30,9 @@ CHAT = Operation(
         repair=ChatRepair,
         write_request=upstream_request.write,
         reader=ChatReader,
+        rewrites=rewrites.REWRITES,
+        reshape=rewrites.reshape,
+        hides_usage=passthrough.hides_usage,
         pass_through=passthrough.chat_request,
         limit_output=passthrough.limit_chat,
         plan_reply=passthrough.plan_chat,
@@ -46,7 +49,14 @@ _COMPLETIONS = Operation(
     input_param="prompt",
     request_model=completions.CompletionRequest,
     has_default_model=True,
-    relay=RelayFormat(at_path("completions"), ChatRepair, plan_reply=passthrough.plan_completions, ends_with_done=True),
+    relay=RelayFormat(
+        at_path("completions"),
+        ChatRepair,
+        pass_through=passthrough.with_usage,
+        hides_usage=passthrough.hides_usage,
+        plan_reply=passthrough.plan_completions,
+        ends_with_done=True,
+    ),
 )
 _EMBEDDINGS = Operation(
     name="embeddings",

@@ -70,6 +70,7 @@ class ChatRepair(Repair):
         super().__init__(plan)
         self._choices: dict[int, _Choice] = {}
         self._last: Json = {}
+        self._early_usage: list[Payload] = []  # it must follow the finish reason, which may be ours to supply
 
     def close(self, said_done: bool) -> list[Payload]:
         unfinished = {index: choice for index, choice in self._choices.items() if not choice.is_finished}
@@ -81,23 +82,29 @@ class ChatRepair(Repair):
         head = {name: self._last[name] for name in _HEAD if name in self._last}
         blank: Json = {"text": ""} if self._plan.operation == "completions" else {"delta": {}}
         endings = [{"index": index, **blank, "finish_reason": "stop"} for index in unfinished]
-        return self._repair_event(Payload(head | {"choices": endings})) if endings else []
+        return (self._repair_event(Payload(head | {"choices": endings})) if endings else []) + self._early_usage
 
     def may_repeat(self, taken: Payload) -> bool:
         deltas = (object_at(choice, "delta") for choice in objects_at(taken.value, "choices"))
-        return self.has_output and not any(delta.get("tool_calls") or delta.get("role") for delta in deltas)
+        is_plain = not any(delta.get("tool_calls") or delta.get("role") for delta in deltas)
+        return self.has_output and is_plain and not object_at(taken.value, "usage")
 
     def repair_body(self, body: Payload) -> None:
         _repair_usage(body)
         for choice in objects_at(body.value, "choices"):
             if choice.get("finish_reason", "") is None:
                 raise cut_off()
+            if choice.get("finish_reason") == "":
+                body.set(choice, "finish_reason", "stop")
             if choice.get("finish_reason") == "stop" and objects_at(object_at(choice, "message"), "tool_calls"):
                 body.set(choice, "finish_reason", "tool_calls")
 
     def as_stream(self, body: Any) -> list[Any]:
         if not (choices := objects_at(body, "choices")):
             raise cut_off()
+        for choice in choices:
+            if choice.get("finish_reason") == "":
+                choice["finish_reason"] = "stop"
         if self._plan.operation == "chat":
             body["object"] = "chat.completion.chunk"
             for choice in choices:
@@ -115,10 +122,18 @@ class ChatRepair(Repair):
             _repair_usage(payload)
         if value.get("choices") is None:
             payload.set(value, "choices", [])
+        if value.get("usage") and not value["choices"]:
+            return self._take_usage(payload)
         for choice in objects_at(value, "choices"):
             self._last = value
             self._repair_choice(choice, payload)
         return [payload]
+
+    def _take_usage(self, payload: Payload) -> list[Payload]:
+        chunk = [] if self._plan.hides_usage else [payload]
+        is_early = not all(choice.is_finished for choice in self._choices.values())
+        self._early_usage = chunk if is_early else []
+        return [] if is_early else chunk
 
     def _repair_choice(self, choice: Json, payload: Payload) -> None:
         if (index := count_at(choice, "index")) is None:
@@ -149,3 +164,9 @@ def _repair_usage(payload: Payload) -> None:
         # DeepSeek and llama.cpp have places of their own for it.
         cached = count_at(usage, "prompt_cache_hit_tokens") or count_at(object_at(payload.value, "timings"), "cache_n")
         payload.set(usage, "prompt_tokens_details", details | {"cached_tokens": cached or 0})
+    # xAI, and Gemini's Chat endpoint, count reasoning only in the total.
+    prompt, output, total = (count_at(usage, f"{name}_tokens") or 0 for name in ("prompt", "completion", "total"))
+    counts, left_out = object_at(usage, "completion_tokens_details"), total - prompt - output
+    if prompt and left_out > 0 and (counts.get("reasoning_tokens") or left_out) == left_out:
+        payload.set(usage, "completion_tokens", output + left_out)
+        payload.set(usage, "completion_tokens_details", counts | {"reasoning_tokens": left_out})

@@ -60,6 +60,10 @@ class ChunkStream(Writer):
             return [failure_event(event.error)]
         if (choice := self._choice(event)) is None:
             return []
+        if self.cut_text and self.cut_text.choice == event.choice:  # as in vLLM, the last token has the reason
+            if isinstance(event, Finish):
+                return []
+            choice["finish_reason"] = "length" if event is self.cut_text else None
         if isinstance(event, Finish) and event.stop_string:
             choice["stop_reason"] = event.stop_string
         if self.tokens:

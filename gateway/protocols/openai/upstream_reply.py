@@ -1,10 +1,14 @@
 """Chat's chunks."""
 
+from collections import defaultdict
+
 from gateway.conversation import Json
 from gateway.events import FinishReason, Usage
-from gateway.protocols.upstream.reader import Reader, ended_badly
+from gateway.protocols.upstream.ordering import OrderedChoice, OrderedReply
+from gateway.protocols.upstream.reader import Reader, ended_badly, has_media
 from gateway.sse.payloads import count_at, encodable, object_at, objects_at, text_at
 
+_DETAIL_TEXTS = {"text", "summary"}
 _REASONS: dict[str, FinishReason] = {
     "length": "length",
     "model_length": "length",
@@ -13,16 +17,54 @@ _REASONS: dict[str, FinishReason] = {
 }
 
 
+class _Unsigned:
+    """What one choice has had of the fields that must go back to the upstream, since its last signature."""
+
+    def __init__(self) -> None:
+        self.fields: Json = {}
+        self._details: list[Json] = []
+
+    def take(self, delta: Json) -> None:
+        """OpenRouter streams each detail in pieces, and wants it back whole."""
+        for piece in objects_at(delta, "reasoning_details"):
+            last = self._details[-1] if self._details else None
+            if last and "data" not in piece and all(last.get(name) == piece.get(name) for name in ("type", "index")):
+                last |= {name: value for name, value in piece.items() if value and name not in _DETAIL_TEXTS}
+            else:
+                self._details.append(last := piece | {name: [] for name in _DETAIL_TEXTS if name in piece})
+            for name in _DETAIL_TEXTS & piece.keys():
+                last.setdefault(name, []).append(text_at(piece, name))
+        if extra := object_at(delta, "extra_content"):  # Gemini's
+            self.fields["extra_content"] = extra
+        for call in objects_at(delta, "tool_calls"):
+            if extra := object_at(call, "extra_content"):
+                self.fields.setdefault("calls", {})[str(call["index"])] = extra
+
+    def block(self) -> Json:
+        details = [each | {name: "".join(each[name]) for name in _DETAIL_TEXTS & each.keys()} for each in self._details]
+        return self.fields | {"reasoning_details": details} if details else self.fields
+
+
 class ChatReader(Reader):
+    def __init__(self, reply: OrderedReply) -> None:
+        super().__init__(reply)
+        self._unsigned: defaultdict[OrderedChoice, _Unsigned] = defaultdict(_Unsigned)
+
     def take(self, event: Json) -> None:
         for given in objects_at(event, "choices"):
             choice, delta = self._reply.choice(count_at(given, "index")), object_at(given, "delta")
-            if thought := text_at(delta, "reasoning_content") or text_at(delta, "reasoning"):
+            if delta.get("images") or object_at(delta, "audio").get("data"):
+                raise has_media()
+            self._unsigned[choice].take(delta)
+            parts = objects_at(delta, "content")  # Mistral's
+            thoughts = (text_at(each, "text") for part in parts for each in objects_at(part, "thinking"))
+            if thought := text_at(delta, "reasoning_content") or text_at(delta, "reasoning") or "".join(thoughts):
                 choice.reasoning(thought)
-            choice.text(text_at(delta, "content") or text_at(delta, "refusal"))
-            for part in objects_at(delta, "content"):  # Mistral's
-                choice.reasoning("".join(text_at(each, "text") for each in objects_at(part, "thinking")))
-                choice.text(text_at(part, "text"))
+            text = text_at(delta, "content") or text_at(delta, "refusal")
+            text += "".join(text_at(part, "text") for part in parts)
+            if text or delta.get("tool_calls") or given.get("finish_reason"):
+                self._sign(choice)
+            choice.text(text)
             for piece in objects_at(delta, "tool_calls"):
                 function = object_at(piece, "function")
                 choice.call(
@@ -40,6 +82,10 @@ class ChatReader(Reader):
                 count_at(usage, "completion_tokens") or 0,
                 count_at(object_at(usage, "completion_tokens_details"), "reasoning_tokens") or 0,
             )
+
+    def _sign(self, choice: OrderedChoice) -> None:
+        if block := self._unsigned.pop(choice).block():
+            choice.reasoning("", self._signer.pack("chat", block))
 
 
 def _stop_string(choice: Json) -> str | None:

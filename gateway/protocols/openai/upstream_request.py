@@ -17,6 +17,7 @@ from gateway.protocols.upstream.request import (
     schema_of,
     structured_outputs,
 )
+from gateway.sse.payloads import object_at, objects_at
 
 # Their reasoning models refuse `max_tokens`, which is the only limit that many others read.
 _OPENAI_HOSTS = (".openai.com", ".azure.com")
@@ -33,7 +34,7 @@ def write(conversation: Conversation, dialogue: Dialogue, target: Target) -> Jso
     format = {"type": "json_schema", "json_schema": {"name": "response", "schema": schema} | strictness}
     body = {
         "model": target.model,
-        "messages": [_message(message) for message in with_images_after_results(dialogue.messages)],
+        "messages": [_message(message, target) for message in with_images_after_results(dialogue.messages)],
         "stream": delivery.stream,
         "stream_options": {"include_usage": True} if delivery.stream else None,
         limit_name(target): output_limit(conversation, target),
@@ -47,28 +48,44 @@ def write(conversation: Conversation, dialogue: Dialogue, target: Target) -> Jso
     }
     if dialogue.ending == "continue":
         body |= {"continue_final_message": True, "add_generation_prompt": False}
-    return present(body | sampling_fields(conversation.sampling) | _tools(dialogue))
+    return present(body | sampling_fields(conversation.sampling, target) | _tools(dialogue))
 
 
-def _message(message: Message) -> Json:
+def _message(message: Message, target: Target) -> Json:
     calls = [
         {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.valid_arguments}}
         for call in message.tool_calls
     ]
+    reasoning = target.signer.reasoning_of("chat", message)
     optional = {
-        "reasoning_content": message.reasoning,
-        "reasoning": message.reasoning,
+        "reasoning_content": reasoning,
+        "reasoning": reasoning,
         "tool_calls": calls,
         "tool_call_id": message.tool_call_id,
     }
     role = "system" if message.role == "developer" else message.role
     content = [_part(piece) for piece in message.mixed] or message.text or (None if calls else "")
-    return {"role": role, "content": content} | present(optional)
+    return with_signed_fields({"role": role, "content": content} | present(optional), message.signatures, target)
+
+
+def with_signed_fields(message: Json, signatures: str, target: Target) -> Json:
+    """OpenRouter's `reasoning_details` and Gemini's `extra_content`, as that upstream sent them."""
+    for block in target.signer.unpack("chat", signatures):
+        if details := objects_at(block, "reasoning_details"):
+            known = objects_at(message, "reasoning_details")
+            message = message | {"reasoning_details": known + [each for each in details if each not in known]}
+        message = message | present({"extra_content": object_at(block, "extra_content")})
+        if (extras := object_at(block, "calls")) and (calls := objects_at(message, "tool_calls")):
+            signed = [call | present({"extra_content": extras.get(str(place))}) for place, call in enumerate(calls)]
+            message = message | {"tool_calls": signed}
+    return message
 
 
 def _part(piece: Piece) -> Json:
     if isinstance(piece, str):
         return {"type": "text", "text": piece}
+    if piece.is_pdf:
+        return {"type": "file", "file": {"filename": piece.file_name or "file.pdf", "file_data": url_of(piece)}}
     detail = piece.detail if piece.detail in ("auto", "low", "high") else None
     return {"type": "image_url", "image_url": present({"url": url_of(piece), "detail": detail})}
 

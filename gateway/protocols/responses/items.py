@@ -10,7 +10,7 @@ from gateway.errors import GatewayError, invalid, unsupported
 from gateway.protocols.common.fields import Parts
 from gateway.protocols.common.foreign_parts import pieces_for, read_parts, reasoning_in
 from gateway.protocols.common.notes import note, readable, record
-from gateway.protocols.common.signed_reasoning import signatures_in
+from gateway.protocols.common.signed_reasoning import signatures_of
 from gateway.protocols.common.tools import JsonText, free_text_arguments
 from gateway.protocols.common.wire import WireModel, json_text
 from gateway.protocols.responses.tools import TOOL_SEARCH, WireTool, runnable
@@ -142,7 +142,9 @@ def _message(item: _Item, param: str, tools: list[Tool]) -> Message:
             return message_of(item.role, item.content, f"{param}.content")
         case "reasoning":
             reasoning = message_of("assistant", item.content or item.summary, f"{param}.content").text or None
-            return Message("assistant", "", reasoning=reasoning, signatures=signatures_in(item.encrypted_content))
+            return Message(
+                "assistant", "", reasoning=reasoning, signatures=signatures_of(reasoning, item.encrypted_content)
+            )
         case "function_call" | "custom_tool_call":
             if item.name is None:
                 raise invalid(f"{param}.name", "it is required")

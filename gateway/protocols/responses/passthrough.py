@@ -1,17 +1,42 @@
 """A Responses request for an upstream of the same protocol."""
 
+from collections.abc import Callable, Iterator
+from typing import Any
+
 from gateway.conversation import Json, ReplyPlan
 from gateway.errors import unsupported
-from gateway.protocols.common.signed_reasoning import unpack_signature
+from gateway.protocols.common.signed_reasoning import NOBODY, Signer, signatures_in
 from gateway.protocols.common.wire import WireModel
 from gateway.protocols.responses.stored import is_own_item
 from gateway.protocols.upstream.format import ReplyOptions, one_choice, with_model
 from gateway.protocols.upstream.request import Target, with_each, with_output_limit
-from gateway.sse.payloads import text_at
+from gateway.sse.payloads import object_at, objects_at, text_at
 
 
-def write(request: Json, target: Target, has_fallbacks: bool) -> Json:
-    return with_each(with_model(request, target), "input", lambda item: _own_item(item, has_fallbacks))
+def write(request: Json, target: Target) -> Json:
+    body = with_each(with_model(request, target), "input", lambda item: _with_own_id(item, target.signer))
+    return with_reasoning_items(body, lambda item: _own_reasoning(item, target.signer))
+
+
+def signatures(value: Any) -> Iterator[tuple[Json, str]]:
+    items = [object_at(value, "item"), *objects_at(object_at(value, "response") or value, "output")]
+    return ((item, "encrypted_content") for item in items if item.get("type") == "reasoning")
+
+
+def with_reasoning_items(body: Json, change: Callable[[Json], Json | None]) -> Json:
+    """Where `change` drops one, the items after it lose their ids: OpenAI would look for their reasoning by those."""
+    is_orphan = False
+
+    def changed(item: Json) -> Json | None:
+        nonlocal is_orphan
+        if item.get("type") == "reasoning":
+            is_orphan = (kept := change(item)) is None
+            return kept
+        is_made = item.get("role") == "assistant" or item.get("type") in ("function_call", "custom_tool_call")
+        is_orphan = is_orphan and item.get("role") != "user"
+        return _without(item, "id") if is_orphan and is_made else item
+
+    return with_each(body, "input", changed)
 
 
 def limit_output(body: Json, target: Target) -> Json:
@@ -28,14 +53,24 @@ def plan_reply(plan: ReplyPlan, options: ReplyOptions, request: Json) -> ReplyPl
     return one_choice(plan, options, request)
 
 
-def _own_item(item: Json, has_fallbacks: bool) -> Json | None:
-    for signed in unpack_signature("responses", text_at(item, "encrypted_content")):
-        return signed
+def _own_reasoning(item: Json, signer: Signer) -> Json | None:
+    signature = text_at(item, "encrypted_content")
+    if signatures_in(signature):
+        return next(iter(signer.unpack("responses", signature)), None)
+    if signature:
+        return item | {"encrypted_content": bare} if (bare := signer.unmarked(signature)) else None
+    is_foreign = signer is NOBODY or (is_own_item(text_at(item, "id")) and not signer.takes_unsigned)
+    return None if is_foreign else item
+
+
+def _with_own_id(item: Json, signer: Signer) -> Json:
     id = text_at(item, "id")
     if not is_own_item(id) or item.get("type") in (None, "item_reference"):
         return item
     if id.startswith("item_"):  # the store's, for an item that came with none
-        return {name: value for name, value in item.items() if name not in ("id", "status")}
-    if not has_fallbacks:
-        return item
-    return None if item["type"] == "reasoning" else {name: value for name, value in item.items() if name != "id"}
+        return _without(item, "id", "status")
+    return item if signer.takes_unsigned or item["type"] == "reasoning" else _without(item, "id")
+
+
+def _without(item: Json, *names: str) -> Json:
+    return {name: value for name, value in item.items() if name not in names}

@@ -4,7 +4,7 @@ from gateway.protocols.common.protocol import Operation, Protocol, TokenCounting
 from gateway.protocols.common.reply_format import ReplyFormat
 from gateway.protocols.openai.errors import error_body
 from gateway.protocols.openai.protocol import PLAIN_OPERATIONS
-from gateway.protocols.responses import body, passthrough, request, stream, upstream_request
+from gateway.protocols.responses import body, passthrough, request, rewrites, stream, upstream_request
 from gateway.protocols.responses.repair import ResponsesRepair
 from gateway.protocols.responses.upstream_reply import ResponsesReader
 from gateway.protocols.upstream.format import RelayFormat, UpstreamApi, at_path
@@ -25,6 +25,9 @@ CREATE_RESPONSE = Operation(
         repair=ResponsesRepair,
         write_request=upstream_request.write,
         reader=ResponsesReader,
+        rewrites=rewrites.REWRITES,
+        reshape=rewrites.reshape,
+        signatures=passthrough.signatures,
         pass_through=passthrough.write,
         limit_output=passthrough.limit_output,
         plan_reply=passthrough.plan_reply,
@@ -37,5 +40,5 @@ CREATE_RESPONSE = Operation(
 
 RESPONSES = Protocol(
     operations=(CREATE_RESPONSE,),
-    upstream=UpstreamApi("openai-responses", CREATE_RESPONSE.name, PLAIN_OPERATIONS, refuses_foreign_reasoning=True),
+    upstream=UpstreamApi("openai-responses", CREATE_RESPONSE.name, PLAIN_OPERATIONS),
 )

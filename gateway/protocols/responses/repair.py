@@ -7,7 +7,7 @@ from gateway.errors import GatewayError
 from gateway.protocols.responses.body import open_body
 from gateway.protocols.responses.repair_lifecycle import ITEM_EVENTS, Lifecycle
 from gateway.protocols.responses.stream import failure_values
-from gateway.protocols.upstream.errors import ReportedFailure, cut_off, error_in, is_error
+from gateway.protocols.upstream.errors import ReportedFailure, cut_off, error_in, is_error, may_be_quoted
 from gateway.protocols.upstream.plan import RelayPlan
 from gateway.protocols.upstream.repair import Repair
 from gateway.sse.payloads import Payload, count_at, object_at, text_at
@@ -140,7 +140,7 @@ class ResponsesRepair(Repair):
         reported = self._reported
         error = error_in(response if object_at(response, "error") or reported is None else reported.value)
         is_whole = terminal and text_at(terminal.value, "type") == "response.failed" and object_at(response, "error")
-        if not (terminal and is_whole and self._response and error.status != 401):
+        if not (terminal and is_whole and self._response and may_be_quoted(error)):
             return ReportedFailure(error, [])
         self._identify(terminal, response or {})
         if not (reported and text_at(reported.value, "type") == "error" and self._is_own_error(reported)):

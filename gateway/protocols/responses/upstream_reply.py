@@ -2,9 +2,8 @@
 
 from gateway.conversation import Json
 from gateway.events import Usage
-from gateway.protocols.common.signed_reasoning import pack_signature
 from gateway.protocols.upstream.ordering import OrderedReply
-from gateway.protocols.upstream.reader import Reader, ended_badly
+from gateway.protocols.upstream.reader import Reader, ended_badly, has_media
 from gateway.sse.payloads import count_at, object_at, text_at
 
 
@@ -30,7 +29,9 @@ class ResponsesReader(Reader):
                 choice.end_call(index)
             case "response.output_item.done", "reasoning" if item.get("encrypted_content"):
                 kept = {name: item[name] for name in ("type", "summary", "encrypted_content")}
-                choice.reasoning("", pack_signature("responses", kept))
+                choice.reasoning("", self._signer.pack("responses", kept))
+            case "response.output_item.done", "image_generation_call":
+                raise has_media()
             case "response.completed" | "response.incomplete", _:
                 self._finish(object_at(event, "response"))
 

@@ -3,7 +3,7 @@
 from gateway.conversation import Conversation, Dialogue, Json, Message, Piece
 from gateway.protocols.common.fields import ANY_OBJECT
 from gateway.protocols.common.images import url_of
-from gateway.protocols.common.signed_reasoning import unpack_signature
+from gateway.protocols.common.signed_reasoning import Signer
 from gateway.protocols.upstream.request import (
     Target,
     Thinking,
@@ -30,7 +30,9 @@ def write(conversation: Conversation, dialogue: Dialogue, target: Target) -> Jso
     format = {"type": "json_schema", "name": "response", "schema": schema, "strict": conversation.is_strict}
     body = {
         "model": target.model,
-        "input": [item for place, message in enumerate(dialogue.messages) for item in _items(message, place)],
+        "input": [
+            item for place, message in enumerate(dialogue.messages) for item in _items(message, place, target.signer)
+        ],
         "stream": conversation.delivery.stream,
         "store": False,
         "max_output_tokens": output_limit(conversation, target),
@@ -41,21 +43,24 @@ def write(conversation: Conversation, dialogue: Dialogue, target: Target) -> Jso
         "chat_template_kwargs": own_variables(dialogue),
         "cache_salt": conversation.cache_salt,
     }
-    return present(body | sampling_fields(conversation.sampling) | _tools(dialogue))
+    return present(body | sampling_fields(conversation.sampling, target) | _tools(dialogue))
 
 
 def _part(piece: Piece) -> Json:
     if isinstance(piece, str):
         return {"type": "input_text", "text": piece}
+    if piece.is_pdf:
+        inline = {"filename": piece.file_name or "file.pdf", "file_data": url_of(piece)}
+        return {"type": "input_file"} | ({"file_url": piece.url} if piece.url else inline)
     return {"type": "input_image", "image_url": url_of(piece), "detail": piece.detail or "auto"}
 
 
-def _items(message: Message, place: int) -> list[Json]:
+def _items(message: Message, place: int, signer: Signer) -> list[Json]:
     said = [_part(piece) for piece in message.mixed] or message.text
     if message.role == "tool":
         return [{"type": "function_call_output", "call_id": message.tool_call_id or "", "output": said}]
-    items = unpack_signature("responses", message.signatures)
-    if message.reasoning and not message.signatures:
+    items = signer.unpack("responses", message.signatures)
+    if not items and signer.reasoning_of("responses", message):
         content = [{"type": "reasoning_text", "text": message.reasoning}]
         items.append({"type": "reasoning", "id": f"rs_{place}", "summary": [], "content": content})
     if message.text or message.role != "assistant":

@@ -9,12 +9,13 @@ from typing import Any
 
 from gateway.conversation import Json
 from gateway.errors import Blame, GatewayError
+from gateway.providers.table import table
 from gateway.sse.payloads import Payload, count_at, dump, encodable, load, object_at, objects_at, text_at
 
 _MAX_DELAY_S = 7 * 86400
 # The key and the account at an upstream are the operator's, so these are no mistake of the client's.
 _OPERATORS_STATUSES = (401, 402, 403, 408, 429)
-_OPERATORS_CODES = ("model_not_found", "invalid_api_key")
+_OPERATORS_CODES = ("model_not_found", "invalid_api_key", "insufficient_quota")
 # An error inside a stream has no status, but its type or code implies one.
 _STATUSES = {
     "invalid_request_error": 400,
@@ -29,9 +30,8 @@ _STATUSES = {
     "insufficient_quota": 429,
     "overloaded_error": 529,
 }
-# The wordings on which Claude Code compacts, and those of other servers for the same thing.
+# The wordings on which Claude Code compacts.
 _KNOWN_OVERFLOW = re.compile(r"prompt is too long|This model's maximum context length is \d+ tokens")
-_OVERFLOW = re.compile(r"exceeds? the (available )?context|input token count.{0,40}exceeds|maximum context length")
 _STORED_THING = re.compile(r"(response|item) with id", re.IGNORECASE)
 
 
@@ -51,27 +51,38 @@ def is_error(value: Any) -> bool:
     return isinstance(value, dict) and bool(value.get("error") or "error" in (value.get("type"), value.get("object")))
 
 
+def may_be_quoted(error: GatewayError) -> bool:
+    """Whether the upstream's own words for it are fit for the client. Those on a refused key may show part of it."""
+    return error.status != 401 and error.code != "invalid_api_key"
+
+
 def error_in(value: Any, status: int | None = None) -> GatewayError:
     """Reads every protocol's envelope, and the looser ones of their imitators."""
     value = value[0] if isinstance(value, list) and value else value
     body = object_at(value, "error") or (value if isinstance(value, dict) else {})
-    message = _message_in(value, body)
+    message = ": ".join(filter(None, [_message_in(value, body), _cause_in(body)]))
     code, kind = text_at(body, "code"), text_at(body, "type")
     if status is None:
         number = count_at(body, "code") or 0
         status = number if 400 <= number < 600 else _STATUSES.get(code) or _STATUSES.get(kind, 502)
     message = encodable(message) or f"The upstream failed with status {status}."
-    if any(detail.get("reason") == "API_KEY_INVALID" for detail in objects_at(body, "details")):
-        code = "invalid_api_key"  # Gemini's, which comes as a 400
+    means = next((each.means for each in table().errors if status < 500 and each.message.search(message)), None)
+    if means == "key" or any(detail.get("reason") == "API_KEY_INVALID" for detail in objects_at(body, "details")):
+        code = "invalid_api_key"  # xAI's and Gemini's come as a 400
+    elif means == "account":
+        code = "insufficient_quota"
+    elif means == "rate_limit":
+        status, code = 429, "rate_limit_exceeded"
     if status == 404 and code != "model_not_found" and not _STORED_THING.search(message):
         code, message = "model_not_found", f"Check the upstream's `base_url` and `model`. It answered 404: {message}"
     if status == 401 or code == "invalid_api_key":  # the message may show part of our key
         message = "The upstream refused the API key that the gateway has for it."
-    if status < 500 and status != 429 and (code == "context_length_exceeded" or _is_overflow(message)):
+    if status < 500 and status != 429 and (code == "context_length_exceeded" or means == "overflow"):
         code = "context_length_exceeded"
         message = message if _KNOWN_OVERFLOW.search(message) else f"prompt is too long: {message}"
     code = code or ("overloaded" if kind == "overloaded_error" else "upstream_error")
     blame = Blame.MODEL if status in _OPERATORS_STATUSES or code in _OPERATORS_CODES else None
+    blame = Blame.OUTPUT if means == "output" else blame
     param = encodable(text_at(body, "param")) or None
     return GatewayError(message, status, encodable(code), param, _delay_in(body), blame=blame)
 
@@ -98,8 +109,12 @@ def _message_in(value: Any, body: Json) -> str:
     return found if isinstance(found, str) else dump(found).decode()
 
 
-def _is_overflow(message: str) -> bool:
-    return bool(_KNOWN_OVERFLOW.search(message) or _OVERFLOW.search(message))
+def _cause_in(body: Json) -> str:
+    """OpenRouter's message says only that a provider failed. That provider's own error is beside it."""
+    raw: Any = object_at(body, "metadata").get("raw") or ""
+    with suppress(GatewayError):
+        raw = load(encodable(raw).encode()) if isinstance(raw, str) else raw
+    return _message_in(raw, object_at(raw, "error") or (raw if isinstance(raw, dict) else {}))
 
 
 def _whole_seconds(delay: float) -> int:

@@ -1,15 +1,17 @@
 """What a protocol supplies so that requests can be relayed to its servers."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 from pydantic import Field
 from yarl import URL
 
 from gateway.conversation import Conversation, Delivery, Dialogue, Json, ReplyPlan
+from gateway.preprocess.history import Abilities
 from gateway.protocols.common.wire import WireModel
+from gateway.protocols.upstream.draft import Draft
 from gateway.protocols.upstream.reader import Reader
 from gateway.protocols.upstream.repair import Repair
 from gateway.protocols.upstream.request import Target, with_output_limit
@@ -35,7 +37,7 @@ def one_choice(plan: ReplyPlan, options: ReplyOptions, request: Json) -> ReplyPl
     return replace(plan, delivery=Delivery(options.stream, stream_usage=True))
 
 
-def with_model(request: Json, target: Target, has_fallbacks: bool = False) -> Json:
+def with_model(request: Json, target: Target) -> Json:
     return request | {"model": target.model}
 
 
@@ -58,12 +60,17 @@ class RelayFormat:
     write_request: Callable[[Conversation, Dialogue, Target], Json] | None = None
     reader: type[Reader] | None = None
 
-    # The next four concern a request that stays in its protocol. The flag of the first says that the model has
-    # fallbacks, so the history may hold their reasoning.
-    pass_through: Callable[[Json, Target, bool], Json] = with_model
+    # What providers' rules can ask for, besides changes to single settings
+    rewrites: Mapping[str, Callable[[Draft], None]] = field(default_factory=dict)
+    reshape: Callable[[Draft, Abilities], None] | None = None
+
+    # For a request that stays in its protocol
+    pass_through: Callable[[Json, Target], Json] = with_model
     limit_output: Callable[[Json, Target], Json] = with_output_limit
     plan_reply: Callable[[ReplyPlan, ReplyOptions, Json], ReplyPlan] = one_choice
     client_headers: tuple[str, ...] = ()  # the only ones that go upstream
+    signatures: Callable[[Any], Iterable[tuple[Json, str]]] = lambda _: ()  # where an event or a body has them
+    hides_usage: Callable[[Json], bool] = lambda _: False  # whether a client has not asked for it
 
     model_paths: tuple[tuple[str, ...], ...] = (("model",),)  # where a reply names its model
     can_stream: bool = True
@@ -85,4 +92,3 @@ class UpstreamApi:
     also_serves: tuple[str, ...] = ()  # operations that pass through as they are
     headers: Callable[[str | None], dict[str, str]] = bearer  # for the upstream's key
     model_prefix: str = ""  # the config's `model` may have it or not
-    refuses_foreign_reasoning: bool = False

@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 
 from gateway.conversation import FREE_TEXT_KEY, Tool, arguments_object
 from gateway.events import Arguments, CallStart, End, Event, Finish, FinishReason, Reasoning, Start, Text, Usage
+from gateway.protocols.common.signed_reasoning import TEXT
 from gateway.protocols.upstream.errors import cut_off
 from gateway.protocols.upstream.plan import RelayPlan
+from gateway.protocols.upstream.request import plain_name
 from gateway.sse.payloads import is_whole_object, malformed
 
 
@@ -44,20 +46,24 @@ class OrderedChoice:
         self._started_calls = 0
         self._characters = _Characters()
         self._is_started = False
+        self._is_unsigned = False  # its latest reasoning
         self.reason: FinishReason | None = None
         self.stop_string: str | None = None
 
     def text(self, text: str) -> None:
         if text := self._characters.of(text):
+            self._sign()
             self._add(Text(self._index, text))
 
     def reasoning(self, text: str, signature: str | None = None) -> None:
         if (text := self._characters.of(text)) or signature:
+            self._is_unsigned = not signature
             self._add(Reasoning(self._index, text, signature))
 
     def call(self, key: Hashable, id: str = "", name: str = "", arguments: str = "") -> None:
         """Any piece of the call that `key` stands for."""
         if (call := self._calls.get(key)) is None:
+            self._sign()
             self._waiting.append(call := self._calls.setdefault(key, _Call()))
         if call.is_ended and arguments.strip():
             raise malformed("a tool call got more arguments after it had ended")
@@ -74,6 +80,7 @@ class OrderedChoice:
     def close(self) -> None:
         if self.reason is None:
             raise cut_off()
+        self._sign()
         for call in self._calls.values():
             call.is_ended = True
         self._release()
@@ -81,6 +88,10 @@ class OrderedChoice:
         self._emit(
             Finish(self._index, "stop" if reason == "tool_calls" and not self._calls else reason, self.stop_string)
         )
+
+    def _sign(self) -> None:
+        if self._is_unsigned and self._plan.signer.signs_text:
+            self.reasoning("", self._plan.signer.pack(TEXT, {}))
 
     def _add(self, event: Text | Reasoning) -> None:
         self._waiting.append(event)
@@ -119,7 +130,7 @@ class OrderedChoice:
         return call.is_ended
 
     def _start(self, call: _Call) -> CallStart:
-        tool = next((tool for tool in self._plan.tools if tool.full_name == call.name), Tool(call.name))
+        tool = next((tool for tool in self._plan.tools if call.name in _names_of(tool)), Tool(call.name))
         id, index = call.id, self._started_calls
         # Claude Code loses a call whose id the conversation already has.
         if not id or not id.isascii() or id in self._used_ids:
@@ -137,12 +148,17 @@ class OrderedChoice:
         self._events.append(event)
 
 
+def _names_of(tool: Tool) -> tuple[str, str]:
+    return tool.full_name, plain_name(tool.full_name)
+
+
 class OrderedReply:
     def __init__(self, plan: RelayPlan) -> None:
         self._events: list[Event] = []
         used_ids = set(plan.used_call_ids)
         self._choices = [OrderedChoice(index, plan, used_ids, self._events) for index in range(plan.reply.choices)]
         self.usage = Usage(0, 0, 0)
+        self.plan = plan
 
     def choice(self, index: int | None = None) -> OrderedChoice:
         if (index or 0) >= len(self._choices):

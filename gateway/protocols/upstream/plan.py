@@ -4,6 +4,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gateway.conversation import ReplyPlan, Tool
+from gateway.protocols.common.signed_reasoning import Signer
 from gateway.protocols.upstream.redaction import Redactor
 from gateway.sse.payloads import dump
 
@@ -21,6 +22,9 @@ class RelayPlan(Struct, frozen=True):
     encoding_format: str = "float"
     previous_response_id: str | None = None  # if the gateway's store has stood in for the upstream's
     counts_tokens: bool = False  # the upstream runs no model
+    signer: Signer = Signer()
+    hides_usage: bool = False  # the gateway asked for it, and the client did not
+    answer_tool: str | None = None  # its arguments are the reply's text
 
     def following(self, previous_response_id: str | None) -> "RelayPlan":
         if self.translates:  # the reader has noted it

@@ -10,6 +10,7 @@ from gateway.protocols.upstream.ordering import OrderedReply
 class Reader(ABC):
     def __init__(self, reply: OrderedReply) -> None:
         self._reply = reply
+        self._signer = reply.plan.signer
 
     @abstractmethod
     def take(self, event: Json) -> None:
@@ -19,3 +20,9 @@ class Reader(ABC):
 def ended_badly(reason: str) -> GatewayError:
     message = f"The upstream ended its reply with the reason {reason[:64]!a}."
     return GatewayError(message, 502, "upstream_bad_finish", blame=Blame.OUTPUT)
+
+
+def has_media() -> GatewayError:
+    """No fallback answers, since the model did as it was asked."""
+    message = "The model replied with an image or audio, which only a client of the upstream's own protocol can get."
+    return GatewayError(message, 400, "unsupported_output")

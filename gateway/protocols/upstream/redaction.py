@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 from msgspec import Struct
@@ -11,6 +12,8 @@ from gateway.errors import GatewayError
 _HIDDEN = "[hidden]"
 # A shorter key is a placeholder such as "EMPTY", and may be a word of an ordinary reply.
 _REAL_KEY_LENGTH = 16
+_WORD = re.compile(r"(?:[\w*…-]|\.{3})+")
+_MASK = re.compile(r"(?:[*…]|\.{3})+")
 _MAX_MESSAGE = 4000
 _PASSED_HEADERS = re.compile(r"x-|openai-|anthropic-|ratelimit|request-id|retry-after")
 # The operator's account, and orders to the proxies on the way.
@@ -28,6 +31,8 @@ class Redactor(Struct, frozen=True):
     def text(self, text: str) -> str:
         for secret in self.secrets:
             text = re.sub(_as_word(secret, len(secret) < _REAL_KEY_LENGTH), _HIDDEN, text)
+            if len(secret) >= _REAL_KEY_LENGTH:
+                text = _WORD.sub(partial(_unless_part_of, secret), text)
         if self.model:
             # With any date that the upstream adds to it.
             name = rf"(?<![\w-]){re.escape(self.model)}(-[\d-]{{4,10}})?(?![\w-]|\.\d)"
@@ -67,3 +72,10 @@ class Redactor(Struct, frozen=True):
 
 def _as_word(text: str, is_bounded: bool) -> str:
     return rf"(?<!\w){re.escape(text)}(?!\w)" if is_bounded else re.escape(text)
+
+
+def _unless_part_of(secret: str, word: re.Match[str]) -> str:
+    """Providers quote a key's two ends, as in `sk-ab***yz`."""
+    ends = _MASK.split(word[0])
+    shown = sum(len(each) for each in ends if secret.startswith(each) or secret.endswith(each))
+    return _HIDDEN if shown >= (4 if len(ends) > 1 else 8) else word[0]

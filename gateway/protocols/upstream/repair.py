@@ -3,7 +3,7 @@
 from typing import Any
 
 from gateway.errors import GatewayError
-from gateway.protocols.upstream.errors import ReportedFailure, cut_off, error_in, is_error
+from gateway.protocols.upstream.errors import ReportedFailure, cut_off, error_in, is_error, may_be_quoted
 from gateway.protocols.upstream.plan import RelayPlan
 from gateway.sse.payloads import Payload, object_at, text_at
 
@@ -19,7 +19,7 @@ class Repair:
     def take(self, payload: Payload) -> list[Payload]:
         if is_error(payload.value) or (payload.frame and payload.frame.name == b"error"):
             error = error_in(payload.value)
-            raise ReportedFailure(error, [payload] if error.status != 401 and self._is_own_error(payload) else [])
+            raise ReportedFailure(error, [payload] if may_be_quoted(error) and self._is_own_error(payload) else [])
         return self._repair_event(payload)
 
     def close(self, said_done: bool) -> list[Payload]:

@@ -1,8 +1,9 @@
 """What the writers of requests share."""
 
+import hashlib
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any
 
@@ -11,6 +12,8 @@ from msgspec.structs import asdict
 
 from gateway.conversation import INSTRUCTING_ROLES, Constraint, Conversation, Dialogue, Json, Message, Sampling, Tool
 from gateway.errors import GatewayError, unsupported
+from gateway.protocols.common.signed_reasoning import Signer
+from gateway.protocols.upstream.draft import Changes
 from gateway.sse.payloads import count_at
 
 # At these values a setting changes nothing, so no upstream need know it.
@@ -23,6 +26,17 @@ _NEUTRAL: Json = {
     "frequency_penalty": 0,
     "repetition_penalty": 1,
 }
+_HINTS = {
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "presence_penalty",
+    "frequency_penalty",
+    "repetition_penalty",
+    "seed",
+}
+_BUDGETS = {"none": 0, "minimal": 1024, "low": 2048, "medium": 8192}
 _LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "maxOutputTokens")
 _SWITCHES = ("enable_thinking", "thinking", "reasoning_effort", "verbosity")
 
@@ -32,6 +46,9 @@ class Target:
     model: str
     host: str
     max_output_tokens: int | None = None
+    usual_output_tokens: int | None = None  # for a protocol that demands a limit
+    signer: Signer = field(default_factory=Signer)
+    changes: Changes = field(default_factory=Changes)  # to this one request
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +72,15 @@ class Thinking:
             return None if self.is_on is None else "none"
         if self.effort or self.budget is None:
             return self.effort or "medium"
-        return "low" if self.budget < 4096 else "medium" if self.budget < 16384 else "high"
+        return effort_for(self.budget)
+
+
+def effort_for(budget: int) -> str:
+    return "low" if budget < 4096 else "medium" if budget < 16384 else "high"
+
+
+def budget_for(effort: object) -> int:
+    return _BUDGETS.get(str(effort).lower(), 16384)
 
 
 def not_relayed(param: str) -> GatewayError:
@@ -66,20 +91,25 @@ def present(fields: Json) -> Json:
     return {name: value for name, value in fields.items() if value is not None and value not in ([], {})}
 
 
-def sampling_fields(sampling: Sampling, known: set[str] | None = None) -> Json:
-    """Without the output limit. Raises for a setting that is not `known`."""
+def sampling_fields(sampling: Sampling, target: Target, known: set[str] | None = None) -> Json:
+    """Without the output limit. A setting that is not `known` is dropped if it is a hint, and else refused."""
     fields = {
         name: value
         for name, value in present(asdict(sampling)).items()
         if name != "max_tokens" and _NEUTRAL.get(name) != value and (name, value) != ("top_k", 0)
     }
-    if refused := [name for name in fields if name == "logprobs" or (known is not None and name not in known)]:
+    unknown = [name for name in fields if name == "logprobs" or (known is not None and name not in known)]
+    if refused := [name for name in unknown if name not in _HINTS]:
         raise not_relayed(refused[0])
-    return fields
+    target.changes.dropped.update(unknown)
+    return {name: value for name, value in fields.items() if name not in unknown}
 
 
 def output_limit(conversation: Conversation, target: Target) -> int | None:
-    return min(filter(None, [conversation.sampling.max_tokens, target.max_output_tokens]), default=None)
+    asked, cap = conversation.sampling.max_tokens, target.max_output_tokens
+    if asked and cap and asked > cap:
+        target.changes.changed.add("max_tokens")
+    return min(filter(None, [asked, cap]), default=None)
 
 
 def own_variables(dialogue: Dialogue) -> Json:
@@ -145,13 +175,22 @@ def plain_id(id: str) -> str:
     return re.sub(r"[^A-Za-z0-9_-]", "_", id) or "call"
 
 
+def plain_name(name: str) -> str:
+    """A tool's name as every provider takes it."""
+    if re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name):
+        return name
+    return f"{plain_id(name)[:55]}_{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+
+
 def with_output_limit(fields: Json, target: Target, usual_name: str | None = None) -> Json:
     """Lowers any limit to the upstream's `max_output_tokens`. Where there is none, it sets `usual_name`."""
     if (limit := target.max_output_tokens) is None:
         return fields
     if usual_name and all(fields.get(name) is None for name in _LIMITS):
         return fields | {usual_name: limit}
-    return fields | {name: limit for name in _LIMITS if (count_at(fields, name) or 0) > limit}
+    lowered = {name: limit for name in _LIMITS if (count_at(fields, name) or 0) > limit}
+    target.changes.changed.update(lowered)
+    return fields | lowered
 
 
 def with_each(body: Json, name: str, change: Callable[[Json], Json | None]) -> Json:

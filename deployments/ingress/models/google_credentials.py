@@ -1,0 +1,68 @@
+"""Vertex's access tokens, from Google's Application Default Credentials."""
+
+import asyncio
+import re
+from functools import partial
+from typing import Any
+
+from yarl import URL
+
+from deployments.util.log import logger
+from deployments.util.tasks import spawn
+from gateway.errors import ConfigError, GatewayError
+from gateway.protocols.upstream.format import with_path
+
+_SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
+_REGION = re.compile(r"(.+)-aiplatform\.|aiplatform\.(\w+)\.rep\.")
+
+
+class GoogleCredentials:
+    def __init__(self, upstream: str, timeout_s: float) -> None:
+        try:
+            import google.auth
+            import google.auth.transport.requests
+        except ImportError:
+            problem = "Google's credentials need `pip install 'raygate[vertex]'`"
+            raise ConfigError(f"user_config.upstreams.{upstream}: {problem}") from None
+        self._auth: Any = google.auth
+        self._timeout_s = timeout_s
+        self._credentials: Any = None
+        self._project: str | None = None
+        self._has_failed = False
+        self._refreshing: asyncio.Task[None] | None = None
+
+    async def headers(self) -> dict[str, str]:
+        """Requests that need a new token all wait for the same one."""
+        if not (self._credentials and self._credentials.valid):
+            if self._refreshing is None or self._refreshing.done():
+                self._refreshing = spawn(asyncio.to_thread(self._refresh), detached=True)
+            await asyncio.shield(self._refreshing)
+            if not (self._credentials and self._credentials.token) or self._has_failed:
+                message = "The gateway cannot get a token for the upstream from Google. Its log has the cause."
+                raise GatewayError(message, 502, "upstream_credentials")
+        self._credentials.apply(headers := dict[str, str]())
+        return headers
+
+    def forget(self, headers: dict[str, str]) -> None:
+        """After the token in `headers` was refused."""
+        if headers["authorization"].endswith(f" {self._credentials.token}"):
+            self._credentials.token = None
+
+    def in_project(self, base: URL) -> URL:
+        """A base URL may leave the project to the credentials, and the location to its host."""
+        if "/projects/" in base.path or not self._project:
+            return base
+        region = found[found.lastindex or 1] if (found := _REGION.match(base.host or "")) else "global"
+        root = base.path.rstrip("/").removesuffix("/publishers/google") or "/v1"
+        return with_path(base, f"{root}/projects/{self._project}/locations/{region}")
+
+    def _refresh(self) -> None:
+        try:
+            if self._credentials is None:
+                self._credentials, self._project = self._auth.default(scopes=_SCOPES)
+            self._credentials.refresh(partial(self._auth.transport.requests.Request(), timeout=self._timeout_s))
+        except (self._auth.exceptions.GoogleAuthError, ValueError, OSError) as error:
+            logger.warning("Google's credentials gave no token: %s: %.300s", type(error).__name__, error)
+            self._has_failed = True
+        else:
+            self._has_failed = False

@@ -1,0 +1,148 @@
+"""The HTTP calls to upstreams."""
+
+import asyncio
+import os
+import ssl
+import time
+from collections.abc import Awaitable, Callable, Iterable
+from functools import lru_cache
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import aiohttp
+from requests.utils import get_environ_proxies, select_proxy
+from yarl import URL
+
+from deployments.util.log import logger
+from gateway.config.upstreams import Timeouts
+from gateway.errors import GatewayError
+from gateway.protocols.upstream.errors import cut_off, http_error
+
+_MAX_ERROR_BYTES = 64 << 10
+# Under uvicorn's 5 seconds, so that few requests go out on a connection that the server is closing.
+_KEEPALIVE_S = 4
+_CA_VARIABLES = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")  # OpenSSL itself reads SSL_CERT_FILE and SSL_CERT_DIR
+
+
+class Receiver(NamedTuple):
+    take_headers: Callable[[Iterable[tuple[str, str]]], None]
+    take_bytes: Callable[[bytes], Awaitable[None]]
+
+
+class Connections:
+    """All upstreams share them."""
+
+    def __init__(self) -> None:
+        self._sessions: dict[bool, aiohttp.ClientSession] = {}
+
+    async def call(self, url: URL, headers: dict[str, str], body: bytes, limits: Timeouts, to: Receiver) -> None:
+        """Cancelling it closes the connection."""
+        loop, has_answered, due = asyncio.get_running_loop(), False, 0.0
+        try:
+            async with (
+                asyncio.timeout(limits.first_byte_s) as timeout,
+                await self._post(url, headers, body, limits.connect_s) as response,
+            ):
+                has_answered = True
+                if response.status >= 300 or response.status < 200:
+                    raise http_error(response.status, response.headers, await _start_of(response), time.time())
+                to.take_headers(response.headers.items())
+                while data := await response.content.readany():
+                    # With some slack, so that the timer does not move for every event.
+                    if loop.time() + limits.idle_s > due:
+                        timeout.reschedule(due := loop.time() + 1.05 * limits.idle_s)
+                    await to.take_bytes(data)
+        except aiohttp.ConnectionTimeoutError:
+            raise _timeout("take the connection", limits.connect_s) from None
+        except TimeoutError:
+            raise _timeout("go on", limits.idle_s) if due else _timeout("answer", limits.first_byte_s) from None
+        except (aiohttp.ClientError, OSError) as error:
+            raise cut_off() if has_answered else _unreachable(error) from None
+
+    async def close(self) -> None:
+        while self._sessions:
+            await self._sessions.popitem()[1].close()
+
+    async def _post(self, url: URL, headers: dict[str, str], body: bytes, connect_s: float) -> aiohttp.ClientResponse:
+        """A kept connection may have been closed while it was idle, so its failure earns a try on a new one."""
+        connection = {"is_reused": False}
+
+        def send(keeps_connections: bool) -> Awaitable[aiohttp.ClientResponse]:
+            return self._session(keeps_connections).post(
+                url,
+                data=aiohttp.BytesPayload(body),
+                headers=headers,
+                timeout=aiohttp.ClientTimeout(connect=connect_s),
+                proxy=_proxy_for(url.origin()),
+                allow_redirects=False,  # the key would follow
+                trace_request_ctx=connection,
+            )
+
+        try:
+            return await send(keeps_connections=True)
+        except aiohttp.ClientConnectionError:
+            if not connection["is_reused"]:
+                raise
+        return await send(keeps_connections=False)
+
+    def _session(self, keeps_connections: bool) -> aiohttp.ClientSession:
+        if keeps_connections not in self._sessions:
+            connector = aiohttp.TCPConnector(
+                limit=0,
+                ssl=_trusted(),
+                force_close=not keeps_connections,
+                keepalive_timeout=_KEEPALIVE_S if keeps_connections else None,
+            )
+            (tracing := aiohttp.TraceConfig()).on_connection_reuseconn.append(_note_reuse)
+            self._sessions[keeps_connections] = aiohttp.ClientSession(
+                connector=connector, cookie_jar=aiohttp.DummyCookieJar(), trace_configs=[tracing]
+            )
+        return self._sessions[keeps_connections]
+
+
+async def _note_reuse(_: object, context: SimpleNamespace, __: object) -> None:
+    context.trace_request_ctx["is_reused"] = True
+
+
+@lru_cache(1024)
+def _proxy_for(origin: URL) -> str | None:
+    """aiohttp speaks to no SOCKS proxy, which `ALL_PROXY` often names."""
+    proxy = select_proxy(str(origin), get_environ_proxies(str(origin)))
+    if not proxy or proxy.startswith("socks"):
+        return None
+    return proxy if "://" in proxy else f"http://{proxy}"
+
+
+def _trusted() -> ssl.SSLContext:
+    context = ssl.create_default_context()
+    for variable in filter(os.environ.get, _CA_VARIABLES):
+        try:
+            context.load_verify_locations(os.environ[variable])
+        except OSError:
+            logger.warning("%s does not name a file of certificates, so it is ignored.", variable)
+    return context
+
+
+async def _start_of(response: aiohttp.ClientResponse) -> bytes:
+    try:
+        return await response.content.readexactly(_MAX_ERROR_BYTES)
+    except asyncio.IncompleteReadError as whole:
+        return whole.partial
+    except aiohttp.ClientError:
+        return b""
+
+
+def _timeout(to_do: str, limit_s: float) -> GatewayError:
+    return GatewayError(f"The upstream did not {to_do} within {limit_s:g} s.", 504, "upstream_timeout")
+
+
+def _unreachable(error: Exception) -> GatewayError:
+    """It names no address, which is the operator's own affair."""
+    cause = "the connection failed"
+    if isinstance(error, aiohttp.ClientSSLError):
+        cause = "TLS failed"
+    elif isinstance(error, aiohttp.ClientConnectorDNSError):
+        cause = "its host name is unknown"
+    elif isinstance(error, aiohttp.ClientConnectorError) and error.errno and error.errno > 0:
+        cause = os.strerror(error.errno).lower()
+    return GatewayError(f"The upstream cannot be reached: {cause}.", 502, "upstream_unreachable")

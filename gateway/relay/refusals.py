@@ -1,0 +1,85 @@
+"""What an upstream's 400 says that a request could do without, and what is remembered of that.
+
+One client's bad value must not cost the others a setting. So a refusal is remembered for every value only if it says
+that the setting itself is unknown. Any other is remembered for that value, beside the same other settings.
+"""
+
+import re
+import time
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from pydantic.alias_generators import to_snake
+
+from gateway.errors import GatewayError
+from gateway.protocols.common.wire import to_json
+from gateway.protocols.upstream.draft import Draft
+from gateway.providers.table import Settings
+
+REASONING, PDF = "reasoning in the history", "pdf"  # they are left out as a whole, and that is never remembered
+
+_KEPT_S, _MAX_KEPT = 3600, 256
+_IN_HISTORY = re.compile(r"\b(messages|input|contents)\W{1,3}\d")
+_UNKNOWN = re.compile(
+    r"(?i)unknown|unrecognized|unsupported|not (supported|permitted|enabled|allowed)|does not support|deprecated"
+    r"|extra_forbidden|only the default"
+)
+_CONDITIONAL = re.compile(r"(?i)\b(when|unless|both|together|tools|with(?! (this |the )?model))\b|\bvalues?\b")
+_TOO_LARGE = re.compile(r"(?i)too large|at most|greater than|less than|exceed|valid range|supported range")
+_FOREIGN_REASONING = re.compile(r"(?i)signature|encrypted.content|thinking.{0,3}block|item .{0,80}\brs_")
+_NO_FILES = re.compile(r"(?i)\bpdf|\b(input_)?file\b|file_data|\bdocument\b")
+
+
+class Offer(NamedTuple):
+    """An optional setting that a request has."""
+
+    path: str
+    circumstances: Hashable  # its value, and what else the request sets
+
+
+class Refusal(NamedTuple):
+    path: str
+    lesson: Hashable | None  # what to remember, if the request succeeds without it
+
+
+def offers_in(draft: Draft, settings: Settings) -> list[Offer]:
+    paths = [each for each in [*settings.optional, *settings.limits] if draft.has(each) and not draft.is_patched(each)]
+    others = (*paths, draft.has("tools"), hash(to_json(draft.get("tool_choice"))))
+    return [Offer(path, ("*" in path or hash(to_json(draft.get(path))), others)) for path in paths]
+
+
+def refusal_in(error: GatewayError, offers: list[Offer], settings: Settings) -> Refusal | None:
+    if error.status not in (400, 422):
+        return None
+    said, is_overflow = f"{error.param or ''}\n{error.message[:2000]}", error.code == "context_length_exceeded"
+    for offer in offers:
+        if offer.path in settings.limits:
+            if _names(said, offer.path) and _TOO_LARGE.search(said):  # without one, the model writes what it can
+                return Refusal(offer.path, None if is_overflow else offer)
+        elif not is_overflow and _names(said, offer.path) and ("*" in offer.path) == bool(_IN_HISTORY.search(said)):
+            is_unknown = _UNKNOWN.search(said) and ("only the default" in said.lower() or not _CONDITIONAL.search(said))
+            return Refusal(offer.path, offer.path if is_unknown else offer)
+    if _FOREIGN_REASONING.search(said):
+        return Refusal(REASONING, None)
+    return Refusal(PDF, None) if _NO_FILES.search(said) and not is_overflow else None
+
+
+def _names(said: str, path: str) -> bool:
+    """In any spelling: `top_k`, `topK` or `top k`. A longer path, as in `reasoning.effort`, is another setting."""
+    words = to_snake(path.rpartition(".")[2]).replace("_", "[_ ]?")
+    return bool(re.search(rf"(?i)(?<![a-z_]){words}(?![a-z_]|\.[a-z])", said))
+
+
+class Refusals:
+    """One model's. Requests are written in threads, so the table is replaced and never changed."""
+
+    def __init__(self) -> None:
+        self._until: dict[Hashable, float] = {}
+
+    def among(self, offers: list[Offer]) -> set[str]:
+        until, now = self._until, time.monotonic()
+        return {each.path for each in offers if max(until.get(each.path, 0), until.get(each, 0)) > now}
+
+    def remember(self, refusal: Refusal) -> None:
+        if refusal.lesson is not None:
+            self._until = dict([*self._until.items()][-_MAX_KEPT:]) | {refusal.lesson: time.monotonic() + _KEPT_S}
