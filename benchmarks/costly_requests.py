@@ -58,7 +58,7 @@ _SAMPLES = [
     ("infill", {"input_prefix": "a", "input_extra": [{"text": "b"}]}),
     ("embeddings", {"input": ["a"]}),
     ("rerank", {"query": "a", "documents": [{"text": "b"}]}),
-    ("score", {"text_1": "a", "text_2": ["b"]}),
+    ("score", {"queries": "a", "documents": ["b"]}),
     ("classify", {"input": ["a"]}),
     ("embed_content", {"content": _CONTENTS[0]}),
     ("batch_embed_contents", {"requests": [{"content": _CONTENTS[0]}]}),

@@ -90,7 +90,7 @@ class _Rewriter:
             branches = [each for original in originals for each in branches_of(original, self._original)]
             plain = {name: left.pop(name) for name in _AS_THEY_ARE if name in left}
             plain |= self._string(left) | self._number(left, plain)
-            plain |= self._array(left, branches) if plain.get("type") == "array" else {}
+            plain |= self._array(left, branches) if "array" in listed(plain.get("type")) else {}
             plain |= self._object(left, plain, branches) if "object" in listed(plain.get("type")) else {}
         for keyword in left:
             self.refuse(keyword)
