@@ -218,7 +218,17 @@ def known_requests():
         "500 tools, 128 choices": {"messages": user("a"), "tools": tools[:500], "n": 128},
         "64 long stop strings, 8 choices": {"prompt": dashes, "stop": stops, "n": 8, "max_tokens": 3000},
     }
-    return {
-        name: (f"/v1/{'chat/' * ('messages' in each)}completions", partial(orjson.dumps, each | {"model": "scripted"}))
-        for name, each in fields.items()
+    wide = "🦙" + "a" * (7 << 20)
+    call = {"functionCall": {"name": "f", "args": {}}, "thoughtSignature": "AAAA" * (BODY_BYTES // 4 - 100)}
+    blob = {"inlineData": {"mimeType": wide, "data": "AAAA"}}
+    others = {
+        "7 MiB of code to fill in": ("/infill", {"model": "scripted", "input_prefix": "", "prompt": wide}),
+        "a relayed signature of 30 MiB": (
+            "/v1beta/models/gemini:generateContent",
+            {"contents": [{"role": "model", "parts": [call]}]},
+        ),
+        "a media type of 7 MiB": ("/v1beta/models/scripted-embed:embedContent", {"content": {"parts": [blob]}}),
     }
+    for name, each in fields.items():
+        others[name] = f"/v1/{'chat/' * ('messages' in each)}completions", each | {"model": "scripted"}
+    return {name: (path, partial(orjson.dumps, body)) for name, (path, body) in others.items()}

@@ -96,7 +96,8 @@ class PromptBuilder:
 
     def decode(self, token_ids: list[int], param: str) -> str:
         check_token_ids(token_ids, self.vocab_size, param)
-        return str(self.tokenizer.backend_tokenizer.decode(token_ids, skip_special_tokens=False))
+        # Unlike `decode`, this lets other threads run meanwhile.
+        return str(self.tokenizer.backend_tokenizer.decode_batch([token_ids], skip_special_tokens=False)[0])
 
     def _from_dialogue(self, dialogue: Dialogue, bound: Bound, salt: str | None) -> Prompt:
         if self.template is None:

@@ -25,7 +25,7 @@ _STARTS = {
 _IGNORED = bytes(set(range(256)) - set(f"{string.ascii_letters}{string.digits}+/-_".encode()))
 
 
-def _decoded(encoded: str) -> Iterator[bytes]:
+def decoded_slices(encoded: str) -> Iterator[bytes]:
     """It reads both alphabets, since Google's SDK writes the one for URLs."""
     digits = b""
     for start in range(0, len(encoded), _SLICE):
@@ -42,10 +42,10 @@ def media_type_of(data: bytes) -> str | None:
 def inline_image(encoded: str, media_type: str, param: str, detail: str | None = None) -> Piece:
     """The bytes say what it is. Text stands for a file that is no image."""
     try:
-        data = b"".join(_decoded(encoded))
+        data = b"".join(decoded_slices(encoded))
     except ValueError:
         data = b""
-    media_type = media_type_of(data) or media_type.lower()
+    media_type = media_type_of(data) or media_type[:256].lower()
     if data.startswith(b"%PDF") or (data and media_type == PDF):
         return Image(param, data, PDF)
     if not media_type.startswith("image/") and media_type not in ("", "application/octet-stream"):

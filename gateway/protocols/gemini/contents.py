@@ -45,9 +45,9 @@ class MediaPart(GeminiModel):
             return [inline_image(blob.data, blob.mime_type, param)]
         if (file := self.file_data) is None:
             return []
-        if file.mime_type.lower() == PDF and _FILES_API not in file.file_uri:
+        if (media_type := file.mime_type[:256].lower()) == PDF and _FILES_API not in file.file_uri:
             return [pdf_at(file.file_uri, param)]
-        is_image = (file.mime_type or "image/").lower().startswith("image/")
+        is_image = (media_type or "image/").startswith("image/")
         if (
             not is_image
             or not file.file_uri.strip().lower().startswith(("http", "data:"))

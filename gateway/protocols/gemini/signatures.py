@@ -2,6 +2,8 @@
 
 import base64
 
+from gateway.protocols.common.images import decoded_slices
+
 _MARK = b"raygate:"
 _SIGNATURES_FOLLOW = b"\xff"  # no text has it
 
@@ -15,12 +17,10 @@ def sign(reasoning: str, signatures: str = "") -> str:
 def read_signature(signature: str) -> tuple[str, str]:
     """Its reasoning and the signatures packed in it. Both are empty for a signature that is not ours."""
     try:
-        data = base64.urlsafe_b64decode(signature + "==")  # it takes both alphabets
-        reasoning, _, signatures = data[len(_MARK) :].partition(_SIGNATURES_FOLLOW)
-        return (reasoning.decode(), signatures.decode()) if data.startswith(_MARK) else ("", "")
+        slices = decoded_slices(signature)
+        if not (first := next(slices)).startswith(_MARK):
+            return "", ""
+        reasoning, _, signatures = b"".join([first[len(_MARK) :], *slices]).partition(_SIGNATURES_FOLLOW)
+        return reasoning.decode(), signatures.decode()
     except ValueError:
         return "", ""
-
-
-def is_ours(signature: str) -> bool:
-    return any(read_signature(signature))
