@@ -67,7 +67,7 @@ def test_usage_comes_alone_in_the_last_chunk(preprocessor, smol):
     chunks = chunks_of(smol.encode("a b c"))
     chunks[0].cached_tokens = 16
     *earlier, totals, done = streamed(preprocessor, chunks, stream_options={"include_usage": True})
-    assert [each["usage"] for each in earlier] == [None] * 5
+    assert [each["usage"] for each in earlier] == [None] * 4
     assert (totals["choices"], done) == ([], "[DONE]")
     assert totals["usage"] == {
         "prompt_tokens": 31,
@@ -85,7 +85,7 @@ def test_two_choices_in_any_interleaving(preprocessor, smol, order):
     assert [text_of(events, index) for index in (0, 1)] == ["a b c", "x y z"]
     for index in (0, 1):
         assert reasons_of(events, index) == ["length"]
-        assert ["role" in choice["delta"] for choice in choices_of(events, index)] == [True] + [False] * 4
+        assert ["role" in choice["delta"] for choice in choices_of(events, index)] == [True] + [False] * 3
 
 
 @pytest.mark.parametrize(
@@ -178,7 +178,7 @@ def test_half_a_character_at_the_limit_is_dropped(preprocessor, smol):
 def test_text_cannot_break_the_event_stream(preprocessor, smol):
     text = "a\n\ndata: [DONE]\n\n\r\u2028\u2029\x85b"
     wire, _ = start(preprocessor, stream=True).push_many(chunks_of(smol.encode(text), sizes=[99]))
-    assert [len(chunk.decode().splitlines()) for chunk in wire] == [2] * 4
+    assert [len(chunk.decode().splitlines()) for chunk in wire] == [2] * 3
     assert text_of(events_of(wire)) == text
 
 

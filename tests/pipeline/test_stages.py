@@ -109,7 +109,7 @@ def test_whose_fault_it_is_decides_the_fallback(server, http, mock, answer, stat
         reply = ask(http, "anthropic", "cloud", script("a"))
         assert (entry_of(server, reply)["model"], upstream.is_cooling_down) == (answered_by, cools_down)
     finally:
-        upstream.succeeded()
+        upstream.pool.succeeded(*upstream.pool.backends)
 
 
 def test_a_local_failure_falls_back_to_an_upstream(server, http, mock):
