@@ -141,8 +141,8 @@ class Service:
         """Returns the model that was asked for, and then its fallbacks."""
         await self.accounting.limits.admit(request, raw.body)
         alias = await read(request, raw, self._registry)
-        if len(weights := self._registry.names.weights(alias, request.key)) > 1:
-            request.is_split = True
+        if self._registry.names.is_weighted(alias):
+            request.is_split, weights = True, self._registry.names.weights(alias, request.key)
             alias = self._split.choose(alias, weights, await self._preparer.opening(request))
         if isinstance(asked := self._registry.named(alias, request.key), UnloadedModel) and asked.tried:
             async with waiting_for_model(request.config):

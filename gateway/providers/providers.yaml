@@ -193,6 +193,9 @@ rules:
     provider: &claude [anthropic, azure]
     operation: anthropic
     range: {output_limit: [null, 128000], temperature: [0, 1]}
+  - {source: *limits, provider: *claude, models: '^claude-opus-4-(20|[01])', range: {output_limit: [null, 32000]}}
+  - {source: *limits, provider: *claude, models: ^claude-3-5, range: {output_limit: [null, 8192]}}
+  - {source: *limits, provider: *claude, models: '^claude-3-[hos]', range: {output_limit: [null, 4096]}}
   - source: *claudes
     provider: *claude
     models: &claude_4_5 ^claude-(3|\w+-4-(20|[015]))

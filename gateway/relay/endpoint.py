@@ -1,5 +1,6 @@
 """A client's request as one upstream's, and the plan for its reply."""
 
+import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,9 +27,13 @@ from gateway.relay.formats import relay_format
 from gateway.relay.multipart import Form
 from gateway.relay.refusals import PDF, REASONING, Offer, Refusal, Refusals, offers_in, refusal_in
 from gateway.relay.rules import Rules
-from gateway.sse.payloads import object_at
+from gateway.sse.payloads import object_at, objects_at, text_at
 
 _SECRET_PARAMETERS = ("key", "token", "secret", "sig", "code", "pass", "auth")
+_UNTRANSLATED = ("user", "safety_identifier", "service_tier", "prompt_cache_key", "metadata")
+_HOSTED_TOOL = re.compile(
+    r"(?i)web_|file_?search|code_?(interpreter|execution)|image_generation|mcp|google|url_?context"
+)
 # A compressor on the way would hold events back.
 _HEADERS = {"content-type": "application/json", "accept-encoding": "identity", "user-agent": "raygate"}
 
@@ -132,7 +137,9 @@ class Endpoint:
         refuse_local_options(conversation, dialogue)
         target.changes.dropped.update(dialogue.template_kwargs.keys() & {"verbosity"})
         sent = without_media(dialogue, self._rules[plan.operation].lacks | ({PDF} & {*without}), target.changes)
-        return write(conversation, with_plain_tool_names(sent) if self._provider else sent, target), replace(
+        body = write(conversation, with_plain_tool_names(sent) if self._provider else sent, target)
+        target.changes.dropped.update(_left_behind(incoming.fields, body))
+        return body, replace(
             plan,
             reply=replace(plan.reply, delivery=replace(conversation.delivery, running_usage=False), n=conversation.n),
             translates=True,
@@ -143,7 +150,8 @@ class Endpoint:
     def _fit(self, draft: Draft, rules: Rules, without: Collection[str]) -> list[Offer]:
         """Returns the optional settings that are left."""
         rules.apply(draft, refuses=draft.is_translated or self._config.provider is not None)
-        offers = offers_in(draft, rules.settings)
+        kept = rules.settings.limits if self._config.max_output_tokens else ()  # they hold the operator's cap
+        offers = [each for each in offers_in(draft, rules.settings) if each.path not in kept]
         if refused := self.refusals.among(offers) | {each.path for each in offers if each.path in without}:
             for path in refused:
                 draft.drop(path)
@@ -177,6 +185,13 @@ class Endpoint:
         if kind == "azure" and api.headers is bearer and key and not key.startswith("eyJ"):
             return {"api-key": key}
         return bearer(key) if kind == "google" and key.startswith("ya29.") else api.headers(self.key)
+
+
+def _left_behind(fields: Json, body: Json) -> list[str]:
+    """What a translation has no place for. A hosted tool is one that the client's own provider would run."""
+    kinds = (text_at(each, "type") or next(iter(each), "") for each in objects_at(fields, "tools"))
+    hosted = ["hosted tools"] * any(_HOSTED_TOOL.match(kind) for kind in kinds)
+    return [name for name in _UNTRANSLATED if fields.get(name) and name not in body] + hosted
 
 
 def _url_maker(operation: str, call: Call) -> Callable[[URL], URL]:

@@ -19,13 +19,14 @@ from gateway.providers.table import Settings
 REASONING, PDF = "reasoning in the history", "pdf"  # they are left out as a whole, and that is never remembered
 
 _KEPT_S, _MAX_KEPT = 3600, 256
+_LONGEST_WORD = 32
 _IN_HISTORY = re.compile(r"\b(messages|input|contents)\W{1,3}\d")
 _UNKNOWN = re.compile(
     r"(?i)unknown|unrecognized|unsupported|not (supported|permitted|enabled|allowed)|does not support|deprecated"
     r"|extra_forbidden|only the default"
 )
 _CONDITIONAL = re.compile(r"(?i)\b(when|unless|both|together|tools|with(?! (this |the )?model))\b|\bvalues?\b")
-_TOO_LARGE = re.compile(r"(?i)too large|at most|greater than|less than|exceed|valid range|supported range")
+_TOO_LARGE = re.compile(r"(?i)too large|at most|(?<!must be )greater than|less than|exceed|valid range|supported range")
 _FOREIGN_REASONING = re.compile(r"(?i)signature|encrypted.content|thinking.{0,3}block|item .{0,80}\brs_")
 _NO_FILES = re.compile(r"(?i)\bpdf|\b(input_)?file\b|file_data|\bdocument\b")
 
@@ -35,6 +36,7 @@ class Offer(NamedTuple):
 
     path: str
     circumstances: Hashable  # its value, and what else the request sets
+    words: frozenset[str] = frozenset()  # in its value. An error that quotes one is about that value.
 
 
 class Refusal(NamedTuple):
@@ -45,7 +47,13 @@ class Refusal(NamedTuple):
 def offers_in(draft: Draft, settings: Settings) -> list[Offer]:
     paths = [each for each in [*settings.optional, *settings.limits] if draft.has(each) and not draft.is_patched(each)]
     others = (*paths, draft.has("tools"), hash(to_json(draft.get("tool_choice"))))
-    return [Offer(path, ("*" in path or hash(to_json(draft.get(path))), others)) for path in paths]
+    values = {path: None if "*" in path else draft.get(path) for path in paths}
+    return [Offer(path, (hash(to_json(value)), others), _words_in(value)) for path, value in values.items()]
+
+
+def _words_in(value: object) -> frozenset[str]:
+    given = value.values() if isinstance(value, dict) else [value]
+    return frozenset(each.lower() for each in given if isinstance(each, str) and len(each) <= _LONGEST_WORD)
 
 
 def refusal_in(error: GatewayError, offers: list[Offer], settings: Settings) -> Refusal | None:
@@ -58,7 +66,8 @@ def refusal_in(error: GatewayError, offers: list[Offer], settings: Settings) -> 
                 return Refusal(offer.path, None if is_overflow else offer)
         elif not is_overflow and _names(said, offer.path) and ("*" in offer.path) == bool(_IN_HISTORY.search(said)):
             is_unknown = _UNKNOWN.search(said) and ("only the default" in said.lower() or not _CONDITIONAL.search(said))
-            return Refusal(offer.path, offer.path if is_unknown else offer)
+            quotes_value = offer.words.intersection(re.findall(r"\w+", said.lower()))
+            return Refusal(offer.path, offer.path if is_unknown and not quotes_value else offer)
     if _FOREIGN_REASONING.search(said):
         return Refusal(REASONING, None)
     return Refusal(PDF, None) if _NO_FILES.search(said) and not is_overflow else None

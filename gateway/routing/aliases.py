@@ -32,11 +32,17 @@ class ModelNames:
         return max(weights, key=weights.__getitem__)
 
     def weights(self, name: str, key: Key = ANYONE) -> dict[str, float]:
-        given = self._exact.get(name) or next((each for glob, each in self._globs if fnmatchcase(name, glob)), {})
-        if weights := _usable(given, key):
+        if weights := _usable(self._given(name), key):
             return weights
         message = f"The model '{name}' does not exist. GET /v1/models lists the available models."
         raise GatewayError(message, 404, "model_not_found", "model")
+
+    def is_weighted(self, name: str) -> bool:
+        """Also while all weights but one are 0."""
+        return len(self._given(name)) > 1
+
+    def _given(self, name: str) -> Mapping[str, float]:
+        return self._exact.get(name) or next((each for glob, each in self._globs if fnmatchcase(name, glob)), {})
 
     def first(self, key: Key = ANYONE) -> str:
         if not (names := self.listed(key)):

@@ -116,3 +116,28 @@ def test_a_stored_conversation_stays_on_its_side(http, mock, split):
         side, first = taker(mock, lambda text=f"Task {number}": ask(http, "responses", "canary", text))
         more = {"previous_response_id": first.json()["id"], "input": "Go on"}
         assert taker(mock, lambda more=more: send(http, "responses", "canary", more))[0] == side
+
+
+def test_a_canary_that_starts_from_nothing_moves_no_conversation(http, mock, split):
+    split(a=1, b=0)
+    requests = [asking("chat", f"Older task {number}", {"read": {"type": "object"}}) for number in range(4)]
+    seconds = [next_turn("chat", each, send(http, "chat", "canary", each).json()) for each in requests]
+    split(a=0.001, b=99)
+    assert {taker(mock, lambda each=each: send(http, "chat", "canary", each))[0] for each in seconds} == {"a"}
+
+
+def test_an_older_requests_success_does_not_end_a_rest(server, http, mock, only, boxes):
+    only(provider="vllm", base_url=boxes[0], rest_s=600)
+    mock.answer_with("a", lambda sent: ((0.5, stream("chat")), 200) if b"Slow" in sent.body else ((b"{}",), 429))
+    with ThreadPoolExecutor(1) as threads:
+        slow = threads.submit(ask, http, "chat", "up", "Slow")
+        eventually(lambda: mock.received["a"], period=0.002)
+        assert (ask(http, "chat", "up").status_code, slow.result().status_code) == (429, 200)
+    assert server.service.upstreams.named["up"].is_cooling_down
+
+
+def test_counting_tokens_tries_the_whole_pool(http, mock, only, boxes):
+    only(protocol="anthropic", base_url=[f"http://127.0.0.1:{free_port()}", boxes[0]], rest_s=0)
+    mock.answer("a", {"input_tokens": 7})
+    counts = [http.post("/v1/messages/count_tokens", json={"model": "up", "messages": user("Hi")}) for _ in range(4)]
+    assert [each.json() for each in counts] == [{"input_tokens": 7}] * 4

@@ -55,6 +55,13 @@ def test_unknown_settings_are_left_out_and_remembered_for_any_value(ask):
             {"max_tokens": 10},
             {"max_tokens": 9},
         ),
+        (
+            lambda body: (
+                body.get("reasoning_effort") == "xhigh" and "This model does not support reasoning_effort 'xhigh'"
+            ),
+            {"reasoning_effort": "xhigh"},
+            {"reasoning_effort": "low"},
+        ),
     ],
 )
 def test_one_requests_refusal_costs_another_nothing(ask, problem, bad, good):
@@ -92,3 +99,18 @@ def test_a_pdf_that_the_upstream_cannot_read_becomes_a_note(ask):
         lambda body: "file_data" in str(body) and "Unknown part type: file", "anthropic", messages=user([pdf])
     )
     assert (answer.headers["x-raygate-dropped"], "Left out" in str(sent[1])) == ("pdf", True)
+
+
+@pytest.mark.parametrize(
+    ("config", "words"),
+    [({}, "`max_tokens` must be greater than the budget"), ({"max_output_tokens": 99}, "max_tokens is too large")],
+)
+def test_a_limit_that_is_too_small_or_is_the_operators_is_never_left_out(ask, only, mock, config, words):
+    only(protocol="openai-chat", base_url=mock.url("up"), **config)
+    answer, sent = ask(lambda body: "max_tokens" in body and words, max_tokens=50)
+    assert (answer.status_code, len(sent)) == (400, 1)
+
+
+def test_what_a_translation_leaves_behind_is_listed(ask):
+    answer, _ = ask(lambda _: None, "responses", input="Hi", tools=[{"type": "web_search"}], service_tier="flex")
+    assert answer.headers["x-raygate-dropped"] == "hosted tools, service_tier"

@@ -22,7 +22,7 @@ from deployments.ingress.request import RequestState
 from deployments.ingress.streams.adapter_supervisor import AdapterSupervisor
 from deployments.util.threads import compute
 from gateway.conversation import Conversation, Json, Opened, ReplyPlan, Task
-from gateway.errors import GatewayError
+from gateway.errors import Blame, GatewayError
 from gateway.preprocess.prepare import prepare, with_grammar, with_prompts
 from gateway.protocols import operations, read_conversation
 from gateway.relay.endpoint import Incoming, Outgoing
@@ -123,13 +123,15 @@ class Preparer:
     async def _count_at_upstream(self, request: RequestState, upstream: Upstream, fields: Json) -> Json:
         incoming, plan = _as_relayed(request, upstream, fields), _bare_plan(request)
         outgoing, relay = await compute(request.is_small, lambda: upstream.endpoint.prepare_count(incoming, plan))
-        attempt = Relaying(request, await self.adapter.link(), relay.reply, None, upstream, outgoing, relay)
-        async with attempt.running(heartbeats=False, quiet_s=0, has_fallback=False) as buffer:
-            data = await buffer.take()
-        if buffer.error:
-            raise buffer.error
-        count: Json = load(data)
-        return count
+        while True:
+            attempt = Relaying(request, await self.adapter.link(), relay.reply, None, upstream, outgoing, relay)
+            async with attempt.running(heartbeats=False, quiet_s=0, has_fallback=False) as buffer:
+                data = await buffer.take()
+            if buffer.error is None:
+                count: Json = load(data)
+                return count
+            if buffer.error.blame is not Blame.MODEL or not attempt.spare_backends:
+                raise buffer.error
 
     async def _whole_fields(self, request: RequestState, model: Model) -> tuple[Json, bool]:
         """A copy of the fields, with the stored responses that they refer to, and whether that is still small."""

@@ -31,6 +31,7 @@ class Relaying(Attempt):
     prefix: PrefixHashes = NO_PREFIX
     write_without: Callable[[set[str]], Awaitable[Outgoing]] | None = None
     _backend: Backend = field(init=False)
+    _is_trial: bool = False  # it began after its backend had failed, so its success shows a recovery
     _received_headers: list[tuple[str, str]] = field(default_factory=list)
     _buffer: StreamBuffer | None = None
 
@@ -48,13 +49,14 @@ class Relaying(Attempt):
         command.model, command.relay = self.upstream.name, self.relay
         self.link.open(command, buffer, self.request.config, self._take_stats)
         self._backend = self.upstream.pool.take(self.prefix, self.request.tried_backends)
+        self._is_trial = self._backend.rests_until > 0
         self.request.tried_backends.add(self._backend)
 
     def _ended(self, error: GatewayError | None) -> None:
         self.upstream.pool.release(self._backend)
         if error and error.blame is Blame.MODEL:
             self.upstream.failed(self._backend, error)
-        elif self._buffer and (self._buffer.has_ended or self._buffer.is_committed):
+        elif self._is_trial and self._buffer and (self._buffer.has_ended or self._buffer.is_committed):
             self.upstream.pool.succeeded(self._backend)
 
     def _take_stats(self, stats: StreamStats) -> None:
