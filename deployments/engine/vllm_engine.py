@@ -247,6 +247,9 @@ def _chunk(output: Any, choice: int, prompt: list[int], params: Any) -> EngineCh
     if delta.finish_reason == "error" and delta.stop_reason == OVER_BUDGET:
         message = "The schema or grammar takes too long to check for each token. Simplify it."
         raise too_complex(message)
+    if delta.finish_reason == "error" and params.structured_outputs:
+        for name in filter(partial(getattr, params), ("allowed_token_ids", "bad_words")):
+            raise invalid(name, "it left the schema or grammar no token to go on with")
     if delta.finish_reason not in (None, "stop", "length"):
         raise GatewayError(f"The engine aborted this request ({delta.finish_reason}).", 500, "engine_error")
     chunk = EngineChunk(delta.token_ids, choice, delta.finish_reason, output.num_cached_tokens or 0)

@@ -23,8 +23,11 @@ _COMBINING = (
     *("unevaluatedProperties", "unevaluatedItems", "$dynamicRef", "not", "if", "oneOf"),
     *("dependentSchemas", "dependencies", "contains", "patternProperties", "allOf", "$ref"),
 )
+# With these, a narrower part could widen the whole, or leave nothing of it.
+_AGAINST_CLOSING = ("not", "if", "oneOf", "allOf", "unevaluatedProperties", "minProperties", "dependentRequired")
 _EXACT = 2**53  # backends read numbers as floats
 _MOST_LISTED = 2000
+_SLIVER_DIGITS = 9
 
 
 def plain_schema(schema: Any, is_lenient: bool = False) -> Json:
@@ -32,6 +35,9 @@ def plain_schema(schema: Any, is_lenient: bool = False) -> Json:
     if isinstance(schema, dict) and "properties" in schema and "type" not in schema:
         schema = schema | {"type": "object"}
     schema = in_its_draft(schema)
+    text = orjson.dumps(schema).decode()
+    if '"anyOf":' in text and not any(f'"{each}":' in text for each in _AGAINST_CLOSING):
+        schema = _with_closed_options(schema)
     try:
         canonical = jsonschema_rs.canonicalize(
             schema, validate_formats=True, pattern_options=PATTERN_OPTIONS, offline=True
@@ -141,7 +147,12 @@ class _Rewriter:
             if (bound if is_lower else -bound) >= _EXACT:
                 self.refuse(name)
             bounds[name] = max(min(bound, _EXACT), -_EXACT)
-        return _multiples(plain, bounds) or bounds
+        if listing := _multiples(plain, bounds):
+            return listing
+        if "multipleOf" in plain and (bounds.get("maximum", 0) < 0 or bounds.get("exclusiveMaximum", 1) <= 0):
+            self.refuse("multipleOf")
+            del plain["multipleOf"]
+        return _clear_of_whole_bound(bounds)
 
     def _array(self, left: Json, branches: list[Json]) -> Json:
         firsts, rest = left.pop("prefixItems", []), left.pop("items", True)
@@ -186,6 +197,37 @@ class _Rewriter:
         return made | {
             name: left.pop(name) for name in ("minProperties", "maxProperties") if is_counted and name in left
         }
+
+
+def _with_closed_options(node: Any) -> Any:
+    """An option's `properties` count as complete. Left open, `{a}` would absorb `{a, b}`."""
+    if not isinstance(node, dict):
+        return node
+    node = node | {
+        keyword: {name: _with_closed_options(each) for name, each in node[keyword].items()}
+        for keyword in ("properties", *_DEFINITIONS)
+        if isinstance(node.get(keyword), dict)
+    }
+    node |= {name: _with_closed_options(node[name]) for name in ("items", "additionalProperties") if name in node}
+    if "anyOf" in node and not node.keys() & {"properties", "required", "$ref"}:
+        node["anyOf"] = [_closed(_with_closed_options(each)) for each in node["anyOf"]]
+    return node
+
+
+def _closed(option: Any) -> Any:
+    is_listing = isinstance(option, dict) and option.get("properties") and not option.keys() & {"$ref", "anyOf"}
+    is_whole = is_listing and option["properties"].keys() >= {*option.get("required", ())}
+    return {"additionalProperties": False} | option if is_whole else option
+
+
+def _clear_of_whole_bound(bounds: Json) -> Json:
+    """llguidance takes a range such as (1, 1.5] to include 1, so the bound moves inward by a sliver."""
+    for near, far, sign in [("exclusiveMinimum", "aximum", 1), ("exclusiveMaximum", "inimum", -1)]:
+        edge, other = bounds.get(near), next((bounds[name] for name in bounds if far in name), math.inf * sign)
+        if edge is not None and edge % 1 == 0 and sign * edge >= 0 and (width := abs(other - edge)) < 1:
+            sliver = 10.0 ** (math.floor(math.log10(width)) - _SLIVER_DIGITS)
+            bounds[near] = edge + sign * max(sliver, math.ulp(edge))
+    return bounds
 
 
 def _models_for(names: set[str], branches: list[Json]) -> list[Json]:

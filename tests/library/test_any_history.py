@@ -14,6 +14,7 @@ from gateway import GatewayError, Preprocessor
 from gateway.preprocess.limits import ModelFacts
 from gateway.preprocess.prepare import prepare
 from gateway.protocols import operation_named, read_conversation
+from gateway.protocols.common.wire import parse_body
 from tests.support.families import family, function
 from tests.support.pictures import image_part, picture, showing, showing_in_result
 from tests.support.protocols import NAMES
@@ -178,3 +179,32 @@ def test_a_custom_role_reaches_a_template_that_takes_it():
         "<|im_start|>critic\nNo"
         in Preprocessor(SMOL).prepare({"model": "m", "messages": [{"role": "critic", "content": "No"}]}).text
     )
+
+
+@pytest.mark.parametrize(
+    ("protocol", "turn", "seen"),
+    [
+        ("chat", {"role": "tool", "content": [{"id": 1, "name": "Bob"}]}, '{"id":1,"name":"Bob"}'),
+        ("chat", {"role": "user", "content": [{"audio_url": "x"}, {"type": "text", "text": None}]}, NOTE),
+        ("chat", {"role": "user", "content": [{"image_url": "data:image/png;base64,AAAA"}]}, NOTE),
+        ("chat", {"role": "user", "content": [{"inlineData": {"mimeType": "text/plain", "data": "dGVh"}}]}, "tea"),
+        (
+            "chat",
+            {"role": "user", "content": [{"type": "file", "file": {"filename": "a.txt", "file_data": "dGVh"}}]},
+            "tea",
+        ),
+        ("chat", {"role": "user", "content": [{"type": "function_call_output", "output": "tea"}]}, "tea"),
+        ("chat", {"role": "assistant", "tool_calls": [{"id": "1", "type": "web_search"}]}, "web_search"),
+        ("anthropic", {"role": "user", "content": [{"type": "search_result", "title": "Tea", "content": "a"}]}, "Tea"),
+        ("responses", {"type": "apply_patch_call_output", "call_id": "a", "status": "failed"}, "failed"),
+        ("gemini", {"role": "assistant", "parts": [{"type": "tool_result", "content": "tea"}]}, "tea"),
+    ],
+)
+def test_a_part_is_known_by_its_shape(protocol, turn, seen):
+    last = {"parts": [{"text": "Next"}]} if protocol == "gemini" else user("Next")[0]
+    assert seen in prompt(protocol, **{FIELD[protocol]: [last, turn, last]})
+
+
+def test_half_an_emoji_becomes_a_replacement_character():
+    body = rb'{"a": "\ud83d, \ud83e\udd99, \\ud83d, \\\udc00"}'
+    assert parse_body(body) == {"a": "\ufffd, 🦙, \\ud83d, \\\ufffd"}

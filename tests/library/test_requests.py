@@ -97,7 +97,7 @@ def test_unsupported_setting_is_refused_by_name(protocol, fields, param):
     assert (raised.value.status, raised.value.code, raised.value.param) == (400, "unsupported_parameter", param)
 
 
-@pytest.mark.parametrize("body", [b"", b"{", b"[]", b"\xff", b'{"a": NaN}', b'{"a": "\\ud800"}', b"[" * 100])
+@pytest.mark.parametrize("body", [b"", b"{", b"[]", b"\xff", b'{"a": NaN}', b"[" * 100])
 def test_body_that_is_no_json_object(body):
     with pytest.raises(GatewayError) as raised:
         parse_body(body)

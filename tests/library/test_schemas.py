@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from gateway import EngineChunk, GatewayError, Postprocessor
 from gateway.conversation import Constraint
+from gateway.errors import UnusableSchema
 from gateway.formats.backends import grammar_for
 from gateway.schemas.patterns import for_whole_text, plain_patterns
 from gateway.schemas.validation import violation
@@ -178,3 +179,31 @@ def test_only_a_strict_tool_is_refused_for_a_keyword():
     tool["function"]["strict"] = True
     with pytest.raises(GatewayError, match=r"the schema of 'f' .*`uniqueItems`"):
         family().prepare(request)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_range_allows_the_numbers_inside_it_and_no_others(seed):
+    chance, edges = random.Random(seed), [-20, -1.5, -1, -0.5, -1e-7, 0, 1e-7, 0.01, 0.5, 1, 1.5, 2, 99.25]
+    for _ in range(40):
+        low, high = sorted(chance.sample(edges, 2))
+        lower, upper = chance.choice(["minimum", "exclusiveMinimum"]), chance.choice(["maximum", "exclusiveMaximum"])
+        schema = {"type": "number", lower: low, upper: high}
+        matcher = Matcher(grammar_for(Constraint("json_schema", json.dumps(schema))))
+        for value in [*edges, (low + high) / 2]:
+            is_inside = low < value < high or (value, lower) == (low, "minimum") or (value, upper) == (high, "maximum")
+            digits = f"{value:.12f}"
+            texts = {digits, digits.rstrip("0").rstrip(".") or "0", *(["-0"] * (value == 0))}
+            assert any(map(matcher.accepts, texts)) == is_inside, (schema, value)
+
+
+def test_an_option_with_more_properties_than_another_can_be_written():
+    def option(*names):
+        return {"type": "object", "properties": {name: {"type": "integer"} for name in names}, "required": [*names]}
+
+    schema = {"type": "array", "items": {"anyOf": [option("a"), option("a", "b")]}}
+    assert Matcher(grammar_for(Constraint("json_schema", json.dumps(schema)))).accepts('[{"a":1},{"a":1,"b":2}]')
+
+
+def test_only_negative_multiples_are_refused():
+    with pytest.raises(UnusableSchema, match="multipleOf"):
+        grammar_for(Constraint("json_schema", '{"type": "integer", "multipleOf": 5, "maximum": -1}'))

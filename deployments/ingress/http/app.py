@@ -43,7 +43,7 @@ class HttpApp:
         connection = HTTPConnection(scope)
         headers, offered = connection.headers, _offered_keys(connection)
         key = self._service.accounting.keyring.find(offered)
-        if path in HEALTH_PATHS and scope.get("method") in ("GET", "HEAD"):
+        if path in HEALTH_PATHS and scope.get("method") in ("GET", "HEAD", "POST" if path == "/ping" else "GET"):
             report = self._own_health() if path == "/health/ingress" else await self._service.health(key)
             await json_response(report, 200 if report["status"] == "ok" else 503)(scope, receive, send)
             return

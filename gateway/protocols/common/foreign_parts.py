@@ -6,8 +6,10 @@ from gateway.conversation import Image, Json, Piece
 from gateway.errors import invalid
 from gateway.protocols.common.images import image_at, inline_file, inline_image, pdf_at
 from gateway.protocols.common.notes import note, note_for, record
+from gateway.protocols.common.wire import json_text
 
 _TEXTS = ("text", "input_text", "output_text", "refusal", "reasoning_text", "summary_text")
+_CALLS_AND_RESULTS = ("tool_use", "tool_result", "_tool_listing", "_call", "_call_output", "tool-call", "tool-result")
 _SILENT = ("redacted_thinking", "fallback", "step-start")  # they say nothing to a model
 
 
@@ -16,24 +18,25 @@ class Thought(NamedTuple):
 
 
 def read_part(part: Json, param: str) -> list[Piece | Thought]:
-    """For any but a call and a call's result."""
-    kind = part.get("type") or "text"
-    if kind in _TEXTS:
-        if not isinstance(text := part.get("text", part.get("refusal")), str):
+    """A call or a result that its protocol's reader has not taken becomes a line of JSON."""
+    if not (kind := part.get("type")) and not isinstance(part.get("text"), str):
+        return [_untyped(part, param)]
+    if (kind := kind or ("thinking" if part.get("thought") else "text")) in _TEXTS:
+        if not isinstance(text := part.get("text", part.get("refusal")), str) and part.get("text", "") is not None:
             raise invalid(f"{param}.text", "it is required" if text is None else "it should be a string")
-        return [text]
+        return [text or ""]
     match kind, part:
         case "thinking" | "reasoning", _:
             return [Thought(_text_in(part.get("thinking") or part.get("reasoning") or part.get("text")))]
         case "image" | "image_url" | "input_image", _:
             return [_image(part, param)]
         case "document", {"source": {"type": "text", "data": str(text)}}:
-            return [text]
+            return [*_heading(part), text]
         case ("document", {"source": {"type": "content", "content": content}}) | (
             "search_result",
             {"content": content},
         ):
-            return read_parts(content, f"{param}.content")
+            return [*_heading(part), *read_parts(content, f"{param}.content")]
         case ("document", {"source": {"url": str(url)}}) | (_, {"file_url": str(url)} | {"document_url": str(url)}):
             return [pdf_at(url, param)]
         case "document", {"source": dict(source)}:
@@ -42,7 +45,7 @@ def read_part(part: Json, param: str) -> list[Piece | Thought]:
             return [inline_file(file.get("file_data"), None, file.get("filename"), param)]
         case "tool_reference", {"tool_name": str(name)}:
             return [f"Tool found: {name}"]
-        case str(), _ if kind.endswith(("_tool_use", "_tool_result", "_tool_listing")):
+        case str(), _ if kind.endswith(_CALLS_AND_RESULTS):
             return [record(kind, part)]
         case _, {"text": str(text)}:
             return [text]
@@ -66,6 +69,21 @@ def pieces_for(role: str, read: list[Piece | Thought]) -> list[Piece]:
 
 def reasoning_in(read: list[Piece | Thought]) -> str | None:
     return "\n".join(each.text for each in read if isinstance(each, Thought) and each.text) or None
+
+
+def _untyped(part: Json, param: str) -> Piece:
+    """vLLM's short form of an image, one of Gemini's parts, or a tool's own JSON."""
+    match part:
+        case {"image_url": _}:
+            return _image(part, param)
+        case {"inlineData": {"data": str(data), **others}} | {"inline_data": {"data": str(data), **others}}:
+            return inline_image(data, str(others.get("mimeType") or others.get("mime_type") or ""), param)
+    media = part.keys() & {"audio_url", "input_audio", "video_url", "image_embeds"}
+    return note(f"a part of type {min(media)}") if media else json_text(part)
+
+
+def _heading(part: Json) -> list[str]:
+    return [each for name in ("title", "source", "context") if isinstance(each := part.get(name), str) and each]
 
 
 def _text_in(thought: Any) -> str:

@@ -1,6 +1,7 @@
 """Text in place of what a model cannot read. A client resends its history, so a refusal would end the conversation."""
 
 import base64
+import mimetypes
 from contextlib import suppress
 from typing import Any
 
@@ -25,6 +26,8 @@ def file_as_text(encoded: Any, media_type: Any, name: Any = None) -> str:
     """A text file's content, or a note for any other. `encoded` is base64, or a data URL."""
     if isinstance(encoded, str) and encoded[:5].lower() == "data:":
         media_type, _, encoded = encoded[5:].partition(",")
+    elif isinstance(name, str) and not media_type:
+        media_type = mimetypes.guess_type(name[-200:])[0]
     if isinstance(encoded, str) and str(media_type).lower().startswith(_TEXT_TYPES):
         with suppress(ValueError):
             return base64.urlsafe_b64decode(encoded + "==").decode(errors="replace")

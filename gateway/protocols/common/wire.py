@@ -1,6 +1,7 @@
 """JSON in and server-sent events out, for every protocol."""
 
 import codecs
+import re
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -17,6 +18,9 @@ DONE = b"data: [DONE]\n\n"
 
 # Legal in JSON, but line breaks to readers that use `str.splitlines`.
 _LINE_BREAKS = [(chr(code).encode(), b"\\u%04x" % code) for code in (0x85, 0x2028, 0x2029)]
+# JavaScript clients cut an emoji in two when they shorten a tool's output, and resend that half in every turn.
+_HALF_PAIR = re.compile(rb"\\u[dD](?:[89abAB]\w\w(?!\\u[dD][c-fC-F])|[c-fC-F]\w\w(?<!\\u[dD][89abAB]\w\w\\u\w{4}))")
+_MOST_MENDED_BYTES = 8 << 20  # the search cannot be interrupted
 
 
 def _failing_fast(schema: Any) -> Any:
@@ -54,11 +58,19 @@ class WireModel(BaseModel):
             raise invalid(dotted(path) or "body", problem) from None
 
 
-def parse_body(data: bytes) -> dict[str, Any]:
+def _mended(half: re.Match[bytes]) -> bytes:
+    before = half.string[max(half.start() - 999, 0) : half.start()]
+    is_text = (len(before) - len(before.rstrip(b"\\"))) % 2  # its backslash is itself escaped
+    return half[0] if is_text else rb"\ufffd"
+
+
+def parse_body(data: bytes, mends: bool = True) -> dict[str, Any]:
     check_shape(data)
     try:
         body = load_in_slices(data.removeprefix(codecs.BOM_UTF8), MAX_CHARACTERS)
     except ValueError as error:
+        if mends and len(data) <= _MOST_MENDED_BYTES and (mended := _HALF_PAIR.sub(_mended, data, 1000)) != data:
+            return parse_body(mended, mends=False)
         raise GatewayError(f"The body is not valid JSON in UTF-8: {error}.", code="invalid_json") from None
     if not isinstance(body, dict):
         raise GatewayError("The body must be a JSON object.", code="invalid_json")

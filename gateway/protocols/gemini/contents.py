@@ -8,7 +8,7 @@ from pydantic.alias_generators import to_camel
 
 from gateway.conversation import PDF, Message, Piece, ToolCall
 from gateway.protocols.common.fields import as_parts, listed
-from gateway.protocols.common.foreign_parts import pieces_for
+from gateway.protocols.common.foreign_parts import pieces_for, read_part
 from gateway.protocols.common.images import image_at, inline_image, pdf_at
 from gateway.protocols.common.notes import file_as_text, note, record
 from gateway.protocols.common.signed_reasoning import signatures_of
@@ -93,7 +93,9 @@ class Part(MediaPart, extra="allow"):
             return [self.text]
         if self.model_fields_set & {"inline_data", "file_data", "function_call", "function_response"}:
             return []
-        others = {to_camel(name): each for name, each in (self.model_extra or {}).items() if isinstance(each, dict)}
+        if isinstance((extra := self.model_extra or {}).get("type"), str):  # another protocol's part
+            return [*map(str, pieces_for("system", read_part(extra, "contents")))]
+        others = {to_camel(name): each for name, each in extra.items() if isinstance(each, dict)}
         for name in others.keys() & {
             "executableCode",
             "codeExecutionResult",
@@ -110,7 +112,7 @@ def _as_content(given: Any) -> Any:
 
 
 def _lower_role(role: Any) -> Any:
-    return (role.lower() or "user") if isinstance(role, str) else role
+    return {"": "user", "assistant": "model"}.get(role.lower(), role.lower()) if isinstance(role, str) else role
 
 
 class _Content(GeminiModel):

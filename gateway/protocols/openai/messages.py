@@ -3,7 +3,7 @@
 from typing import Annotated, Any, Literal, get_args
 
 from msgspec.structs import replace
-from pydantic import AliasChoices, BeforeValidator, Field
+from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
 from gateway.conversation import Dialogue, Ending, Message, Role, Tool, ToolCall, ToolChoice
 from gateway.errors import invalid
@@ -18,6 +18,7 @@ from gateway.protocols.common.tools import (
     free_text_tool,
 )
 from gateway.protocols.common.wire import WireModel
+from gateway.sse.payloads import object_at, text_at
 
 _ROLES: dict[str, Role] = {role: role for role in get_args(Role)} | {"function": "tool"}
 
@@ -31,6 +32,14 @@ class Called(WireModel):
 class WireToolCall(WireModel):
     id: str = ""
     function: Called = Field(validation_alias=AliasChoices("function", "custom"))
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_other_types(cls, call: Any) -> Any:
+        """A call of a provider's own tool, such as `web_search`, has no function."""
+        if (kind := text_at(call, "type")) not in ("", "function", "custom") and not call.get("function"):
+            return call | {"function": {"name": kind, "arguments": object_at(call, kind)}}
+        return call
 
     def neutral(self) -> ToolCall:
         called = self.function

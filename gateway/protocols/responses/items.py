@@ -61,7 +61,11 @@ def _typed(item: Any) -> Any:
         arguments = {name: item[name] for name in readable(item)}
         return {"type": "function_call", "call_id": call_id, "name": kind.removesuffix("_call"), "arguments": arguments}
     if kind.endswith("_call_output"):
-        return {"type": "function_call_output", "call_id": call_id, "output": _output(item.get("output"))}
+        return {
+            "type": "function_call_output",
+            "call_id": call_id,
+            "output": _output(item.get("output") or item.get("status") or ""),
+        }
     if kind in ("mcp_approval_response", "current_time_reminder"):
         return _saying("user", record(kind, item))
     if kind in ("configuration_update", "reasoning_deadline"):
