@@ -5,6 +5,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mappi
 from contextlib import aclosing
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar, cast, get_origin, overload
 
+from gateway.conversation import Json
+
 if TYPE_CHECKING:
     from deployments.client import AsyncClient, AsyncStream, Client, Stream
 
@@ -138,3 +140,8 @@ def streams(whole: Call[Arguments, Any], chunk: type[Chunk]) -> StreamingCall[Ar
     """The streaming form of a method that runs a model."""
     assert whole.operation, "only a model's reply can be streamed"
     return StreamingCall(whole.definition, lambda ingress, request: ingress.chunks(whole.operation, request), chunk)
+
+
+def yields(work: Function) -> Callable[[Callable[Concatenate[Any, Arguments], object]], StreamingCall[Arguments, Json]]:
+    """The ingress runs the generator `work` with the keyword arguments, as one dict."""
+    return lambda definition: StreamingCall(definition, work, Json)

@@ -6,9 +6,10 @@ arguments of the `def` are one dict: `client.chat(model=m, messages=x)` is `hand
 """
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, Literal
 
-from deployments.method_kinds import calls, runs, streams
+from deployments.method_kinds import calls, runs, streams, yields
 from gateway import results
 from gateway.access.keys import PYTHON
 from gateway.conversation import Json
@@ -104,17 +105,129 @@ class Methods:
     def detokenize(self, /, *, tokens: Sequence[int], model: str | None = None) -> results.Text:
         """`POST /detokenize`: the text of token ids."""
 
-    @calls(lambda ingress, id: ingress.service.stored.response(id, PYTHON))
+    @calls(lambda ingress, id: ingress.service.background.response(id, PYTHON))
     def get_response(self, /, id: str) -> results.Response:
         """`GET /v1/responses/{id}`: a stored response."""
 
-    @calls(lambda ingress, id: ingress.service.stored.delete(id, PYTHON))
+    @calls(lambda ingress, id: ingress.service.background.delete(id, PYTHON))
     def delete_response(self, /, id: str) -> results.Deletion:
         """`DELETE /v1/responses/{id}`."""
 
-    @calls(lambda ingress, id, page=None: ingress.service.stored.input_items(id, dict(page or {}), PYTHON))
+    @calls(lambda ingress, id, page=None: ingress.service.background.input_items(id, dict(page or {}), PYTHON))
     def response_input_items(self, /, id: str, **page: Any) -> results.Page:
         """`GET /v1/responses/{id}/input_items`. `page` has the query's parameters, such as `limit`."""
+
+    @calls(lambda ingress, id: ingress.service.background.cancel(id, PYTHON))
+    def cancel_response(self, /, id: str) -> results.Response:
+        """`POST /v1/responses/{id}/cancel`, for a background response."""
+
+    @yields(lambda ingress, request: ingress.response_events(request))
+    def get_response_stream(self, /, *, id: str, starting_after: int | None = None) -> None:
+        """`GET /v1/responses/{id}?stream=true`: a background response's events."""
+
+    @calls(lambda ingress, request: ingress.with_body("compact", ingress.service.compact, request))
+    def compact(self, /, *, model: str, **options: Any) -> Json:
+        """`POST /v1/responses/compact`."""
+
+    @calls(lambda ingress, request: ingress.with_body("conversations", ingress.service.conversations.create, request))
+    def create_conversation(self, /, **request: Any) -> Json:
+        """`POST /v1/conversations`."""
+
+    @calls(lambda ingress, id: ingress.service.conversations.get(id, PYTHON))
+    def get_conversation(self, /, id: str) -> Json:
+        """`GET /v1/conversations/{id}`."""
+
+    @calls(
+        lambda ingress, id, request: ingress.with_body(
+            "conversations", partial(ingress.service.conversations.update, id), request
+        )
+    )
+    def update_conversation(self, /, id: str, *, metadata: Mapping[str, str]) -> Json:
+        """`POST /v1/conversations/{id}`."""
+
+    @calls(lambda ingress, id: ingress.service.conversations.delete(id, PYTHON))
+    def delete_conversation(self, /, id: str) -> results.Deletion:
+        """`DELETE /v1/conversations/{id}`."""
+
+    @calls(
+        lambda ingress, id, request: ingress.with_body(
+            "conversations", partial(ingress.service.conversations.add_items, id), request
+        )
+    )
+    def add_conversation_items(self, /, id: str, *, items: Messages) -> results.Page:
+        """`POST /v1/conversations/{id}/items`."""
+
+    @calls(lambda ingress, id, page=None: ingress.service.conversations.items(id, dict(page or {}), PYTHON))
+    def conversation_items(self, /, id: str, **page: Any) -> results.Page:
+        """`GET /v1/conversations/{id}/items`."""
+
+    @calls(lambda ingress, id, item_id: ingress.service.conversations.item(id, item_id, PYTHON))
+    def get_conversation_item(self, /, id: str, item_id: str) -> Json:
+        """`GET /v1/conversations/{id}/items/{item_id}`."""
+
+    @calls(lambda ingress, id, item_id: ingress.service.conversations.delete_item(id, item_id, PYTHON))
+    def delete_conversation_item(self, /, id: str, item_id: str) -> Json:
+        """`DELETE /v1/conversations/{id}/items/{item_id}`."""
+
+    @calls(lambda ingress, content, request: ingress.create_file(content, request))
+    def create_file(self, /, content: bytes, *, purpose: str = "batch", **options: Any) -> Json:
+        """`POST /v1/files`. `options` may have `filename` and `expires_after`."""
+
+    @calls(lambda ingress, id: ingress.service.files.get(id, PYTHON))
+    def get_file(self, /, id: str) -> Json:
+        """`GET /v1/files/{id}`."""
+
+    @calls(lambda ingress, page=None: ingress.service.files.listed(dict(page or {}), PYTHON))
+    def files(self, /, **page: Any) -> results.Page:
+        """`GET /v1/files`."""
+
+    @calls(lambda ingress, id: ingress.file_content(id))
+    def file_content(self, /, id: str) -> bytes:
+        """`GET /v1/files/{id}/content`."""
+
+    @calls(lambda ingress, id: ingress.service.files.delete(id, PYTHON))
+    def delete_file(self, /, id: str) -> results.Deletion:
+        """`DELETE /v1/files/{id}`."""
+
+    @calls(lambda ingress, request: ingress.with_body("batches", ingress.service.batches.create, request))
+    def create_batch(self, /, *, input_file_id: str, endpoint: str, **options: Any) -> Json:
+        """`POST /v1/batches`."""
+
+    @calls(lambda ingress, id: ingress.service.batches.get(id, PYTHON))
+    def get_batch(self, /, id: str) -> Json:
+        """`GET /v1/batches/{id}`."""
+
+    @calls(lambda ingress, page=None: ingress.service.batches.listed(dict(page or {}), PYTHON))
+    def batches(self, /, **page: Any) -> results.Page:
+        """`GET /v1/batches`."""
+
+    @calls(lambda ingress, id: ingress.service.batches.cancel(id, PYTHON))
+    def cancel_batch(self, /, id: str) -> Json:
+        """`POST /v1/batches/{id}/cancel`."""
+
+    @calls(lambda ingress, request: ingress.create_message_batch(request))
+    def create_message_batch(self, /, *, requests: Messages) -> Json:
+        """Anthropic's `POST /v1/messages/batches`."""
+
+    @calls(lambda ingress, id: ingress.service.message_batches.get(id, PYTHON, ""))
+    def get_message_batch(self, /, id: str) -> Json:
+        """`GET /v1/messages/batches/{id}`."""
+
+    @calls(lambda ingress, page=None: ingress.service.message_batches.listed(dict(page or {}), PYTHON, ""))
+    def message_batches(self, /, **page: Any) -> results.Page:
+        """`GET /v1/messages/batches`."""
+
+    @calls(lambda ingress, id: ingress.service.message_batches.cancel(id, PYTHON, ""))
+    def cancel_message_batch(self, /, id: str) -> Json:
+        """`POST /v1/messages/batches/{id}/cancel`."""
+
+    @calls(lambda ingress, id: ingress.service.message_batches.delete(id, PYTHON))
+    def delete_message_batch(self, /, id: str) -> Json:
+        """`DELETE /v1/messages/batches/{id}`."""
+
+    @yields(lambda ingress, request: ingress.message_batch_results(request))
+    def message_batch_results_stream(self, /, *, id: str) -> None:
+        """`GET /v1/messages/batches/{id}/results`, one result at a time."""
 
     @calls(lambda ingress: ingress.service.models(PYTHON))
     def models(self, /) -> results.Models:

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from gateway.conversation import ToolKind
 from gateway.errors import GatewayError
@@ -50,6 +50,9 @@ class Usage(Struct, frozen=True):
     output_tokens: int
     reasoning_tokens: int = 0  # among the output tokens
     cache_writes: int = 0  # among the prompt's
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(*map(sum, zip(structs.astuple(self), structs.astuple(other), strict=True)))
 
 
 class Start(Struct, gc=False):

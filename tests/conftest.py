@@ -26,6 +26,7 @@ _ORDER = [
     "wiring",
     "store",
     "pipeline",
+    "work",
     "providers",
     "engine",
     "relay",

@@ -19,11 +19,12 @@ from deployments.engine.card_lock import card_lock
 from deployments.engine.environment import own_cards, prepare_process
 from deployments.engine.processes import EngineProcesses
 from deployments.engine.settings import LOADED_LORAS, EnginePlan
+from deployments.engine.spare_capacity import SpareCapacity
 from deployments.engine.startup import reporting_progress, root_cause
 from deployments.engine.thinking_budget import Deliver, Thought
 from deployments.engine.uplink import Uplink, Uplinks
 from deployments.engine.vllm_spare_process import SpareProcess
-from deployments.link.messages import Entry, Fault, Job
+from deployments.link.messages import BATCH_PRIORITY, Entry, Fault, Job
 from deployments.util.gc_tuning import paused_garbage_collector, tune_garbage_collector
 from deployments.util.log import keep_log_open, logger
 from deployments.util.tasks import spawn
@@ -70,6 +71,7 @@ class EngineReplica:
         self._processes = EngineProcesses()
         self._reporter = LoadReporter()
         self._ranks = Ranks(model.ranks)
+        self._spare = SpareCapacity(self._engine.facts.slots)
         tune_garbage_collector()
         favour_event_loop()
         self._watchdogs = [spawn(self._exit_when_engine_dies()), spawn(self._exit_when_engine_freezes())]
@@ -109,7 +111,12 @@ class EngineReplica:
         """Stays open while tokens travel on the link."""
         job = msgpack.decode(encoded_job, type=Job)
         job.priority = priority
-        return await self._serve(partial(self._run, job, prefix), to, prefix)
+
+        async def run() -> None:
+            with self._spare.call(priority == BATCH_PRIORITY):
+                await self._run(job, prefix)
+
+        return await self._serve(run, to, prefix)
 
     async def pool(self, shard: bytes, to: Destination, prefix: PrefixHashes, priority: int) -> list[bytes] | Fault:
         inputs = msgpack.decode(shard, type=list[PoolingInput])
@@ -137,8 +144,15 @@ class EngineReplica:
             self._reporter.running -= 1
 
     async def _pool(self, inputs: list[PoolingInput], priority: int) -> list[bytes]:
-        async with asyncio.TaskGroup() as group:
-            vectors = [group.create_task(self._engine.pool(each, priority)) for each in inputs]
+        is_batch = priority == BATCH_PRIORITY
+
+        async def pooled(given: PoolingInput) -> bytes:
+            async with self._spare.place() if is_batch else nullcontext():
+                return await self._engine.pool(given, priority)
+
+        with self._spare.call(is_batch):
+            async with asyncio.TaskGroup() as group:
+                vectors = [group.create_task(pooled(each)) for each in inputs]
         return [vector.result() for vector in vectors]
 
     async def _expand(self, token_ids: list[int], images: list[Image]) -> dict[str, Any]:
@@ -224,11 +238,12 @@ class EngineReplica:
             else:  # such as at a replica with a smaller window than the last one's
                 deliver(EngineChunk([], choice, "length"))
 
+        run = partial(self._spare.generate, go_on) if job.priority == BATCH_PRIORITY else go_on
         if (budget := job.thinking_budget) and budget.tokens + len(budget.closing) <= settings["max_tokens"]:
             thought = Thought(budget, made, tokenizer_of(self._plan.model).decode)
-            await thought.run(go_on, deliver, choice, has_logprobs=job.sampling.logprobs is not None)
+            await thought.run(run, deliver, choice, has_logprobs=job.sampling.logprobs is not None)
         else:
-            await go_on(made, deliver)
+            await run(made, deliver)
 
     def _as_gateway_error(self, error: Exception) -> GatewayError:
         if self._engine.is_dead:

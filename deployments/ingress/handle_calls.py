@@ -3,12 +3,14 @@
 import sys
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import aclosing
+from io import BytesIO
 from typing import Any
 
 from deployments.cluster.ray_internals import current_request_id
 from deployments.ingress.pipeline.read import RawRequest
 from deployments.ingress.request import RequestState
 from deployments.ingress.service import Service
+from deployments.ingress.work.events import events_of
 from gateway.access.keys import PYTHON
 from gateway.conversation import Json
 from gateway.errors import invalid, shutting_down
@@ -55,6 +57,28 @@ class HandleCalls:
     ) -> Json:
         with self._begin(route) as request:
             return await work(request, to_json(fields))
+
+    async def response_events(self, fields: Fields) -> AsyncGenerator[Json, None]:
+        reply = await self.service.background.stream(fields["id"], PYTHON, fields.get("starting_after"))
+        async with aclosing(events_of(reply)) as events:
+            async for event in events:
+                yield event
+
+    async def create_file(self, content: bytes, fields: Fields) -> Json:
+        with self._begin("create_file") as request:
+            return await self.service.files.create(request, dict(fields), BytesIO(content))
+
+    async def file_content(self, id: str) -> bytes:
+        return b"".join([data async for data in self.service.files.content(id, PYTHON)])
+
+    async def create_message_batch(self, fields: Fields) -> Json:
+        with self._begin("create_message_batch") as request:
+            return await self.service.message_batches.create(request, BytesIO(to_json(fields)), "")
+
+    async def message_batch_results(self, fields: Fields) -> AsyncGenerator[Json, None]:
+        async for data in await self.service.message_batches.results(fields["id"], PYTHON):
+            for line in data.splitlines():
+                yield load(line)
 
     def _begin(self, route: str) -> RequestState:
         if self.service.is_draining:

@@ -9,12 +9,14 @@ from typing import Any, Self
 
 from deployments.cluster.destination import Destination
 from deployments.ingress.activity import cause_of
+from deployments.ingress.streams.journal import Journal
 from deployments.link.messages import StreamStats
 from gateway.access.keys import Key
 from gateway.config.live import LiveConfig
 from gateway.errors import GatewayError, internal
 from gateway.events import Usage
 from gateway.protocols.common.protocol import Operation
+from gateway.protocols.responses.stored import Record
 from gateway.relay.endpoint import Incoming
 from gateway.routing.pool import Backend
 
@@ -36,6 +38,12 @@ class RequestState:
     operation: Operation | None = None  # if it runs a model
     began_at: float = field(default_factory=time.monotonic)
 
+    # Set by a caller inside the gateway
+    is_batch: bool = False  # it may use only spare capacity
+    reply_id: str | None = None
+    resumes_from: list[bytes] = field(default_factory=list)  # the journal of another ingress
+    known_responses: Mapping[str, Record] = field(default_factory=dict)  # besides those in the store
+
     # Set when its body is read
     incoming: Incoming = field(init=False, repr=False)
     is_small: bool = False  # so small that handing work on it to a thread costs more than the work
@@ -51,7 +59,10 @@ class RequestState:
     is_relayed: bool = False  # if that one is an upstream
     destination: Destination | None = None  # of the last call to a replica
 
+    journal: Journal | None = None  # of its last stream on a local model
+
     # Its outcome
+    is_handed_over: bool = False  # the ingress that finishes it counts its tokens
     status: int = 200
     code: str | None = None
     cause: str | None = None
@@ -64,11 +75,23 @@ class RequestState:
     fallbacks: int = 0
     repairs: int = 0
     _holds: int = 1
+    _worker: object = None  # the task whose `with` block ends it, if that is not its caller's
 
     def __enter__(self) -> Self:
+        if self._worker is not None:
+            self._worker = asyncio.current_task()
+        return self
+
+    def outliving_caller(self) -> Self:
+        """Another task enters it again, and only that `with` block decides its outcome."""
+        self._worker = object()
+        self.hold()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if self._worker is not None and self._worker is not asyncio.current_task():
+            self.release()  # the caller has left, which ends nothing
+            return
         if isinstance(error, Exception):
             self.fail(error if isinstance(error, GatewayError) else internal())
         elif error and self.status == 200:
@@ -78,10 +101,13 @@ class RequestState:
             error.__traceback__ = None
         if hasattr(self, "incoming"):
             del self.incoming
+        self.journal, self.resumes_from, self.known_responses = None, [], {}
         self.release()
 
     def fail(self, error: GatewayError) -> None:
         """Also after the headers have gone out with status 200."""
+        if self._worker is not None and self._worker is not asyncio.current_task():
+            return
         self.status, self.code, self.cause = error.status, error.code, cause_of(error, self.is_relayed)
 
     def hold(self) -> None:
@@ -101,7 +127,7 @@ class RequestState:
         )
 
     def add_stats(self, stats: StreamStats) -> None:
-        if stats.usage:
+        if stats.usage and not self.is_handed_over:
             self.add_usage(stats.usage)
         self.started_at, self.first_token_at = stats.started_at, stats.first_token_at
         self.failovers += stats.failovers

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from deployments.engine.settings import EnginePlan
@@ -24,6 +25,14 @@ from deployments.ingress.request import RequestState
 from deployments.ingress.runtime import Runtime
 from deployments.ingress.streams.adapter_supervisor import AdapterSupervisor
 from deployments.ingress.tokenizing import Tokenizing
+from deployments.ingress.work.background import Background
+from deployments.ingress.work.batch_turns import Turns
+from deployments.ingress.work.batches import MessageBatches, OpenAiBatches
+from deployments.ingress.work.compaction import Compaction
+from deployments.ingress.work.conversations import Conversations
+from deployments.ingress.work.events import Reply
+from deployments.ingress.work.files import Files
+from deployments.ingress.work.leases import Workers
 from deployments.status import gateway_status
 from deployments.util.log import logger
 from deployments.util.threads import INLINE_BODY_BYTES, compute
@@ -32,16 +41,23 @@ from gateway.access.keys import ANYONE, Key, is_revoked_by
 from gateway.config.live import LiveConfig, read_live_config
 from gateway.config.models import INGRESS
 from gateway.conversation import Json
-from gateway.errors import ConfigError, GatewayError, shutting_down, unavailable
+from gateway.errors import ConfigError, GatewayError, shutting_down, unavailable, unsupported
 from gateway.protocols import operation_named
 from gateway.protocols.common.protocol import ListedModel, ModelList, Operation
-from gateway.protocols.common.wire import parse_body
+from gateway.protocols.common.wire import WireModel, parse_body
 from gateway.protocols.llama_cpp.props import props_body
 from gateway.protocols.openai import tokens
 from gateway.protocols.openai.protocol import MODEL_LIST
+from gateway.protocols.responses.compaction import CompactionFields
+from gateway.protocols.responses.protocol import CREATE_RESPONSE
 from gateway.protocols.vllm.invocations import operation_for
 from gateway.protocols.vllm.metrics import as_vllm_writes
 from gateway.routing.split import Split
+
+
+class _Mode(WireModel):
+    background: bool = False
+    stream: bool = False
 
 
 class Service:
@@ -60,6 +76,11 @@ class Service:
         self.tokenizing = Tokenizing(lambda: self._registry, self.accounting.limits)
         self._preparer = Preparer(self.adapter, self.stored, self._grammars)
         self._chains = ChainContext(self._preparer, self.activities, self._newest)
+        self.workers = Workers(lambda: self.stored.store)
+        self.background = Background(self)
+        self.conversations = Conversations(self.stored)
+        self.files = Files(self.stored)
+        self.batches, self.message_batches = OpenAiBatches(self, turns := Turns(self)), MessageBatches(self, turns)
         self._split = Split()
         self._rebuild_registry()
         self._started_at = int(time.time())
@@ -89,6 +110,7 @@ class Service:
         self._is_configured, self.config_error = True, None
         await self.accounting.configure(config)
         await self.local.finish_starting()
+        self.workers.start()
 
     async def _revoke_keys(self, refused_edit: Any) -> None:
         keys = self.config.keys or []
@@ -109,11 +131,14 @@ class Service:
     def drain(self, fail_streams: bool = False) -> int:
         """Refuses new requests from now on. Returns how many are open."""
         self.is_draining = True
+        self.workers.hand_over()
         if fail_streams:
             self.adapter.fail_streams(shutting_down())
         return self.accounting.open_requests
 
     async def stop(self) -> None:
+        self.is_draining = True
+        await self.workers.stop()
         self.local.stop()
         self.adapter.stop()
         self.stored.stop()
@@ -124,10 +149,50 @@ class Service:
         """Use the result in a `with` block. The request is accounted for after that."""
         return self.accounting.begin(id, key, self.config, traceparent or {})
 
-    async def run_model(self, request: RequestState, raw: RawRequest) -> FallbackChain:
+    def begin_work(self, key_name: str, id: str, route: str) -> RequestState:
+        """A request that has no caller now."""
+        if (key := self.accounting.keyring.named(key_name)) is None:
+            raise GatewayError("The API key that asked for this is no longer valid.", 401, "invalid_api_key")
+        request = self.begin_request(id, key)
+        request.route = route
+        return request
+
+    async def run_model(self, request: RequestState, raw: RawRequest) -> Reply:
         """Raises for a request that is refused. Reading the result makes the model generate."""
         request.operation = raw.operation
         models = await self._admit_and_route(request, raw)
+        if raw.operation.is_stored:
+            fields = request.incoming.fields
+            mode, compaction = _Mode.read(fields), CompactionFields.read(fields) if _compacts(request, models) else None
+            is_compacting = compaction and (compaction.is_triggered or compaction.context_management)
+            if mode.background and is_compacting:
+                raise unsupported("background", "It cannot be used together with compaction.")
+            if mode.background:
+                return await self.background.create(request, models, mode.stream)
+            if compaction and is_compacting:
+                return await Compaction(self, request, models).reply(compaction, mode.stream)
+        return await self._start(request, models)
+
+    async def compact(self, request: RequestState, body: bytes) -> Json:
+        request.operation = CREATE_RESPONSE
+        models = await self._admit_and_route(request, RawRequest(CREATE_RESPONSE, body))
+        return await Compaction(self, request, models).compacted()
+
+    async def start_with(self, request: RequestState, models: dict[str, Model], fields: Json) -> FallbackChain:
+        """For a request that is admitted, with other fields than its caller's. They become its own."""
+        _set_fields(request, fields)
+        request.tried_backends.clear()
+        return await self._start(request, models)
+
+    async def count_with(self, request: RequestState, model: Model, fields: Json) -> int:
+        sent = request.incoming
+        _set_fields(request, fields)
+        try:
+            return int((await self._preparer.count_tokens(request, model))["input_tokens"])
+        finally:
+            request.incoming = sent
+
+    async def _start(self, request: RequestState, models: dict[str, Model]) -> FallbackChain:
         chain = await FallbackChain.prepare(request, models, self._chains)
         if request.key.tokens_per_minute and (demand := await compute(request.is_small, chain.demand)):
             await self.accounting.limits.reserve(request, demand)
@@ -205,6 +270,23 @@ class Service:
             "bodies": self.accounting.body_bytes.total(),
             "tickets": len(self.accounting.limits),
             "fair_queues": sum(len(model.fair_queue) for model in self.local.loaded.values()),
+            "workers": len(self.workers),
             "link": len(await self.adapter.link()),
             "adapter": await self.adapter.open_streams(),
         }
+
+
+def _compacts(request: RequestState, models: dict[str, Model]) -> bool:
+    """Whether the gateway does. A provider's own compaction is better, but only that provider can read it."""
+    model, *others = models.values()
+    is_direct = isinstance(model, Upstream) and model.endpoint.passes_through(request.incoming.operation)
+    return (
+        bool(others)
+        or request.is_split
+        or not (isinstance(model, Upstream) and is_direct and model.config.known.compacts)
+    )
+
+
+def _set_fields(request: RequestState, fields: Json) -> None:
+    given = {name: value for name, value in fields.items() if value is not None}
+    request.incoming, request.is_small = replace(request.incoming, fields=given, is_large=True), False

@@ -14,6 +14,8 @@ from gateway.events import EngineChunk, Usage
 from gateway.protocols.upstream.plan import RelayPlan
 
 FRAME_VERSION = 1
+BATCH_PRIORITY = 2**53  # of a call that may use only spare capacity
+BATCH_PLACES_PER_SLOT = 1.25  # the rest wait in the replica, so that a free slot is filled at once
 
 
 class _Plain(Struct, array_like=True, gc=False):

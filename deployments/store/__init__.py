@@ -1,1 +1,1 @@
-"""Stored responses, in SQLite or PostgreSQL."""
+"""Responses, conversations, files and batches, in SQLite or PostgreSQL."""

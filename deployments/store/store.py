@@ -6,9 +6,12 @@ from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from sqlalchemy import Connection
 from sqlalchemy.exc import SQLAlchemyError
 
-from deployments.store.database import ANY_SIZE, DamagedRecord, Database, NewerFormat
+from deployments.store import records
+from deployments.store.database import Database, NewerFormat
+from deployments.store.records import ANY_SIZE, DamagedRecord, Packed
 from deployments.util.log import logger
 from gateway.config.live import StoreConfig
 from gateway.errors import Blame, GatewayError, unavailable
@@ -16,6 +19,7 @@ from gateway.protocols.responses.stored import Record
 
 Result = TypeVar("Result")
 
+STORE_UNAVAILABLE = "store_unavailable"
 _TIMEOUT_S = 10
 _SHUN_S = 2
 
@@ -29,6 +33,7 @@ class Store:
         self.is_local = self._database.is_local
         # Its own threads, so that a database that hangs cannot take those that tokenize.
         self._threads = ThreadPoolExecutor(4, "store")
+        self._workers_threads = ThreadPoolExecutor(2, "store-work")  # so that no live request waits behind a batch
         self.problem: str | None = None
         self._failed_at = 0.0
         self._cannot_write = False  # as with a full disk, which reads do not notice
@@ -42,11 +47,24 @@ class Store:
     def state(self) -> str:
         return "down" if self.problem or self._cannot_write else "damaged" if self._damaged else "ok"
 
-    async def put(self, record: Record) -> bool:
+    async def read(self, work: Callable[[Connection], Result], for_worker: bool = False) -> Result:
+        return await self._run(lambda: self._database.read(work), for_worker)
+
+    async def write(self, work: Callable[[Connection], Result], for_worker: bool = False) -> Result:
+        """In one transaction. It may have been committed although this raises."""
+        return await self._run(lambda: self._database.write(work), for_worker)
+
+    async def put(self, record: Record, also: Callable[[Connection], object] = lambda _: None) -> bool:
+        """`also` runs in the same transaction."""
+
+        def work() -> bool:
+            packed = Packed(record)
+            return self._database.write(lambda at: (also(at), records.put(at, packed, self.config.ttl_s))[1])
+
         try:
-            is_kept = await self._run(lambda: self._database.put(record, self.config.ttl_s))
+            is_kept = await self._run(work)
         except GatewayError:
-            self._cannot_write = True
+            self._cannot_write = self.problem is not None
             raise
         self._cannot_write = False
         return is_kept
@@ -67,20 +85,25 @@ class Store:
         return is_deleted
 
     async def delete_expired(self) -> None:
-        await self._run(self._database.delete_expired)
+        while await self._run(self._database.delete_expired, for_worker=True):  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
 
-    async def _run(self, work: Callable[[], Result]) -> Result:
+    async def _run(self, work: Callable[[], Result], for_worker: bool = False) -> Result:
+        threads = self._workers_threads if for_worker else self._threads
         try:
-            result = await asyncio.wait_for(asyncio.get_running_loop().run_in_executor(self._threads, work), _TIMEOUT_S)
+            result = await asyncio.wait_for(asyncio.get_running_loop().run_in_executor(threads, work), _TIMEOUT_S)
         except (SQLAlchemyError, OSError, NewerFormat) as error:
             # Later lines can quote a row.
             problem = str(getattr(error, "orig", None) or error).partition("\n")[0] or "it does not answer"
             if problem != self.problem:
                 logger.error("The store of responses is down: %s", problem)
             self.problem, self._failed_at = problem, time.monotonic()
-            raise unavailable(
-                "The response store is down. The gateway's log has the cause.", "store_unavailable", Blame.GATEWAY
-            ) from None
+            cause = (
+                f"It is left untouched: {error}."
+                if isinstance(error, NewerFormat)
+                else "The gateway's log has the cause."
+            )
+            raise unavailable(f"The response store is down. {cause}", STORE_UNAVAILABLE, Blame.GATEWAY) from None
         if self.problem:
             logger.info("The store of responses is up again.")
             self.problem = None

@@ -81,6 +81,11 @@ class Keyring:
     def __init__(self, keys: list[Key] | None) -> None:
         self._by_digest = None if keys is None else {key.sha256: key for key in keys}
 
+    def named(self, name: str) -> Key | None:
+        """For work that a key has left behind. None if it is revoked."""
+        keys = [ANYONE] if self._by_digest is None else self._by_digest.values()
+        return next((key for key in (PYTHON, *keys) if key.name == name), None)
+
     def find(self, offered: Iterable[str]) -> Key:
         """An SDK may send a placeholder in one header and the key in another."""
         if self._by_digest is None:

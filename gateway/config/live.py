@@ -52,6 +52,8 @@ class LoraConfig(Section):
 class Limits(Section):
     body_bytes: int = Field(32 << 20, ge=1 << 10, le=128 << 20)
     body_s: Seconds = 60
+    file_bytes: int = Field(256 << 20, ge=1 << 10)  # of an upload, or of a batch's body
+    stored_bytes: int = Field(10 << 30, ge=1 << 10)  # of one key's files, batches and conversations
     grammar_s: Seconds = 10  # of CPU
     grammar_token_s: Seconds = 0.02  # of the engine's CPU, as a mean over a reply's tokens
 

@@ -136,8 +136,9 @@ class Preprocessor:
             raise ValueError(f"`protocol` should be one of {', '.join(generating)}.")
         body = as_body(request)
         if operation.is_stored:
-            if StoreFields.read(body).previous_response_id:
-                raise unsupported("previous_response_id", "The library stores no responses.")
+            for name in filter(body.get, ("previous_response_id", "conversation")):
+                raise unsupported(name, "The library stores no responses.")
+            StoreFields.read(body)
             body["store"] = False
         prepared = prepare(self._model, operation, read_conversation(operation, body))
         sampling = sampling_for(prepared.conversation, self._defaults, self.tokenizer.eos_token_id)

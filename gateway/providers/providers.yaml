@@ -7,12 +7,14 @@ providers:
     hosts: [api.openai.com, "*.api.openai.com"]
     also_speaks: openai-chat
     invented: openai-responses
+    compacts: true
     signs_reasoning: true
   azure:
     protocols: {openai-chat: null}
     hosts: ["*.openai.azure.com", "*.cognitiveservices.azure.com", "*.services.ai.azure.com"]
     signs_reasoning: true
     credentials: azure
+    compacts: true
   anthropic:
     protocols: {anthropic: "https://api.anthropic.com"}
     hosts: api.anthropic.com

@@ -21,6 +21,7 @@ class Provider(Section):
     also_speaks: Names = []  # with no `protocol` in the config, these pass through too
     invented: str | None = None  # the protocol whose signatures need no mark
     signs_reasoning: bool = False  # so it takes none that is unsigned
+    compacts: bool = False  # in Responses, so the gateway leaves that to it
     credentials: Literal["key", "azure", "google"] = "key"
     usual_output_tokens: int | None = None  # for a protocol that demands a limit
 

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+import random
 import stat
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -10,13 +11,18 @@ from pathlib import Path
 
 import pytest
 import sqlalchemy as sql
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
 
+from deployments.store import database as database_module
+from deployments.store import objects, tables
 from deployments.store.database import FORMAT_VERSION, Database
 from deployments.store.store import Store
 from gateway import GatewayError
+from gateway.access.keys import PYTHON
 from gateway.config.live import StoreConfig, read_live_config
 from gateway.errors import ConfigError
-from gateway.protocols.responses.stored import Record
+from gateway.protocols.responses.stored import Record, record_of
 from tests.support.postgres import PASSWORD
 
 SAMPLES = Path(__file__).parents[1] / "store_formats"
@@ -83,13 +89,76 @@ def test_replicas_that_start_together_share_one_store(url):
     assert execute(url, "select version from raygate_format") == FORMAT_VERSION
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
-def test_every_released_format_opens_whole(url, version, tmp_path):
+def load_sample(url, version, tmp_path):
+    """Returns its record, by its id."""
     (tmp_path / "a b").mkdir()
     dump = (SAMPLES / f"v{version}.{sql.make_url(url).get_backend_name()}.sql").read_text()
     execute(url, *dump.split(";\n")[:-1])
     expected = Record(**json.loads((SAMPLES / f"v{version}.json").read_text()))
-    assert Database(url).get([expected.response["id"]]) == {expected.response["id"]: expected}
+    return {expected.response["id"]: expected}
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_every_released_format_opens_whole_on_replicas_that_start_together(url, version, tmp_path):
+    expected = load_sample(url, version, tmp_path)
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(lambda _: Database(url).get(expected), range(4))) == [expected] * 4
+    database, options = Database(url), {"version_table": "raygate_alembic"}
+    assert database.get([], ["msg_of_an_upstream"]) == expected
+    assert (
+        database.read(lambda at: compare_metadata(MigrationContext.configure(at, opts=options), tables.metadata)) == []
+    )
+    if version > 1:
+        assert database.read(lambda at: objects.get(at, "file", "file-a", PYTHON)).state == {"filename": "a.jsonl"}
+        assert database.read(lambda at: objects.read_all(at, "file-a", "content")) == [ODD_TEXT.encode()]
+
+
+def test_a_migration_that_is_interrupted_leaves_the_older_format(url, tmp_path, monkeypatch):
+    def interrupted(connection):
+        migrate(connection)
+        raise KeyboardInterrupt
+
+    expected, migrate = load_sample(url, 1, tmp_path), database_module.migrate
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(database_module, "migrate", interrupted)
+        Database(url).get(expected)
+    names = sql.inspect(sql.create_engine(url, poolclass=sql.NullPool)).get_table_names()
+    assert (len(names), execute(url, "select version from raygate_format")) == (3, 1)
+    assert Database(url).get(expected) == expected
+
+
+def conversation(turns, resends, chance):
+    """Each turn's record. A client either names the previous response, or resends the history without ids."""
+    history, instructions = [], chance.randbytes(2000).hex()
+    for _ in range(turns):
+        key, (question, answer) = chance.randbytes(16).hex(), (chance.randbytes(250).hex() for _ in range(2))
+        reply = {"role": "assistant", "content": answer}
+        response = {"id": f"resp_{key}", "instructions": instructions, "output": [reply | {"id": f"msg_{key}_0"}]}
+        yield (made := record_of(response, sent := [*history, {"role": "user", "content": question}]))
+        history = [*sent, reply] if resends else made.input + response["output"]
+
+
+@pytest.mark.parametrize("resends", [False, True])
+def test_a_conversation_grows_in_line_with_its_text(url, resends):
+    database = Database(url)
+    for each in conversation(100, resends, random.Random(0)):
+        database.put(each, 60)
+    sizes = [
+        execute(url, f"select sum(length({name})) from raygate_{table}")
+        for name, table in [("record", "responses"), ("data", "segments")]
+    ]
+    assert sum(sizes) < 2 * 100 * 1000
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_deleting_some_turns_leaves_the_others_whole_and_the_last_leaves_nothing(url, seed):
+    database, chance = Database(url), random.Random(seed)
+    kept = {each.response["id"]: each for resends in (False, True) for each in conversation(6, resends, chance)}
+    assert all(database.put(each, 60) for each in kept.values())
+    for id in chance.sample(list(kept), len(kept)):
+        assert database.get(kept) == kept
+        assert database.delete(kept.pop(id).response["id"])
+    assert execute(url, "select count(*) from raygate_segments") == 0
 
 
 def test_a_newer_format_is_left_alone(url):

@@ -109,6 +109,11 @@ class InProcessGateway:
     def run(self, coroutine):
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result(300)
 
+    def freeze(self):
+        """Nothing of it runs until the result is set."""
+        self._loop.call_soon_threadsafe((thaw := threading.Event()).wait, 60)
+        return thaw
+
     def configure(self, **changes):
         self.run(self.service.configure(self.user_config | changes))
         assert self.service.config_error is None
@@ -184,6 +189,9 @@ def _cancelled_on_disconnect(app):
     """As Serve does, and uvicorn does not."""
 
     async def wrapped(scope, receive, send):
+        if scope["type"] == "websocket":
+            await app(scope, receive, send)
+            return
         messages, is_answered = asyncio.Queue(), False
 
         async def send_and_note(message):

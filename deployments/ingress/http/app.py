@@ -9,15 +9,16 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from deployments.ingress.health import own_problems
 from deployments.ingress.http.routes import HEALTH_PATHS, router
-from deployments.ingress.http.transport import REQUEST_STATE, error_response, json_response
+from deployments.ingress.http.transport import REQUEST_STATE, error_response, json_response, offered_keys
 from deployments.ingress.service import Service
 from gateway.access.keys import UNKNOWN_KEY, unauthorized
 from gateway.conversation import Json
 from gateway.errors import shutting_down
-from gateway.protocols import PROTOCOLS
 
 _MAX_ID_CHARACTERS = 128
-_UNVERSIONED = re.compile(r"/(chat|completions|embeddings|images|messages|models|responses)(/|$)")
+_UNVERSIONED = re.compile(
+    r"/(batches|chat|completions|conversations|embeddings|files|images|messages|models|responses)(/|$)"
+)
 _READABLE_HEADERS = ["x-request-id", "request-id", "retry-after"]
 
 
@@ -41,7 +42,7 @@ class HttpApp:
         if _UNVERSIONED.match(path := scope["path"].removeprefix(root)):
             scope["path"] = f"{root}/v1{path}"
         connection = HTTPConnection(scope)
-        headers, offered = connection.headers, _offered_keys(connection)
+        headers, offered = connection.headers, offered_keys(connection)
         key = self._service.accounting.keyring.find(offered)
         if path in HEALTH_PATHS and scope.get("method") in ("GET", "HEAD", "POST" if path == "/ping" else "GET"):
             report = self._own_health() if path == "/health/ingress" else await self._service.health(key)
@@ -60,13 +61,3 @@ class HttpApp:
     def _own_health(self) -> Json:
         problems = own_problems(self._service)
         return {"status": "unavailable" if problems else "ok", "problems": problems}
-
-
-def _offered_keys(connection: HTTPConnection) -> list[str]:
-    headers = connection.headers
-    scheme, _, bearer = headers.get("authorization", "").partition(" ")
-    offered = [bearer] if scheme.lower() == "bearer" else []
-    offered += [headers.get(each.key_header, "") for each in PROTOCOLS if each.key_header]
-    if connection.scope["query_string"]:
-        offered += [connection.query_params.get(each.key_parameter, "") for each in PROTOCOLS if each.key_parameter]
-    return [each.strip() for each in offered if each.strip()]

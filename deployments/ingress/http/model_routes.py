@@ -11,13 +11,13 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from deployments.ingress.http.transport import error_response, json_response, received, route, state_of
-from deployments.ingress.pipeline.fallback_chain import FallbackChain
 from deployments.ingress.pipeline.read import RawRequest
 from deployments.ingress.request import RequestState
 from deployments.ingress.service import Service
+from deployments.ingress.work.events import Reply
 from gateway.conversation import Json
 from gateway.errors import GatewayError
-from gateway.protocols import operations
+from gateway.protocols import operation_named, operations
 from gateway.protocols.common.protocol import Operation
 
 _EVENT_STREAM = b"text/event-stream; charset=utf-8"
@@ -56,7 +56,7 @@ class _ModelRoute:
                     request, RawRequest(operation, body, self._implied(operation, http), http.headers)
                 )
             if reply.plan.delivery.stream:
-                await _send_stream(reply, request, send)
+                await send_stream(reply, request, send)
                 return
             response = json_response(await reply.whole())
             response.raw_headers += _headers(reply, request)
@@ -72,14 +72,14 @@ class _ModelRoute:
         return implied
 
 
-def _headers(reply: FallbackChain, request: RequestState) -> list[tuple[bytes, bytes]]:
+def _headers(reply: Reply, request: RequestState) -> list[tuple[bytes, bytes]]:
     """Anthropic's SDKs look for the id in `request-id`. An upstream's own id there is kept."""
     headers = reply.headers
     own = [] if "request-id" in dict(headers) else [("request-id", request.id)]
     return [(name.encode(), value.encode("latin-1")) for name, value in [*headers, *own]]
 
 
-async def _send_stream(reply: FallbackChain, request: RequestState, send: Send) -> None:
+async def send_stream(reply: Reply, request: RequestState, send: Send) -> None:
     """Raises only before the headers, so that an early failure gets its true status."""
 
     def write(data: bytes) -> Any:
@@ -99,6 +99,6 @@ async def _send_stream(reply: FallbackChain, request: RequestState, send: Send) 
         if not has_begun:
             raise
         request.fail(error)
-        await asyncio.sleep(request.incoming.operation.reply.failure_pause_s)
+        await asyncio.sleep(operation_named(reply.plan.operation).reply.failure_pause_s)
         failure = reply.failure
     await send({"type": "http.response.body", "body": failure})

@@ -1,7 +1,6 @@
 """The table of HTTP routes."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
 from functools import cache, partial
 from importlib.metadata import version
 from typing import Any
@@ -12,10 +11,11 @@ from starlette.responses import Response
 from starlette.routing import Match, Route, Router, WebSocketRoute
 from starlette.types import Receive, Scope, Send
 
+from deployments.ingress.http.batch_routes import batch_routes
 from deployments.ingress.http.model_routes import model_routes
-from deployments.ingress.http.store_routes import NoWebSocket, store_routes
-from deployments.ingress.http.transport import error_response, protocol_of, received, route, state_of
-from deployments.ingress.request import RequestState
+from deployments.ingress.http.store_routes import store_routes
+from deployments.ingress.http.transport import error_response, protocol_of, route, state_of, with_body
+from deployments.ingress.http.websocket import NoWebSocket, ResponsesSocket
 from deployments.ingress.service import Service
 from gateway.errors import GatewayError
 from gateway.openapi import openapi
@@ -26,7 +26,7 @@ HEALTH_PATHS = ("/health", "/health/ingress", "/ping")  # they need no key, so `
 
 
 def router(service: Service) -> Router:
-    routes = [*model_routes(service), *store_routes(service.stored), *_other_routes(service)]
+    routes = [*model_routes(service), *store_routes(service), *batch_routes(service), *_other_routes(service)]
     listed = [(method, each.path) for each in routes for method in sorted((each.methods or set()) - {"HEAD"})]
 
     @cache
@@ -37,16 +37,12 @@ def router(service: Service) -> Router:
         return await asyncio.to_thread(description)
 
     routes.append(route("GET", "/openapi.json", describe))
-    no_websocket = WebSocketRoute("/{path:path}", NoWebSocket())
+    sockets = [WebSocketRoute("/v1/responses", ResponsesSocket(service)), WebSocketRoute("/{path:path}", NoWebSocket())]
     # A bare router: each of a Starlette application's middlewares would run for every token.
-    return Router([*routes, no_websocket, Route("/{path:path}", _NoRoute(routes))])
+    return Router([*routes, *sockets, Route("/{path:path}", _NoRoute(routes))])
 
 
 def _other_routes(service: Service) -> list[Route]:
-    async def with_body(work: Callable[[RequestState, bytes], Awaitable[Any]], http: Request) -> Any:
-        async with received(http, service) as body:
-            return await work(state_of(http), body)
-
     async def metrics(http: Request) -> Response:
         return Response(await service.engine_metrics(state_of(http).key), media_type="text/plain; version=0.0.4")
 
@@ -63,9 +59,9 @@ def _other_routes(service: Service) -> list[Route]:
     list_paths = {path for each in PROTOCOLS if each.model_list for path in each.model_list.paths}
     return [
         *(route("GET", path + rest, models) for path in sorted(list_paths) for rest in ("", "/{name:path}")),
-        route("POST", "/tokenize", partial(with_body, service.tokenizing.tokenize)),
-        route("POST", "/detokenize", partial(with_body, service.tokenizing.detokenize)),
-        route("POST", "/apply-template", partial(with_body, service.tokenizing.apply_template)),
+        route("POST", "/tokenize", partial(with_body, service=service, work=service.tokenizing.tokenize)),
+        route("POST", "/detokenize", partial(with_body, service=service, work=service.tokenizing.detokenize)),
+        route("POST", "/apply-template", partial(with_body, service=service, work=service.tokenizing.apply_template)),
         route(
             "GET",
             "/tokenizer_info",

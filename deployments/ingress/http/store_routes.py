@@ -1,50 +1,79 @@
-"""The routes of stored responses, and the parts of that API which are refused."""
+"""The routes of stored responses, compaction and conversations."""
 
 from functools import partial
 
-from starlette.requests import HTTPConnection, Request
+from pydantic import Field
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from deployments.ingress.http.transport import error_response, route, state_of
-from deployments.ingress.pipeline.stored_responses import StoredResponses
+from deployments.ingress.http.model_routes import send_stream
+from deployments.ingress.http.transport import error_response, key_of, route, state_of, with_body
+from deployments.ingress.service import Service
+from deployments.ingress.work.events import EventReply
 from gateway.conversation import Json
-from gateway.errors import GatewayError, unsupported
-from gateway.protocols.responses.items import no_compaction
+from gateway.errors import GatewayError
+from gateway.protocols.common.wire import WireModel
 from gateway.protocols.responses.protocol import CREATE_RESPONSE
 
 _FORMAT = CREATE_RESPONSE.reply
-# Codex tries a WebSocket first. Only this status sends it straight on to POST.
-_NO_WEBSOCKET = GatewayError("Responses are not served over WebSocket. POST to this path.", 426, "upgrade_required")
-_NO_CANCEL = unsupported("background", "To stop a response, close its connection.")
+_NO_UPGRADE = GatewayError("This path takes a POST, or a WebSocket's handshake.", 426, "upgrade_required")
 
 
-def store_routes(stored: StoredResponses) -> list[Route]:
-    async def retrieve(http: Request) -> Json:
-        if http.query_params.get("stream", "").lower() == "true":
-            raise unsupported("stream", "A stored response is returned whole.")
-        return await stored.response(http.path_params["id"], state_of(http).key)
-
-    async def delete(http: Request) -> Json:
-        return await stored.delete(http.path_params["id"], state_of(http).key)
-
-    async def input_items(http: Request) -> Json:
-        return await stored.input_items(http.path_params["id"], dict(http.query_params), state_of(http).key)
-
-    async def refuse(error: GatewayError, http: Request) -> Response:
-        return error_response(error, http, _FORMAT)
-
-    return [
-        route("GET", "/v1/responses", partial(refuse, _NO_WEBSOCKET)),
-        route("POST", "/v1/responses/compact", partial(refuse, no_compaction("compact"))),
-        route("POST", "/v1/responses/{id}/cancel", partial(refuse, _NO_CANCEL)),
-        route("GET", "/v1/responses/{id}", retrieve, _FORMAT),
-        route("DELETE", "/v1/responses/{id}", delete, _FORMAT),
-        route("GET", "/v1/responses/{id}/input_items", input_items, _FORMAT),
-    ]
+class _Retrieval(WireModel):
+    stream: bool = False
+    starting_after: int | None = Field(None, ge=-1, lt=2**53)
 
 
-class NoWebSocket:
+class _EventStream(Response):
+    def __init__(self, reply: EventReply) -> None:
+        self._reply = reply
+
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await error_response(_NO_WEBSOCKET, HTTPConnection(scope), _FORMAT)(scope, receive, send)
+        try:
+            await send_stream(self._reply, state_of(Request(scope)), send)
+        except GatewayError as error:
+            await error_response(error, Request(scope), _FORMAT)(scope, receive, send)
+
+
+def store_routes(service: Service) -> list[Route]:
+    responses, conversations = service.background, service.conversations
+
+    async def retrieve(http: Request) -> Json | Response:
+        if (asked := _Retrieval.read(dict(http.query_params))).stream:
+            return _EventStream(await responses.stream(_id(http), key_of(http), asked.starting_after))
+        return await responses.response(_id(http), key_of(http))
+
+    async def refuse(_: Request) -> None:
+        raise _NO_UPGRADE
+
+    response, conversation = "/v1/responses/{id}", "/v1/conversations/{id}"
+    item = f"{conversation}/items/{{item}}"
+    table = {
+        ("GET", "/v1/responses"): refuse,
+        ("POST", "/v1/responses/compact"): lambda http: with_body(http, service, service.compact),
+        ("POST", f"{response}/cancel"): lambda http: responses.cancel(_id(http), key_of(http)),
+        ("GET", response): retrieve,
+        ("DELETE", response): lambda http: responses.delete(_id(http), key_of(http)),
+        ("GET", f"{response}/input_items"): lambda http: responses.input_items(
+            _id(http), dict(http.query_params), key_of(http)
+        ),
+        ("POST", "/v1/conversations"): lambda http: with_body(http, service, conversations.create),
+        ("GET", conversation): lambda http: conversations.get(_id(http), key_of(http)),
+        ("POST", conversation): lambda http: with_body(http, service, partial(conversations.update, _id(http))),
+        ("DELETE", conversation): lambda http: conversations.delete(_id(http), key_of(http)),
+        ("POST", f"{conversation}/items"): lambda http: with_body(
+            http, service, partial(conversations.add_items, _id(http))
+        ),
+        ("GET", f"{conversation}/items"): lambda http: conversations.items(
+            _id(http), dict(http.query_params), key_of(http)
+        ),
+        ("GET", item): lambda http: conversations.item(_id(http), http.path_params["item"], key_of(http)),
+        ("DELETE", item): lambda http: conversations.delete_item(_id(http), http.path_params["item"], key_of(http)),
+    }
+    return [route(method, path, work, _FORMAT) for (method, path), work in table.items()]
+
+
+def _id(http: Request) -> str:
+    return str(http.path_params["id"])

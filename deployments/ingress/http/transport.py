@@ -18,9 +18,10 @@ from deployments.ingress.request import CLIENT_LEFT, RequestState
 from deployments.ingress.service import Service
 from deployments.util.log import logger
 from deployments.util.threads import compute
+from gateway.access.keys import Key
 from gateway.config.live import Limits
 from gateway.errors import GatewayError, internal, unavailable
-from gateway.protocols import protocol_of_client
+from gateway.protocols import PROTOCOLS, protocol_of_client
 from gateway.protocols.common.protocol import ClientHints, Protocol
 from gateway.protocols.common.reply_format import ReplyFormat
 
@@ -46,6 +47,20 @@ def json_response(body: Any, status: int = 200, headers: dict[str, str] | None =
 def state_of(http: HTTPConnection) -> RequestState:
     request: RequestState = http.scope[REQUEST_STATE]
     return request
+
+
+def key_of(http: HTTPConnection) -> Key:
+    return state_of(http).key
+
+
+def offered_keys(connection: HTTPConnection) -> list[str]:
+    headers = connection.headers
+    scheme, _, bearer = headers.get("authorization", "").partition(" ")
+    offered = [bearer] if scheme.lower() == "bearer" else []
+    offered += [headers.get(each.key_header, "") for each in PROTOCOLS if each.key_header]
+    if connection.scope["query_string"]:
+        offered += [connection.query_params.get(each.key_parameter, "") for each in PROTOCOLS if each.key_parameter]
+    return [each.strip() for each in offered if each.strip()]
 
 
 def protocol_of(http: HTTPConnection) -> Protocol:
@@ -91,6 +106,11 @@ async def received(http: Request, service: Service) -> AsyncIterator[bytes]:
         yield body
     finally:
         held[key] -= size
+
+
+async def with_body(http: Request, service: Service, work: Callable[[RequestState, bytes], Awaitable[Any]]) -> Any:
+    async with received(http, service) as body:
+        return await work(state_of(http), body)
 
 
 def _decompressed(body: bytes, encoding: str, most: int) -> bytes:

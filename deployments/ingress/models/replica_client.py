@@ -13,7 +13,7 @@ from deployments.cluster.destination import Destination
 from deployments.cluster.ray_internals import through_object_store
 from deployments.engine.replica import EngineReplica
 from deployments.ingress.models.fair_queue import FairQueue
-from deployments.link.messages import Fault, Job
+from deployments.link.messages import BATCH_PRIORITY, Fault, Job
 from deployments.util.log import logger
 from deployments.util.remote import remote
 from gateway.config.models import ModelSpec
@@ -25,6 +25,7 @@ from gateway.routing.prefix_hashes import NO_PREFIX, PrefixHashes
 
 Result = TypeVar("Result")
 
+BATCH_KEY = "(batch)"  # in place of a key's name. The replica holds such a call back, so it needs no turn here.
 # Serve's gRPC calls take 4 MiB. Larger jobs go as actor calls, through the object store.
 _MAX_GRPC_BYTES = 3 << 20
 
@@ -65,7 +66,8 @@ class ReplicaClient:
     ) -> Result | Fault:
         call = None
         try:
-            async with self._fair_queue.turn(key) if key else nullcontext(0) as priority:
+            unqueued = nullcontext(BATCH_PRIORITY if key else 0)
+            async with self._fair_queue.turn(key) if key and key != BATCH_KEY else unqueued as priority:
                 encoded = msgpack.encode(work)
                 handle = through_object_store(self._handle) if len(encoded) > _MAX_GRPC_BYTES else self._handle
                 call = remote(handle, method)(encoded, to, prefix, priority)

@@ -9,7 +9,7 @@ from deployments.ingress.models.local import GenerativeModel
 from deployments.ingress.pipeline.attempt import Attempt
 from deployments.ingress.pipeline.queue_timeout import queue_key, queue_timeout
 from deployments.ingress.streams.buffer import StreamBuffer
-from deployments.link.messages import AdapterAddress, Fault, Job, Open, Resume
+from deployments.link.messages import AdapterAddress, Fault, Job, Open, Replay, Resume
 from deployments.util.log import logger
 from deployments.util.tasks import spawn
 from gateway.conversation import Details
@@ -69,9 +69,13 @@ class Generation(Attempt):
 
     def _open(self, command: Open, buffer: StreamBuffer) -> None:
         command.model, command.failovers = self.model.in_adapter.id, self.request.config.max_failovers
-        self.link.open(command, buffer, self.request.config, self._take_stats, listener=self)
+        if inputs := self.request.resumes_from:
+            command.replay, command.failovers = Replay(inputs, [], 0, 0), command.failovers + 1
+        self.request.journal = self.link.open(command, buffer, self.request.config, self._take_stats, listener=self)
 
     async def _call(self, stream: int) -> None:
+        if self.request.resumes_from:  # the adapter asks for a call when it has replayed them
+            return
         if refusal := self.model.quarantine.refusal(self.request.key.name, self.job.prompts, self.job.images):
             self.link.call_ended(stream, Fault.of(refusal))
         else:
@@ -87,11 +91,12 @@ class Generation(Attempt):
         to = self.request.destination = replicas.destination()
         watch = self._watch = spawn(self._watch_queue(stream, attempt, has_fallback))
         try:
+            key = None if attempt and not self.request.is_batch else queue_key(self.request)
             # A reply that has begun neither waits its turn again, nor is refused because the queue is full.
-            fault = await replicas.generate(job, to, self.prefix, None if attempt else queue_key(self.request))
+            fault = await replicas.generate(job, to, self.prefix, key)
             while fault and fault.retry is Retry.WHEN_FREE and attempt:
                 await asyncio.sleep(_FULL_QUEUE_PAUSE_S)
-                fault = await replicas.generate(job, to, self.prefix)
+                fault = await replicas.generate(job, to, self.prefix, key)
             self.link.call_ended(stream, fault, attempt)
         finally:
             watch.cancel()

@@ -25,6 +25,7 @@ from gateway.conversation import Conversation, Json, Opened, ReplyPlan, Task
 from gateway.errors import Blame, GatewayError
 from gateway.preprocess.prepare import prepare, with_grammar, with_prompts
 from gateway.protocols import operations, read_conversation
+from gateway.protocols.responses.stored import StoreFields
 from gateway.relay.endpoint import Incoming, Outgoing
 from gateway.routing.prefix_hashes import NO_PREFIX, PrefixHashes, prefix_hashes_of, relayed_prefix_hashes
 from gateway.routing.split import Opening, opening_of
@@ -66,7 +67,7 @@ class Preparer:
         operation, fields = request.incoming.operation, dict(request.incoming.fields)
         with suppress(GatewayError):
             if operation.is_stored:
-                fields = await self.stored.filled_in(fields, request.key, request.config.limits.body_bytes)
+                fields = await self.stored.filled_in(request, fields)
             if operation.read:
                 is_small = request.is_small and not operation.is_stored
                 return await compute(is_small, lambda: opening_of(read_conversation(operation, fields)))
@@ -77,7 +78,7 @@ class Preparer:
     ) -> Generation:
         operation = request.incoming.operation
         fields, is_small = await self._whole_fields(request, model)
-        save = await self.stored.saving(fields, request.key) if operation.is_stored else None
+        save = await self.stored.saving(request, fields) if operation.is_stored else None
         conversation = await _read(request, model, fields, is_small)
         if conversation.may_be_cut:
             with suppress(GatewayError):
@@ -91,7 +92,9 @@ class Preparer:
         first = prepared.prompts[0]
         prefix = await compute(is_small, lambda: prefix_hashes_of(prepared.conversation, first.token_ids, lora))
         plan = structs.replace(
-            prepared.reply_plan(uuid.uuid4().hex, time.time()), opened=opened, fingerprint=model.fingerprint
+            prepared.reply_plan(request.reply_id or uuid.uuid4().hex, time.time()),
+            opened=opened,
+            fingerprint=model.fingerprint,
         )
         if facts := model.last_facts:
             plan = structs.replace(plan, window=facts.window, sampling_defaults=facts.sampling_defaults)
@@ -105,7 +108,7 @@ class Preparer:
         if is_stored_here:
             # `saving` sets `store` in the fields, but an upstream of the same protocol is told what the client said.
             passes_through = upstream.endpoint.passes_through(request.incoming.operation)
-            save = await self.stored.saving(dict(fields) if passes_through else fields, request.key)
+            save = await self.stored.saving(request, dict(fields) if passes_through else fields)
         incoming, plan = _as_relayed(request, upstream, fields), _bare_plan(request, opened)
         write = partial(upstream.endpoint.prepare, incoming, plan, request.has_fallbacks or request.is_split)
         outgoing, relay = await compute(is_small, write)
@@ -115,7 +118,7 @@ class Preparer:
             return (await compute(is_small, partial(write, refused)))[0]
 
         if is_stored_here:
-            relay = relay.following(fields.get("previous_response_id"))
+            relay = relay.following(StoreFields.read(fields).lineage)
         return Relaying(
             request, await self.adapter.link(), relay.reply, save, upstream, outgoing, relay, prefix, write_without
         )
@@ -138,7 +141,7 @@ class Preparer:
         sent = dict(request.incoming.fields)
         if not _is_stored_here(request, model):
             return sent, request.is_small
-        fields = await self.stored.filled_in(sent, request.key, request.config.limits.body_bytes)
+        fields = await self.stored.filled_in(request, sent)
         return fields, fields is sent and request.is_small
 
 
@@ -174,7 +177,7 @@ def _is_stored_here(request: RequestState, model: Model) -> bool:
     """With the gateway's store off, an upstream that speaks the same protocol may have a store of its own."""
     operation = request.incoming.operation
     has_own = isinstance(model, Upstream) and model.endpoint.passes_through(operation) and request.config.store is None
-    return operation.is_stored and not has_own
+    return operation.is_stored and (not has_own or bool(request.known_responses))
 
 
 def _as_relayed(request: RequestState, upstream: Upstream, fields: Json) -> Incoming:
@@ -195,4 +198,4 @@ def _prefix_of(incoming: Incoming) -> PrefixHashes:
 
 def _bare_plan(request: RequestState, opened: Opened | None = None) -> ReplyPlan:
     name, alias = request.incoming.operation.name, request.asked or ""
-    return ReplyPlan(name, uuid.uuid4().hex, int(time.time()), alias, [0], opened=opened)
+    return ReplyPlan(name, request.reply_id or uuid.uuid4().hex, int(time.time()), alias, [0], opened=opened)

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
 from deployments.ingress.models.local import LocalModel
+from deployments.ingress.models.replica_client import BATCH_KEY
 from deployments.ingress.request import RequestState
 from gateway.config.live import LiveConfig
 from gateway.errors import GatewayError, Retry, unavailable
@@ -16,6 +17,8 @@ _RETRY_AFTER_WAIT_S = 5
 
 def queue_key(request: RequestState) -> str | None:
     """The name under which it waits its turn, if there are other keys to be fair to."""
+    if request.is_batch:
+        return BATCH_KEY
     return request.key.name if len(request.config.keys or ()) > 1 else None
 
 
@@ -23,7 +26,7 @@ async def queue_timeout(
     request: RequestState, model: LocalModel, has_fallback: bool, is_resumed: bool = False
 ) -> GatewayError:
     """Returns when the request should wait no longer. Cancel it when the model answers."""
-    config = request.config
+    config, has_fallback = request.config, has_fallback and not request.is_batch  # which waits for spare capacity
     limit_s = min(config.first_token_s, config.queue_timeout_s) if has_fallback else config.queue_timeout_s
     deadline, reason = time.monotonic() + limit_s, None
     while (left := deadline - time.monotonic()) > 0:

@@ -3,15 +3,20 @@
 import asyncio
 from contextlib import suppress
 from functools import partial
+from typing import NamedTuple
+
+from sqlalchemy import Connection
 
 from deployments.cluster.replica_status import ReplicaStatus
+from deployments.ingress.request import RequestState
 from deployments.ingress.streams.buffer import BeforeEnd, Ending
-from deployments.store.database import DamagedRecord
+from deployments.store import conversations
+from deployments.store.records import DamagedRecord
 from deployments.store.store import Store
 from deployments.util.log import logger
 from deployments.util.tasks import spawn
 from gateway.access.keys import Key
-from gateway.config.live import StoreConfig
+from gateway.config.live import LiveConfig, StoreConfig
 from gateway.config.models import INGRESS
 from gateway.conversation import Json
 from gateway.errors import GatewayError, unsupported
@@ -30,16 +35,16 @@ _UNFIT = GatewayError(
 class StoredResponses:
     def __init__(self, replicas: ReplicaStatus) -> None:
         self._replicas = replicas
-        self._store: Store | None = None
+        self.store: Store | None = None
         self._upkeep: asyncio.Task[None] | None = None
 
     def configure(self, config: StoreConfig | None) -> None:
-        if config == (self._store and self._store.config):
+        if config == (self.store and self.store.config):
             return
         self.stop()
-        self._store = Store(config) if config else None
-        if self._store:
-            self._upkeep = spawn(self._keep_up(self._store), detached=True)
+        self.store = Store(config) if config else None
+        if self.store:
+            self._upkeep = spawn(self._keep_up(self.store), detached=True)
 
     def stop(self) -> None:
         if self._upkeep:
@@ -47,30 +52,36 @@ class StoredResponses:
 
     @property
     def state(self) -> str:
-        return self._store.state if self._store else "off"
+        return self.store.state if self.store else "off"
 
-    async def filled_in(self, request: Json, key: Key, max_bytes: int) -> Json:
-        """The request, with what it takes from stored responses in its input."""
-        fields = StoreFields.read(request)
+    async def filled_in(self, request: RequestState, sent: Json) -> Json:
+        """The fields, with what they take from stored responses or from a conversation in their input."""
+        fields, key, max_bytes = StoreFields.read(sent), request.key, request.config.limits.body_bytes
         if not fields.reads_store():
-            return request
-        store = self._needed("previous_response_id" if fields.previous_response_id else "input")
-        found = await store.get(fields.needed_responses(), fields.referenced_items(), max_bytes)
-        records = {id: record for id, record in found.items() if key.may_read(record.owner)}
+            return sent
+        records, turns = dict(request.known_responses), []
+        if id := fields.conversation_id:
+            turns = await self.needed("conversation").read(lambda at: conversations.all_items(at, id, key))
+        ids, items = fields.needed_responses() - records.keys(), fields.referenced_items()
+        if ids or (items and (self.store or not records)):
+            store = self.needed("previous_response_id" if fields.previous_response_id else "input")
+            found = await store.get(ids, items, max_bytes)
+            records |= {id: record for id, record in found.items() if key.may_read(record.owner)}
         try:
-            return request | {"input": await asyncio.to_thread(fields.whole_input, records, max_bytes)}
+            return sent | {"input": await asyncio.to_thread(fields.whole_input, records, max_bytes, turns)}
         except GatewayError as error:
             raise await self._explained(error) if error.status == 404 else error from None
 
-    async def saving(self, request: Json, key: Key) -> BeforeEnd | None:
-        """Settles the request's `store`. Returns what will store the reply, or make it say that it is not stored."""
-        fields, store = StoreFields.read(request), self._store
+    async def saving(self, request: RequestState, whole: Json) -> BeforeEnd | None:
+        """Settles `store` in the filled-in fields. Returns what will store the reply, or make it say that it is not."""
+        fields, store = StoreFields.read(whole), self.store
         if fields.store:
-            await self._needed("store").get(())  # a store that is down must show before the headers
-        request["store"] = fields.store is not False and store is not None and not store.has_just_failed
-        if store is None or fields.store is False:
+            await self.needed("store").get(())  # a store that is down must show before the headers
+        whole["store"] = fields.store is not False and store is not None and not store.has_just_failed
+        if store is None or (fields.store is False and not fields.conversation_id):
             return None
-        return partial(_save, store if request["store"] else None, fields, key.owner)
+        turn = Turn(fields, len(StoreFields.read(request.incoming.fields).items), request.key, request.config)
+        return partial(_save, store, whole["store"], turn)
 
     async def response(self, id: str, key: Key) -> Json:
         return (await self._record(id, key)).response
@@ -81,25 +92,25 @@ class StoredResponses:
     async def delete(self, id: str, key: Key) -> Json:
         with suppress(DamagedRecord):  # whose owner cannot be known
             await self._record(id, key)
-        if not (self._store and await self._store.delete(id)):
+        if not (self.store and await self.store.delete(id)):
             raise await self._explained(_not_found(id))
         return {"id": id, "object": "response", "deleted": True}
 
     async def _record(self, id: str, key: Key) -> Record:
-        if self._store and (record := (await self._store.get([id])).get(id)) and key.may_read(record.owner):
+        if self.store and (record := (await self.store.get([id])).get(id)) and key.may_read(record.owner):
             return record
         raise await self._explained(_not_found(id))
 
-    def _needed(self, param: str) -> Store:
-        if self._store is None:
-            raise unsupported(param, "It needs stored responses, and this gateway's config has `store: null`.")
-        return self._store
+    def needed(self, param: str) -> Store:
+        if self.store is None:
+            raise unsupported(param, "It needs the store, and this gateway's config has `store: null`.")
+        return self.store
 
     async def _explained(self, error: GatewayError) -> GatewayError:
         cause = "It was never stored, has expired or was deleted."
-        if self._store is None:
+        if self.store is None:
             cause = "This gateway's config has `store: null`."
-        elif await self._is_split(self._store):
+        elif await self._is_split(self.store):
             cause = _SPLIT_STORE
         return GatewayError(f"{error.message} {cause}", error.status, error.code, error.param)
 
@@ -124,16 +135,37 @@ def _not_found(id: str) -> GatewayError:
     return GatewayError(f"Response with id '{id[:256]}' not found.", 404, "response_not_found")
 
 
-async def _save(store: Store | None, fields: StoreFields, owner: str | None, data: bytes) -> Ending:
-    closing, error = None, _UNFIT
+class Turn(NamedTuple):
+    """A request whose response will be kept."""
+
+    fields: StoreFields  # filled in
+    new_items: int  # how many of its items the client has sent
+    key: Key
+    config: LiveConfig
+
+    def record(self, response: Json) -> Record:
+        return record_of(response, self.fields.items, self.key.owner)
+
+    def add_to_conversation(self, record: Record, ttl_s: float, connection: Connection) -> None:
+        if id := self.fields.conversation_id:
+            items = record.input[len(record.input) - self.new_items :] + record.response["output"]
+            conversations.add(connection, id, self.key, items, ttl_s, self.config.limits.body_bytes)
+
+
+async def _save(store: Store, keeps_response: bool, turn: Turn, data: bytes) -> Ending:
+    closing, error, is_demanded = None, _UNFIT, bool(turn.fields.store or turn.fields.conversation_id)
     try:
-        closing = Closing(data)
-        if store and await store.put(record_of(closing.response, fields.items, owner)):
+        record = turn.record((closing := Closing(data)).response)
+        extend = partial(turn.add_to_conversation, record, store.config.ttl_s)
+        if keeps_response and await store.put(record, extend):
             return Ending(data)
-    except GatewayError as outage:
-        error = outage
+        if not keeps_response and turn.fields.conversation_id:
+            await store.write(extend)
+            is_demanded = bool(turn.fields.store)
+    except GatewayError as failure:
+        error = failure
     except ValueError:
         pass
     if closing is None:
         return Ending(data)
-    return Ending(closing.before, error, closing.failure(error)) if fields.store else Ending(closing.as_not_stored())
+    return Ending(closing.before, error, closing.failure(error)) if is_demanded else Ending(closing.as_not_stored())

@@ -78,12 +78,15 @@ class AdapterLink:
         config: LiveConfig,
         take_stats: Callable[[StreamStats], None],
         listener: StreamListener | None = None,
-    ) -> None:
+    ) -> Journal:
         """`take_stats` is called once, however the stream ends."""
         self._channel.send(command)
         limit = config.stream_buffer_bytes if command.plan.delivery.stream else None
         self._journals[command.stream] = journal = Journal(command, take_stats)
         self._routes[command.stream] = _Route(buffer, journal, limit, listener)
+        for data in command.replay.inputs if command.replay else ():
+            journal.take(data)
+        return journal
 
     async def feed(self, stream: int, data: bytes) -> None:
         """All that upstreams sent in one turn of the event loop goes in one frame. One that is ahead waits alone."""

@@ -10,6 +10,7 @@ from gateway.errors import GatewayError
 from gateway.events import Logprob, Usage
 from gateway.protocols.common.parts import Part, WholeChoice
 from gateway.protocols.openai.logprobs import token_scores
+from gateway.protocols.responses.conversations import own_conversation
 from gateway.sse.payloads import object_at, objects_at
 
 # The request's fields that a response repeats, with their defaults. Open Responses requires every one.
@@ -31,21 +32,46 @@ _ID_PREFIXES = {"text": "msg", "reasoning": "rs", "function": "fc", "free_text":
 
 
 def repeated_from(request: Json) -> Json:
-    """For a request that has been read. Each object gets the members that a response must have."""
+    """Each object gets the members that a response must have."""
     given = {name: request[name] for name in _REPEATED if request.get(name) is not None}
     if "reasoning" in given:
-        given["reasoning"] = {"effort": None, "summary": None} | given["reasoning"]
+        given["reasoning"] = {"effort": None, "summary": None} | object_at(given, "reasoning")
     if "text" in given:
         format = {"type": "text"} | object_at(given["text"], "format")
         blank = {"name": "response", "description": None, "strict": False} if format["type"] == "json_schema" else {}
-        given["text"] = given["text"] | {"format": blank | format}
+        given["text"] = object_at(given, "text") | {"format": blank | format}
     if object_at(given, "tool_choice").get("type") == "allowed_tools":
         given["tool_choice"] = {"mode": "auto"} | given["tool_choice"]
     function = {"type": "function", "description": None, "parameters": None, "strict": False}
     tools = [
         function | tool if tool.get("type", "function") == "function" else tool for tool in objects_at(given, "tools")
     ]
-    return given | {"tools": tools}
+    conversation = own_conversation(request.get("conversation"))
+    return given | {"tools": tools} | ({"conversation": {"id": conversation}} if conversation else {})
+
+
+def response_to(request: Json, id: str, model: str) -> Json:
+    """An empty one, for work that the gateway does itself."""
+    return open_body(ReplyPlan("", id, int(time.time()), model, [0])) | repeated_from(request)
+
+
+def usage_body(usage: Usage) -> Json:
+    return {
+        "input_tokens": usage.prompt_tokens,
+        "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+        "output_tokens": usage.output_tokens,
+        "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+        "total_tokens": usage.prompt_tokens + usage.output_tokens,
+    }
+
+
+def as_completed(response: Json, output: list[Json], usage: Usage) -> Json:
+    return response | {
+        "status": "completed",
+        "completed_at": int(time.time()),
+        "output": output,
+        "usage": usage_body(usage),
+    }
 
 
 def response_id(plan: ReplyPlan) -> str:
@@ -105,13 +131,7 @@ def whole_body(plan: ReplyPlan, choices: list[WholeChoice], usage: Usage) -> Jso
         "completed_at": None if choice.is_cut_off else int(time.time()) if plan.completed is None else plan.completed,
         "incomplete_details": {"reason": reason} if choice.is_cut_off else None,
         "output": [item_body(plan, part) for part in choice.parts],
-        "usage": {
-            "input_tokens": usage.prompt_tokens,
-            "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
-            "output_tokens": usage.output_tokens,
-            "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
-            "total_tokens": usage.prompt_tokens + usage.output_tokens,
-        },
+        "usage": usage_body(usage),
     }
 
 

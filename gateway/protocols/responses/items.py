@@ -13,6 +13,7 @@ from gateway.protocols.common.notes import note, readable, record
 from gateway.protocols.common.signed_reasoning import signatures_of
 from gateway.protocols.common.tools import JsonText, free_text_arguments
 from gateway.protocols.common.wire import WireModel, json_text
+from gateway.protocols.responses.compaction import with_summaries
 from gateway.protocols.responses.tools import TOOL_SEARCH, WireTool, runnable
 from gateway.sse.payloads import text_at
 
@@ -33,9 +34,7 @@ _HOSTED |= {"program", "program_output"}
 
 
 def no_compaction(param: str) -> GatewayError:
-    return unsupported(
-        param, "This gateway does not support server-side compaction: have the client summarize the history."
-    )
+    return unsupported(param, "Only a running gateway compacts, and only in a request that generates.")
 
 
 def as_items(given: Any) -> Any:
@@ -106,7 +105,9 @@ class _Item(WireModel):
     tools: list[WireTool] = []
 
 
-Items = Annotated[list[Annotated[_Item, BeforeValidator(_typed)]], BeforeValidator(as_items)]
+Items = Annotated[
+    list[Annotated[_Item, BeforeValidator(_typed)]], BeforeValidator(with_summaries), BeforeValidator(as_items)
+]
 
 
 def read_items(items: list[_Item]) -> tuple[list[Message], list[Tool]]:

@@ -7,6 +7,8 @@ from gateway.conversation import Json, ReplyPlan
 from gateway.errors import unsupported
 from gateway.protocols.common.signed_reasoning import NOBODY, Signer, signatures_in
 from gateway.protocols.common.wire import WireModel
+from gateway.protocols.responses.compaction import with_summaries
+from gateway.protocols.responses.conversations import own_conversation
 from gateway.protocols.responses.stored import is_own_item
 from gateway.protocols.upstream.format import ReplyOptions, one_choice, with_model
 from gateway.protocols.upstream.request import Target, with_each, with_output_limit
@@ -14,6 +16,9 @@ from gateway.sse.payloads import object_at, objects_at, text_at
 
 
 def write(request: Json, target: Target) -> Json:
+    if own_conversation(request.get("conversation")):  # its items are in the input already
+        request = _without(request, "conversation")
+    request = request | {"input": with_summaries(request["input"])} if "input" in request else request
     body = with_each(with_model(request, target), "input", lambda item: _with_own_id(item, target.signer))
     return with_reasoning_items(body, lambda item: _own_reasoning(item, target.signer))
 

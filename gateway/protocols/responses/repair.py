@@ -125,8 +125,8 @@ class ResponsesRepair(Repair):
         return response
 
     def _repair_response(self, payload: Payload, response: Json) -> None:
-        if self._plan.previous_response_id:
-            payload.set(response, "previous_response_id", self._plan.previous_response_id)
+        for name, value in self._plan.lineage.items():
+            payload.set(response, name, value)
         # Codex cannot read a usage that lacks these.
         if (usage := object_at(response, "usage")) and usage.get("total_tokens") is None:
             payload.set(

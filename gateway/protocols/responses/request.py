@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from gateway.conversation import Constraint, Conversation, Delivery, Dialogue, Message
-from gateway.errors import invalid, too_complex
+from gateway.errors import GatewayError, invalid, too_complex
 from gateway.protocols.common.fields import (
     ANY_OBJECT,
     CacheSalt,
@@ -22,10 +22,11 @@ from gateway.protocols.common.fields import (
 from gateway.protocols.common.wire import WireModel, json_text
 from gateway.protocols.openai.constraints import StructuredOutputs, read_constraint
 from gateway.protocols.responses.body import repeated_from
+from gateway.protocols.responses.conversations import own_conversation
 from gateway.protocols.responses.items import Items, no_compaction, read_items
 from gateway.protocols.responses.tools import ChoiceObject, WireTool, WireToolChoice, runnable
 
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = {"background": (False,), "conversation": (), "prompt": (), "moderation": ()}
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {"background": (False,), "prompt": (), "moderation": ()}
 _MAX_REPEATED_BYTES = 4 << 20
 
 
@@ -92,6 +93,8 @@ def read(body: dict[str, Any]) -> Conversation:
     refuse_unsupported(body, _UNSUPPORTED)
     if body.get("context_management"):
         raise no_compaction("context_management")
+    if body.get("conversation") and not own_conversation(body["conversation"]):
+        raise GatewayError("The conversation was not found.", 404, "conversation_not_found", "conversation")
     request = ResponsesRequest.read(body)
     formatted, extra = request.text.format.constraint(), read_constraint(None, request.structured_outputs)
     if formatted and extra:

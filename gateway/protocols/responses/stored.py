@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import Any, Literal
 
@@ -14,7 +14,9 @@ from gateway.conversation import Json
 from gateway.errors import GatewayError, invalid
 from gateway.protocols.common.fields import as_parts
 from gateway.protocols.common.json_slices import dump_in_slices
+from gateway.protocols.common.pages import list_body
 from gateway.protocols.common.wire import WireModel, json_line
+from gateway.protocols.responses.conversations import own_conversation
 from gateway.protocols.responses.items import as_items, type_of
 from gateway.protocols.responses.stream import failure_events
 from gateway.sse.framing import Frame, frames_of
@@ -24,14 +26,11 @@ _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{32})_i?\d+")
 
 
 class Record(Struct):
-    """Stored as JSON. It holds the whole history, so it outlives the responses before it."""
+    """It has the whole history, so it outlives the responses before it."""
 
     response: Json
     input: list[Json]
     owner: str | None = None  # the name of its key
-
-    def as_json(self) -> Json:
-        return {"response": self.response, "input": self.input} | ({"owner": self.owner} if self.owner else {})
 
     @property
     def foreign_items(self) -> set[str]:
@@ -43,7 +42,12 @@ class Record(Struct):
 class StoreFields(WireModel):
     store: bool | None = None
     previous_response_id: str | None = Field(None, max_length=256)
+    conversation: Any = None
     input: Any = []
+
+    @property
+    def conversation_id(self) -> str | None:
+        return own_conversation(self.conversation)
 
     @property
     def items(self) -> list[Any]:
@@ -51,6 +55,13 @@ class StoreFields(WireModel):
         if not isinstance(items, list):
             raise invalid("input", "it should be a string or a list")
         return items
+
+    @property
+    def lineage(self) -> Json:
+        """As a response repeats it."""
+        conversation = self.conversation_id and {"id": self.conversation_id}
+        given = {"previous_response_id": self.previous_response_id, "conversation": conversation}
+        return {name: value for name, value in given.items() if value}
 
     def needed_responses(self) -> set[str]:
         holders = (_holder_of(item.get("id")) for item in self.items if _is_reference(item))
@@ -60,17 +71,22 @@ class StoreFields(WireModel):
         return {str(item.get("id")) for item in self.items if _is_reference(item)}
 
     def reads_store(self) -> bool:
-        return bool(self.previous_response_id) or any(map(_is_reference, self.items))
+        return bool(self.previous_response_id or self.conversation_id) or any(map(_is_reference, self.items))
 
-    def whole_input(self, records: Mapping[str, Record], max_bytes: int) -> list[Any]:
+    def whole_input(
+        self, records: Mapping[str, Record], max_bytes: int, conversation: Sequence[Json] = ()
+    ) -> list[Any]:
         """`max_bytes` bounds it as JSON, since many references can name one large item."""
-        items: list[Any] = []
+        items: list[Any] = [*conversation]
+        if self.previous_response_id and self.conversation:
+            raise invalid("conversation", "it cannot be used together with 'previous_response_id'")
         if self.previous_response_id:
             if (previous := records.get(self.previous_response_id)) is None:
                 message = f"Previous response with id '{self.previous_response_id}' not found."
                 raise GatewayError(message, 404, "previous_response_not_found", "previous_response_id")
             items = previous.input + previous.response["output"]
         known = {item.get("id"): item for each in records.values() for item in each.input + each.response["output"]}
+        known |= {item["id"]: item for item in conversation}
         for index, item in enumerate(self.items):
             if _is_reference(item) and str(item.get("id")) not in known:
                 message = f"Item with id '{str(item.get('id'))[:256]}' not found."
@@ -104,13 +120,20 @@ def record_of(response: Json, items: list[Any], owner: str | None = None) -> Rec
     """Each item gets the full form and the id that a listing needs. Raises ValueError for what is no response."""
     if not text_at(response, "id") or objects_at(response, "output") != response.get("output"):
         raise ValueError("it has no id or no output")
-    key = response["id"].removeprefix("resp_")
-    key = key if is_own_item(f"item_{key}_0") else hashlib.sha256(key.encode()).hexdigest()[:32]
     objects = (item for item in items if isinstance(item, dict))
-    return Record(response, [_in_full(item, f"item_{key}_i{index}") for index, item in enumerate(objects)], owner)
+    return Record(
+        response, [in_full(item, spare_id(response["id"], index)) for index, item in enumerate(objects)], owner
+    )
 
 
-def _in_full(item: Json, spare_id: str) -> Json:
+def spare_id(holder_id: str, index: int) -> str:
+    """For an input item that came with none."""
+    key = holder_id.removeprefix("resp_")
+    key = key if is_own_item(f"item_{key}_0") else hashlib.sha256(key.encode()).hexdigest()[:32]
+    return f"item_{key}_i{index}"
+
+
+def in_full(item: Json, spare_id: str) -> Json:
     item = item | {"type": type_of(item), "id": text_at(item, "id") or spare_id}
     item["status"] = item.get("status") or "completed"
     if item["type"] == "message":
@@ -131,14 +154,7 @@ class Page(WireModel):
         if self.after and self.after not in ids:
             raise invalid("after", "the response has no input item with that id")
         start = len(ids) - ids[::-1].index(self.after) if self.after else 0
-        data = items[start : start + self.limit]
-        return {
-            "object": "list",
-            "data": data,
-            "first_id": data[0]["id"] if data else None,
-            "last_id": data[-1]["id"] if data else None,
-            "has_more": start + self.limit < len(items),
-        }
+        return list_body(items[start : start + self.limit], start + self.limit < len(items))
 
 
 class Closing:

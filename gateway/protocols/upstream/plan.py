@@ -3,7 +3,7 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gateway.conversation import ReplyPlan, Tool
+from gateway.conversation import Json, ReplyPlan, Tool
 from gateway.protocols.common.signed_reasoning import Signer
 from gateway.protocols.upstream.redaction import Redactor
 from gateway.sse.payloads import dump
@@ -20,15 +20,15 @@ class RelayPlan(Struct, frozen=True):
     tools: list[Tool] = []  # without their schemas
     used_call_ids: list[str] = []
     encoding_format: str = "float"
-    previous_response_id: str | None = None  # if the gateway's store has stood in for the upstream's
+    lineage: Json = {}  # a response's fields for which the gateway's store has stood in for the upstream's
     counts_tokens: bool = False  # the upstream runs no model
     signer: Signer = Signer()
     hides_usage: bool = False  # the gateway asked for it, and the client did not
     answer_tool: str | None = None  # its arguments are the reply's text
 
-    def following(self, previous_response_id: str | None) -> "RelayPlan":
+    def following(self, lineage: Json) -> "RelayPlan":
         if self.translates:  # the reader has noted it
             return self
         # For a stream that is folded into a body.
-        delivery = replace(self.reply.delivery, repeated_fields=dump({"previous_response_id": previous_response_id}))
-        return replace(self, reply=replace(self.reply, delivery=delivery), previous_response_id=previous_response_id)
+        delivery = replace(self.reply.delivery, repeated_fields=dump(lineage))
+        return replace(self, reply=replace(self.reply, delivery=delivery), lineage=lineage)

@@ -1,0 +1,1 @@
+"""Work that outlives its connection, or that takes several calls of a model."""

@@ -1,0 +1,68 @@
+"""How many lines of batches an ingress has under way at each model. A replica decides which of them run."""
+
+import asyncio
+import math
+from collections import Counter
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from deployments.ingress.models.upstream import Upstream
+from deployments.ingress.request import RequestState
+from deployments.link.messages import BATCH_PLACES_PER_SLOT
+
+if TYPE_CHECKING:
+    from deployments.ingress.service import Service
+
+_AT_IDLE_BACKEND, _AT_BUSY_BACKEND = 16, 2  # of an upstream, whose capacity is not known
+_RECOUNT_S = 0.5
+
+
+class Turns:
+    def __init__(self, service: "Service") -> None:
+        self._service = service
+        self._at_model: Counter[str] = Counter()
+        self._of_key: Counter[str] = Counter()
+        self._bytes_of_key: Counter[str] = Counter()
+        self._changed = asyncio.Event()
+
+    async def wait_for_key(self, name: str) -> None:
+        """Batches leave a key one of its `concurrent_requests`, and hold about one largest body for it."""
+        while True:
+            key, limit = self._service.accounting.keyring.named(name), self._service.config.limits.body_bytes
+            most = max(((key and key.concurrent_requests) or math.inf) - 1, 1)
+            if self._of_key[name] < most and self._bytes_of_key[name] < limit:
+                return
+            await self._change()
+
+    async def take(self, request: RequestState, size: int) -> tuple[str, str, int]:
+        """For a request that has found its model. Pass the result to `release`."""
+        model, key = request.model or "", request.key.name
+        while self._at_model[model] >= self._room(model):
+            await self._change()
+        self._count(model, key, size, 1)
+        return model, key, size
+
+    def release(self, turn: tuple[str, str, int]) -> None:
+        self._count(*turn, -1)
+        self._changed.set()
+
+    def _count(self, model: str, key: str, size: int, sign: int) -> None:
+        self._at_model[model] += sign
+        self._of_key[key] += sign
+        self._bytes_of_key[key] += sign * size
+
+    def _room(self, name: str) -> float:
+        service = self._service
+        if isinstance(upstream := service.upstreams.named.get(name), Upstream):
+            is_busy = service.activities[name].requests > self._at_model[name]
+            return len(upstream.pool.backends) * (_AT_BUSY_BACKEND if is_busy else _AT_IDLE_BACKEND)
+        name = lora.model if (lora := service.config.adapters.get(name)) else name
+        facts = model.last_facts if (model := service.local.loaded.get(name)) else None
+        replicas = max(service.runtime.replicas.recent()[name].ready, 1)
+        return max(int(BATCH_PLACES_PER_SLOT * facts.slots), 1) * replicas if facts else 1
+
+    async def _change(self) -> None:
+        self._changed.clear()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_RECOUNT_S):
+                await self._changed.wait()

@@ -1,0 +1,54 @@
+"""A conversation's items. Every call blocks."""
+
+import time
+from typing import Any
+
+import sqlalchemy as sql
+
+from deployments.store import objects
+from deployments.store.objects import Object, Part
+from gateway.access.keys import Key
+from gateway.conversation import MAX_MESSAGES, Json
+from gateway.errors import GatewayError
+from gateway.protocols.common.json_slices import dump_in_slices, load_in_slices
+from gateway.protocols.responses.stored import in_full, spare_id
+
+KIND, ITEMS = "conversation", "items"
+
+
+def add(connection: sql.Connection, id: str, key: Key, items: list[Any], ttl_s: float, max_bytes: int) -> list[Json]:
+    """Returns them with their ids. A conversation lasts for `ttl_s` from its last use."""
+    found = objects.get(connection, KIND, id, key, to_change=True)
+    start = found.state["next"]
+    whole = [in_full(item, spare_id(id, place)) for place, item in enumerate(items, start)]
+    parts = [Part(place, dump_in_slices(item), item["id"]) for place, item in enumerate(whole, start)]
+    size, count = found.size + sum(len(each.data) for each in parts), found.state["count"] + len(parts)
+    if size > max_bytes or count > MAX_MESSAGES:
+        message = (
+            f"A conversation may have up to {MAX_MESSAGES} items and {max_bytes} bytes. Delete some, or begin anew."
+        )
+        raise GatewayError(message, 413, "request_too_large", "conversation")
+    objects.append(connection, id, ITEMS, parts)
+    state = found.state | {"next": start + len(parts), "count": count}
+    objects.update(connection, id, state=state, size=size, expires_at=time.time() + ttl_s)
+    return whole
+
+
+def all_items(connection: sql.Connection, id: str, key: Key) -> list[Json]:
+    return [*map(load_in_slices, objects.read_all(connection, objects.get(connection, KIND, id, key).id, ITEMS))]
+
+
+def part_named(connection: sql.Connection, found: Object, item_id: str) -> Part:
+    if (position := objects.position_of(connection, found.id, ITEMS, item_id)) is None:
+        raise GatewayError(f"The conversation has no item with id '{item_id[:256]}'.", 404, "item_not_found")
+    return objects.read(connection, found.id, ITEMS, position - 1, limit=1)[0]
+
+
+def remove(connection: sql.Connection, id: str, key: Key, item_id: str) -> Object:
+    found = objects.get(connection, KIND, id, key, to_change=True)
+    part = part_named(connection, found, item_id)
+    objects.remove(connection, id, ITEMS, [part.position])
+    objects.update(
+        connection, id, state=found.state | {"count": found.state["count"] - 1}, size=found.size - len(part.data)
+    )
+    return found

@@ -1,0 +1,19 @@
+"""Alembic's migrations. Each revision's id is the format's version that it makes."""
+
+import threading
+from pathlib import Path
+
+import sqlalchemy as sql
+
+_running = threading.Lock()  # Alembic keeps its context in globals
+
+
+def migrate(connection: sql.Connection) -> None:
+    """Inside the caller's transaction, so that an interruption leaves the older format whole."""
+    from alembic import command
+    from alembic.config import Config
+
+    config = Config(attributes={"connection": connection})
+    config.set_main_option("script_location", str(Path(__file__).parent).replace("%", "%%"))
+    with _running:
+        command.upgrade(config, "head")

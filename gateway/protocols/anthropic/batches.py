@@ -1,0 +1,104 @@
+"""The requests and bodies of `/v1/messages/batches`."""
+
+import codecs
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from typing import IO, Any
+
+import ijson
+import orjson
+from pydantic import Field
+
+from gateway.batches.format import WINDOW_S, BatchFormat, Line, Progress, Result, Status
+from gateway.conversation import Json
+from gateway.errors import GatewayError, too_complex
+from gateway.protocols.anthropic.reply import error_body
+from gateway.protocols.common.json_limits import MAX_DEPTH, MAX_VALUES
+from gateway.protocols.common.json_slices import dump_in_slices
+from gateway.protocols.common.wire import WireModel
+
+PATH = "/v1/messages/batches"
+OPERATION = "anthropic"
+
+
+class ListFields(WireModel):
+    after_id: str | None = None
+    before_id: str | None = None
+    limit: int = Field(20, ge=1, le=1000)
+
+
+class _Line(WireModel):
+    custom_id: str = Field(pattern=r"^[A-Za-z0-9_-]{1,64}$")
+    params: Json
+
+
+class _Metered:
+    """A file that refuses to give more than `max_bytes` between two requests."""
+
+    def __init__(self, file: IO[bytes], max_bytes: int) -> None:
+        self._file, self._max_bytes, self.used = file, max_bytes, 0
+
+    def read(self, size: int) -> bytes:
+        if self.used > self._max_bytes + size:
+            raise GatewayError(f"A request is over the limit of {self._max_bytes} bytes.", 413, "request_too_large")
+        self.used += size
+        return self._file.read(size)
+
+
+def lines_in(body: IO[bytes], max_bytes: int) -> Iterator[bytes]:
+    """Each of its `requests` as a line. The whole body would take many times its size in memory."""
+    body.seek(0)
+    body.seek(3 if body.read(3) == codecs.BOM_UTF8 else 0)
+    source, builder, depth, values, name = _Metered(body, max_bytes), ijson.ObjectBuilder(), 0, 0, None
+    try:
+        for event, value in ijson.basic_parse(source, use_float=True):
+            depth -= event in ("end_map", "end_array")
+            name = value if (depth, event) == (1, "map_key") else name
+            is_inside = name == "requests" and depth >= 2
+            depth += event in ("start_map", "start_array")
+            if depth > MAX_DEPTH or (values := values + 1) > MAX_VALUES:
+                raise too_complex(f"A request is nested more than {MAX_DEPTH} deep, or has over {MAX_VALUES} values.")
+            if is_inside:
+                builder.event(event, value)
+                if depth == 2:
+                    yield dump_in_slices(builder.value) + b"\n"
+                    builder, values, source.used = ijson.ObjectBuilder(), 0, 0
+    except (ijson.JSONError, ValueError):
+        raise GatewayError("The body is not valid JSON in UTF-8.", code="invalid_json") from None
+
+
+def _read_line(given: Json, _: Progress) -> Line:
+    line = _Line.read(given)
+    return Line(line.custom_id, line.params)
+
+
+def _write_result(result: Result) -> Json:
+    outcome: Json = {"type": result.outcome}
+    if result.error:
+        outcome["error"] = error_body(result.error) | {"request_id": result.request_id}
+    elif result.body:
+        outcome["message"] = orjson.Fragment(result.body)
+    return {"custom_id": result.custom_id, "result": outcome}
+
+
+def batch_body(status: Status, base_url: str) -> Json:
+    """As at Anthropic, every request counts as `processing` until the whole batch has ended."""
+    progress = status.progress
+    counts: dict[str, Any] = dict.fromkeys(["processing", "succeeded", "errored", "canceled", "expired"], 0)
+    moments = {
+        "created_at": status.created_at,
+        "expires_at": status.created_at + WINDOW_S,
+        "cancel_initiated_at": status.cancelled_at,
+        "ended_at": progress.ended_at,
+        "archived_at": None,
+    }
+    return {
+        "id": status.id,
+        "type": "message_batch",
+        "processing_status": "ended" if progress.ended_at else "canceling" if status.cancelled_at else "in_progress",
+        "request_counts": counts | (progress.counts if progress.ended_at else {"processing": progress.total}),
+        "results_url": f"{base_url}{PATH}/{status.id}/results" if progress.ended_at else None,
+    } | {name: moment and datetime.fromtimestamp(moment, UTC).isoformat() for name, moment in moments.items()}
+
+
+BATCHES = BatchFormat("message_batch", 100_000, _read_line, _write_result)
