@@ -51,7 +51,7 @@ test: lint
 	$(BIN)/pytest $(ARGS)
 
 test-quick: install
-	$(BIN)/pytest tests/library tests/wiring tests/pipeline tests/store $(ARGS)
+	$(BIN)/pytest tests/library tests/wiring tests/pipeline tests/store tests/work $(ARGS)
 
 test-slow: install
 	$(BIN)/pytest tests/heavy tests/real_models tests/fleet tests/launch $(ARGS)

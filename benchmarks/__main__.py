@@ -21,6 +21,7 @@ PARTS = [
     "embeddings",
     "sharing",
     "costly",
+    "batches",
     "startup",
 ]
 

@@ -40,7 +40,7 @@ AGENTS = {
     "codex": codex,
     "codex with free-text tools": lambda *given: codex(*given, model="gpt-5.5"),
     "codex with its default model's namespaces": lambda *given: codex(*given, model=None),
-    "codex trying a websocket first": lambda *given: codex(*given, provider=[f"openai_base_url='{given[0]}/v1'"]),
+    "codex over a websocket": lambda *given: codex(*given, provider=[f"openai_base_url='{given[0]}/v1'"]),
     "claude": claude,
     "claude bare": lambda *given: claude(*given, "--bare"),
     "gemini": gemini,

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.agents.agent_engine import DONE, TEXT
+from tests.agents.agent_engine import DONE, LONG_TASK, STEPS, TEXT
 from tests.agents.commands import AGENTS, run
 from tests.support.families import new_tokenizer, template
 from tests.support.server import Server, serve_config
@@ -32,6 +32,13 @@ def test_it_finishes_a_loop_that_writes_a_file(url, tmp_path, agent):
     result = run(agent, url, tmp_path, f"Write the file {file}")
     assert (result.returncode, DONE in result.stdout, file.exists()) == (0, True, True), result.stdout + result.stderr
     assert file.read_text().strip() == TEXT
+
+
+def test_codex_works_on_past_a_full_window_over_a_websocket(url, tmp_path):
+    result = run("codex over a websocket", url, tmp_path, LONG_TASK)
+    said = result.stdout + result.stderr
+    assert (result.returncode, DONE in result.stdout, "falling back" in said.lower()) == (0, True, False), said[-3000:]
+    assert (tmp_path / "work/steps.txt").read_text().split() == [str(step + 1) for step in range(STEPS)]
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ It prints the longest wait that a client had. docs/faults.md has those figures.
 """
 
 import contextlib
+import json
 import resource
 import signal
 import socket
@@ -19,7 +20,7 @@ import pytest
 from deployments.cli.config_file import ConfigFile
 from tests.support.keys import bearer, key
 from tests.support.replicas import alive
-from tests.support.replies import events_of, reasons_of, text_of
+from tests.support.replies import events_of, reasons_of, text_of, typed_events_of
 from tests.support.scripted import script
 from tests.support.server import Server, eventually, short_config
 from tests.support.tiny_model import SMALL_CACHE, SMOL, write_tiny_model
@@ -36,7 +37,7 @@ def server(tmp_path_factory, running_mock):
     scripted = {"name": "scripted", "source": SMOL, "replicas": 2, "engine": {"max_model_len": 999}}
     real = {"name": "real", "source": write_tiny_model(folder / "tiny"), "engine_timeout_s": 10}
     real["engine"] = {"max_model_len": 4096, "max_num_seqs": 4} | SMALL_CACHE
-    config = short_config(scripted, real, ingress={"num_replicas": 2}, heartbeat_s=1, store=None)
+    config = short_config(scripted, real, ingress={"num_replicas": 2}, heartbeat_s=1)
     config["keys"] = [key("ann", concurrent_requests=99, admin=True), key("few", requests_per_minute=1)]
     config["upstreams"] = {"up": {"protocol": "openai-chat", "base_url": running_mock.url("up")}}
     served = ConfigFile(config).as_serve_file()
@@ -186,6 +187,32 @@ def test_a_stream_that_loses_its_connection_breaks_and_none_hangs(server, http, 
         eventually(lambda: outcome_of(http, "up")[0] == "whole", timeout=90, period=0.2)
         print(f"a new stream was whole after {time.monotonic() - began_at:.0f} s")
     assert ("broken" in outcomes, set(outcomes) - {"whole", "broken", "refused"}) == (True, set())
+
+
+def test_background_responses_and_batches_outlive_every_ingress(server, http):
+    def fetched(path):
+        with contextlib.suppress(httpx.TransportError):
+            return (reply := http.get(path)).is_success and reply
+
+    words = " ".join(map(str, range(60)))
+    request = {"model": "scripted", "input": script(words, pace_s=0.05), "background": True}
+    ids = [http.post("/v1/responses", json=request).json()["id"] for _ in range(4)]
+    body = {"model": "scripted", "prompt": script("a b", pace_s=0.1)}
+    lines = "\n".join(json.dumps({"custom_id": str(number), "body": body}) for number in range(200))
+    file = http.post("/v1/files", data={"purpose": "batch"}, files={"file": lines.encode()}).json()
+    batch = http.post("/v1/batches", json={"input_file_id": file["id"], "endpoint": "/v1/completions"}).json()["id"]
+    eventually(lambda: http.get(f"/v1/batches/{batch}").json()["request_counts"]["completed"])
+    assert http.get(f"/v1/responses/{ids[0]}").json()["status"] == "in_progress"
+    for ingress in named(server, "raygate:ingress"):
+        ingress.kill()
+    for id in ids:
+        wire = eventually(lambda id=id: fetched(f"/v1/responses/{id}?stream=true"), timeout=90, period=1).text
+        events = typed_events_of(wire.replace(": ping\n\n", ""))
+        assert [each["sequence_number"] for each in events] == list(range(len(events)))
+        assert ("".join(each.get("delta", "") for each in events), events[-1]["type"]) == (words, "response.completed")
+    output = eventually(lambda: (now := fetched(f"/v1/batches/{batch}")) and now.json()["output_file_id"], timeout=90)
+    results = map(json.loads, http.get(f"/v1/files/{output}/content").text.splitlines())
+    assert [each["custom_id"] for each in results] == [*map(str, range(200))]
 
 
 def test_a_keys_count_outlives_every_ingress(server, http):

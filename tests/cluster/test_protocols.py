@@ -112,18 +112,6 @@ def test_each_protocol_has_its_own_errors(http):
     assert http.post("/v1/messages/batches").json()["type"] == "error"
 
 
-def test_websocket_and_compaction_are_refused(http):
-    upgrade = {
-        "connection": "upgrade",
-        "upgrade": "websocket",
-        "sec-websocket-version": "13",
-        "sec-websocket-key": "a" * 22 + "==",
-    }
-    assert [http.get("/v1/responses", headers=headers).status_code for headers in ({}, upgrade)] == [426, 426]
-    reply = http.post("/v1/responses/compact", json={})
-    assert (reply.status_code, "server-side compaction" in reply.text) == (400, True)
-
-
 def test_each_sdk_lists_models(sdk, claude, gemini, http):
     names = [model.id for model in sdk.models.list()]
     assert [anthropic.types.ModelInfo.model_validate(model.to_dict()).id for model in claude.models.list()] == names

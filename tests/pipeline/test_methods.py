@@ -1,6 +1,7 @@
 """The clients' methods, through the ingress's own, with the results that their types declare."""
 
 import inspect
+import json
 import subprocess
 import sys
 from typing import get_type_hints
@@ -16,6 +17,7 @@ from deployments.methods import Methods
 from gateway.results import ChatChunk
 from tests.support.replies import user
 from tests.support.scripted import script
+from tests.support.server import eventually
 
 NAMES = [name for name in vars(Methods) if not name.startswith("_")]
 SAY = script("one two")
@@ -86,6 +88,34 @@ def test_the_methods_that_run_no_model(gateway):
     assert checked(gateway, "get_response", id=made["id"]) == made
     assert checked(gateway, "response_input_items", made["id"], limit=1)["has_more"]
     assert checked(gateway, "delete_response", made["id"])["deleted"]
+
+
+def test_the_methods_of_background_responses_and_conversations(gateway):
+    id = checked(gateway, "create_conversation", items=user("one"))["id"]
+    (item,) = checked(gateway, "add_conversation_items", id, items=user("two"))["data"]
+    assert gateway.get_conversation_item(id, item["id"]) == item
+    assert gateway.update_conversation(id, metadata={"a": "b"}) == gateway.delete_conversation_item(id, item["id"])
+    made = checked(gateway, "responses", model="scripted", input=SAY, conversation=id, background=True)
+    assert gateway.get_response_stream(id=made["id"])[-1]["response"] == gateway.cancel_response(made["id"])
+    history = checked(gateway, "conversation_items", id, order="asc")["data"]
+    assert (len(history), gateway.compact(model="scripted", input=history)["output"][-1]["type"]) == (3, "compaction")
+    assert checked(gateway, "delete_conversation", gateway.get_conversation(id)["id"])["deleted"]
+
+
+def test_the_methods_of_batches(gateway):
+    body = {"model": "scripted", **ASKED["messages"]}
+    file = gateway.create_file(json.dumps({"custom_id": "a", "body": body}).encode(), filename="in.jsonl")
+    assert checked(gateway, "files")["data"] == [gateway.get_file(file["id"])] == [file]
+    id = gateway.create_batch(input_file_id=file["id"], endpoint="/v1/chat/completions")["id"]
+    assert b"one two" in gateway.file_content(eventually(lambda: gateway.get_batch(id)["output_file_id"]))
+    assert checked(gateway, "batches")["data"] == [gateway.cancel_batch(id)]
+    assert checked(gateway, "delete_file", file["id"])["deleted"]
+
+    id = gateway.create_message_batch(requests=[{"custom_id": "a", "params": body}])["id"]
+    eventually(lambda: gateway.get_message_batch(id)["ended_at"])
+    assert "one two" in str(gateway.message_batch_results_stream(id=id))
+    assert checked(gateway, "message_batches")["data"] == [gateway.cancel_message_batch(id)]
+    assert gateway.delete_message_batch(id)["id"] == id
 
 
 def test_tools_that_inspect_a_client_see_plain_methods():
