@@ -77,9 +77,10 @@ class LimitsClient:
 
     def _refuse(self, request: RequestState, refusal: Refusal) -> GatewayError:
         del self._held[self._tickets.pop(request)]
+        cause = ", counting the output limits of its running requests" * refusal.is_reserved
         message = (
             f"The key '{request.key.name}' has reached its limit of {refusal.limit} "
-            f"{refusal.setting.replace('_', ' ')}. Please try again in {refusal.wait_s}s."
+            f"{refusal.setting.replace('_', ' ')}{cause}. Please try again in {refusal.wait_s}s."
         )
         return GatewayError(message, 429, "rate_limit_exceeded", retry_after_s=refusal.wait_s)
 

@@ -34,6 +34,7 @@ class Refusal(NamedTuple):
     setting: str
     limit: int
     wait_s: int
+    is_reserved: bool = False  # by the key's running requests
 
 
 @dataclass(slots=True)
@@ -98,6 +99,7 @@ class _Ticket:
     request_charge: _Charge | None = None
     choices: int = 0  # once it has a reservation
     reserved: int = 0  # beyond its charge
+    most_output: int | None = None
 
 
 class RateLimiter:
@@ -140,8 +142,8 @@ class RateLimiter:
             if held.request_charge:
                 account.requests.correct(held.request_charge, 0, now)
             self.settle(ingress, ticket, 0, now)
-            return Refusal("tokens_per_minute", limit, 1)
-        held.choices, held.reserved = demand.choices, more
+            return Refusal("tokens_per_minute", limit, 1, is_reserved=True)
+        held.choices, held.reserved, held.most_output = demand.choices, more, demand.most_output
         account.reservations, account.reserved = account.reservations + 1, account.reserved + more
         return None
 
@@ -150,7 +152,11 @@ class RateLimiter:
             return
         allowance, account = held.allowance, self._accounts[held.allowance.key]
         self._release(held)
-        if output_tokens and held.choices:
+        # A reply that a small limit has cut, such as a client's probe, says nothing of how long others are.
+        is_cut_short = (
+            output_tokens == held.choices * (held.most_output or 0) and (held.most_output or 0) < _FIRST_GUESS
+        )
+        if output_tokens and held.choices and not is_cut_short:
             usual = account.usual_output or output_tokens / held.choices
             account.usual_output = usual + _NEWEST_WEIGHT * (output_tokens / held.choices - usual)
         account.tokens.correct(held.charge, tokens, now)

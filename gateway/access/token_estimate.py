@@ -2,13 +2,18 @@
 
 import re
 
-_BYTES_OF_A_TOKEN = 4
+_BYTES_OF_A_TOKEN, _TOKENS_OF_A_FILE = 4, 1000
 _SAMPLES, _SAMPLE_BYTES = 64, 256
-_BASE64 = re.compile(rb"[A-Za-z0-9+/=_\\-]{%d}" % _SAMPLE_BYTES)
+_BINARY_FIELD = re.compile(rb'(data|url|ignature|encrypted_content)"\s*:\s*"$')
 
 
 def estimate_tokens(body: bytes) -> int:
-    """Inline images are left out: each has far fewer tokens than its base64."""
-    starts = range(0, len(body) or 1, max(len(body) // _SAMPLES, _SAMPLE_BYTES))
-    text_share = sum(not _BASE64.match(body, start) for start in starts) / len(starts)
-    return int(len(body) * text_share / _BYTES_OF_A_TOKEN)
+    """An inline file has far fewer tokens than its base64, so each counts as a fixed number."""
+    starts = range(0, len(body) or 1, step := max(len(body) // _SAMPLES, _SAMPLE_BYTES))
+    quote, in_files = 0, []
+    for start in starts:
+        quote = max(quote, body.rfind(b'"', max(start - step, 0), start))
+        if _BINARY_FIELD.search(body, max(quote - 32, 0), quote + 1):
+            in_files.append(quote)
+    files = sum(min(in_files.count(each) * step // _BYTES_OF_A_TOKEN, _TOKENS_OF_A_FILE) for each in set(in_files))
+    return int(len(body) * (1 - len(in_files) / len(starts)) / _BYTES_OF_A_TOKEN) + files

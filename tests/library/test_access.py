@@ -9,7 +9,7 @@ from msgspec.structs import astuple
 from gateway import GatewayError
 from gateway.access.exposure import exposure
 from gateway.access.keys import Key
-from gateway.access.rate_limits import SILENCE_S, Allowance, RateLimiter
+from gateway.access.rate_limits import SILENCE_S, Allowance, Demand, RateLimiter
 from gateway.access.token_estimate import estimate_tokens
 from gateway.config.live import read_live_config
 from gateway.errors import ConfigError
@@ -97,7 +97,8 @@ def test_a_report_releases_a_ticket_whose_end_was_lost():
 
 
 def test_an_image_is_not_guessed_to_be_text():
-    assert estimate_tokens(b"Tea " * 10_000 + b"QUJD" * 50_000) == pytest.approx(10_000, rel=0.1)
+    body = b'{"text": "%b", "%%b": "%b"}' % (b"Tea " * 10_000, b"QUJD" * 50_000)
+    assert [estimate_tokens(body % name) for name in (b"data", b"text")] == pytest.approx([11_000, 60_000], rel=0.1)
 
 
 def test_no_salt_leads_into_a_private_cache():
@@ -160,3 +161,19 @@ def test_depth_is_exact_whatever_strings_hold_and_wherever_slices_end(value, siz
 def test_past_a_limit_the_refusal_names_it(preprocessor, fields, message):
     with pytest.raises(GatewayError, match=message):
         preprocessor.prepare({"model": "m", "messages": user("a")} | fields)
+
+
+def test_a_probe_that_its_limit_cut_does_not_lower_what_agents_reserve():
+    def admitted(probes):
+        limiter, allowance = RateLimiter(), Allowance("a", None, 10_000, None)
+        for ticket in range(-probes, 0):
+            limiter.admit("i", ticket, allowance, 1, 0)
+            limiter.reserve("i", ticket, Demand(1, 1, 0, 1), 0)
+            limiter.settle("i", ticket, 2, 0, output_tokens=1)
+        asks = (
+            limiter.admit("i", n, allowance, 1, 0) or limiter.reserve("i", n, Demand(1, 1, 0, None), 0)
+            for n in range(99)
+        )
+        return sum(each is None for each in asks)
+
+    assert admitted(1) == admitted(0) == 19

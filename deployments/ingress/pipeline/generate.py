@@ -91,8 +91,9 @@ class Generation(Attempt):
         to = self.request.destination = replicas.destination()
         watch = self._watch = spawn(self._watch_queue(stream, attempt, has_fallback))
         try:
-            key = None if attempt and not self.request.is_batch else queue_key(self.request)
             # A reply that has begun neither waits its turn again, nor is refused because the queue is full.
+            has_begun = self._has_lost_replica or any(each != [] for each in made or ())
+            key = None if has_begun and not self.request.is_batch else queue_key(self.request)
             fault = await replicas.generate(job, to, self.prefix, key)
             while fault and fault.retry is Retry.WHEN_FREE and attempt:
                 await asyncio.sleep(_FULL_QUEUE_PAUSE_S)
