@@ -173,6 +173,10 @@ def position_of(connection: sql.Connection, id: str, series: str, name: str) -> 
     return position
 
 
+def names_taken(connection: sql.Connection, id: str, series: str) -> set[str]:
+    return set(connection.scalars(sql.select(parts.c.name).where(*_in_series(id, series))))
+
+
 def remove(connection: sql.Connection, id: str, series: str, positions: Collection[int] | None = None) -> None:
     chosen = sql.true() if positions is None else parts.c.position.in_(positions)
     connection.execute(parts.delete().where(*_in_series(id, series), chosen))

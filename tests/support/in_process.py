@@ -158,6 +158,8 @@ class InProcessGateway:
         self.service = Service(runtime)
         await self.service.start(plans, list(self.handles.values()))
         await self.service.configure(self.user_config)
+        if store := self.service.stored.store:  # a migration makes loggers in a thread, while pytest goes through them
+            await store.get(())
         app = _cancelled_on_disconnect(HttpApp(self.service))
         self._server = uvicorn.Server(uvicorn.Config(app, port=self.port, lifespan="off", log_config=None))
         self._serving = asyncio.create_task(self._server.serve())

@@ -138,7 +138,10 @@ def test_one_other_ingress_takes_up_the_work_of_a_frozen_one(new_ingress, tmp_pa
 
 
 def test_a_restart_goes_on_from_the_last_stored_token(new_ingress, tmp_path):
-    with new_ingress(tmp_path) as first:  # it would never end, and the next engine ends only a reply that is resumed
+    with new_ingress(tmp_path) as first:
+        with pytest.raises(openai.BadRequestError, match="context length"):  # although the model has not been used yet
+            sdk_for(first).responses.create(model="scripted", input="a " * 3000, background=True)
+        # The script ends only a reply that is resumed.
         id = until_text(start(sdk_for(first), stream=True, pace_s=0.02, then="stall"))[0]["response"]["id"]
     with new_ingress(tmp_path) as second:
         done, plain = ended(sdk := sdk_for(second), id), sdk.responses.create(model="scripted", input=script(COUNT))

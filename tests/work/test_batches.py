@@ -128,10 +128,10 @@ def test_an_interruption_keeps_what_is_done_and_accounts_for_the_rest(sdk, monke
 
 def test_it_waits_within_its_keys_limits_and_leaves_the_key_a_place(server):
     sdk = sdk_for(server, "narrow")
-    id = submit(sdk, lines_of([chat("a", wait_s=0.05)] * 12))
-    while not sdk.batches.retrieve(id).completed_at:
+    ids = [submit(sdk, lines_of([chat("a", wait_s=0.05)] * 6)) for _ in range(3)]
+    while not all(sdk.batches.retrieve(id).completed_at for id in ids):
         assert sdk.chat.completions.create(**chat("live")).choices[0].message.content == "live"
-    assert ended(sdk, id).request_counts.completed == 12
+    assert [ended(sdk, id).request_counts.completed for id in ids] == [6] * 3
 
 
 def test_its_tokens_count_against_its_key(server):

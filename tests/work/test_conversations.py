@@ -78,3 +78,11 @@ def test_what_no_request_could_use_is_refused(server, sdk):
             sdk.conversations.items.create(id, items=items)
         assert raised.value.status_code == status
     assert len(texts(sdk, id)) == 1
+
+
+def test_a_listing_ends_although_ids_repeat_and_its_items_are_deleted(sdk):
+    items, id = sdk.conversations.items, sdk.conversations.create().id
+    for count in (1, 2):
+        items.create(id, items=[{"id": "msg_1", "role": "user", "content": "a"}] * count)
+    deleted = [items.delete(each.id, conversation_id=id) for each in items.list(id, limit=1)]
+    assert (len(deleted), texts(sdk, id)) == (3, [])

@@ -160,6 +160,8 @@ class _Connection:
         fields = {name: value for name, value in frame.items() if name not in _FRAMES_OWN} | {"stream": True}
         items = await self._whole_input(request, fields)
         if not create.generate:
+            if fields.get("conversation"):
+                raise unsupported("generate", "To add to a conversation, POST to its items.")
             await self._service.model(request.key, model := _Named.read(fields).model)
             opening = response_to(fields | {"store": False}, uuid.uuid4().hex, model)
             await self._remember(lane, response := as_completed(opening, [], Usage(0, 0, 0)), items)

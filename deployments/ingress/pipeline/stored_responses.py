@@ -10,7 +10,7 @@ from sqlalchemy import Connection
 from deployments.cluster.replica_status import ReplicaStatus
 from deployments.ingress.request import RequestState
 from deployments.ingress.streams.buffer import BeforeEnd, Ending
-from deployments.store import conversations
+from deployments.store import conversations, objects
 from deployments.store.records import DamagedRecord
 from deployments.store.store import Store
 from deployments.util.log import logger
@@ -107,7 +107,7 @@ class StoredResponses:
         return self.store
 
     async def _explained(self, error: GatewayError) -> GatewayError:
-        cause = "It was never stored, has expired or was deleted."
+        cause = "It was never stored, has expired or was deleted. A background response is stored once it completes."
         if self.store is None:
             cause = "This gateway's config has `store: null`."
         elif await self._is_split(self.store):
@@ -147,7 +147,8 @@ class Turn(NamedTuple):
         return record_of(response, self.fields.items, self.key.owner)
 
     def add_to_conversation(self, record: Record, ttl_s: float, connection: Connection) -> None:
-        if id := self.fields.conversation_id:
+        # One that was deleted meanwhile does not cost the client its reply.
+        if (id := self.fields.conversation_id) and objects.find(connection, conversations.KIND, id, self.key):
             items = record.input[len(record.input) - self.new_items :] + record.response["output"]
             conversations.add(connection, id, self.key, items, ttl_s, self.config.limits.body_bytes)
 

@@ -4,10 +4,12 @@ import asyncio
 import time
 import uuid
 from collections.abc import AsyncGenerator
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from sqlalchemy import Connection
 
+from deployments.ingress.models.local import GenerativeModel
 from deployments.ingress.models.registry import Model
 from deployments.ingress.request import RequestState
 from deployments.ingress.work import background_run as run
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
     from deployments.ingress.service import Service
 
 _MAX_OPEN = 256  # of one key
+_FACTS_WAIT_S = 2
 _POLL_S = (0.05, 0.5)  # while events come, and at most
 
 
@@ -64,6 +67,9 @@ class Background:
 
         created = {"type": "response.created", "response": response}
         request.reply_id = id
+        if isinstance(model := next(iter(models.values())), GenerativeModel):
+            with suppress(GatewayError):  # its window is known only once it has been asked
+                await model.facts(_FACTS_WAIT_S)
         reply = await self._service.start_with(request, models, run.for_model(whole))
         await store.write(create)
         work = BackgroundRun(self._service, lease := Lease(store, held))

@@ -8,7 +8,7 @@ import asyncio
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator
-from contextlib import ExitStack
+from contextlib import AsyncExitStack
 from functools import partial
 from itertools import starmap
 from typing import TYPE_CHECKING
@@ -156,15 +156,15 @@ class BatchRun:
         return custom_id, dump_in_slices(unstreamed)
 
     async def _reply(self, id: str, body: bytes, has_begun: asyncio.Event) -> bytes:
-        with ExitStack() as stack:
+        async with AsyncExitStack() as stack:
             try:
                 async with self._starting:
                     await asyncio.sleep(self._paused_until - time.monotonic())
-                    await self._turns.wait_for_key(self._lease.held.key)
+                    await stack.enter_async_context(self._turns.of_key(self._lease.held.key, len(body)))
                     request = stack.enter_context(self._service.begin_work(self._lease.held.key, id, self._format.kind))
                     request.is_batch = True
                     reply = await self._service.run_model(request, RawRequest(self._operation, body))
-                    stack.callback(self._turns.release, await self._turns.take(request, len(body)))
+                    await stack.enter_async_context(self._turns.at_model(request.model or ""))
                 has_begun.set()
                 return await reply.whole()
             except GatewayError:

@@ -3,11 +3,11 @@
 import asyncio
 import math
 from collections import Counter
-from contextlib import suppress
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from deployments.ingress.models.upstream import Upstream
-from deployments.ingress.request import RequestState
 from deployments.link.messages import BATCH_PLACES_PER_SLOT
 
 if TYPE_CHECKING:
@@ -25,31 +25,34 @@ class Turns:
         self._bytes_of_key: Counter[str] = Counter()
         self._changed = asyncio.Event()
 
-    async def wait_for_key(self, name: str) -> None:
+    @asynccontextmanager
+    async def of_key(self, name: str, size: int) -> AsyncIterator[None]:
         """Batches leave a key one of its `concurrent_requests`, and hold about one largest body for it."""
-        while True:
-            key, limit = self._service.accounting.keyring.named(name), self._service.config.limits.body_bytes
-            most = max(((key and key.concurrent_requests) or math.inf) - 1, 1)
-            if self._of_key[name] < most and self._bytes_of_key[name] < limit:
-                return
+        while not self._has_room(name):
             await self._change()
+        with self._counted(self._of_key, name, 1), self._counted(self._bytes_of_key, name, size):
+            yield
 
-    async def take(self, request: RequestState, size: int) -> tuple[str, str, int]:
-        """For a request that has found its model. Pass the result to `release`."""
-        model, key = request.model or "", request.key.name
-        while self._at_model[model] >= self._room(model):
+    @asynccontextmanager
+    async def at_model(self, name: str) -> AsyncIterator[None]:
+        while self._at_model[name] >= self._room(name):
             await self._change()
-        self._count(model, key, size, 1)
-        return model, key, size
+        with self._counted(self._at_model, name, 1):
+            yield
 
-    def release(self, turn: tuple[str, str, int]) -> None:
-        self._count(*turn, -1)
-        self._changed.set()
+    @contextmanager
+    def _counted(self, counts: Counter[str], name: str, amount: int) -> Iterator[None]:
+        counts[name] += amount
+        try:
+            yield
+        finally:
+            counts[name] -= amount
+            self._changed.set()
 
-    def _count(self, model: str, key: str, size: int, sign: int) -> None:
-        self._at_model[model] += sign
-        self._of_key[key] += sign
-        self._bytes_of_key[key] += sign * size
+    def _has_room(self, name: str) -> bool:
+        key, limit = self._service.accounting.keyring.named(name), self._service.config.limits.body_bytes
+        most = max(((key and key.concurrent_requests) or math.inf) - 1, 1)
+        return self._of_key[name] < most and self._bytes_of_key[name] < limit
 
     def _room(self, name: str) -> float:
         service = self._service

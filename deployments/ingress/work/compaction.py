@@ -159,8 +159,7 @@ class Compaction:
         response = load(await (await self._service.start_with(self._request, self._models, fields)).whole())
         (meter := UsageCounter()).read(response)
         self._usage += meter.usage or Usage(0, 0, 0)
-        is_cut_off = (response.get("incomplete_details") or {}).get("reason") == "max_output_tokens"
-        if not (summary := compaction.summary_in(response)) and not is_cut_off:
+        if not (summary := compaction.summary_in(response)):
             raise GatewayError("The model wrote no summary of the history.", 502, "no_summary", blame=Blame.OUTPUT)
         return summary
 

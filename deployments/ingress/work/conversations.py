@@ -76,7 +76,7 @@ class Conversations:
 
         def read(connection: Connection) -> Json:
             found = objects.get(connection, KIND, id, key)
-            after = conversations.part_named(connection, found, page.after).position if page.after else None
+            after = conversations.position_after(connection, found, page.after) if page.after else None
             parts = objects.read(connection, id, ITEMS, after, page.order == "asc", page.limit + 1, found.size + 1)
             return list_body([load_in_slices(each.data) for each in parts[: page.limit]], len(parts) > page.limit)
 
