@@ -9,7 +9,7 @@ UV_VERSION := 0.13.15
 INSTALLED := .venv/installed-$(DEVICE)
 RAYGATE := exec $(BIN)/python -m deployments.cli
 
-.PHONY: wheel serve check apply doctor key install install-cuda models lint test test-quick test-slow test-families install-vocabularies test-cuda test-gpu chaos soak fuzz agents install-agents bench install-peers lock check-lock aws-token deploy-files
+.PHONY: wheel serve check apply doctor key install install-cuda models lint test test-1 test-2 test-quick test-slow test-families install-vocabularies test-cuda test-gpu chaos soak fuzz agents install-agents bench install-peers lock check-lock aws-token deploy-files
 
 serve check apply doctor: install
 	@$(RAYGATE) $@ "$(CONFIG)"
@@ -47,8 +47,20 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# Two groups that take about as long run side by side. The rest start clusters, which need the machine to themselves.
+TESTS_1 := tests/library tests/store tests/work tests/commands
+TESTS_2 := tests/families tests/wiring tests/pipeline tests/providers tests/engine
+
 test: lint
+ifdef ARGS
 	$(BIN)/pytest $(ARGS)
+else
+	@$(MAKE) --no-print-directory --jobs=2 --output-sync test-1 test-2
+	$(BIN)/pytest $(addprefix --ignore=,$(TESTS_1) $(TESTS_2))
+endif
+
+test-1 test-2: test-%:
+	$(BIN)/pytest -p no:cacheprovider $(TESTS_$*)
 
 test-quick: install
 	$(BIN)/pytest tests/library tests/wiring tests/pipeline tests/store tests/work $(ARGS)

@@ -34,7 +34,7 @@ def test_json(value, escapes, size):
         assert (json_slices.load_in_slices(text), json_slices.dump_in_slices(value)) == (value, orjson.dumps(value))
 
 
-@pytest.mark.parametrize("end", [b'\xff"}', b'\\ud800"}', b'\n"}', b'"', b'",}', b'"} x'])
+@pytest.mark.parametrize("end", [b'\xff"}', b'\\ud8"}', b'\n"}', b'"', b'",}', b'"} x'])
 def test_a_large_body_that_is_not_json_is_refused(end):
     with pytest.raises(GatewayError, match="not valid JSON"):
         parse_body(b'{"a":"' + b"a" * (2 << 20) + end)

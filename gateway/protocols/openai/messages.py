@@ -3,7 +3,7 @@
 from typing import Annotated, Any, Literal, get_args
 
 from msgspec.structs import replace
-from pydantic import AliasChoices, BeforeValidator, Field, model_validator
+from pydantic import AliasChoices, BeforeValidator, Field
 
 from gateway.conversation import Dialogue, Ending, Message, Role, Tool, ToolCall, ToolChoice
 from gateway.errors import invalid
@@ -33,18 +33,17 @@ class WireToolCall(WireModel):
     id: str = ""
     function: Called = Field(validation_alias=AliasChoices("function", "custom"))
 
-    @model_validator(mode="before")
-    @classmethod
-    def _name_other_types(cls, call: Any) -> Any:
-        """A call of a provider's own tool, such as `web_search`, has no function."""
-        if (kind := text_at(call, "type")) not in ("", "function", "custom") and not call.get("function"):
-            return call | {"function": {"name": kind, "arguments": object_at(call, kind)}}
-        return call
-
     def neutral(self) -> ToolCall:
         called = self.function
         arguments = called.arguments if called.input is None else free_text_arguments(called.input)
         return ToolCall(self.id, called.name, arguments)
+
+
+def _with_function(call: Any) -> Any:
+    """A call of a provider's own tool, such as `web_search`, has none."""
+    if (kind := text_at(call, "type")) not in ("", "function", "custom") and not call.get("function"):
+        return call | {"function": {"name": kind, "arguments": object_at(call, kind)}}
+    return call
 
 
 class WireMessage(WireModel):
@@ -54,7 +53,7 @@ class WireMessage(WireModel):
     name: str | None = None
     reasoning: str | None = Field(None, validation_alias=AliasChoices("reasoning", "reasoning_content"))
     reasoning_signature: Any = None
-    tool_calls: list[WireToolCall] = []
+    tool_calls: list[Annotated[WireToolCall, BeforeValidator(_with_function)]] = []
     function_call: Called | None = None
     tool_call_id: str | None = None
 
