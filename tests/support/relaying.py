@@ -42,7 +42,7 @@ def prepared(client, upstream, request, has_fallbacks=False, headers=None, **con
     """What goes upstream, and the plan of its reply."""
     config = {"protocol": UPSTREAM_PROTOCOLS[upstream], "base_url": "http://upstream.invalid", "model": MODEL} | config
     incoming = Incoming(operation_named(client), {"model": "fast"} | request, headers or {})
-    plan = ReplyPlan(client, "a" * 32, 7, "fast", [0])
+    plan = ReplyPlan(client, "a" * 32, 7, "fast", [0], completed=7)
     upstream = UpstreamConfig(**config)
     return Endpoint("cloud", upstream, KEY, signers_of({"": upstream})[""]).prepare(incoming, plan, has_fallbacks)
 
