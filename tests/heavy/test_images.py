@@ -101,8 +101,8 @@ def test_only_a_model_that_sees_says_so(http):
 
 @pytest.mark.parametrize(
     ("image", "problem"),
-    [(RED[:-30], "cannot be decoded"), (picture("red", format="BMP"), "not an image")],
-    ids=["cut", "bmp"],
+    [(RED[:-30], "damaged or incomplete"), (picture("red", format="PCX"), "not an image")],
+    ids=["cut", "pcx"],
 )
 def test_a_bad_image_is_a_400(http, image, problem):
     error = ask(http, "chat", showing("chat", "Look", image) | {"stream": True}).json()["error"]
@@ -121,7 +121,7 @@ def test_urls_are_fetched_only_from_listed_hosts_and_within_limits(http, gallery
         "/away": "that it redirects to is not in",
         "/loop": "redirects more than",
         "/none": "answered 404",
-        "/large": "up to 5000 bytes",
+        "/large": "over 5000 bytes",
         "/slow": "more than 1 s",
         "/text": "not an image",
     }
