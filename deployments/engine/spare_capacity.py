@@ -7,16 +7,13 @@ while live requests come, most of the batch's sequences leave the engine. Each g
 import asyncio
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
-from typing import Any
 
-from deployments.engine.thinking_budget import Deliver
+from deployments.engine.thinking_budget import Deliver, GoOn
 from deployments.link.messages import BATCH_PLACES_PER_SLOT
 from gateway.errors import overloaded
 from gateway.events import EngineChunk
-
-GoOn = Callable[[list[int], Deliver], Coroutine[Any, Any, None]]
 
 QUIET_S = 5  # after the last live request, the batch gets the whole engine again
 _SHARE_BESIDE_LIVE = 1 / 32
@@ -62,7 +59,6 @@ class SpareCapacity:
             self._adjust()
 
     async def generate(self, go_on: GoOn, made: list[int], deliver: Deliver) -> None:
-        """`go_on` generates after the tokens that it is given."""
         made, is_over, is_paused = list(made), False, False
 
         def note(chunk: EngineChunk) -> None:

@@ -1,13 +1,14 @@
 """Ends a thought that has used its budget: the reply goes on as if the model had written the end marker."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 from gateway.conversation import ThinkingBudget
 from gateway.events import EngineChunk, TokenScore
 
 Deliver = Callable[[EngineChunk], None]
+GoOn = Callable[[list[int], Deliver], Coroutine[Any, Any, None]]  # generates after the tokens that it is given
 
 
 class Thought:
@@ -21,11 +22,7 @@ class Thought:
         self._is_overdue = False
         self._settle()
 
-    async def run(
-        self, go_on: Callable[[list[int], Deliver], Any], deliver: Deliver, choice: int, has_logprobs: bool
-    ) -> None:
-        """`go_on` generates after the tokens that it is given."""
-
+    async def run(self, go_on: GoOn, deliver: Deliver, choice: int, has_logprobs: bool) -> None:
         def deliver_within_budget(chunk: EngineChunk) -> None:
             if not self._is_overdue:
                 deliver(self._within_budget(chunk))

@@ -12,7 +12,7 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
-from deployments.ingress.http.transport import key_of, route, state_of, with_body
+from deployments.ingress.http.transport import id_of, key_of, route, state_of, with_body
 from deployments.ingress.service import Service
 from gateway.conversation import Json
 from gateway.errors import GatewayError, invalid, unavailable
@@ -61,8 +61,8 @@ def batch_routes(service: Service) -> list[Route]:
                 await form.close()
 
     async def file_content(http: Request) -> Response:
-        size = (await files.get(_id(http), key_of(http)))["bytes"]
-        content = files.content(_id(http), key_of(http))
+        size = (await files.get(id_of(http), key_of(http)))["bytes"]
+        content = files.content(id_of(http), key_of(http))
         return StreamingResponse(content, headers={"content-length": str(size)}, media_type="application/octet-stream")
 
     async def create_message_batch(http: Request) -> Json:
@@ -73,23 +73,25 @@ def batch_routes(service: Service) -> list[Route]:
                 return await messages.create(state_of(http), body, _base_url(http))
 
     async def results(http: Request) -> Response:
-        return StreamingResponse(await messages.results(_id(http), key_of(http)), media_type="application/x-jsonl")
+        return StreamingResponse(await messages.results(id_of(http), key_of(http)), media_type="application/x-jsonl")
 
     return [
         route("POST", "/v1/files", create_file),
         route("GET", "/v1/files", lambda http: files.listed(dict(http.query_params), key_of(http))),
-        route("GET", "/v1/files/{id}", lambda http: files.get(_id(http), key_of(http))),
-        route("DELETE", "/v1/files/{id}", lambda http: files.delete(_id(http), key_of(http))),
+        route("GET", "/v1/files/{id}", lambda http: files.get(id_of(http), key_of(http))),
+        route("DELETE", "/v1/files/{id}", lambda http: files.delete(id_of(http), key_of(http))),
         route("GET", "/v1/files/{id}/content", file_content),
         route("POST", "/v1/batches", lambda http: with_body(http, service, batches.create)),
         route("GET", "/v1/batches", lambda http: batches.listed(dict(http.query_params), key_of(http))),
-        route("GET", "/v1/batches/{id}", lambda http: batches.get(_id(http), key_of(http))),
-        route("POST", "/v1/batches/{id}/cancel", lambda http: batches.cancel(_id(http), key_of(http))),
+        route("GET", "/v1/batches/{id}", lambda http: batches.get(id_of(http), key_of(http))),
+        route("POST", "/v1/batches/{id}/cancel", lambda http: batches.cancel(id_of(http), key_of(http))),
         route("POST", PATH, create_message_batch),
         route("GET", PATH, lambda http: messages.listed(dict(http.query_params), key_of(http), _base_url(http))),
-        route("GET", f"{PATH}/{{id}}", lambda http: messages.get(_id(http), key_of(http), _base_url(http))),
-        route("DELETE", f"{PATH}/{{id}}", lambda http: messages.delete(_id(http), key_of(http))),
-        route("POST", f"{PATH}/{{id}}/cancel", lambda http: messages.cancel(_id(http), key_of(http), _base_url(http))),
+        route("GET", f"{PATH}/{{id}}", lambda http: messages.get(id_of(http), key_of(http), _base_url(http))),
+        route("DELETE", f"{PATH}/{{id}}", lambda http: messages.delete(id_of(http), key_of(http))),
+        route(
+            "POST", f"{PATH}/{{id}}/cancel", lambda http: messages.cancel(id_of(http), key_of(http), _base_url(http))
+        ),
         route("GET", f"{PATH}/{{id}}/results", results),
     ]
 
@@ -122,7 +124,3 @@ def _base_url(http: Request) -> str:
         ]
     )
     return f"{scheme}://{host}{prefix.rstrip('/')}"
-
-
-def _id(http: Request) -> str:
-    return str(http.path_params["id"])

@@ -9,7 +9,7 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from deployments.ingress.http.model_routes import send_stream
-from deployments.ingress.http.transport import error_response, key_of, route, state_of, with_body
+from deployments.ingress.http.transport import error_response, id_of, key_of, route, state_of, with_body
 from deployments.ingress.service import Service
 from deployments.ingress.work.events import EventReply
 from gateway.conversation import Json
@@ -42,8 +42,8 @@ def store_routes(service: Service) -> list[Route]:
 
     async def retrieve(http: Request) -> Json | Response:
         if (asked := _Retrieval.read(dict(http.query_params))).stream:
-            return _EventStream(await responses.stream(_id(http), key_of(http), asked.starting_after))
-        return await responses.response(_id(http), key_of(http))
+            return _EventStream(await responses.stream(id_of(http), key_of(http), asked.starting_after))
+        return await responses.response(id_of(http), key_of(http))
 
     async def refuse(_: Request) -> None:
         raise _NO_UPGRADE
@@ -53,27 +53,23 @@ def store_routes(service: Service) -> list[Route]:
     table = {
         ("GET", "/v1/responses"): refuse,
         ("POST", "/v1/responses/compact"): lambda http: with_body(http, service, service.compact),
-        ("POST", f"{response}/cancel"): lambda http: responses.cancel(_id(http), key_of(http)),
+        ("POST", f"{response}/cancel"): lambda http: responses.cancel(id_of(http), key_of(http)),
         ("GET", response): retrieve,
-        ("DELETE", response): lambda http: responses.delete(_id(http), key_of(http)),
+        ("DELETE", response): lambda http: responses.delete(id_of(http), key_of(http)),
         ("GET", f"{response}/input_items"): lambda http: responses.input_items(
-            _id(http), dict(http.query_params), key_of(http)
+            id_of(http), dict(http.query_params), key_of(http)
         ),
         ("POST", "/v1/conversations"): lambda http: with_body(http, service, conversations.create),
-        ("GET", conversation): lambda http: conversations.get(_id(http), key_of(http)),
-        ("POST", conversation): lambda http: with_body(http, service, partial(conversations.update, _id(http))),
-        ("DELETE", conversation): lambda http: conversations.delete(_id(http), key_of(http)),
+        ("GET", conversation): lambda http: conversations.get(id_of(http), key_of(http)),
+        ("POST", conversation): lambda http: with_body(http, service, partial(conversations.update, id_of(http))),
+        ("DELETE", conversation): lambda http: conversations.delete(id_of(http), key_of(http)),
         ("POST", f"{conversation}/items"): lambda http: with_body(
-            http, service, partial(conversations.add_items, _id(http))
+            http, service, partial(conversations.add_items, id_of(http))
         ),
         ("GET", f"{conversation}/items"): lambda http: conversations.items(
-            _id(http), dict(http.query_params), key_of(http)
+            id_of(http), dict(http.query_params), key_of(http)
         ),
-        ("GET", item): lambda http: conversations.item(_id(http), http.path_params["item"], key_of(http)),
-        ("DELETE", item): lambda http: conversations.delete_item(_id(http), http.path_params["item"], key_of(http)),
+        ("GET", item): lambda http: conversations.item(id_of(http), http.path_params["item"], key_of(http)),
+        ("DELETE", item): lambda http: conversations.delete_item(id_of(http), http.path_params["item"], key_of(http)),
     }
     return [route(method, path, work, _FORMAT) for (method, path), work in table.items()]
-
-
-def _id(http: Request) -> str:
-    return str(http.path_params["id"])

@@ -53,6 +53,10 @@ def key_of(http: HTTPConnection) -> Key:
     return state_of(http).key
 
 
+def id_of(http: HTTPConnection) -> str:
+    return str(http.path_params["id"])
+
+
 def offered_keys(connection: HTTPConnection) -> list[str]:
     headers = connection.headers
     scheme, _, bearer = headers.get("authorization", "").partition(" ")
