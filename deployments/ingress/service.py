@@ -279,12 +279,9 @@ class Service:
 def _compacts(request: RequestState, models: dict[str, Model]) -> bool:
     """Whether the gateway does. A provider's own compaction is better, but only that provider can read it."""
     model, *others = models.values()
-    is_direct = isinstance(model, Upstream) and model.endpoint.passes_through(request.incoming.operation)
-    return (
-        bool(others)
-        or request.is_split
-        or not (isinstance(model, Upstream) and is_direct and model.config.known.compacts)
-    )
+    if others or request.is_split or not isinstance(model, Upstream):
+        return True
+    return not (model.endpoint.passes_through(request.incoming.operation) and model.config.known.compacts)
 
 
 def _set_fields(request: RequestState, fields: Json) -> None:

@@ -15,7 +15,7 @@ from gateway.conversation import Constraint, Grammar, Json
 from gateway.errors import UnusableSchema
 from gateway.formats import guidance, vllm_grammars
 from gateway.formats.free_text import free_text_arguments
-from gateway.formats.grammars import FREE_TEXT, LENIENT
+from gateway.formats.grammars import ANY_ARGUMENTS, FREE_TEXT, LENIENT
 from gateway.formats.lark import Untranslatable, lark_of_schema, lark_of_tag
 from gateway.formats.literals import SYNTAXES, literal_arguments
 from gateway.formats.schemas import subschemas
@@ -26,7 +26,6 @@ from gateway.schemas.plain import plain_schema
 _UNSOUND_IN_XGRAMMAR = ("multipleOf", "allOf", "patternProperties", "minProperties", "maxProperties")
 _BETTER_IN_GUIDANCE = {"pattern", "format", "minLength", "maxLength", "prefixItems", *_UNSOUND_IN_XGRAMMAR}
 _MANY_NODES, _MANY_CHARACTERS = 300, 30_000
-_ANY_OBJECT = {"type": "object", "additionalProperties": True}
 
 
 def grammar_for(constraint: Constraint, compiler: Any = None) -> Grammar:
@@ -78,7 +77,7 @@ def _plain_node(node: Json, check: Callable[[Json, str], None] | None = None) ->
     except UnusableSchema:
         if LENIENT not in marks:
             raise
-        return written(_ANY_OBJECT)
+        return written(ANY_ARGUMENTS)
 
 
 def _without_style(node: Json) -> Json:

@@ -10,7 +10,7 @@ from gateway.formats.reasoning import Markers
 from gateway.formats.tags import PADDING, json_value, one_of, optional, regex, repeated, sequence, until
 
 NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
-_ANY_ARGUMENTS = {"type": "object", "additionalProperties": True}
+ANY_ARGUMENTS = {"type": "object", "additionalProperties": True}
 # Marks in a tool's schema, for the step that picks a backend.
 LENIENT, FREE_TEXT = "x-raygate-lenient", "x-raygate-free-text"
 
@@ -78,7 +78,7 @@ def _padded(written: str) -> list[Json | str]:
 
 
 def _arguments(layout: Layout, tool: Tool) -> Json:
-    schema = tool.parameters if tool.strict and tool.parameters else _ANY_ARGUMENTS
+    schema = tool.parameters if tool.strict and tool.parameters else ANY_ARGUMENTS
     return json_value(_with_python_words(schema) if layout.arguments == "qwen_xml" else schema, layout.arguments)
 
 

@@ -4,16 +4,11 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from gateway.conversation import INSTRUCTING_ROLES, Conversation, Dialogue, Image, Message, Piece
+from gateway.conversation import INSTRUCTING_ROLES, Dialogue, Image, Message, Piece
 from gateway.errors import invalid
 from gateway.protocols.common.notes import note, note_for
 
 NOTE = note("an image")
-
-
-def images_in(conversation: Conversation) -> list[Image]:
-    messages = conversation.input.messages if isinstance(conversation.input, Dialogue) else []
-    return [image for message in messages for image in message.images]
 
 
 def with_images(dialogue: Dialogue, change: Callable[[Image], Piece]) -> Dialogue:
