@@ -48,7 +48,7 @@ lint: install
 	$(BIN)/mypy
 
 # Two groups that take about as long run side by side. The rest start clusters, which need the machine to themselves.
-TESTS_1 := tests/library tests/store tests/work tests/commands
+TESTS_1 := tests/library tests/store tests/work tests/usage tests/commands
 TESTS_2 := tests/families tests/wiring tests/pipeline tests/providers tests/engine
 
 test: lint
@@ -63,7 +63,7 @@ test-1 test-2: test-%:
 	$(BIN)/pytest -p no:cacheprovider $(TESTS_$*)
 
 test-quick: install
-	$(BIN)/pytest tests/library tests/wiring tests/pipeline tests/store tests/work $(ARGS)
+	$(BIN)/pytest tests/library tests/wiring tests/pipeline tests/store tests/work tests/usage $(ARGS)
 
 test-slow: install
 	$(BIN)/pytest tests/heavy tests/real_models tests/fleet tests/launch $(ARGS)
@@ -136,7 +136,7 @@ wheel: install
 	rm -rf build/lib
 	$(UV) build --quiet --wheel
 
-LOCK := $(UV) pip compile pyproject.toml --quiet --group dev --python-version 3.11 --universal --no-header --no-annotate
+LOCK := $(UV) pip compile pyproject.toml --quiet --group dev --extra nixl --no-emit-package nixl-cu12 --python-version 3.11 --universal --no-header --no-annotate
 lock:
 	$(LOCK) --extra cpu --override requirements/cpu-overrides.txt -o requirements/cpu.txt
 	$(LOCK) --extra gpu -o requirements/gpu.txt

@@ -1,4 +1,4 @@
-"""CPU and memory of the front end: all processes of a command, but the engine's and Ray's control processes."""
+"""CPU and memory of a command's processes, but for the engine's. The front end is those without Ray's control."""
 
 import collections
 import contextlib
@@ -27,7 +27,7 @@ _ROLES = {
     "/haproxy ": "HAProxy",
     "/vllm serve ": "replica",  # the process beside the engine
 }
-CPU, MEMORY, RATE = "front-end CPU, µs a token", "front-end memory, MiB", "tokens a second"
+CPU, ALL_CPU, RATE = "front-end CPU, µs a token", "with all of Ray, µs a token", "tokens a second"
 
 
 def _command(process):
@@ -54,9 +54,15 @@ def seconds(server, of_control=False):
     return _by_role(server, lambda process: sum(process.cpu_times()[:2]), of_control)
 
 
-def memory(server, of_control=False):
-    """In bytes, without the pages of files, which processes share."""
-    return _by_role(server, lambda process: (pages := process.memory_info()).rss - pages.shared, of_control)
+def memory(server):
+    """The front end's, in bytes, without the pages of files, which processes share. It is quick enough to poll."""
+    return _by_role(server, lambda process: (pages := process.memory_info()).rss - pages.shared)
+
+
+def _proportional_memory(server):
+    """PSS, in which a shared page counts in equal parts for the processes that have it."""
+    own, control = (_by_role(server, lambda process: process.memory_full_info().pss, each) for each in (False, True))
+    return own + collections.Counter({"Ray's control": control.total()})
 
 
 def rows(label, by_role, scale):
@@ -72,10 +78,9 @@ def costs(server, load):
     control = seconds(server, of_control=True).total() - control_before
     return {
         **rows(CPU, spent, 1e6 / made),
-        "with Ray's control, µs a token": (spent.total() + control) * 1e6 / made,
+        ALL_CPU: (spent.total() + control) * 1e6 / made,
         "  Ray's control, % of a core": 100 * control / elapsed,
         RATE: made / elapsed,
         "tokens an event": made / sum(reply.events for reply in replies),
-        **rows(MEMORY, memory(server), 2**-20),
-        "  Ray's control besides, MiB": memory(server, of_control=True).total() * 2**-20,
+        **rows("PSS with all of Ray, MiB", _proportional_memory(server), 2**-20),
     }

@@ -1,6 +1,7 @@
 """raygate beside other front ends to vLLM, on one tiny model."""
 
 import statistics
+import tempfile
 from functools import partial
 
 from benchmarks.alone import alone
@@ -14,12 +15,6 @@ from tests.support.vllm_serve import VllmServe
 
 _REPLICA = "  replica, µs"
 _RAY_LLM = partial(OnRay, "benchmarks.peers.ray_llm")
-_PEERS = {
-    "vllm serve": VllmServe,
-    "handles": partial(OnRay, "benchmarks.peers.hops"),
-    "Ray Serve LLM": _RAY_LLM,
-    "Ray Serve LLM, direct": partial(_RAY_LLM, RAY_SERVE_LLM_ENABLE_DIRECT_STREAMING="1"),
-}
 
 
 def tiny_model(options, folder):
@@ -28,8 +23,17 @@ def tiny_model(options, folder):
     return {"name": "tiny", "source": write_tiny_model(f"{folder}/tiny"), "engine": engine}
 
 
-def raygate(model, folder):
-    return Server(serve_config(args={"models": [model]}, deployments=[]), folder)
+def raygate(model, folder, **environment):
+    return Server(serve_config(args={"models": [model]}, deployments=[]), tempfile.mkdtemp(dir=folder), **environment)
+
+
+_PEERS = {
+    "vllm serve": VllmServe,
+    "raygate behind HAProxy": partial(raygate, RAYGATE_PROXY="1"),
+    "handles": partial(OnRay, "benchmarks.peers.hops"),
+    "Ray Serve LLM": _RAY_LLM,
+    "Ray Serve LLM, direct": partial(_RAY_LLM, RAY_SERVE_LLM_ENABLE_DIRECT_STREAMING="1"),
+}
 
 
 def warmed(server, options):

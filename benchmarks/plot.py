@@ -8,7 +8,7 @@ from pathlib import Path
 from matplotlib import rcParams
 from matplotlib.figure import Figure
 
-_CPU = "front-end CPU, µs a token"
+_CPU = "with all of Ray, µs a token"
 _TITLES = {"generation": "In front of vLLM", "relay": "Relaying an upstream"}
 
 
@@ -39,7 +39,7 @@ def main(folder):
     grid = figure.subplots(len(panels), sharex=True, squeeze=False, height_ratios=[len(each) for _, each in panels])
     for (axes,), (title, rounds) in zip(grid, panels, strict=True):
         _draw(axes, title, rounds)
-    figure.supxlabel(f"{_CPU}: median and range; less is better", fontsize="medium")
+    figure.supxlabel("CPU of all but the engine, µs a token: median and range; less is better", fontsize="medium")
     figure.savefig(folder / "cpu.svg", metadata={"Date": None, "Creator": None})
 
 

@@ -7,7 +7,7 @@ def spread(values):
     if not values:
         return ""
     median = statistics.median(values)
-    digits = 0 if median >= 100 else 1 if median >= 10 else 2 if median >= 0.2 else 3
+    digits = 0 if median >= 100 else 1 if median >= 10 else 2 if median >= 1 else 3
     return f"{median:.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
 
 

@@ -32,12 +32,11 @@ def run(options, folder):
     model = {"name": "scripted", "source": SMOL, "engine": {"max_model_len": 2048, "max_num_seqs": _MANY}}
     ingress = {"name": "ingress", "user_config": {"aliases": {"tiny": "scripted"}}}
     config = serve_config(import_path="tests.support.scripted:build", args={"models": [model]}, deployments=[ingress])
-    with Server(config, folder) as server:
+    with Server(config, folder, RAYGATE_PROXY="1") as server:  # as in a fleet
         said = script(" tea", repeat=options.tokens, pace_s=options.pace_ms / 1000)
         load = partial(run_load, server.wait_until_ready().url, script=said)
         load(16, options.tokens)
         grown = asyncio.run(_memory_of_open_streams(server, options.tokens))
-        del grown["grammar checker"]  # it holds nothing for a stream, and may still have been loading
         for row, value in rows("memory, KiB an open stream", grown, 2**-10 / _MANY).items():
             print(f"{row:34}{value:.1f}")
         rounds = {f"{streams} streams": [] for streams in (_MANY, options.streams)}

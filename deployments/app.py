@@ -39,21 +39,22 @@ class _Root:
 
 
 def _assemble_model(args: dict[str, Any], replica_class: Callable[[ModelSpec], type]) -> serve.Application:
-    (plan,) = _plans(read_models({"models": [args.get("model")]}))
+    (model,) = models = read_models({"models": [args.get("model")]})
     at_zero = {"min_replicas": 0, "initial_replicas": 0, "max_replicas": 1}
     root = serve.deployment(_Root, name=_ROOT, autoscaling_config=at_zero, ray_actor_options={"num_cpus": 0})
-    app: serve.Application = root.bind(_engine(plan, replica_class(plan.model), max_surge_percent=100))
+    app: serve.Application = root.bind(_pools(model, _plans(models), replica_class(model), max_surge_percent=100))
     return app
 
 
-def _plans(models: list[ModelSpec]) -> list[EnginePlan]:
-    nodes = Nodes.live()
-    plans = place(models, [read_chat_template(model) for model in models], nodes)
+def _plans(models: list[ModelSpec]) -> dict[str, EnginePlan]:
+    """Of every pool."""
+    nodes, pools = Nodes.live(), [pool for model in models for pool in model.pools]
+    plans = place(pools, [read_chat_template(pool) for pool in pools], nodes)
     for plan in plans:
         logger.info("Model '%s' will run on a %s.", plan.model.name, plan.device.upper())
         if shortfall := nodes.shortfall(plan):
             logger.warning("Model '%s' is waiting for more nodes: %s.", plan.model.name, shortfall)
-    return plans
+    return {plan.model.name: plan for plan in plans}
 
 
 def _assemble(models: list[ModelSpec], replica_class: Callable[[ModelSpec], type]) -> serve.Application:
@@ -70,11 +71,18 @@ def _assemble(models: list[ModelSpec], replica_class: Callable[[ModelSpec], type
         **_HEALTH_CHECKS,
         max_surge_percent=100,  # or nothing would answer while a lone ingress is replaced
     )
-    app: serve.Application = ingress.bind(plans, [_engine(plan, replica_class(plan.model)) for plan in plans])
+    engines = [_pools(model, plans, replica_class(model)) for model in models]
+    app: serve.Application = ingress.bind([plans[model.name] for model in models], engines)
     return app
 
 
-def _engine(plan: EnginePlan, replica_class: type, **options: Any) -> serve.Application:
+def _pools(model: ModelSpec, plans: dict[str, EnginePlan], replica_class: type, **options: Any) -> serve.Application:
+    """The model's replicas, which get the handle of its prefill pool if it has one."""
+    own, *others = (plans[pool.name] for pool in model.pools)
+    return _engine(own, replica_class, *(_engine(each, replica_class, **options) for each in others), **options)
+
+
+def _engine(plan: EnginePlan, replica_class: type, *handles: Any, **options: Any) -> serve.Application:
     deployment = serve.deployment(
         replica_class,
         name=plan.model.name,
@@ -86,5 +94,5 @@ def _engine(plan: EnginePlan, replica_class: type, **options: Any) -> serve.Appl
         **resource_options(plan),
         **options,
     )
-    app: serve.Application = deployment.bind(plan)
+    app: serve.Application = deployment.bind(plan, *handles)
     return app

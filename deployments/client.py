@@ -8,6 +8,7 @@ from typing import Any, Generic, Self, TypeVar
 import ray
 from ray import serve
 from ray.exceptions import RayTaskError
+from ray.serve.exceptions import RayServeException
 
 from deployments.cluster.ray_internals import through_object_store, until_replica_has_call
 from deployments.method_kinds import install
@@ -19,6 +20,7 @@ __all__ = ["AsyncClient", "AsyncStream", "Client", "Stream"]
 Chunk = TypeVar("Chunk")
 
 _ACCEPTANCE_S = 1  # a call that takes longer is in a queue, where cancelling is safe
+_IN_GROUPS = "_stream_in_groups"
 
 
 def _connect(app_name: str, address: str) -> Any:
@@ -38,10 +40,39 @@ def _cancelled_on_exit(response: Any) -> Iterator[None]:
         raise
 
 
-def _chunks(method: Any, arguments: list[Any]) -> Generator[Any, None, None]:
-    response = method.remote(*arguments)
-    with _cancelled_on_exit(response):
-        yield from response
+class _StreamCalls:
+    """Asks for chunks in groups. An older gateway, or a user's application with the same methods, has no such call."""
+
+    def __init__(self, handle: Any) -> None:
+        self._single = handle.options(stream=True)
+        self._grouped = self._single.options(method_name=_IN_GROUPS)
+
+    @contextmanager
+    def attempt(self, method: str, arguments: list[Any]) -> Iterator[Any]:
+        """Swallows the error that shows there are no groups, so that the caller can try again."""
+        if (grouped := self._grouped) is None:
+            response = getattr(self._single, method).remote(*arguments)
+        else:
+            response = grouped.remote(method, *arguments)
+        try:
+            with _cancelled_on_exit(response):
+                yield response
+        except RayServeException as error:
+            if grouped is None or f"'{_IN_GROUPS}' that does not exist" not in str(error):
+                raise
+            self._grouped = None
+
+
+def _ungrouped(message: Any) -> list[Any]:
+    return message if isinstance(message, list) else [message]
+
+
+def _chunks(calls: _StreamCalls, method: str, arguments: list[Any]) -> Generator[Any, None, None]:
+    while True:
+        with calls.attempt(method, arguments) as response:
+            for message in response:
+                yield from _ungrouped(message)
+            return
 
 
 async def _accepted(response: Any) -> None:
@@ -55,12 +86,14 @@ async def _accepted(response: Any) -> None:
         raise
 
 
-async def _async_chunks(method: Any, arguments: list[Any]) -> AsyncGenerator[Any, None]:
-    response = method.remote(*arguments)
-    with _cancelled_on_exit(response):
-        await _accepted(response)
-        async for chunk in response:
-            yield chunk
+async def _async_chunks(calls: _StreamCalls, method: str, arguments: list[Any]) -> AsyncGenerator[Any, None]:
+    while True:
+        with calls.attempt(method, arguments) as response:
+            await _accepted(response)
+            async for message in response:
+                for chunk in _ungrouped(message):
+                    yield chunk
+            return
 
 
 class Stream(Generic[Chunk]):
@@ -114,7 +147,7 @@ class Client(Methods):
 
     def __init__(self, app_name: str = "raygate", address: str = "auto") -> None:
         self._handle = _connect(app_name, address)
-        self._streams = self._handle.options(stream=True)
+        self._streams = _StreamCalls(self._handle)
 
     def _call(self, method: str, arguments: list[Any]) -> Any:
         response = getattr(self._handle, method).remote(*arguments)
@@ -122,7 +155,7 @@ class Client(Methods):
             return response.result()
 
     def _stream(self, method: str, arguments: list[Any]) -> Stream[Any]:
-        return Stream(_chunks(getattr(self._streams, method), arguments))
+        return Stream(_chunks(self._streams, method, arguments))
 
 
 class AsyncClient(Methods):
@@ -130,7 +163,7 @@ class AsyncClient(Methods):
 
     def __init__(self, app_name: str = "raygate", address: str = "auto") -> None:
         self._handle = _connect(app_name, address)
-        self._streams = self._handle.options(stream=True)
+        self._streams = _StreamCalls(self._handle)
 
     async def _call(self, method: str, arguments: list[Any]) -> Any:
         response = getattr(self._handle, method).remote(*arguments)
@@ -139,7 +172,7 @@ class AsyncClient(Methods):
             return await response
 
     def _stream(self, method: str, arguments: list[Any]) -> AsyncStream[Any]:
-        return AsyncStream(_async_chunks(getattr(self._streams, method), arguments))
+        return AsyncStream(_async_chunks(self._streams, method, arguments))
 
 
 install(Methods, Client, lambda name, method: method.for_client(name, Client))

@@ -76,7 +76,7 @@ class Call(Method, Generic[Arguments, Result]):
 
 
 class StreamingCall(Method, Generic[Arguments, Chunk]):
-    """A method whose result is a stream of chunks."""
+    """A method whose result is a stream of chunks. Its work gives them in lists."""
 
     def __init__(self, definition: Function, work: Function, chunk: type[Chunk]) -> None:
         super().__init__(definition, work)
@@ -101,9 +101,10 @@ class StreamingCall(Method, Generic[Arguments, Chunk]):
         work = self.work
 
         async def method(ingress: Any, request: Mapping[str, Any]) -> AsyncIterator[Any]:
-            async with aclosing(work(ingress._calls, request)) as chunks:
-                async for chunk in chunks:
-                    yield chunk
+            async with aclosing(work(ingress._calls, request)) as groups:
+                async for group in groups:
+                    for chunk in group:
+                        yield chunk
 
         return method
 

@@ -241,6 +241,12 @@ class Methods:
     def props(self, /, model: str | None = None) -> results.Props:
         """llama.cpp's `GET /props`: a model's context length and chat template."""
 
+    @calls(lambda ingress, query=None: ingress.service.admin.usage(query or {}))
+    def usage(
+        self, /, *, by: Texts = "key,model", since: str | float | None = None, until: str | float | None = None
+    ) -> results.UsageReport:
+        """`GET /admin/usage`: requests, tokens and cost, summed by any of key, model, user and day."""
+
     @calls(lambda ingress: ingress.service.health(PYTHON))
     def health(self, /) -> results.Health:
         """`GET /health`. It does not raise when a model is down: read `status`."""

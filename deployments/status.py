@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import TypedDict
 
 from deployments.cluster.replica_status import Replicas, ReplicaStatus
-from gateway.config.models import INGRESS
+from gateway.config.models import INGRESS, PREFILL
 from gateway.conversation import Json
 from gateway.results import LastFailure
 
@@ -45,6 +45,9 @@ async def gateway_status(replicas: ReplicaStatus, reports: list[IngressReport], 
         _model(name, source, counts[name], [each["models"].get(name) for each in reports], failures[name])
         for name, source in sources.items()
     ]
+    for model in models:
+        if (pool := counts.get(model["name"] + PREFILL)) and pool.app:
+            _add_prefill(model, pool)
     upstreams = {name: None for report in reports for name in report["upstreams"]}
     ingress = counts[INGRESS]
     is_draining = any(each["is_draining"] for each in reports)
@@ -58,6 +61,7 @@ async def gateway_status(replicas: ReplicaStatus, reports: list[IngressReport], 
             "state": "draining" if is_draining else _state(ingress, is_changing=False, problem=ingress.problem),
             "replicas": ingress.ready,
             "target_replicas": ingress.target,
+            "replica_states": ingress.each,
             "answering": len(reports),
             "requests": sum(each["requests"] for each in reports),
             "detail": ingress.problem or _progress(ingress),
@@ -80,6 +84,7 @@ def _model(
         "state": _state(replicas, is_changing, problem),
         "replicas": replicas.ready,
         "target_replicas": replicas.target,
+        "replica_states": replicas.each,
         "requests": sum(each["requests"] for each in known),
         "slots": slots and slots * replicas.ready,
         "source": source,
@@ -87,6 +92,15 @@ def _model(
         "detail": problem or _progress(replicas),
         "last_failure": _latest([failure, *(each["last_failure"] for each in known)]),
     }
+
+
+def _add_prefill(model: Json, pool: Replicas) -> None:
+    state, detail = _state(pool, is_changing=False, problem=pool.problem), pool.problem or _progress(pool)
+    model["prefill"] = {"state": state, "replicas": pool.ready, "target_replicas": pool.target, "detail": detail}
+    model["replica_states"] = [*model["replica_states"], *(each | {"role": "prefill"} for each in pool.each)]
+    if state == "failed" or (model["state"] == "ready" and state in ("starting", "updating")):
+        model["state"] = "failed" if state == "failed" else "updating"
+        model["detail"] = model["detail"] or (detail if state == "failed" else f"prefill: {detail or state}")
 
 
 def _state(replicas: Replicas, is_changing: bool, problem: str | None) -> str:

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 REPLICA_LOST, MODEL_CHANGED = "replica_lost", "model_changed"
+NO_QUOTA = "insufficient_quota"  # a 429 that no quick retry can mend
 
 
 class Blame(StrEnum):

@@ -231,3 +231,20 @@ class Health(TypedDict):
 class LastFailure(TypedDict):
     time: float
     cause: str
+
+
+class BudgetUse(TypedDict):
+    key: str
+    per: Literal["day", "week", "month"]
+    tokens: int | None
+    cost: float | None
+    used_tokens: int
+    used_cost: float
+    renews_at: int
+
+
+class UsageReport(TypedDict):
+    by: list[str]
+    rows: list[Object]
+    budgets: list[BudgetUse]
+    incomplete: bool  # some records wait, since the store takes no writes

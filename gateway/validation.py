@@ -27,6 +27,8 @@ _MAY_BE_BARE = (
     "images",
     "limits",
     "cors",
+    "prices",
+    "usage",
 )
 _MAX_PROBLEMS = 5000
 NO_SUCH_SETTING, NO_SUCH_ARGUMENT = "there is no such setting", "vLLM has no such engine argument"

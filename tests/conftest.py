@@ -27,6 +27,7 @@ _ORDER = [
     "store",
     "pipeline",
     "work",
+    "usage",
     "providers",
     "engine",
     "relay",

@@ -10,6 +10,7 @@ from ray import serve
 
 from deployments.cli.cluster import own_cluster
 from deployments.cli.environment import turn_off_reports
+from deployments.cli.signals import StopSignals
 from tests.support.server import ROOT, Process, serve_config
 from tests.support.vllm_serve import plain_environment, plan_of
 
@@ -35,7 +36,7 @@ class OnRay(Process):
 
 def main(module, model, port):
     turn_off_reports()
-    with own_cluster():
+    with own_cluster(StopSignals()):
         serve.start(http_options={"host": "127.0.0.1", "port": int(port)})
         serve.run(importlib.import_module(module).build(plan_of(json.loads(model))))
         print(_READY, flush=True)

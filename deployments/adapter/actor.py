@@ -8,14 +8,27 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
+import ray
 import tokenizers
 
 from deployments.adapter.local_streams import LocalStreams
 from deployments.adapter.outbox import Outbox
 from deployments.adapter.relayed_streams import RelayedStreams
 from deployments.link.channel import GREETING_TIMEOUT_S, MAX_GREETING_BYTES, Channel
-from deployments.link.messages import FRAME_VERSION, AdapterAddress, Command, Feed, Hello, Open, Ping, Step, Welcome
+from deployments.link.messages import (
+    FRAME_VERSION,
+    AdapterAddress,
+    Command,
+    Feed,
+    Hello,
+    Open,
+    Ping,
+    Progress,
+    Step,
+    Welcome,
+)
 from deployments.util.gc_tuning import paused_garbage_collector, tune_garbage_collector
+from deployments.util.imports import hide_torch_from_transformers
 from deployments.util.log import logger
 from deployments.util.tasks import spawn
 from deployments.util.threads import favour_event_loop
@@ -45,6 +58,8 @@ class AdapterModel:
 
 class StreamAdapter:
     def __init__(self, models: list[AdapterModel]) -> None:
+        if ray.is_initialized() and ray.get_runtime_context().get_actor_id():
+            hide_torch_from_transformers()
         self._fingerprints = {model.id: (model.spec.name, model.fingerprint) for model in models}
         self._replies = {model.id: model.replies() for model in models}
         self._secret = secrets.token_hex(32)
@@ -72,6 +87,9 @@ class StreamAdapter:
             del self._replies[id], self._fingerprints[id]
         if self._newest_stream < 0:
             tune_garbage_collector()
+
+    async def progress(self) -> dict[int, Progress]:
+        return self._streams.progress() | self._relays.progress()
 
     async def inspect(self) -> dict[str, int]:
         return {"pid": os.getpid(), "streams": len(self._streams) + len(self._relays)}

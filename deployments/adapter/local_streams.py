@@ -15,7 +15,7 @@ from deployments.adapter.outbox import Outbox
 from deployments.adapter.stream_output import StreamOutput
 from deployments.adapter.stream_state import Signal, State, StreamProgress
 from deployments.link.channel import Channel
-from deployments.link.messages import Abort, CallEnded, Entry, Open, Replay, Resume, Stop, StreamStats
+from deployments.link.messages import Abort, CallEnded, Entry, Open, Progress, Replay, Resume, Stop, StreamStats
 from deployments.util.log import logger
 from deployments.util.tasks import spawn
 from gateway.conversation import ReplyPlan
@@ -62,6 +62,9 @@ class LocalStreams:
 
     def __len__(self) -> int:
         return len(self._open)
+
+    def progress(self) -> dict[int, Progress]:
+        return {id: Progress(sum(map(len, each.made)), each.first_token_at) for id, each in self._open.items()}
 
     def take_command(self, command: Open | CallEnded | Abort) -> None:
         if isinstance(command, Open):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from deployments.adapter.outbox import Outbox
 from deployments.adapter.stream_output import StreamOutput
-from deployments.link.messages import Abort, CallEnded, Open, StreamStats
+from deployments.link.messages import Abort, CallEnded, Open, Progress, StreamStats
 from deployments.util.log import logger
 from gateway.errors import GatewayError, internal
 from gateway.relay.reply import RelayedReply
@@ -37,6 +37,10 @@ class RelayedStreams:
 
     def __contains__(self, stream: int) -> bool:
         return stream in self._open
+
+    def progress(self) -> dict[int, Progress]:
+        """An event stands for a token."""
+        return {id: Progress(each.reply.meter.events, each.first_token_at) for id, each in self._open.items()}
 
     def take_command(self, command: Open | CallEnded | Abort) -> None:
         if isinstance(command, Open):

@@ -24,6 +24,7 @@ def announce(file: ServeFile, status: Json, is_local: bool) -> None:
     if is_local and not _first_health_report(url)["fast_path"]:
         print("This is the slow path. For the fast one, add the `controller_options` that `raygate render` prints.")
     print(f"\nraygate is ready at {url} (Ctrl-C stops it)")
+    print(f"Its console is at {url}/ui")
     if file.served_names:
         path, fields = _FIRST_REQUESTS[status["models"][0]["task"] if file.models else "generate"]
         key = "" if file.live.keys is None else ' -H "Authorization: Bearer $RAYGATE_KEY"'

@@ -13,14 +13,15 @@ from deployments.cli.config_file import ConfigFile
 from deployments.cli.deploy import submit, wait_until_up
 from deployments.cli.download import fetch
 from deployments.cli.model_files import check_configs
-from deployments.cli.plan import Plan, plan_of, without_revoked_keys
+from deployments.cli.plan import Plan, plan_of, without_revoked_keys, without_surge
 from deployments.cli.room import Room
 from deployments.cli.running import Running, models_of
 from deployments.cli.serve import print_exposure, print_warnings
-from deployments.cli.serve_file import ServeFile
+from deployments.cli.serve_file import ServeFile, check_shared_store
 from deployments.cli.signals import StopSignals
-from deployments.cluster.applications import BUILD_GATEWAY, BUILD_MODEL, App, model_app, user_config_of, with_options
+from deployments.cluster.applications import BUILD_GATEWAY, BUILD_MODEL, App, model_app, user_config_of
 from deployments.cluster.placement import Nodes
+from gateway.access.keys import digests_in
 from gateway.conversation import Json
 from gateway.errors import ConfigError
 
@@ -60,7 +61,8 @@ def _checked_plan(file: ServeFile, running: Running) -> Plan:
     is_local = "RAY_ADDRESS" not in os.environ
     _check_same_address(file, running)
     print_exposure(file)
-    check_gpus(file, Nodes.live(), is_local)
+    check_gpus(file, nodes := Nodes.live(), is_local)
+    check_shared_store(file, len(nodes.resources))
     plan = plan_of(file, running, Room(file, running, is_local).beside)
     check_models(file, [model for model in file.models if model.name in plan.touched])
     # Another `import_path` may start another kind of engine.
@@ -90,7 +92,7 @@ class _Rollout:
     def __init__(self, file: ServeFile, running: Running) -> None:
         self._file = file
         self.sent = running.apps
-        self._revoked: list[Any] = []
+        self._revoked: set[str] = set()
 
     def send(self, apps: dict[str, App], schema: ServeDeploySchema, watched: list[str], models: list[str]) -> Json:
         self._notice_others()
@@ -100,21 +102,20 @@ class _Rollout:
 
     def _notice_others(self) -> None:
         now = Running.find().apps
-        left = self._keys_in(now)
-        self._revoked += [key for key in self._keys_in(self.sent) if key not in left]
+        self._revoked |= self._digests_in(self.sent) - self._digests_in(now)
         self.sent = self._without_revoked(self.sent)
         if now != self.sent:
             raise _Superseded("another config was applied meanwhile, so this change stops where it is")
 
-    def _keys_in(self, apps: dict[str, App]) -> list[Any]:
-        return list(user_config_of(apps.get(self._file.name, {})).get("keys") or ())
+    def _digests_in(self, apps: dict[str, App]) -> set[str]:
+        keys = user_config_of(apps.get(self._file.name, {})).get("keys") or ()
+        return {digest for key in keys for digest in digests_in(key.get("sha256"))}
 
     def _without_revoked(self, apps: dict[str, App]) -> dict[str, App]:
-        if not (self._revoked and self._keys_in(apps)):
+        if not (digests := self._digests_in(apps)) & self._revoked:
             return apps
-        gone = {str(key.get("sha256")).lower() for key in self._revoked}
-        kept = [key for key in self._keys_in(apps) if str(key.get("sha256")).lower() not in gone]
-        return apps | {self._file.name: without_revoked_keys(apps[self._file.name], {"keys": kept})[0]}
+        edit = {"keys": list(digests - self._revoked)}
+        return apps | {self._file.name: without_revoked_keys(apps[self._file.name], edit)[0]}
 
 
 def _carry_out(file: ServeFile, plan: Plan, running: Running) -> None:
@@ -141,7 +142,7 @@ def _restore(gateway: str, running: Running, plan: Plan, rollout: _Rollout) -> s
     apps = running.apps
     # A model that had no room for its successor has none for its old version either.
     tight = {name: apps[name] for name in apps.keys() & plan.in_place.keys()}
-    first = apps | {name: with_options(app, plan.in_place[name], max_surge_percent=0) for name, app in tight.items()}
+    first = apps | {name: without_surge(app, plan.in_place[name]) for name, app in tight.items()}
     changed = _changed(rollout.sent, apps)
     models = [name for name in models_of(apps[gateway]) if name in plan.touched or model_app(gateway, name) in changed]
     try:

@@ -56,7 +56,7 @@ def this_machine() -> Nodes:
 
 
 def demands_of(file: ServeFile, nodes: Nodes) -> list[Demand]:
-    plans = place(file.models, [None] * len(file.models), nodes)
+    plans = place(file.pools, [None] * len(file.pools), nodes)
     return [demand_of(plan, file.options_of(plan.model), file.schema.target_capacity) for plan in plans]
 
 

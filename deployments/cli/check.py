@@ -14,6 +14,7 @@ from unittest.mock import patch
 
 from deployments.cli.plain_settings import are_plain
 from deployments.cli.serve_file import ServeFile
+from deployments.engine.nixl import check_nixl
 from gateway.config.models import ModelSpec, read_chat_template
 from gateway.config.sources import read_source
 from gateway.errors import ConfigError
@@ -89,12 +90,22 @@ def _check_tokenizer(model: ModelSpec) -> None:
         )
 
 
+def _check_arguments(engine: dict[str, Any], place: str) -> None:
+    if not are_plain(engine):
+        from deployments.engine.vllm_arguments import parse_settings
+
+        try:
+            parse_settings(engine)
+        except ConfigError as error:
+            raise ConfigError(f"{place}{error}") from None
+
+
 def _check_engine(model: ModelSpec) -> None:
     with importing_vllm():
-        if not are_plain(model.engine):
-            from deployments.engine.vllm_arguments import parse_settings
-
-            parse_settings(model.engine)
+        _check_arguments(model.engine, "")
+        if model.prefill:
+            check_nixl()
+            _check_arguments(model.prefill.engine, "prefill.")
         for setting, name in named_parsers(model).items():
             from gateway.formats.vllm_parsers import check_parser_name
 

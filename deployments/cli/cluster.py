@@ -2,6 +2,7 @@
 
 import ctypes
 import logging
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -11,9 +12,11 @@ import ray
 from ray import serve
 from ray.exceptions import AuthenticationError
 
+from deployments.cli.dashboard import offer_dashboard
 from deployments.cli.environment import avoid_busy_ports, private_home
 from deployments.cli.signals import StopSignals
 from deployments.cluster.ray_internals import ensure_auth_token, keep_ray_out_of_process_group
+from deployments.cluster.ray_patches import CONTROLLER_HOOK, without_optional_processes, write_prometheus_targets
 from gateway.errors import ConfigError
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -34,10 +37,14 @@ def own_cluster(signals: StopSignals) -> Iterator[Any]:
     ensure_auth_token()  # in the real home, where `raygate apply` and Python callers look for it
     avoid_busy_ports()
     keep_ray_out_of_process_group()
+    os.environ.setdefault(CONTROLLER_HOOK, "deployments.cluster.controller_hook.install")
     with private_home():
         try:
-            context = _init("local", _node_ip_address=_NODE_ADDRESS)
+            with without_optional_processes():
+                context = _init("local", _node_ip_address=_NODE_ADDRESS)
             signals.listen()
+            write_prometheus_targets()
+            offer_dashboard()
             yield context
         finally:
             signals.ignore()

@@ -17,6 +17,7 @@ from deployments.cli.flags import as_flags, config_of
 from deployments.cli.model_files import check_configs, check_formats
 from deployments.cli.signals import StopSignals
 from deployments.cli.status import print_status
+from deployments.cli.usage import print_usage
 from gateway.config.sources import WEIGHT_FILES
 from gateway.config.upstreams import key_of
 from gateway.errors import ConfigError
@@ -70,6 +71,11 @@ def apply(arguments: Namespace, signals: StopSignals) -> None:
 
 def status(arguments: Namespace, signals: StopSignals) -> None:
     print_status(signals, arguments.json)
+
+
+def usage(arguments: Namespace, signals: StopSignals) -> None:
+    query = {name: getattr(arguments, name) for name in ("by", "since", "until")}
+    print_usage(signals, query, "json" if arguments.json else "csv" if arguments.csv else "table")
 
 
 def serve(arguments: Namespace, signals: StopSignals) -> None:

@@ -13,6 +13,13 @@ from deployments.cluster.applications import user_config_of
 from gateway.errors import ConfigError
 
 
+class _Loader(yaml.SafeLoader):
+    """Dates stay text, since Serve sends a config as JSON."""
+
+
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+
+
 @dataclass(frozen=True)
 class ConfigFile:
     raw: Any
@@ -22,7 +29,7 @@ class ConfigFile:
     def load(cls, path: Path) -> Self:
         try:
             text = path.read_bytes()
-            return cls(yaml.safe_load(text), yaml.compose(text, yaml.SafeLoader))
+            return cls(yaml.load(text, _Loader), yaml.compose(text, yaml.SafeLoader))
         except OSError as error:
             raise ConfigError(error.strerror) from None
         except yaml.MarkedYAMLError as error:
@@ -30,7 +37,7 @@ class ConfigFile:
             marks = [(error.context, error.context_mark), (error.problem, error.problem_mark)]
             said = [f"{what} at line {at.line + 1}, column {at.column + 1}" for what, at in marks if what and at]
             raise ConfigError("it is not valid YAML: " + ", ".join(said)) from None
-        except (yaml.YAMLError, ValueError) as error:  # the second for a date that does not exist
+        except (yaml.YAMLError, ValueError) as error:  # the second for a value such as `!!int x`
             raise ConfigError("it is not valid YAML: " + " ".join(str(error).split())) from None
 
     @property

@@ -26,6 +26,22 @@ _BUSY_MACHINE = {
     # Ray would keep a spare worker for each core, and each takes about 1% of one.
     "RAY_num_workers_soft_limit": "0",
 }
+# Ray's timers are set for clusters that schedule thousands of tasks a second. A gateway starts a few actors.
+_FEW_TIMERS = {
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
+    "RAY_raylet_check_gc_period_milliseconds": "5000",
+    "RAY_gcs_pull_resource_loads_period_milliseconds": "5000",
+    "RAY_memory_monitor_refresh_ms": "1000",
+    "RAY_local_fs_monitor_interval_ms": "2000",
+    "RAY_kill_idle_workers_interval_ms": "1000",
+    "RAY_io_context_event_loop_lag_collection_interval_ms": "-1",
+    "RAY_task_events_report_interval_ms": "10000",
+    "RAY_ray_events_report_interval_ms": "10000",
+    "RAY_report_worker_backlog_interval_ms": "10000",
+    "RAY_event_stats": "0",
+    "REPORTER_UPDATE_INTERVAL_MS": "15000",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "2000",
+}
 # For Serve's controller. A rendered file has them, and a Serve file without them gets them from `raygate serve`.
 RECOVERY = {
     # Serve would let a frozen replica finish its requests, which it never does.
@@ -48,13 +64,17 @@ _claims: list[socket.socket] = []
 
 
 def check_port(host: str, port: int) -> None:
-    """HAProxy would share a port with another HAProxy, and each would get half of the requests."""
+    """The gateway would share a port with another one, and each would get half of the requests."""
     try:
         socket.create_server((host, port), family=socket.getaddrinfo(host, None)[0][0]).close()
     except OSError as error:
-        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
-        setting = "port" if error.errno in (errno.EADDRINUSE, errno.EACCES) else "host"
-        raise ConfigError(f"http_options.{setting}: cannot listen on {host}:{port}: {reason}") from None
+        raise cannot_listen(host, port, error) from None
+
+
+def cannot_listen(host: str, port: int, error: OSError) -> ConfigError:
+    reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+    setting = "port" if error.errno in (errno.EADDRINUSE, errno.EACCES) else "host"
+    return ConfigError(f"http_options.{setting}: cannot listen on {host}:{port}: {reason}")
 
 
 def avoid_busy_ports() -> None:
@@ -70,7 +90,7 @@ def avoid_busy_ports() -> None:
 
 
 def turn_off_reports() -> None:
-    for_own_cluster = {} if "RAY_ADDRESS" in os.environ else _ONE_MACHINE | _BUSY_MACHINE | RECOVERY
+    for_own_cluster = {} if "RAY_ADDRESS" in os.environ else _ONE_MACHINE | _BUSY_MACHINE | _FEW_TIMERS | RECOVERY
     for name, value in (_QUIET | for_own_cluster).items():
         os.environ.setdefault(name, value)
 

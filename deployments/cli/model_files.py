@@ -24,8 +24,9 @@ _HUB_CONSTANTS = ("HF_HUB_CACHE", "HF_HUB_DISABLE_IMPLICIT_TOKEN")
 
 def check_configs(file: ServeFile, models: list[ModelSpec]) -> None:
     for spec in _within_reach(file, models):
-        with _about(spec):
-            _check_config(spec)
+        for pool in spec.pools:
+            with _about(pool):
+                _check_config(pool)
 
 
 def check_formats(file: ServeFile) -> None:

@@ -10,9 +10,9 @@ from deployments.cli.running import Running, models_of
 from deployments.cli.serve_file import ServeFile
 from deployments.cluster.applications import App, model_app, models_run_by, options_of, user_config_of, with_options
 from deployments.cluster.ray_internals import code_version
-from gateway.access.keys import is_revoked_by
+from gateway.access.keys import digests_in, not_revoked_by
 from gateway.config.live import read_live_config
-from gateway.config.models import INGRESS
+from gateway.config.models import INGRESS, PREFILL
 from gateway.errors import ConfigError
 
 # Whether the file's models fit beside the running replicas of these: changed ones, and ones that are being removed.
@@ -56,9 +56,10 @@ def plan_of(file: ServeFile, running: Running, has_room: HasRoom) -> Plan:
             continue
         was, options = before.get(app, {}), _options(file.apps[app], name)
         changed_options = _differences(_options(was, name), options)
-        changed = _differences(old[name], new[name]) + changed_options
+        of_prefill = _differences(_options(was, name + PREFILL), _options(file.apps[app], name + PREFILL))
+        changed = _differences(old[name], new[name]) + changed_options + [f"prefill.{each}" for each in of_prefill]
         what = f"Change model '{name}': {', '.join(changed)}." if changed else f"Restart model '{name}'."
-        if was and _version(was) == _version(file.apps[app]) and not _restarts(changed_options):
+        if was and _version(was) == _version(file.apps[app]) and not _restarts(changed_options + of_prefill):
             if changed:
                 plan.lines.append(f"{what} No replica restarts.")
                 plan.touched.append(name)
@@ -77,7 +78,7 @@ def plan_of(file: ServeFile, running: Running, has_room: HasRoom) -> Plan:
             effect = "There is no room for its successor beside it, so " if surge is None else "With no surge, "
             effect += "it is down until that is ready." if replicas == 1 else "its replicas restart a few at a time."
             if surge is None:
-                first[app], plan.in_place[app] = with_options(first[app], name, max_surge_percent=0), name
+                first[app], plan.in_place[app] = without_surge(first[app], name), name
         plan.lines.append(f"{what} {effect}")
     plan.touched += plan.starting
 
@@ -93,15 +94,26 @@ def plan_of(file: ServeFile, running: Running, has_room: HasRoom) -> Plan:
     return plan
 
 
+def without_surge(app: App, model: str) -> App:
+    has_prefill = any(each.get("name") == model and each.get("prefill") for each in models_run_by(app))
+    for pool in [model + PREFILL] * has_prefill + [model]:
+        app = with_options(app, pool, max_surge_percent=0)
+    return app
+
+
 def without_revoked_keys(gateway: App, edit: Any) -> tuple[App, list[str]]:
     """Also returns their names. `edit` is a `user_config`, which may be invalid."""
     config = user_config_of(gateway)
     keys = config.get("keys") if isinstance(config.get("keys"), list) else []
-    revoked = [key for key in keys if isinstance(key, dict) and is_revoked_by(edit, str(key.get("sha256")))]
-    if not revoked:
-        return gateway, []
-    config = config | {"keys": [key for key in keys if key not in revoked]}
-    return with_options(gateway, INGRESS, user_config=config), [str(key.get("name")) for key in revoked]
+    kept, names = [], []
+    for key in keys:
+        digests = digests_in(key.get("sha256")) if isinstance(key, dict) else []
+        if (left := not_revoked_by(edit, digests)) == digests:
+            kept.append(key)
+        else:
+            kept += [key | {"sha256": left}] if left else []
+            names.append(f"{'a hash of ' * bool(left)}{key.get('name')}")
+    return (with_options(gateway, INGRESS, user_config=config | {"keys": kept}) if names else gateway), names
 
 
 def _while_starting(file: ServeFile, apps: dict[str, App], before: dict[str, App], kept: list[str]) -> dict[str, App]:

@@ -14,7 +14,7 @@ from deployments.cli.serve_file import ServeFile
 from deployments.cluster.applications import model_app, options_of
 from deployments.cluster.placement import Nodes, place
 from deployments.cluster.ray_internals import free_memory_bytes
-from gateway.config.models import ModelSpec
+from gateway.config.models import PREFILL, ModelSpec
 from gateway.errors import ConfigError
 
 
@@ -26,12 +26,14 @@ class Room:
         for name, settings in models_of(running.apps.get(file.name, {})).items():
             app = own if (own := model_app(file.name, name)) in running.apps else file.name
             with suppress(ConfigError):  # then it has no replica
-                (plan,) = place([ModelSpec.read(settings, "")], [None], self._nodes)
-                demand = demand_of(plan, options_of(running.apps[app], name))
-                self._now[name] = replace(demand, replicas=running.replicas_of(app, name))
+                for pool in ModelSpec.read(settings, "").pools:
+                    demand = demand_of(place([pool], [None], self._nodes)[0], options_of(running.apps[app], pool.name))
+                    self._now[pool.name] = replace(demand, replicas=running.replicas_of(app, pool.name))
 
     def beside(self, changed: list[str], removed: list[str]) -> bool:
         """Whether all that the file adds, and the successors of `changed`, fit beside what runs of both lists."""
+        changed = [*changed, *(name + PREFILL for name in changed if name + PREFILL in self._now.keys() & self._wanted)]
+        removed = [*removed, *(name + PREFILL for name in removed)]
         added = [each for name, each in self._wanted.items() if name not in self._now]
         successors = [self._wanted[name] for name in changed]
         staying = [each for name, each in self._now.items() if name in self._wanted or name in removed]
@@ -47,7 +49,7 @@ class Room:
         needed = 0.0
         for demand in demands:
             if demand.plan.device == "cpu":
-                repos = [repo for repo in repos_of(self._file) if repo.model == demand.plan.model]
+                repos = [repo for repo in repos_of(self._file) if demand.plan.model in repo.model.pools]
                 weights = sum(look_up(repo).weight_bytes for repo in repos if repo.kind in ("model", "draft"))
                 needed += demand.replicas * memory_of_replica(demand.plan.model.workers, weights)
         return needed

@@ -14,6 +14,7 @@ from deployments.cluster.replica_status import Replicas, ReplicaStatus
 from deployments.status import gateway_status
 from gateway.config.models import INGRESS
 from gateway.conversation import Json
+from gateway.errors import ConfigError
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,11 @@ class Running:
         """Its application's name. Python's `serve.run` leaves no config, so the deployments count too."""
         built = (name for name, app in self.details["applications"].items() if INGRESS in app["deployments"])
         return next((name for name, app in self.apps.items() if is_gateway(app)), None) or next(built, None)
+
+    def needed_gateway(self) -> str:
+        if self.gateway is None:
+            raise ConfigError("Ray is running, but no gateway is: start one with `raygate apply`")
+        return self.gateway
 
     def replicas_of(self, app: str, deployment: str) -> int:
         deployments = self.details["applications"].get(app, {}).get("deployments", {})
@@ -63,6 +69,9 @@ class GatewayView:
             return await gateway_status(self._replicas, await self._ask("_report"), sources)
 
         return self._run(read())  # type: ignore[no-any-return]
+
+    def has_ingress(self) -> bool:
+        return bool(self._run(self._replicas.read())[INGRESS].ready)
 
     def ask(self, method: str) -> list[Any]:
         """Every ingress replica that is up."""

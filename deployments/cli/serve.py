@@ -3,7 +3,7 @@
 import os
 import signal
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import psutil
 
@@ -13,11 +13,13 @@ from deployments.cli.cluster import borrowed_cluster, own_cluster
 from deployments.cli.deploy import submit, wait_until_up
 from deployments.cli.download import fetch
 from deployments.cli.environment import check_port
+from deployments.cli.port import lending_port
 from deployments.cli.running import GatewayView
-from deployments.cli.serve_file import ServeFile
+from deployments.cli.serve_file import ServeFile, check_shared_store
 from deployments.cli.signals import StopSignals
 from deployments.client import Client
 from deployments.cluster.placement import Nodes
+from deployments.util.gc_tuning import tune_garbage_collector
 from gateway.access.exposure import exposure
 from gateway.config.models import INGRESS
 from gateway.errors import ConfigError, GatewayError
@@ -34,11 +36,13 @@ def serve(file: ServeFile, signals: StopSignals) -> None:
         check_gpus(file, this_machine(), is_local)
         fetch(file)
     print("Starting Ray" if is_local else "Connecting to Ray")
-    with (own_cluster if is_local else borrowed_cluster)(signals) as ray_context:
+    port = lending_port(file) if is_local else nullcontext()
+    with port, (own_cluster if is_local else borrowed_cluster)(signals) as ray_context:
         info = ray_context.address_info
         print(f"Ray is at {info['gcs_address']}. Logs are in {info['session_dir']}/logs")
         if not is_local:
-            check_gpus(file, Nodes.live(), is_local)
+            check_gpus(file, nodes := Nodes.live(), is_local)
+            check_shared_store(file, len(nodes.resources))
         submit(file.schema, file.apps.values())
         try:
             status = wait_until_up(file.apps[file.name], file.apps, [model.name for model in file.models])
@@ -62,9 +66,12 @@ def print_warnings(file: ServeFile) -> None:
 
 def _wait_while_cluster_lives() -> None:
     vital = [child for child in psutil.Process().children() if child.name() in ("gcs_server", "raylet")]
+    tune_garbage_collector()
     while all(map(_is_alive, vital)):
         time.sleep(1)
-        psutil.wait_procs(psutil.Process().children(), timeout=0)  # reaps the engines of replicas that died
+        with suppress(ChildProcessError):
+            while os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG):  # reaps the engines of replicas that died
+                pass
     raise ConfigError("Ray stopped; its logs say why")
 
 

@@ -16,7 +16,15 @@ from ray.serve.schema import (
     ServeDeploySchema,
 )
 
-from deployments.cluster.applications import BUILD_GATEWAY, GATEWAY, App, model_app, options_of, user_config_of
+from deployments.cluster.applications import (
+    BUILD_GATEWAY,
+    GATEWAY,
+    App,
+    model_app,
+    most_replicas,
+    options_of,
+    user_config_of,
+)
 from gateway.config.live import LiveConfig, read_live_config
 from gateway.config.models import INGRESS, ModelSpec, read_models
 from gateway.errors import ConfigError
@@ -51,8 +59,13 @@ class ServeFile:
     def served_names(self) -> list[str]:
         return [*(model.name for model in self.models), *self.live.adapters, *self.live.upstreams]
 
-    def app_of(self, model: ModelSpec) -> str:
-        return self.name if model in self.bundled else model_app(self.name, model.name)
+    @property
+    def pools(self) -> list[ModelSpec]:
+        return [pool for model in self.models for pool in model.pools]
+
+    def app_of(self, pool: ModelSpec) -> str:
+        owner = next((model for model in self.live.models if pool in model.pools), None)
+        return model_app(self.name, owner.name) if owner else self.name
 
     def options_of(self, model: ModelSpec) -> dict[str, Any]:
         """Serve's, as the file gives them."""
@@ -71,13 +84,26 @@ def read_serve_file(raw: Any) -> ServeFile:
     if not _is_importable(apps[0].import_path):
         raise ConfigError(f"import_path: '{apps[0].import_path}' cannot be imported. raygate's is {BUILD_GATEWAY}")
     file = ServeFile(schema, apps[0].name)
-    _check_names(file, file.name, [INGRESS, *(model.name for model in file.bundled)])
-    for model in file.bundled:
-        _check_options(model, file.options_of(model))
+    _check_names(file, file.name, [INGRESS, *(pool.name for model in file.bundled for pool in model.pools)])
     for model in file.live.models:
         _check_own_app(file, model)
-        _check_options(model, file.options_of(model))
+    for pool in file.pools:
+        _check_options(pool, file.options_of(pool))
+    check_shared_store(file, nodes=1)
     return file
+
+
+def check_shared_store(file: ServeFile, nodes: int) -> None:
+    """Ingress replicas on several nodes would each have a SQLite file, and so each give a key its whole budget."""
+    options = options_of(file.apps[file.name], INGRESS)
+    most = most_replicas(options)
+    may_spread = most > 1 and (nodes > 1 or most > (options.get("max_replicas_per_node") or most))
+    for key in file.live.keys or ():
+        if key.budget and may_spread and file.live.store and file.live.store.is_local:
+            raise ConfigError(
+                f"key '{key.name}': budget: it needs a store that every ingress replica shares, "
+                "and these may run on several nodes. Set `store.url` to a PostgreSQL database"
+            )
 
 
 def _is_importable(import_path: str) -> bool:
@@ -139,7 +165,7 @@ def _check_own_app(file: ServeFile, model: ModelSpec) -> None:
         )
     if read_models({"models": [app.get("args", {}).get("model")]})[0].for_replicas != model.for_replicas:
         raise ConfigError(f"application '{name}': args.model: it differs from its entry in `user_config.models`")
-    _check_names(file, name, [model.name])
+    _check_names(file, name, [pool.name for pool in model.pools])
 
 
 def _check_options(model: ModelSpec, given: dict[str, Any]) -> None:

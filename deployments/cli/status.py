@@ -8,13 +8,11 @@ from deployments.cli.cluster import running_cluster
 from deployments.cli.running import GatewayView, Running
 from deployments.cli.signals import StopSignals
 from gateway.conversation import Json
-from gateway.errors import ConfigError
 
 
 def print_status(signals: StopSignals, as_json: bool) -> None:
     with running_cluster(signals):
-        if (name := (running := Running.find()).gateway) is None:
-            raise ConfigError("Ray is running, but no gateway is: start one with `raygate apply`")
+        name = (running := Running.find()).needed_gateway()
         status = GatewayView(name).status(running.apps.get(name, {}))
     print(orjson.dumps(status, option=orjson.OPT_INDENT_2).decode() if as_json else as_text(status, time.time()))
 
@@ -31,6 +29,8 @@ def as_text(status: Json, now: float) -> str:
             replicas = f"{len(backends) - len(resting)}/{len(backends)}"
             notes += [f"{part['name']}: {address} is resting after a failure" for address in resting]
         rows.append((part["name"], kind, part["state"], replicas, requests))
+        if pool := part.get("prefill"):
+            rows.append((part["name"], "prefill", pool["state"], f"{pool['replicas']}/{pool['target_replicas']}", "-"))
         if part.get("detail"):
             notes.append(f"{part['name']}: {part['detail']}")
         if failure := part.get("last_failure"):

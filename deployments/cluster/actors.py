@@ -27,4 +27,5 @@ class Actors:
 def _options(actor_class: type, may_move: bool, **more: object) -> Any:
     this_node = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=may_move)
     remote_class: Any = ray.remote(actor_class)
-    return remote_class.options(num_cpus=0, scheduling_strategy=this_node, **more)
+    # Ray would keep events for every call, and a busy ingress makes them faster than Ray sends them on.
+    return remote_class.options(num_cpus=0, scheduling_strategy=this_node, enable_task_events=False, **more)

@@ -10,6 +10,7 @@ GATEWAY = "raygate"
 BUILD_GATEWAY, BUILD_MODEL = "deployments.app:build", "deployments.app:build_model"
 App = dict[str, Any]  # an entry of a Serve file's `applications`
 _LONGEST_NAME = 48
+_AUTO_MAX_REPLICAS = 100  # Serve's, for `num_replicas: auto`
 
 
 def model_app(gateway: str, model: str) -> str:
@@ -49,3 +50,8 @@ def first_replicas(options: dict[str, Any]) -> int:
     fixed = options.get("num_replicas")
     counts = (fixed if isinstance(fixed, int) else None, scaling.get("initial_replicas"), scaling.get("min_replicas"))
     return int(next((count for count in counts if count is not None), 1))
+
+
+def most_replicas(options: dict[str, Any]) -> int:
+    usual = _AUTO_MAX_REPLICAS if options.get("num_replicas") == "auto" else first_replicas(options)
+    return int((options.get("autoscaling_config") or {}).get("max_replicas") or usual)

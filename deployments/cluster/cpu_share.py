@@ -20,7 +20,7 @@ def cpu_workers_on(node: str, details: dict[str, Any], nodes: Nodes) -> int:
             models = read_models({"models": models_run_by(app)})
         except ConfigError:
             continue  # not one of raygate's
-        for model in models:
+        for model in (pool for each in models for pool in each.pools):
             if device_for(model, nodes) == "cpu":
                 deployment = details["applications"][name]["deployments"].get(model.name, {})
                 wanted = deployment.get("target_num_replicas", first_replicas(options_of(app, model.name)))

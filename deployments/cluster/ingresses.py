@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from ray.serve.exceptions import DeploymentUnavailableError
+
 from deployments.cluster.ray_internals import handle_ahead_of, through_object_store
 from gateway.config.models import INGRESS
 
@@ -13,6 +15,6 @@ async def ask_ingresses(app: str, method: str) -> list[Any]:
     handle = through_object_store(handle_ahead_of(INGRESS, app))
     try:
         results = await handle.broadcast(method).results_async(timeout_s=_TIMEOUT_S, return_exceptions=True)
-    except TimeoutError:
+    except (TimeoutError, DeploymentUnavailableError):  # the latter until a new handle has heard of any replica
         return []
     return [each for each in results if not isinstance(each, BaseException)]

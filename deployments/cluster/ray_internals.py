@@ -1,4 +1,4 @@
-"""Every name of Ray's that is not part of its public API. No other module may use one.
+"""Every name of Ray's that is not part of its public API. No other module but `ray_patches` may use one.
 
 tests/wiring/test_ray_internals.py states what is assumed of each. Run it first when Ray's version changes.
 """
@@ -30,6 +30,7 @@ from ray.serve.schema import ServeApplicationSchema, ServeDeploySchema
 
 pynvml: Any = ray._private.thirdparty.pynvml  # untyped, since it makes its error classes on import
 _NAMESPACE = "raygate"
+_MAX_GRPC_BYTES = 3 << 20
 
 
 def is_on_fast_path() -> bool:
@@ -105,6 +106,11 @@ def current_request_id() -> str:
 def through_object_store(handle: Any) -> Any:
     """The handle, with actor calls in place of gRPC, whose messages stop at 4 MiB."""
     return handle.options(_by_reference=True)
+
+
+def able_to_carry(handle: Any, size: int) -> Any:
+    """For a call with that many bytes."""
+    return through_object_store(handle) if size > _MAX_GRPC_BYTES else handle
 
 
 async def until_replica_has_call(response: Any) -> None:

@@ -12,7 +12,7 @@ from deployments.cluster.applications import model_app, models_run_by
 from deployments.cluster.notes import last_failure_of, progress_of
 from deployments.cluster.placement import Nodes
 from deployments.cluster.ray_internals import serve_details
-from gateway.config.models import INGRESS
+from gateway.config.models import INGRESS, PREFILL
 from gateway.errors import unavailable
 from gateway.results import LastFailure
 
@@ -38,6 +38,7 @@ class Replicas:
     is_building: bool = False  # so the counts are those of an earlier reading, if there was one
     progress: list[str] = field(default_factory=list)  # the stages so far of a replica that is starting
     app: str | None = None  # that has the deployment; "" if none has
+    each: list[dict[str, Any]] = field(default_factory=list)  # a replica's id, state and node
     problem: str | None = None  # why the config cannot be reached
 
 
@@ -95,7 +96,8 @@ class ReplicaStatus:
         for app_name, app in details["applications"].items():
             problem = cause_in(app["message"]) if app["status"] == "DEPLOY_FAILED" else None
             for name in app["deployments"] or self._expected_in(app_name, app):
-                if app_name not in (self._app_name, model_app(self._app_name, name)):
+                own_apps = (model_app(self._app_name, each) for each in (name, name.removesuffix(PREFILL)))
+                if app_name not in (self._app_name, *own_apps):
                     continue
                 self._apps[name] = app_name
                 if app["status"] == "DELETING":  # the ingress hears of that a moment later
@@ -137,6 +139,10 @@ def _count(deployment: dict[str, Any]) -> Replicas:
         stopping=len(deployment["replicas"]) - len(replicas),
         is_changing=status != "HEALTHY" and deployment["status_trigger"] != "AUTOSCALING",
         progress=next(filter(None, map(progress_of, starting)), waiting),
+        each=[
+            {"id": each["replica_id"], "state": each["state"].lower(), "node": each.get("node_ip")}
+            for each in deployment["replicas"]
+        ],
         problem=cause_in(message) if has_failed else None,
     )
 

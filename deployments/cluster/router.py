@@ -1,14 +1,18 @@
 """Serve's request router for models: a conversation goes to the replica that holds its prefix."""
 
+from contextlib import suppress
 from typing import Any, TypeVar
 
+from ray import serve
 from ray.serve.config import RequestRouterConfig
+from ray.serve.exceptions import RayServeException
 from ray.serve.request_router import PendingRequest, ReplicaID, RunningReplica
 
 from deployments.cluster.destination import Destination
 from deployments.cluster.ray_internals import ExactRouter
 from gateway.routing.affinity import Affinity
 from gateway.routing.prefix_hashes import PrefixHashes
+from gateway.routing.subsets import subset_of
 
 Argument = TypeVar("Argument")
 
@@ -25,9 +29,11 @@ class PrefixRouter(ExactRouter):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._affinity = Affinity()
+        self._preferred: list[str] = []
 
     def update_replicas(self, replicas: list[RunningReplica]) -> None:
         self._affinity.hear({each.replica_id.unique_id: each.routing_stats for each in replicas})
+        self._preferred = subset_of([each.replica_id.unique_id for each in replicas], *_place_among_callers())
         super().update_replicas(replicas)
 
     async def choose_replicas(
@@ -41,7 +47,7 @@ class PrefixRouter(ExactRouter):
         if len(candidate_replicas) < 2 or (prefix := _argument(pending_request, PrefixHashes)) is None:
             return [candidate_replicas]
         replicas = {each.replica_id.unique_id: each for each in candidate_replicas}
-        first = replicas.pop(self._affinity.choose(prefix, replicas))
+        first = replicas.pop(self._affinity.choose(prefix, replicas, self._preferred))
         return [[first], [replicas[each] for each in self._affinity.least_loaded(replicas)[:_SPARES]]]
 
     def on_request_completed(self, replica_id: ReplicaID, internal_request_id: str) -> None:
@@ -51,6 +57,14 @@ class PrefixRouter(ExactRouter):
         self._affinity.began(_argument(request, PrefixHashes), replica.replica_id.unique_id)
         if destination := _argument(request, Destination):
             destination.replica = replica.replica_id.unique_id
+
+
+def _place_among_callers() -> tuple[int, int]:
+    """This process's rank among the replicas of its deployment, and how many those are."""
+    with suppress(RayServeException):
+        if (context := serve.get_replica_context()).rank is not None:
+            return context.rank.rank, context.world_size
+    return 0, 1
 
 
 def _able_to_run(checkpoint: str, replicas: list[RunningReplica]) -> list[RunningReplica]:

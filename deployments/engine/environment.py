@@ -10,6 +10,7 @@ from deployments.cluster.cpu_share import cpu_workers_on
 from deployments.cluster.placement import Nodes
 from deployments.cluster.ray_internals import serve_details
 from deployments.driver import old_driver_message
+from deployments.engine.nixl import prepare_nixl
 from deployments.engine.settings import EnginePlan
 from gateway.config.models import ModelSpec
 from gateway.errors import ConfigError
@@ -36,6 +37,8 @@ def prepare_process(plan: EnginePlan) -> None:
         plan = replace(plan, cpu_workers=max(workers, plan.cpu_workers))
     for name, value in plan.environment().items():
         os.environ.setdefault(name, value)
+    if plan.transfers_cache:
+        prepare_nixl(plan.model.ranks)
     set_hub_defaults(plan.model)
 
 

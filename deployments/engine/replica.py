@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,20 +18,21 @@ from deployments.cluster.notes import ReplicaNotes
 from deployments.engine.card_lock import card_lock
 from deployments.engine.environment import own_cards, prepare_process
 from deployments.engine.processes import EngineProcesses
+from deployments.engine.remote_prefill import Fetches, PrefillPool
 from deployments.engine.settings import LOADED_LORAS, EnginePlan
 from deployments.engine.spare_capacity import SpareCapacity
 from deployments.engine.startup import reporting_progress, root_cause
 from deployments.engine.thinking_budget import Deliver, Thought
 from deployments.engine.uplink import Uplink, Uplinks
 from deployments.engine.vllm_spare_process import SpareProcess
-from deployments.link.messages import BATCH_PRIORITY, Entry, Fault, Job
+from deployments.link.messages import BATCH_PRIORITY, Entry, Fault, Job, PrefillJob
 from deployments.util.gc_tuning import paused_garbage_collector, tune_garbage_collector
 from deployments.util.log import keep_log_open, logger
 from deployments.util.tasks import spawn
 from deployments.util.threads import favour_event_loop
 from gateway.config.models import ModelSpec
 from gateway.config.tasks import with_task
-from gateway.conversation import Image, Prompt
+from gateway.conversation import Image, Json, Prompt
 from gateway.errors import ConfigError, GatewayError, link_failed, model_changed
 from gateway.events import EngineChunk
 from gateway.formats.families import format_of
@@ -40,6 +41,7 @@ from gateway.preprocess.limits import ModelFacts, check_fit, check_image_count, 
 from gateway.routing.affinity import LoadReporter
 from gateway.routing.prefix_hashes import NO_PREFIX, PrefixHashes
 from gateway.routing.ranks import Ranks
+from gateway.routing.scaling import LoadMeter
 from gateway.tokenizer import converted_for_engine, fingerprint, tokenizer_of
 
 Result = TypeVar("Result")
@@ -47,12 +49,14 @@ _WATCH_PERIOD_S, _PING_PERIOD_S, _WAITS = 0.25, 2, 10
 
 
 class EngineReplica:
-    async def __init__(self, plan: EnginePlan) -> None:  # type: ignore[misc]
+    async def __init__(self, plan: EnginePlan, prefillers: Any = None) -> None:  # type: ignore[misc]
         keep_log_open()
         model, self._notes = plan.model, ReplicaNotes.of_this_replica()
         try:
             with reporting_progress(model, self._notes.progress) as imported, paused_garbage_collector():
                 self._plan = replace(plan, model=(model := with_task(model)))
+                if model.prefill and model.task != "generate":
+                    raise ConfigError(f"`prefill` cannot be used with `task: {model.task}`")
                 prepare_process(self._plan)
                 spare = self._spare_process()
                 from deployments.engine.vllm_engine import Engine
@@ -70,6 +74,8 @@ class EngineReplica:
         self._checkpoint = model.checkpoint
         self._processes = EngineProcesses()
         self._reporter = LoadReporter()
+        self._meter = LoadMeter(self._engine.facts.slots, time.monotonic())
+        self._prefill = PrefillPool(model, prefillers, self._engine) if model.prefill else None
         self._ranks = Ranks(model.ranks)
         self._spare = SpareCapacity(self._engine.facts.slots)
         tune_garbage_collector()
@@ -107,6 +113,9 @@ class EngineReplica:
     async def record_routing_stats(self) -> dict[str, Any]:
         return self._reporter.report(time.monotonic()) | {"checkpoint": self._checkpoint}
 
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        return self._meter.report(*self._engine.load, time.monotonic())._asdict()
+
     async def generate(self, encoded_job: bytes, to: Destination, prefix: PrefixHashes, priority: int) -> Fault | None:
         """Stays open while tokens travel on the link."""
         job = msgpack.decode(encoded_job, type=Job)
@@ -117,6 +126,21 @@ class EngineReplica:
                 await self._run(job, prefix)
 
         return await self._serve(run, to, prefix)
+
+    async def prefill(
+        self, encoded: bytes, to: Destination, prefix: PrefixHashes, priority: int
+    ) -> Json | Fault | None:
+        """Reads a prompt for a decoder, and returns where that can fetch its cache."""
+        job, began_at = msgpack.decode(encoded, type=PrefillJob), time.monotonic()
+
+        async def read() -> Json | None:
+            lora = await self._lora(job.lora) if job.lora else None
+            with self._ranks.take(prefix) as rank:
+                source, queued_s = await self._engine.prefill(job, lora, priority, rank)
+            self._note_prompt(began_at + queued_s)
+            return source
+
+        return await self._serve(read, to, prefix)
 
     async def pool(self, shard: bytes, to: Destination, prefix: PrefixHashes, priority: int) -> list[bytes] | Fault:
         inputs = msgpack.decode(shard, type=list[PoolingInput])
@@ -176,11 +200,21 @@ class EngineReplica:
             )
         )
         lora = await self._lora(job.lora) if job.lora else None
+        fetches = Fetches(self._prefill, job, lora)
 
         async def generate(choice: int, made: list[int], settings: dict[str, Any], deliver: Deliver) -> None:
-            with self._ranks.take(prefix if choice < job.n else NO_PREFIX) as rank:  # it is the first prompt's
+            own_prefix = prefix if choice < job.n else NO_PREFIX  # it is the first prompt's
+            with self._ranks.take(own_prefix) as rank, ExitStack() as fetching:
+                transfer = await fetches.begin(choice, made, own_prefix, rank, fetching)
+                began_at, going_on = time.monotonic(), _going_on(job, choice, made)
+
+                def on_first(chunk: EngineChunk) -> None:
+                    fetching.close()
+                    if not transfer:  # a fetch takes none of the engine's time
+                        self._note_prompt(began_at + chunk.queued_s)
+
                 await self._engine.generate(
-                    _going_on(job, choice, made), choice, settings, deliver, lora, expanded, rank
+                    going_on, choice, settings, deliver, lora, expanded, rank, transfer, on_first
                 )
 
         try:
@@ -191,6 +225,9 @@ class EngineReplica:
             raise error from None
         if not link.is_open:
             raise link_failed("The link to the stream adapter was lost.")
+
+    def _note_prompt(self, read_from: float) -> None:
+        self._meter.note_prompt((now := time.monotonic()) - read_from, now)
 
     @serve.multiplexed(max_num_models_per_replica=LOADED_LORAS)  # type: ignore[untyped-decorator]
     async def _lora(self, source: str) -> Any:

@@ -11,7 +11,7 @@ import psutil
 from deployments.engine.kernels import kernel_environment
 from deployments.engine.toolkit import Toolkit
 from deployments.engine.vllm_scheduler import SCHEDULER
-from gateway.config.models import ModelSpec
+from gateway.config.models import ModelSpec, Prefiller
 
 # vLLM's default `max_num_seqs` on the cards that are known to be small, and on the largest.
 _SMALL_CARDS = frozenset({"T4", "V100", "A10G", "L4", "L40S", "A100", "A100-40G", "A100-80G"})
@@ -25,6 +25,7 @@ _CPU_DEFAULTS = {
     "kv_cache_memory_bytes": 1 << 30,
     "max_model_len": "auto",  # the model's own, or as much of it as the cache holds
 }
+_NIXL = {"kv_connector": "NixlConnector", "kv_load_failure_policy": "recompute"}
 LOADED_LORAS = 16
 _LORAS_IN_A_STEP = 4
 _CPU_STEP_TOKENS = 256
@@ -42,6 +43,10 @@ class EnginePlan:
     @property
     def gpus(self) -> float:
         return 0 if self.device == "cpu" else self.model.gpus or self.model.workers
+
+    @property
+    def transfers_cache(self) -> bool:
+        return bool(self.model.prefill) or isinstance(self.model, Prefiller)
 
     @property
     def slots(self) -> int:
@@ -71,6 +76,9 @@ class EnginePlan:
         elif self.model.workers > 1:
             # Inside a Ray actor vLLM would pick Ray's executor, which looks for GPUs beyond those the actor holds.
             settings["distributed_executor_backend"] = "mp"
+        if self.transfers_cache:
+            role = "kv_producer" if isinstance(self.model, Prefiller) else "kv_consumer"
+            settings["kv_transfer_config"] = _NIXL | {"kv_role": role}
         settings |= self.model.engine
         settings.pop("hf_token", None)  # vLLM gets it as a variable, which all of its downloads read
         if folder := self.model.hub_options["cache_dir"]:

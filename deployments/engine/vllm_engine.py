@@ -25,15 +25,25 @@ from vllm.v1.executor import Executor
 from deployments.engine.image_decoding import decoded
 from deployments.engine.kernels import check_model_kernels, choose_kernels
 from deployments.engine.pixel_budget import PixelBudget
+from deployments.engine.remote_prefill import CacheUse, Transfer
 from deployments.engine.toolkit import Toolkit
 from deployments.engine.vllm_arguments import inspecting_in_process
 from deployments.engine.vllm_executor import prepare_for_ray
 from deployments.engine.vllm_fast_path import TokenFastPath
 from deployments.engine.vllm_metrics import EngineMetrics
-from deployments.engine.vllm_scheduler import HAS_MARKERS, LARK, MADE_TOKENS, OVER_BUDGET, SCHEDULER, TOKEN_BUDGET
-from deployments.link.messages import Job
+from deployments.engine.vllm_scheduler import (
+    CACHE_LOOKUP,
+    HAS_MARKERS,
+    LARK,
+    MADE_TOKENS,
+    OVER_BUDGET,
+    SCHEDULER,
+    TOKEN_BUDGET,
+)
+from deployments.link.messages import Job, PrefillJob
+from deployments.util.tasks import spawn
 from deployments.util.threads import compute
-from gateway.conversation import Constraint, Image
+from gateway.conversation import Constraint, Image, Json
 from gateway.errors import ConfigError, GatewayError, invalid, overloaded, too_complex, unavailable
 from gateway.events import EngineChunk, TokenScore
 from gateway.formats.vllm_grammars import structured_outputs
@@ -41,6 +51,7 @@ from gateway.pooling.inputs import PoolingInput
 from gateway.preprocess.limits import ModelFacts
 
 _STAND_IN = Constraint("regex", "a")  # it makes vLLM ask the scheduler for a grammar
+_CPU_WORKER = "deployments.engine.vllm_cpu_worker.Worker"
 _VLLM_TASKS = {"generate": "generate", "embed": "embed", "rerank": "classify"}
 
 
@@ -54,6 +65,8 @@ def engine_config(args: Any, device: str) -> Any:
         )
     if toolkit := Toolkit.find() if device == "gpu" else None:
         choose_kernels(args, toolkit)
+    if device == "cpu" and args.worker_cls == "auto":
+        args.worker_cls = _CPU_WORKER
     config = args.create_engine_config(UsageContext.OPENAI_API_SERVER)  # which sizes a step as `vllm serve` does
     if toolkit:
         check_model_kernels(config.model_config.hf_text_config, toolkit)
@@ -76,7 +89,19 @@ def start_llm(args: Any, device: str) -> Any:
         stat_loggers=[] if args.disable_log_stats else [EngineMetrics],
     )
     enable_envs_cache()  # or every token reads the environment
+    if config.model_config.runner_type == "pooling":
+        _send_in_bursts(llm.engine_core)
     return llm
+
+
+def _send_in_bursts(core: Any) -> None:
+    """A shard's inputs are all checked before any is sent. Or the engine would start a step with the first few."""
+    send = core.add_request_async
+
+    async def send_soon(request: Any) -> None:
+        spawn(send(request), detached=True)
+
+    core.add_request_async = send_soon
 
 
 class Engine:
@@ -173,6 +198,34 @@ class Engine:
             raise invalid(images[0].param, problem) from None
         return expanded
 
+    @property
+    def load(self) -> tuple[int, int, float]:
+        """Its sequences, those of them in its queue, and the share of its KV cache that running ones hold."""
+        steps = EngineMetrics.latest.values()
+        cache_share = max((each.kv_cache_usage for each in steps), default=0)
+        return self._llm.get_num_unfinished_requests(), sum(each.num_waiting_reqs for each in steps), cache_share
+
+    async def cache_use(self, job: PrefillJob, lora: Any, rank: int | None) -> CacheUse:
+        if self._llm.scheduler_config.scheduler_cls != SCHEDULER:
+            return CacheUse(0, 0)
+        core, lora = self._llm.engine_core, lora and [lora.lora_name, lora.lora_int_id, lora.lora_path]
+        engine = core.core_engines[rank or 0]
+        return CacheUse(*await core._call_utility_async(CACHE_LOOKUP, job.prompt, job.cache_salt, lora, engine=engine))
+
+    async def prefill(self, job: PrefillJob, lora: Any, priority: int, rank: int | None) -> tuple[Json | None, float]:
+        """Where its cache waits for a decoder, and its time in the queue. Cancelling the call aborts it."""
+        wish = {"kv_transfer_params": {"do_remote_decode": True, "do_remote_prefill": False}}
+        params = SamplingParams(max_tokens=1, temperature=0, extra_args=wish, detokenize=False)
+        given, named = tokens_input(job.prompt, cache_salt=job.cache_salt), {"lora_request": lora, "priority": priority}
+        try:
+            async with aclosing(
+                self._llm.generate(given, params, uuid.uuid4().hex, data_parallel_rank=rank, **named)
+            ) as outputs:
+                *_, last = [each async for each in outputs]
+        except VLLMClientError as error:
+            raise _refusal(error, None) from None
+        return last.kv_transfer_params, _queued_s(last)
+
     async def generate(
         self,
         job: Job,
@@ -182,6 +235,8 @@ class Engine:
         lora: Any = None,
         expanded: dict[str, Any] | None = None,
         rank: int | None = None,
+        transfer: Transfer | None = None,
+        on_first: Callable[[EngineChunk], None] = lambda _: None,
     ) -> None:
         """One sequence. Cancelling the call aborts it."""
         made = (job.made[choice] if job.made else None) or []
@@ -196,12 +251,14 @@ class Engine:
         given = tokens_input(prompt, cache_salt=job.cache_salt) | (expanded or {}) | {"prompt_token_ids": prompt}
         if constraint and not expanded:
             del given["type"]  # vLLM then checks the request, and so the grammar, in a thread
+        if transfer:
+            extra_args["kv_transfer_params"] = transfer.source
         id = uuid.uuid4().hex
         try:
             params = SamplingParams(
                 **settings,
                 structured_outputs=structured_outputs(constraint) if constraint else None,
-                extra_args=extra_args if made or constraint else None,
+                extra_args=extra_args if made or constraint or transfer else None,
                 detokenize=False,
                 output_kind=RequestOutputKind.DELTA,
                 skip_clone=True,
@@ -220,18 +277,27 @@ class Engine:
                 is_first = True
                 async for output in outputs:
                     chunk = await compute(not output.prompt_logprobs, partial(_chunk, output, choice, prompt, params))
-                    if is_first and (times := output.metrics):
-                        chunk.queued_s = times.scheduled_ts - times.queued_ts
+                    if is_first:
+                        chunk.queued_s = _queued_s(output)
+                        on_first(chunk)
+                    if transfer:
+                        chunk.cached_tokens, chunk.cache_writes = transfer.use
                     if is_first and params.num_logprobs is None:
                         self._fast_path.receivers[id] = lambda token_ids: deliver(EngineChunk(token_ids, choice))
                     is_first = False
                     deliver(chunk)
-        except VLLMClientError as error:
-            raise _refusal(error, constraint) from None
-        except GracefulHTTPError as error:
-            raise overloaded(error.message) from None
+        except (VLLMClientError, GracefulHTTPError) as error:
+            if transfer:  # the engine never saw the request, so it will not free the prefiller's blocks by itself
+                await self._llm.notify_kv_transfer_request_rejected(id, transfer.source, data_parallel_rank=rank)
+            raise (
+                _refusal(error, constraint) if isinstance(error, VLLMClientError) else overloaded(error.message)
+            ) from None
         finally:
             self._fast_path.receivers.pop(id, None)
+
+
+def _queued_s(output: Any) -> float:
+    return float(times.scheduled_ts - times.queued_ts) if (times := output.metrics) else 0
 
 
 def _refusal(error: Any, constraint: Constraint | None) -> GatewayError:

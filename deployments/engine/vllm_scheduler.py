@@ -1,10 +1,12 @@
 """Adds a second grammar backend, lets a grammar go on in the middle of a reply, and ends one that is too slow.
 
-This runs in vLLM's engine process.
+It also tells a decoder how much of a prompt it has cached. This runs in vLLM's engine process.
 """
 
+import os
 import time
 import weakref
+from contextlib import suppress
 from copy import copy
 from functools import cache
 from typing import Any
@@ -14,6 +16,7 @@ MADE_TOKENS = "raygate_made_tokens"  # in a request's `extra_args`: how many of 
 TOKEN_BUDGET = "raygate_grammar_token_s"  # there too: the CPU time that its grammar may take for a token
 LARK, HAS_MARKERS = "raygate_lark", "raygate_has_markers"  # and there: a grammar for llguidance
 OVER_BUDGET = "raygate_grammar_over_budget"  # a `stop_reason`
+CACHE_LOOKUP = "raygate_cache_lookup"
 _SAVED_TOKENS = 25  # how many tokens' budget a grammar starts with, and can save up
 
 
@@ -25,7 +28,35 @@ def resuming_scheduler(vllm_config: Any, structured_output_manager: Any, **other
     usual = copy(vllm_config.scheduler_config)
     usual.scheduler_cls = None
     scheduler = usual.get_scheduler_cls()
+    if vllm_config.kv_transfer_config:
+        add_cache_lookup()
+        use_all_cores()
     return scheduler(vllm_config=vllm_config, structured_output_manager=structured_output_manager, **others)
+
+
+def add_cache_lookup() -> None:
+    """A method of the engine, which a replica calls by its name."""
+    from vllm.lora.request import LoRARequest
+    from vllm.sampling_params import SamplingParams
+    from vllm.v1.engine.core import EngineCore
+    from vllm.v1.request import Request
+
+    def look_up(core: Any, prompt: list[int], salt: str | None, lora: list[Any] | None) -> tuple[int, int]:
+        """How many of its tokens are cached, and how many more will be once it has been read."""
+        cache, hasher = core.scheduler.kv_cache_manager, core.request_block_hasher
+        named = {"cache_salt": salt, "lora_request": lora and LoRARequest(*lora), "block_hasher": hasher}
+        cached = cache.get_computed_blocks(Request("", prompt, SamplingParams(), None, **named))[1]
+        return cached, len(prompt) - len(prompt) % core.scheduler.block_size - cached if cache.enable_caching else 0
+
+    setattr(EngineCore, CACHE_LOOKUP, look_up)
+
+
+def use_all_cores() -> None:
+    """On a CPU, the NIXL connector has just pinned this process to the last core, as it does every other engine."""
+    if len(os.sched_getaffinity(0)) == 1:
+        for thread in os.listdir("/proc/self/task"):
+            with suppress(ProcessLookupError):
+                os.sched_setaffinity(int(thread), os.sched_getaffinity(os.getppid()))
 
 
 def add_guidance(manager: Any) -> None:

@@ -66,8 +66,8 @@ class GrammarChecker:
                 self._send_vocabularies(self._sandbox)
         return check
 
-    def start(self) -> Sandbox | None:
-        """The first grammar calls it, if nothing has."""
+    def _start(self) -> Sandbox | None:
+        """Not before the first grammar, since the helper takes 500 MiB and many gateways never see one."""
         with self._lock:
             if self._sandbox is None and self._in_use:
                 self._send_vocabularies(sandbox := Sandbox("deployments.grammar.worker"))
@@ -84,7 +84,7 @@ class GrammarChecker:
         if result == "":
             if not hasattr(self._thread, "may_compile"):
                 raise _NotCompiled("The grammar has not been compiled yet.")
-            sandbox = self.start()
+            sandbox = self._start()
             assert sandbox, "the caller holds a vocabulary"
             try:
                 answer = sandbox.run(self.limit_s, vocabulary, constraint.kind, constraint.value)

@@ -6,6 +6,7 @@ import traceback
 from typing import Any
 
 from deployments.grammar.sandbox import serve
+from deployments.util.imports import hide_torch_from_transformers
 from gateway.config.models import ModelSpec
 from gateway.conversation import Constraint, Grammar
 from gateway.errors import UnusableSchema
@@ -15,6 +16,7 @@ from gateway.tokenizer import forget_tokenizers, tokenizer_of
 def main() -> None:
     gc.disable()  # it would slow the imports, and copy every page in a fork
     os.environ["VLLM_REGEX_COMPILATION_TIMEOUT_S"] = "0"  # the sandbox has the only timer
+    hide_torch_from_transformers()
     from gateway.formats.backends import grammar_for
     from gateway.formats.vllm_grammars import compiler_for
 

@@ -1,17 +1,22 @@
-"""Keys, limits, metrics, traces and the log of requests."""
+"""Keys, limits, usage, metrics, traces and the log of requests."""
 
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from deployments.ingress.request import RequestState
 from deployments.ingress.runtime import Runtime
 from deployments.limits.client import LimitsClient
+from deployments.store.store import Store
 from deployments.telemetry.metrics import Metrics
 from deployments.telemetry.request_log import RequestLog
+from deployments.telemetry.traffic import Traffic
+from deployments.usage.budgets import Budgets
+from deployments.usage.recorder import Recorder, record_of
+from deployments.usage.reports import Reports
 from deployments.util.log import logger
 from deployments.util.tasks import spawn
 from gateway.access.exposure import exposure
@@ -24,31 +29,52 @@ if TYPE_CHECKING:
 
 
 class Accounting:
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, runtime: Runtime, store: Callable[[], Store | None]) -> None:
         self._replicas = runtime.replicas
         self.keyring = Keyring([])
         self.limits = LimitsClient(runtime.app_name, runtime.actors)
         self._log = RequestLog(runtime.replica_id, runtime.log_folder)
         self._metrics = Metrics()
         self._tracing: Tracing | None = None
-        self.open_requests = 0
+        self.recorder = Recorder(store)
+        self._budgets = Budgets(self.recorder)
+        self.reports = Reports(self.recorder, self._budgets)
+        self.traffic = Traffic()
+        self.running: set[RequestState] = set()
         self.body_bytes: Counter[str] = Counter()  # being read or prepared, by key
 
     async def configure(self, config: LiveConfig) -> None:
         self.keyring = Keyring(config.keys)
         self.limits.configure(config.keys or [])
         self._log.configure(config.request_log)
+        if names := {key.name for key in config.keys or () if key.budget}:
+            self._budgets.read_soon(names)  # so that a key's first request does not depend on the store
+        self.recorder.configure(config.usage.ttl_s)
         if config.tracing != (self._tracing and self._tracing.config):
             await self._trace_to(config.tracing)
         spawn(self._warn_if_exposed(config), detached=True)
 
     async def stop(self) -> None:
         self.limits.stop()
+        await self.recorder.stop()
         await self._trace_to(None)
 
     def begin(self, id: str, key: Key, config: LiveConfig, traceparent: Mapping[str, str]) -> RequestState:
-        self.open_requests += 1
-        return RequestState(id, key, config, traceparent, self._account)
+        self.running.add(request := RequestState(id, key, config, traceparent, self._account))
+        return request
+
+    @property
+    def open_requests(self) -> int:
+        return len(self.running)
+
+    async def admit(self, request: RequestState, body: bytes) -> None:
+        """Counting tokens uses none, so it needs no budget. A reply that has begun is never refused."""
+        if not request.is_resumed:
+            if expiry := request.key.expiry_error():
+                raise expiry
+            if request.operation and request.key.budget:
+                await self._budgets.admit(request.key)
+        await self.limits.admit(request, body)
 
     def trace_context(self, request: RequestState) -> Mapping[str, str]:
         """The headers that continue the request's trace at an upstream."""
@@ -58,8 +84,12 @@ class Accounting:
 
     def _account(self, request: RequestState) -> None:
         now = time.monotonic()
-        self.open_requests -= 1
+        self.running.remove(request)
         self.limits.settle(request)
+        if request.operation and request.config.store and not request.is_handed_over:
+            self.recorder.add(record := record_of(request), is_urgent=bool(request.key.budget and request.model))
+            self._budgets.add(record)
+        self.traffic.record(request)
         self._metrics.record(request, now)
         trace_id = (
             self._tracing.record(request, request.operation, now) if self._tracing and request.operation else None

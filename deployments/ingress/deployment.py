@@ -1,19 +1,25 @@
 """The ingress replica. Its methods without an underscore are the handle's interface."""
 
+from collections.abc import AsyncIterator, Mapping
+from contextlib import aclosing
 from typing import Any
 
 from starlette.types import ASGIApp
 
+from deployments.cluster.ray_patches import on_http_server
 from deployments.engine.settings import EnginePlan
 from deployments.ingress.handle_calls import HandleCalls
 from deployments.ingress.health import ingress_report
 from deployments.ingress.http.app import HttpApp
+from deployments.ingress.http.connection import HttpServer
 from deployments.ingress.runtime import Runtime
 from deployments.ingress.service import Service
 from deployments.method_kinds import install
 from deployments.methods import Methods
 from deployments.status import IngressReport
+from deployments.telemetry.traffic import Snapshot
 from deployments.util.gc_tuning import tune_garbage_collector
+from deployments.util.imports import hide_torch_from_transformers
 from deployments.util.log import keep_log_open, logger
 from deployments.util.threads import favour_event_loop
 
@@ -23,12 +29,15 @@ class Ingress:
         keep_log_open()
         runtime = Runtime.of_this_replica()
         if runtime.fast_path:
-            logger.info("On the fast path: HAProxy and Serve's throughput mode.")
+            logger.info("On the fast path, in Serve's throughput mode.")
         else:
             logger.warning(
                 "On the slow path. Set RAY_SERVE_THROUGHPUT_OPTIMIZED and RAY_SERVE_ENABLE_HA_PROXY to '1' "
                 "under controller_options.runtime_env.env_vars, and start Serve again."
             )
+        hide_torch_from_transformers()
+        self._http = HttpServer()
+        on_http_server(self._http.adapt)
         service = Service(runtime)
         await service.start(plans, handles)
         self._service, self._calls, self._is_tuned = service, HandleCalls(service), False
@@ -50,11 +59,20 @@ class Ingress:
     async def _report(self) -> IngressReport:
         return ingress_report(self._service)
 
+    async def _traffic(self) -> Snapshot:
+        return await self._service.admin.own_traffic()
+
     async def _drain(self) -> int:
-        return self._service.drain()
+        return await self._service.drain() or self._http.unsent_replies
+
+    async def _stream_in_groups(self, method: str, request: Mapping[str, Any]) -> AsyncIterator[list[Any]]:
+        """For the clients. A handle's own streams take a Ray message for each chunk."""
+        async with aclosing(vars(Methods)[method].work(self._calls, request)) as groups:
+            async for group in groups:
+                yield group
 
     async def _fail_streams(self) -> int:
-        return self._service.drain(fail_streams=True)
+        return await self._service.drain(fail_streams=True)
 
     async def _open_entries(self) -> dict[str, int]:
         return await self._service.open_entries()

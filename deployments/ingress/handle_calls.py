@@ -1,4 +1,7 @@
-"""Calls that reach the ingress through a handle. They carry dicts, and need no API key."""
+"""Calls that reach the ingress through a handle. They carry dicts, and need no API key.
+
+A stream gives lists of chunks: all that are ready, since each Ray message is costly.
+"""
 
 import sys
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
@@ -34,16 +37,16 @@ class HandleCalls:
             result: Json = load(await reply.whole())
         return result
 
-    async def chunks(self, operation: str, fields: Fields) -> AsyncGenerator[Json, None]:
+    async def chunks(self, operation: str, fields: Fields) -> AsyncGenerator[list[Json], None]:
         with self._begin(operation) as request:
             streamed = operation_named(operation)
             reply = await self.service.run_model(request, RawRequest(streamed, to_json(fields), streamed.stream_fields))
             framer = Framer(max_bytes=sys.maxsize)
             async with aclosing(reply.pieces(heartbeats=False)) as pieces:
                 async for data in pieces:
-                    for frame in framer.push(data):
-                        if frame.data and frame.data.strip() != b"[DONE]":
-                            yield load(frame.data)
+                    events = filter(None, (frame.data for frame in framer.push(data)))
+                    if chunks := [load(each) for each in events if each.strip() != b"[DONE]"]:
+                        yield chunks
 
     async def count_tokens(self, protocol: str, fields: Fields) -> Json:
         counted = [each.name for each in operations() if each.counting]
@@ -58,11 +61,11 @@ class HandleCalls:
         with self._begin(route) as request:
             return await work(request, to_json(fields))
 
-    async def response_events(self, fields: Fields) -> AsyncGenerator[Json, None]:
+    async def response_events(self, fields: Fields) -> AsyncGenerator[list[Json], None]:
         reply = await self.service.background.stream(fields["id"], PYTHON, fields.get("starting_after"))
         async with aclosing(events_of(reply)) as events:
             async for event in events:
-                yield event
+                yield [event]
 
     async def create_file(self, content: bytes, fields: Fields) -> Json:
         with self._begin("create_file") as request:
@@ -75,10 +78,9 @@ class HandleCalls:
         with self._begin("create_message_batch") as request:
             return await self.service.message_batches.create(request, BytesIO(to_json(fields)), "")
 
-    async def message_batch_results(self, fields: Fields) -> AsyncGenerator[Json, None]:
+    async def message_batch_results(self, fields: Fields) -> AsyncGenerator[list[Json], None]:
         async for data in await self.service.message_batches.results(fields["id"], PYTHON):
-            for line in data.splitlines():
-                yield load(line)
+            yield [*map(load, data.splitlines())]
 
     def _begin(self, route: str) -> RequestState:
         if self.service.is_draining:

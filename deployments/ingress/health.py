@@ -1,17 +1,21 @@
 """What an ingress says of itself: at `/health`, and for `raygate status`."""
 
+import time
 from typing import TYPE_CHECKING
 
 from deployments.ingress.models.local import GenerativeModel, LocalModel
 from deployments.status import IngressReport, ModelReport, UpstreamReport
-from gateway.access.keys import Key
+from gateway.access.keys import PYTHON, Key
+from gateway.config.models import PREFILL
 from gateway.conversation import Json
 from gateway.errors import GatewayError, shutting_down
+from gateway.usage.days import DAY_S, as_text
 
 if TYPE_CHECKING:
     from deployments.ingress.service import Service
 
 _CONTROLLER_WAIT_S = 1
+_EXPIRY_NOTICE_S = 7 * DAY_S
 
 
 def own_problems(service: "Service") -> list[str]:
@@ -36,6 +40,14 @@ async def health_report(service: "Service", key: Key) -> Json:
             problems.append(model.refusal().message if key.may_use(name) else "A model is down.")
         elif counts[name].wanted and not counts[name].ready:
             problems.append(model.why_down(counts[name], key))
+        elif model.spec.prefill and (pool := counts[name + PREFILL]).wanted and not pool.ready:
+            whose = f"The model '{name}'" if key.may_use(name) else "A model"
+            if model.has_been_whole:
+                warnings.append(f"{whose} has no ready prefill replica, so its other replicas read all prompts.")
+            else:
+                problems.append(f"{whose} has no ready prefill replica yet.")
+        else:
+            model.has_been_whole = True
     problems += own_problems(service)
     own = {name: model for name, model in service.local.in_use.items() if key.may_use(name)}
     upstreams = {name: each for name, each in service.upstreams.named.items() if key.may_use(name)}
@@ -48,7 +60,7 @@ async def health_report(service: "Service", key: Key) -> Json:
         "ready_replicas": {name: counts[name].ready for name in own},
         "fast_path": service.runtime.fast_path,
         "config_error": config_error,
-        "store": service.stored.state,
+        "store": "down" if service.accounting.recorder.is_in_doubt else service.stored.state,
         "upstreams": {name: "resting" if each.is_cooling_down else "ok" for name, each in upstreams.items()},
     }
     warnings += [
@@ -57,7 +69,22 @@ async def health_report(service: "Service", key: Key) -> Json:
         if isinstance(model, GenerativeModel)
         for warning in model.chat.warnings
     ]
+    warnings += await _key_warnings(service, key)
     return report | {"warnings": warnings} if warnings else report
+
+
+async def _key_warnings(service: "Service", reader: Key) -> list[str]:
+    config, warnings = service.config, []
+    keys = [key for key in config.keys or () if reader.admin or reader in (PYTHON, key)]
+    for key in keys:
+        if 0 < key.expires_at - time.time() < _EXPIRY_NOTICE_S:
+            warnings.append(f"Key '{key.name}' expires at {as_text(key.expires_at)}.")
+        models = filter(key.may_use, [*service.local.in_use, *config.adapters, *config.upstreams])
+        if key.budget and key.budget.cost and (free := [each for each in models if not config.price_of(each)]):
+            warnings.append(f"Key '{key.name}': its budget does not count {', '.join(free)}, which `prices` lacks.")
+    if any(key.budget for key in keys) and await service.stored.is_split():
+        warnings.append("Each node counts budgets apart, since the store is SQLite. Set `store.url` to PostgreSQL.")
+    return warnings
 
 
 def ingress_report(service: "Service") -> IngressReport:

@@ -36,10 +36,12 @@ class RequestState:
     on_end: Callable[["RequestState"], None]
     route: str = ""  # a pattern, never the client's own path
     operation: Operation | None = None  # if it runs a model
+    user: str = ""  # the end user: from a header, or else from the body
     began_at: float = field(default_factory=time.monotonic)
 
     # Set by a caller inside the gateway
     is_batch: bool = False  # it may use only spare capacity
+    is_resumed: bool = False  # another ingress began it
     reply_id: str | None = None
     resumes_from: list[bytes] = field(default_factory=list)  # the journal of another ingress
     known_responses: Mapping[str, Record] = field(default_factory=dict)  # besides those in the store
@@ -58,6 +60,8 @@ class RequestState:
     model: str | None = None  # the last that was tried
     is_relayed: bool = False  # if that one is an upstream
     destination: Destination | None = None  # of the last call to a replica
+    backend: str = ""  # the address of the last call to an upstream
+    stream: int | None = None  # its last one, in the stream adapter
 
     journal: Journal | None = None  # of its last stream on a local model
 
@@ -92,7 +96,7 @@ class RequestState:
         if self._worker is not None and self._worker is not asyncio.current_task():
             self.release()  # the caller has left, which ends nothing
             return
-        if isinstance(error, Exception):
+        if isinstance(error, Exception) and self.status != CLIENT_LEFT:
             self.fail(error if isinstance(error, GatewayError) else internal())
         elif error and self.status == 200:
             self.status = CLIENT_LEFT
@@ -118,17 +122,9 @@ class RequestState:
         if not self._holds:
             self.on_end(self)
 
-    def add_usage(self, more: Usage) -> None:
-        so_far = self.usage
-        self.usage = Usage(
-            so_far.prompt_tokens + more.prompt_tokens,
-            so_far.cached_tokens + more.cached_tokens,
-            so_far.output_tokens + more.output_tokens,
-        )
-
     def add_stats(self, stats: StreamStats) -> None:
         if stats.usage and not self.is_handed_over:
-            self.add_usage(stats.usage)
+            self.usage += stats.usage
         self.started_at, self.first_token_at = stats.started_at, stats.first_token_at
         self.failovers += stats.failovers
         self.repairs += stats.repairs
@@ -138,6 +134,10 @@ class RequestState:
         if self.code in ("overloaded", "timeout"):
             return "overloaded"
         return _OUTCOMES.get(self.status) or ("error" if self.status >= 500 else "refused")
+
+    @property
+    def has_failed(self) -> bool:
+        return self.status not in (200, CLIENT_LEFT)
 
     def since_arrival(self, moment: float | None) -> float | None:
         return None if moment is None else moment - self.began_at

@@ -28,7 +28,7 @@ class Runtime:
     ask_ingresses: Callable[[str], Awaitable[list[Any]]]  # calls that method of each, this one too
     read_exporters: Callable[[], Awaitable[list[str]]]
     log_folder: Path  # Serve's
-    fast_path: bool  # HAProxy and Serve's throughput mode
+    fast_path: bool  # Serve's throughput mode, with no Python proxy
 
     @classmethod
     def of_this_replica(cls) -> Self:

@@ -11,7 +11,8 @@ from deployments.engine.settings import EnginePlan
 from deployments.grammar.checker import GrammarChecker
 from deployments.ingress.accounting import Accounting
 from deployments.ingress.activity import Activities, Activity
-from deployments.ingress.health import health_report, ingress_report
+from deployments.ingress.admin import Admin
+from deployments.ingress.health import health_report
 from deployments.ingress.models.local import LoraModel, UnloadedModel
 from deployments.ingress.models.local_models import LocalModels
 from deployments.ingress.models.registry import Model, Registry
@@ -33,13 +34,10 @@ from deployments.ingress.work.conversations import Conversations
 from deployments.ingress.work.events import Reply
 from deployments.ingress.work.files import Files
 from deployments.ingress.work.leases import Workers
-from deployments.status import gateway_status
 from deployments.util.log import logger
 from deployments.util.threads import INLINE_BODY_BYTES, compute
-from gateway.access.exposure import is_loopback
-from gateway.access.keys import ANYONE, Key, is_revoked_by
+from gateway.access.keys import Key, not_revoked_by
 from gateway.config.live import LiveConfig, read_live_config
-from gateway.config.models import INGRESS
 from gateway.conversation import Json
 from gateway.errors import ConfigError, GatewayError, shutting_down, unavailable, unsupported
 from gateway.protocols import operation_named
@@ -67,7 +65,8 @@ class Service:
         self.adapter = AdapterSupervisor(runtime.actors)
         self.local = LocalModels(runtime, self.adapter, self._grammars, self._rebuild_registry)
         self.stored = StoredResponses(runtime.replicas)
-        self.accounting = Accounting(runtime)
+        self.accounting = Accounting(runtime, lambda: self.stored.store)
+        self.admin = Admin(self)
         self.activities: Activities = defaultdict(Activity)
         self.upstreams = Upstreams()
         self.config = LiveConfig()
@@ -114,9 +113,10 @@ class Service:
 
     async def _revoke_keys(self, refused_edit: Any) -> None:
         keys = self.config.keys or []
-        if revoked := [key.name for key in keys if is_revoked_by(refused_edit, key.sha256)]:
-            logger.warning("These keys are revoked all the same: %s.", ", ".join(revoked))
-            self.config = self.config.model_copy(update={"keys": [key for key in keys if key.name not in revoked]})
+        kept = [key.model_copy(update={"sha256": not_revoked_by(refused_edit, key.sha256)}) for key in keys]
+        if revoked := [key.name for key in keys if key not in kept]:
+            logger.warning("These keys, or hashes of theirs, are revoked all the same: %s.", ", ".join(revoked))
+            self.config = self.config.model_copy(update={"keys": [key for key in kept if key.sha256]})
             await self.accounting.configure(self.config)
 
     def _rebuild_registry(self) -> None:
@@ -128,13 +128,15 @@ class Service:
                 await self.local.switch_now(base.name)
         return self._registry.named(name, key)
 
-    def drain(self, fail_streams: bool = False) -> int:
-        """Refuses new requests from now on. Returns how many are open."""
+    async def drain(self, fail_streams: bool = False) -> int:
+        """Refuses new requests from now on. Returns how many are open. With none, the process may be killed."""
         self.is_draining = True
         self.workers.hand_over()
         if fail_streams:
             self.adapter.fail_streams(shutting_down())
-        return self.accounting.open_requests
+        open_requests = self.accounting.open_requests
+        await self.accounting.recorder.flush()
+        return open_requests
 
     async def stop(self) -> None:
         self.is_draining = True
@@ -204,7 +206,7 @@ class Service:
 
     async def _admit_and_route(self, request: RequestState, raw: RawRequest) -> dict[str, Model]:
         """Returns the model that was asked for, and then its fallbacks."""
-        await self.accounting.limits.admit(request, raw.body)
+        await self.accounting.admit(request, raw.body)
         alias = await read(request, raw, self._registry)
         if self._registry.names.is_weighted(alias):
             request.is_split, weights = True, self._registry.names.weights(alias, request.key)
@@ -251,17 +253,6 @@ class Service:
 
     async def health(self, key: Key) -> Json:
         return await health_report(self, key)
-
-    async def status(self, key: Key) -> Json:
-        replicas = self.runtime.replicas
-        ingresses = (await replicas.read())[INGRESS].ready
-        if key is ANYONE and not is_loopback(replicas.http_host or ""):
-            problem = "With no keys, /admin/ is served only on a loopback address. Add a key with `admin: true`."
-            raise GatewayError(problem, 403, "permission_denied")
-        if key is not ANYONE and not key.admin:
-            raise GatewayError("This route needs a key that has `admin: true`.", 403, "permission_denied")
-        reports = await self.runtime.ask_ingresses("_report") if ingresses > 1 else []
-        return await gateway_status(replicas, reports or [ingress_report(self)], {})
 
     async def open_entries(self) -> dict[str, int]:
         """The size of every table that holds something for a request."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from functools import cache
@@ -87,15 +88,20 @@ class Channel:
 class Flusher:
     """Calls `flush` once, after everything else that is ready to run. This is what merges a step into one frame."""
 
-    def __init__(self, flush: Callable[[], None]) -> None:
-        self._flush = flush
-        self._due = False
+    def __init__(self, flush: Callable[[], None], gap_s: float = 0) -> None:
+        """It leaves `gap_s` between two calls, for work that arrives piece by piece."""
+        self._flush, self._gap_s = flush, gap_s
+        self._due, self._next_at = False, 0.0
 
     def request(self) -> None:
         if not self._due:
             self._due = True
-            asyncio.get_running_loop().call_soon(self._run)
+            loop = asyncio.get_running_loop()
+            if (wait_s := self._next_at - time.monotonic()) > 0:
+                loop.call_later(wait_s, self._run)
+            else:
+                loop.call_soon(self._run)
 
     def _run(self) -> None:
-        self._due = False
+        self._due, self._next_at = False, time.monotonic() + self._gap_s
         self._flush()

@@ -77,6 +77,15 @@ class Job(_Plain):
     returns_prompt: bool = False
 
 
+# Decoder to prefiller, in the handle call
+
+
+class PrefillJob(_Plain):
+    prompt: list[int]
+    cache_salt: str | None
+    lora: str | None
+
+
 # Replica to adapter
 
 
@@ -195,6 +204,13 @@ class StreamStats(_Plain):
     failovers: int = 0
     repairs: int = 0
     events: int = 0  # of an upstream
+
+
+class Progress(_Plain):
+    """Of a stream that is still open."""
+
+    tokens: int
+    first_token_at: float | None
 
 
 class Ready(_Plain):

@@ -96,7 +96,7 @@ class Store:
             # Later lines can quote a row.
             problem = str(getattr(error, "orig", None) or error).partition("\n")[0] or "it does not answer"
             if problem != self.problem:
-                logger.error("The store of responses is down: %s", problem)
+                logger.error("The store is down: %s", problem)
             self.problem, self._failed_at = problem, time.monotonic()
             cause = (
                 f"It is left untouched: {error}."
@@ -105,6 +105,6 @@ class Store:
             )
             raise unavailable(f"The response store is down. {cause}", STORE_UNAVAILABLE, Blame.GATEWAY) from None
         if self.problem:
-            logger.info("The store of responses is up again.")
+            logger.info("The store is up again.")
             self.problem = None
         return result

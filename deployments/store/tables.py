@@ -7,7 +7,7 @@ import sqlalchemy as sql
 from sqlalchemy.dialects import postgresql, sqlite
 
 # Any change but an optional field in JSON raises this, and brings a migration and a sample under tests/store_formats.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 metadata = sql.MetaData()
 _ID = sql.String(64)
@@ -72,15 +72,56 @@ parts = sql.Table(
 )
 
 
+def _sums() -> list[sql.Column[Any]]:
+    counts = ("requests", "failures", "input_tokens", "cached_tokens", "output_tokens", "reasoning_tokens")
+    columns: list[sql.Column[Any]] = [sql.Column(name, sql.BigInteger, nullable=False) for name in counts]
+    return [*columns, sql.Column("cost", sql.Double, nullable=False)]
+
+
+def _daily(name: str, *groups: str) -> sql.Table:
+    keys = (sql.Column(each, sql.Text, primary_key=True) for each in groups)
+    return sql.Table(name, metadata, *keys, *_sums(), sqlite_with_rowid=False)
+
+
+usage = sql.Table(
+    "raygate_usage",
+    metadata,
+    sql.Column("time", sql.Double, nullable=False, index=True),
+    *(
+        sql.Column(name, sql.Text, nullable=False)
+        for name in ("request_id", "key", "day", "model", "end_user", "backend", "outcome")
+    ),
+    sql.Column("status", sql.Integer, nullable=False),
+    *_sums(),
+    sql.Column("estimated", sql.Boolean, nullable=False),
+    sql.Column("first_token_s", sql.Double),
+    sql.Column("total_s", sql.Double, nullable=False),
+)
+# Budgets and most reports read the first, whose size does not depend on what clients send.
+usage_days = _daily("raygate_usage_days", "key", "day", "model")
+usage_users = _daily("raygate_usage_users", "day", "key", "model", "end_user")
+usage_writers = sql.Table(
+    "raygate_usage_writers",
+    metadata,
+    sql.Column("id", _ID, primary_key=True),
+    sql.Column("batch", sql.BigInteger, nullable=False),
+    sql.Column("time", sql.Double, nullable=False),
+)
+
+
 def key_for(id: str) -> str:
     """An upstream's id may be long, and PostgreSQL would raise on a client's NUL."""
     return id if len(id) <= 64 and id.isprintable() else hashlib.sha256(id.encode()).hexdigest()
 
 
+def insert(connection: sql.Connection, table: sql.Table) -> Any:
+    """An INSERT that can say what to do on a conflict."""
+    return (sqlite if connection.dialect.name == "sqlite" else postgresql).insert(table)
+
+
 def insert_new(connection: sql.Connection, table: sql.Table) -> Any:
     """An INSERT that passes over a row which is there already."""
-    dialect = sqlite if connection.dialect.name == "sqlite" else postgresql
-    return dialect.insert(table).on_conflict_do_nothing()
+    return insert(connection, table).on_conflict_do_nothing()
 
 
 def lock(connection: sql.Connection, number: int, is_shared: bool = False) -> None:

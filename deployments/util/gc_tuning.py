@@ -1,5 +1,6 @@
 """Garbage collection for the processes on the token path."""
 
+import ctypes
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,4 +26,5 @@ def tune_garbage_collector() -> None:
     """
     gc.collect()
     gc.freeze()
+    ctypes.CDLL(None).malloc_trim(0)  # what loading has freed
     gc.set_threshold(_YOUNG_OBJECTS)

@@ -1,13 +1,17 @@
 """API keys. Only their hashes are kept: a key is random, so a plain SHA-256 cannot be reversed."""
 
 import hashlib
+import math
 import secrets
+import time
 from collections.abc import Iterable
 from typing import Annotated, Any
 
 from pydantic import Field, field_validator
 
 from gateway.errors import GatewayError
+from gateway.usage.budgets import Budget
+from gateway.usage.days import as_text, read_moment
 from gateway.validation import ONE_OR_MANY, Section
 
 Rate = Annotated[int, Field(ge=1, lt=2**63)]
@@ -15,23 +19,41 @@ Rate = Annotated[int, Field(ge=1, lt=2**63)]
 
 class Key(Section):
     name: str = Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.@+-]*$", max_length=64)
-    sha256: str = Field(repr=False)
+    sha256: Annotated[list[str], ONE_OR_MANY] = Field(repr=False)  # several while it is rotated
     models: Annotated[list[str] | None, ONE_OR_MANY] = None  # None for all
     requests_per_minute: Rate | None = None
     tokens_per_minute: Rate | None = None
     concurrent_requests: Rate | None = None
     private_cache: bool = False
     admin: bool = False
+    expires: str | None = None
+    budget: Budget | None = None
 
     @field_validator("sha256")
     @classmethod
-    def _check_digest(cls, given: str) -> str:
-        digest = given.strip().lower()
-        if len(digest) != 64 or digest.strip("0123456789abcdef"):
+    def _check_digests(cls, given: list[str]) -> list[str]:
+        digests = digests_in(given)
+        if not digests or any(len(each) != 64 or each.strip("0123456789abcdef") for each in digests):
             raise ValueError(
                 "it should be 64 hex digits: the hash of the key, not the key itself. `raygate key` prints both"
             )
-        return digest
+        return digests
+
+    @field_validator("expires", mode="before")
+    @classmethod
+    def _check_expiry(cls, given: Any) -> str | None:
+        if given is not None:
+            read_moment(given := str(given), is_end=True)
+        return given  # type: ignore[no-any-return]
+
+    @property
+    def expires_at(self) -> float:
+        return read_moment(self.expires, is_end=True) if self.expires else math.inf
+
+    def expiry_error(self) -> GatewayError | None:
+        if self.expires_at <= time.time():
+            return GatewayError(f"The API key expired at {as_text(self.expires_at)}.", 401, "invalid_api_key")
+        return None
 
     @property
     def is_limited(self) -> bool:
@@ -51,14 +73,14 @@ class Key(Section):
     def salted(self, cache_salt: str | None) -> str | None:
         """Every salt is hashed, so that no caller can send the one that stands for a key."""
         if self.private_cache:
-            return digest_of(f"key:{self.sha256}{cache_salt or ''}")
+            return digest_of(f"key:{self.name}:{cache_salt or ''}")
         return cache_salt and digest_of(f"shared:{cache_salt}")
 
 
 # Callers without a key. No configured name has parentheses.
-ANYONE = Key.model_construct(name="(open)", sha256="")
-PYTHON = Key.model_construct(name="(python)", sha256="")
-UNKNOWN_KEY = Key.model_construct(name="(none)", sha256="", models=[])
+ANYONE = Key.model_construct(name="(open)", sha256=[])
+PYTHON = Key.model_construct(name="(python)", sha256=[])
+UNKNOWN_KEY = Key.model_construct(name="(none)", sha256=[], models=[])
 
 
 def digest_of(key: str) -> str:
@@ -69,17 +91,27 @@ def new_key() -> str:
     return f"rg-{secrets.token_urlsafe(32)}"
 
 
-def is_revoked_by(edit: Any, digest: str) -> bool:
-    """Whether an edited `user_config`, which may be invalid, has `keys` and no longer has this one among them.
+def digests_in(setting: Any) -> list[str]:
+    """Of a key's `sha256`, as the config has it."""
+    return list(
+        dict.fromkeys(str(each).strip().lower() for each in (setting if isinstance(setting, list) else [setting]))
+    )
 
-    A mistake in a key's own entry does not revoke it, so the hash counts wherever it stands in the list.
+
+def not_revoked_by(edit: Any, digests: list[str]) -> list[str]:
+    """Those that an edited `user_config`, which may be invalid, still has under `keys`. All, if it has no `keys`.
+
+    A mistake in a key's own entry does not revoke it, so a hash counts wherever it stands in the list.
     """
-    return isinstance(edit, dict) and "keys" in edit and digest.strip().lower() not in repr(edit["keys"]).lower()
+    if not (isinstance(edit, dict) and "keys" in edit):
+        return digests
+    text = repr(edit["keys"]).lower()
+    return [each for each in digests if each in text]
 
 
 class Keyring:
     def __init__(self, keys: list[Key] | None) -> None:
-        self._by_digest = None if keys is None else {key.sha256: key for key in keys}
+        self._by_digest = None if keys is None else {digest: key for key in keys for digest in key.sha256}
 
     def named(self, name: str) -> Key | None:
         """For work that a key has left behind. None if it is revoked."""

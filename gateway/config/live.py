@@ -13,6 +13,7 @@ from gateway.config.upstreams import Seconds, UpstreamConfig
 from gateway.errors import ConfigError
 from gateway.preprocess.images import ImageRules
 from gateway.routing.aliases import weights_of
+from gateway.usage.prices import Price
 from gateway.validation import ONE_OR_MANY, Section
 
 _STORE_DRIVERS = {"sqlite": "sqlite"} | dict.fromkeys(
@@ -23,6 +24,10 @@ _STORE_DRIVERS = {"sqlite": "sqlite"} | dict.fromkeys(
 class StoreConfig(Section):
     url: str | None = Field(None, repr=False)  # by default, a SQLite file in the user's data folder
     ttl_s: float = Field(30 * 86400, gt=0, le=100 * 365 * 86400)
+
+    @property
+    def is_local(self) -> bool:
+        return self.url is None or self.url.startswith("sqlite")
 
     @field_validator("url")
     @classmethod
@@ -80,6 +85,18 @@ class RequestLogConfig(Section):
     ttl_s: float = Field(30 * 86400, gt=0)
 
 
+class UsageConfig(Section):
+    user_header: str | None = Field(None, pattern=r"^[A-Za-z0-9_-]+$")
+    ttl_s: float = Field(30 * 86400, ge=0, allow_inf_nan=False)  # of each request's record; daily sums stay
+
+    @field_validator("user_header")
+    @classmethod
+    def _spare_keys(cls, name: str | None) -> str | None:
+        if name and re.search("authorization|api.?key|cookie", name := name.lower()):
+            raise ValueError("that header holds a secret, which would be stored")
+        return name
+
+
 def _kind_of(target: Any) -> str:
     return "weights" if isinstance(target, dict) else "model"
 
@@ -95,6 +112,8 @@ class LiveConfig(Section):
     cors: CorsConfig = CorsConfig()
     tracing: TracingConfig | None = None
     request_log: RequestLogConfig = RequestLogConfig()
+    usage: UsageConfig = UsageConfig()
+    prices: dict[str, Price] = {}
     adapters: dict[Name, LoraConfig] = {}
     aliases: dict[str, AliasTarget] = {}
     upstreams: dict[Name, UpstreamConfig] = {}
@@ -113,6 +132,10 @@ class LiveConfig(Section):
         if keys is None:  # what deleting the last key's line leaves
             raise ValueError("it is empty: write `[]` to admit nobody, or remove it to admit everybody")
         return keys
+
+    def price_of(self, model: str) -> Price | None:
+        """A LoRA with no price of its own has its model's."""
+        return self.prices.get(model) or (self.prices.get(lora.model) if (lora := self.adapters.get(model)) else None)
 
 
 def read_live_config(user_config: Any, models: Collection[ModelSpec]) -> LiveConfig:
@@ -142,6 +165,8 @@ def read_live_config(user_config: Any, models: Collection[ModelSpec]) -> LiveCon
             raise ConfigError(f"user_config.fallbacks: it names '{unknown[0]}', {no_model}")
         if len({name, *others}) <= len(others):
             raise ConfigError(f"user_config.fallbacks: '{name}' lists the same model twice, or lists itself")
+    for name in config.prices.keys() - names:
+        raise ConfigError(f"user_config.prices: '{name}' is {_not_a_model(name, config)}")
     _check_keys(config, names)
     return config
 
@@ -149,11 +174,16 @@ def read_live_config(user_config: Any, models: Collection[ModelSpec]) -> LiveCon
 def _check_keys(config: LiveConfig, models: list[str]) -> None:
     seen = set()
     for key in config.keys or ():
-        for setting in ("name", "sha256"):
-            if (value := (setting, getattr(key, setting))) in seen:
-                raise ConfigError(f"key '{key.name}': {setting}: two keys have the same value")
+        for value in [("name", key.name), *(("sha256", each) for each in key.sha256)]:
+            if value in seen:
+                raise ConfigError(f"key '{key.name}': {value[0]}: two keys have the same value")
             seen.add(value)
         for name in set(key.models or ()).difference(models):
-            targets = "' or '".join(weights_of(config.aliases.get(name, {})))
-            hint = f"an alias: name its model, '{targets}'" if targets else "not a model"
-            raise ConfigError(f"key '{key.name}': models: '{name}' is {hint}")
+            raise ConfigError(f"key '{key.name}': models: '{name}' is {_not_a_model(name, config)}")
+        if key.budget and config.store is None:
+            raise ConfigError(f"key '{key.name}': budget: it needs the store, and this config has `store: null`")
+
+
+def _not_a_model(name: str, config: LiveConfig) -> str:
+    targets = "' or '".join(weights_of(config.aliases.get(name, {})))
+    return f"an alias: name its model, '{targets}'" if targets else "not a model"

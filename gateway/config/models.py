@@ -1,6 +1,7 @@
 """A local model's settings."""
 
 import hashlib
+import json
 import math
 import re
 from pathlib import Path
@@ -14,6 +15,7 @@ from gateway.errors import ConfigError
 from gateway.validation import Section
 
 INGRESS = "ingress"
+PREFILL = ":prefill"  # after a model's name, the name of its prefill pool
 INGRESS_ONLY = {"schema_in_prompt", "chat_template_kwargs"}
 _TEMPLATES = Path(__file__).parents[1] / "templates"
 _SHIPPED_TEMPLATE = "raygate:"
@@ -23,6 +25,19 @@ _PARALLEL_SIZES = (
     "prefill_context_parallel_size",
     "data_parallel_size",
 )
+
+# With a difference in these, one engine could not use the other's cache, or would use a wrong one.
+_SAME_IN_BOTH_POOLS = {
+    "revision",
+    "tokenizer",
+    "dtype",
+    "kv_cache_dtype",
+    "quantization",
+    "hf_overrides",
+    "enable_lora",
+    "attention_backend",
+    "speculative_config",
+}
 
 # Engine arguments that would break the gateway, and what to do instead.
 _RESERVED_ENGINE_ARGS = {
@@ -45,6 +60,39 @@ def _check_name(name: str) -> str:
 Name = Annotated[str, Field(max_length=128), AfterValidator(_check_name)]
 
 
+def _read_engine(given: dict[str, Any]) -> dict[str, Any]:
+    engine = {key.lstrip("-").replace("-", "_"): value for key, value in given.items() if value is not None}
+    for key, advice in _RESERVED_ENGINE_ARGS.items():
+        if key in engine:
+            raise ValueError(f"`{key}` cannot be set here: {advice}")
+    # These size the deployment, before vLLM is there to read them.
+    for key in engine.keys() & {"max_num_seqs", *_PARALLEL_SIZES}:
+        if not str(engine[key]).isdecimal() or int(engine[key]) < 1:
+            raise ValueError(f"`{key}` should be a whole number above 0")
+        engine[key] = int(engine[key])
+    if isinstance(share := engine.get("gpu_memory_utilization"), int | float) and not 0 < share <= 1:
+        raise ValueError("`gpu_memory_utilization` should be a share, above 0 and at most 1")
+    if engine.get("data_parallel_backend") == "ray":
+        raise ValueError("`data_parallel_backend` cannot be `ray`: leave it out, and Serve places the ranks")
+    return engine
+
+
+class PrefillSpec(Section):
+    """What is not given is as in its model."""
+
+    min_tokens: int = Field(512, ge=1)  # of a prompt, which the decoder has not cached
+    gpus: float | None = Field(None, gt=0, le=1)
+    accelerator_type: str | None = None
+    engine: dict[str, Any] = {}
+
+    @field_validator("engine")
+    @classmethod
+    def _check_engine(cls, given: dict[str, Any]) -> dict[str, Any]:
+        for key in (engine := _read_engine(given)).keys() & _SAME_IN_BOTH_POOLS:
+            raise ValueError(f"`{key}` must be the same in both pools, so set it in the model's own `engine`")
+        return engine
+
+
 class ModelSpec(Section):
     name: Name
     source: Source
@@ -60,6 +108,7 @@ class ModelSpec(Section):
     gpus_per_node: int | None = Field(None, ge=1)  # by default, those of the largest live node
     engine_timeout_s: float = Field(60, gt=0, le=86400)  # an engine that answers nothing for this long is frozen
     engine: dict[str, Any] = {}
+    prefill: PrefillSpec | None = None
 
     @field_validator("name")
     @classmethod
@@ -71,33 +120,27 @@ class ModelSpec(Section):
     @field_validator("engine")
     @classmethod
     def _check_engine(cls, given: dict[str, Any]) -> dict[str, Any]:
-        engine = {key.lstrip("-").replace("-", "_"): value for key, value in given.items() if value is not None}
-        for key, advice in _RESERVED_ENGINE_ARGS.items():
-            if key in engine:
-                raise ValueError(f"`{key}` cannot be set here: {advice}")
-        # These size the deployment, before vLLM is there to read them.
-        for key in engine.keys() & {"max_num_seqs", *_PARALLEL_SIZES}:
-            if not str(engine[key]).isdecimal() or int(engine[key]) < 1:
-                raise ValueError(f"`{key}` should be a whole number above 0")
-            engine[key] = int(engine[key])
-        if isinstance(share := engine.get("gpu_memory_utilization"), int | float) and not 0 < share <= 1:
-            raise ValueError("`gpu_memory_utilization` should be a share, above 0 and at most 1")
-        if engine.get("data_parallel_backend") == "ray":
-            raise ValueError("`data_parallel_backend` cannot be `ray`: leave it out, and Serve places the ranks")
-        return engine
+        return _read_engine(given)
 
     @model_validator(mode="after")
     def _check_placement(self) -> Self:
-        if self.device == "cpu" and (self.gpus or self.accelerator_type):
-            raise ValueError("`gpus` and `accelerator_type` cannot be used with `device: cpu`")
-        if self.gpus and self.workers > 1:
-            raise ValueError("`gpus` is a share of one GPU, so it cannot be used with a parallel size above 1")
+        for pool in self.pools:
+            if pool.device == "cpu" and (pool.gpus or pool.accelerator_type):
+                raise ValueError("`gpus` and `accelerator_type` cannot be used with `device: cpu`")
+            if pool.gpus and pool.workers > 1:
+                raise ValueError("`gpus` is a share of one GPU, so it cannot be used with a parallel size above 1")
         return self
 
     @model_validator(mode="after")
     def _check_task(self) -> Self:
         if self.task != "generate" and self.has_chat_settings:
             raise ValueError(f"a template, parsers and LoRA cannot be used with `task: {self.task}`")
+        if self.prefill and self.task != "generate":
+            raise ValueError(f"`prefill` cannot be used with `task: {self.task}`")
+        if self.prefill and any(each.engine.get("pipeline_parallel_size", 1) > 1 for each in self.pools):
+            raise ValueError("`prefill` cannot be used with `pipeline_parallel_size` above 1")
+        if self.prefill and any("kv_transfer_config" in each.engine for each in self.pools):
+            raise ValueError("`prefill` sets `engine.kv_transfer_config` itself: keep one of the two")
         return self
 
     @model_validator(mode="after")
@@ -121,9 +164,23 @@ class ModelSpec(Section):
         return any(settings) or bool(self.engine.get("enable_lora"))
 
     @property
+    def prefiller(self) -> "Prefiller | None":
+        if self.prefill is None:
+            return None
+        own = self.prefill.model_dump(include={"gpus", "accelerator_type"}, exclude_none=True)
+        own |= {"name": self.name + PREFILL, "task": "generate", "engine": self.engine | self.prefill.engine}
+        settings: dict[str, Any] = dict(self) | own | {"prefill": None}
+        return Prefiller.model_construct(**settings)
+
+    @property
+    def pools(self) -> list["ModelSpec"]:
+        """The settings of each of its deployments."""
+        return [self, prefiller] if (prefiller := self.prefiller) else [self]
+
+    @property
     def for_replicas(self) -> dict[str, Any]:
         """The settings that a replica is started with. The others can change while it runs."""
-        return self.model_dump(exclude=INGRESS_ONLY)
+        return self.model_dump(exclude=INGRESS_ONLY | (set() if self.prefill else {"prefill"}))
 
     @property
     def checkpoint(self) -> str:
@@ -159,6 +216,16 @@ class ModelSpec(Section):
         return math.prod(int(self.engine.get(size, 1)) for size in _PARALLEL_SIZES)
 
 
+class Prefiller(ModelSpec):
+    """A model's replicas that only read prompts."""
+
+    @property
+    def checkpoint(self) -> str:
+        """While a model is changed, a decoder must not take a cache that was computed with other settings."""
+        settings = json.dumps([super().checkpoint, self.engine], sort_keys=True, default=str)
+        return hashlib.sha256(settings.encode()).hexdigest()[:16]
+
+
 class AppArgs(Section):
     models: list[ModelSpec] = []
 
@@ -168,7 +235,7 @@ def read_models(args: Any) -> list[ModelSpec]:
 
 
 def check_names(models: list[ModelSpec]) -> list[ModelSpec]:
-    names = [model.name for model in models]
+    names = [pool.name for model in models for pool in model.pools]
     for name in names:
         if names.count(name) > 1:
             raise ConfigError(f"model '{name}': name: two models have the same name")

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 
+from gateway.access.token_estimate import estimate_tokens
 from gateway.errors import GatewayError
 from gateway.protocols import operation_named
 from gateway.protocols.upstream.errors import ReportedFailure, error_in, is_error
@@ -86,13 +87,13 @@ class RelayedReply:
     def _push(self, data: bytes) -> None:
         is_too_long, data = len(data) > self._room, data[: self._room]
         self._room -= len(data)
-        self.meter.events += len(frames := self._framer.push(data))
-        for frame in frames:
-            if written := self._fast_path.write(frame.raw):
+        self.meter.events += len(events := self._framer.cut(data))
+        for event in events:
+            if written := self._fast_path.write(event):
                 self._output.append(written)
                 continue
             self._fast_path = RenameFastPath()
-            self._take(frame)
+            self._take(Frame(event))
             if self.done:
                 return
         if self._framer.overflow or is_too_long:
@@ -131,6 +132,8 @@ class RelayedReply:
         body = Payload(load(data))
         if is_error(body.value):
             raise ReportedFailure(error_in(body.value), [])
+        if operation_named(self._plan.reply.operation).task == "generate":
+            self.meter.events += estimate_tokens(data)  # what counts as its output, if it has no usage
         if self._streams or self._plan.translates:
             for value in self._repair.as_stream(body.value):
                 self._write(Payload(value))

@@ -6,6 +6,8 @@ from gateway.conversation import Json
 from gateway.events import Usage
 from gateway.sse.payloads import count_at, object_at
 
+_DETAILS = [f"{kind}_tokens_details" for kind in ("prompt", "input", "completion", "output")]
+
 
 class UsageCounter:
     def __init__(self) -> None:
@@ -21,7 +23,7 @@ class UsageCounter:
             self._take(usage)
 
     def _take(self, usage: Json) -> None:
-        for part in (usage, object_at(usage, "prompt_tokens_details"), object_at(usage, "input_tokens_details")):
+        for part in (usage, *(object_at(usage, name) for name in _DETAILS)):
             self._counts |= {name: count for name in part if (count := count_at(part, name))}
 
     @property
@@ -36,4 +38,6 @@ class UsageCounter:
         cached = total("cached_tokens", "cachedContentTokenCount") or total("cache_read_input_tokens")
         output = total("completion_tokens", "candidatesTokenCount", "thoughtsTokenCount") or total("output_tokens")
         prompt = prompt or max(total("total_tokens") - output, 0)
-        return Usage(prompt, cached, output) if prompt or output else None
+        reasoning = min(total("reasoning_tokens", "thoughtsTokenCount") or total("thinking_tokens"), output)
+        writes = total("cache_creation_input_tokens") or total("cache_write_tokens")
+        return Usage(prompt, cached, output, reasoning, writes) if prompt or output else None

@@ -57,14 +57,19 @@ class Affinity:
                 self._preambles.update(((bytes.fromhex(each), replica), True) for each in report["preambles"])
         self._reports = reports
 
-    def choose(self, prefix: PrefixHashes, replicas: Collection[str]) -> str:
+    def choose(self, prefix: PrefixHashes, replicas: Collection[str], preferred: Collection[str] = ()) -> str:
+        """New work goes to one that is `preferred`, unless all of those are much busier than the rest."""
         load, recent = self._load, self._recent
+        most_load = _STAY_FACTOR * sum(load[each] for each in replicas) / len(replicas) + _STAY_SLACK
+        holder = next(filter(None, map(self._holders.get, reversed(prefix.turns))), None)
+        if holder and holder in replicas and load[holder] <= most_load:
+            return holder
+        near = [each for each in preferred if each in replicas]
+        if any(load[each] <= most_load for each in near):
+            replicas = near
         if not prefix.turns:
             return min(replicas, key=lambda each: (load[each], recent[each]))
         mean_load = sum(load[each] for each in replicas) / len(replicas)
-        holder = next(filter(None, map(self._holders.get, reversed(prefix.turns))), None)
-        if holder and holder in replicas and load[holder] <= _STAY_FACTOR * mean_load + _STAY_SLACK:
-            return holder
         mean_recent = sum(recent[each] for each in replicas) / len(replicas)
         free = [each for each in replicas if load[each] <= _JOIN_FACTOR * mean_load + _JOIN_SLACK]
         due = [each for each in free if recent[each] <= _JOIN_FACTOR * mean_recent + _JOIN_SLACK] or free

@@ -68,20 +68,24 @@ class Framer:
         self.overflow: GatewayError | None = None  # set after the frames that came before it
 
     def push(self, data: bytes) -> list[Frame]:
+        return [*map(Frame, self.cut(data))]
+
+    def cut(self, data: bytes) -> list[bytes]:
+        """The events that are now whole, unparsed."""
         if self.is_body is False and not self._buffer and b"\r" not in data and len(data) <= self._max_bytes:
             *events, rest = data.split(b"\n\n")
             self._buffer += rest
-            return [Frame(event + b"\n\n") for event in events]
+            return [event + b"\n\n" for event in events]
         searched = max(len(self._buffer) - 3, 0)
         self._buffer += data
         if self.is_body is None:
             self._sniff(searched)
             searched = 0
-        frames = self._cut(searched) if self.is_body is False else []
+        events = self._cut_buffer(searched) if self.is_body is False else []
         if len(self._buffer) > self._max_bytes:
             self.overflow = too_large("a body" if self.is_body else "an event", self._max_bytes)
             self._buffer.clear()
-        return frames
+        return events
 
     def rest(self) -> bytes:
         """At the end: the whole body, or a last event that had no blank line."""
@@ -97,15 +101,15 @@ class Framer:
         if first := _FIRST_BYTE.search(self._buffer, start):
             self.is_body = first[0] in b"{[<"
 
-    def _cut(self, searched: int) -> list[Frame]:
-        frames, start = [], 0
+    def _cut_buffer(self, searched: int) -> list[bytes]:
+        events, start = [], 0
         for end in [found.end() for found in _EVENT_END.finditer(self._buffer, searched)]:
             if end - start > self._max_bytes:
                 break
-            frames.append(Frame(bytes(self._buffer[start:end])))
+            events.append(bytes(self._buffer[start:end]))
             start = end
         del self._buffer[:start]
-        return frames
+        return events
 
 
 def frames_of(stream: bytes) -> list[Frame]:

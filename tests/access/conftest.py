@@ -9,6 +9,7 @@ from tests.support.upstream_replies import MODEL, stream
 
 KEYS = [
     key("ann"),
+    key("ops", admin=True, expires="2999-01-01", budget={"tokens": 10**9, "per": "day"}),
     key("bob", models=["first"]),
     key("slow", requests_per_minute=40),
     key("spent", requests_per_minute=1),

@@ -1,3 +1,4 @@
+import csv
 import json
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
@@ -65,3 +66,18 @@ def test_a_span_continues_the_callers_trace(server, as_, mock, set_user_config):
         parent,
     )
     assert (attributes["gen_ai.request.model"], attributes["gen_ai.usage.output_tokens"] > 0) == ("near", True)
+
+
+def test_usage_and_traffic_add_up_over_both_ingresses(server, as_):
+    def by_command():
+        rows = csv.DictReader(server.command("usage", "--by", "user", "--since", "1h", "--csv").stdout.splitlines())
+        return [(row["requests"], row["output_tokens"]) for row in rows if row["user"] == "'=lin"]
+
+    for _ in range(10):
+        request = {"model": "cloud", "messages": user("Hi"), "stream": True, "user": "=lin"}
+        as_("ops").post("/v1/chat/completions", json=request).raise_for_status()
+    assert as_("ops").get("/admin/traffic").json()["models"]["cloud"]["output_tokens_per_s"] >= 200 / 60
+    assert [each["state"] for each in as_("ops").get("/admin/status").json()["ingress"]["replica_states"]] == [
+        "running"
+    ] * 2
+    assert by_command() == [("10", "200")]

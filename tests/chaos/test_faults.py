@@ -10,6 +10,7 @@ import signal
 import socket
 import threading
 import time
+import uuid
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -225,6 +226,41 @@ def test_a_keys_count_outlives_every_ingress(server, http):
         ingress.kill()
     time.sleep(1)
     assert eventually(lambda: (code := status()) in (200, 429) and code, timeout=50, period=0.5) == 429
+
+
+@pytest.mark.parametrize("title", ["StreamAdapter", "raygate-scripted:scripted", "raygate:ingress"])
+def test_usage_equals_what_clients_were_told_but_for_the_last_second_of_a_killed_ingress(server, http, title):
+    def client(number):
+        request = {"model": "scripted", "prompt": script(WORD, repeat=number + 1, pace_s=0.03), "stream": True}
+        while not is_over.wait(0.05):
+            fields = {"user": (name := f"{title} {uuid.uuid4()}"), "stream_options": {"include_usage": True}}
+            with contextlib.suppress(httpx.HTTPError):
+                used = events_of(http.post("/v1/completions", json=request | fields).raise_for_status().text)[-2][
+                    "usage"
+                ]
+                told[name] = (1, used["prompt_tokens"], used["completion_tokens"]), time.monotonic()
+
+    is_over, told = threading.Event(), {}
+    with ThreadPoolExecutor(8) as pool:
+        clients = pool.map(client, range(8))
+        time.sleep(4)
+        killed_at = time.monotonic()
+        strike(server, title, KILL)
+        time.sleep(6)
+        is_over.set()
+        list(clients)
+    time.sleep(1)
+    rows = json.loads(server.command("usage", "--by", "user", "--json").stdout)["rows"]
+    stored = {row["user"]: (row["requests"], row["input_tokens"], row["output_tokens"]) for row in rows}
+    lost = [killed_at - at for name, (_, at) in told.items() if name not in stored]
+    print(
+        f"{len(told)} requests, {len(lost)} records lost, the oldest from {max(lost, default=0):.2f} s before the kill"
+    )
+    assert (len(told) > 100, [name for name in told.keys() & stored.keys() if stored[name] != told[name][0]]) == (
+        True,
+        [],
+    )
+    assert [age for age in lost if "ingress" not in title or not -0.5 < age < 1] == []
 
 
 def test_idle_connections_lock_nobody_out_and_are_closed_but_a_waiting_client_is_not(server, http):

@@ -64,6 +64,12 @@ def test_the_models_default_holds_until_the_request_overrides_it(sdk):
     assert sampled[0] == sampled[1] != sampled[2] != greedy
 
 
+def test_a_seed_holds_for_a_prompt_that_takes_several_steps_to_read(http):
+    request = {"model": "tiny", "prompt": [*range(100, 1100)], "seed": 1, "top_k": 0, "max_tokens": 8}
+    in_steps, from_cache = (http.post("/v1/completions", json=request).raise_for_status().json() for _ in range(2))
+    assert in_steps["choices"] == from_cache["choices"]
+
+
 @pytest.mark.parametrize("narrowing", [{"top_p": 1e-6}, {"top_p": 0}, {"min_p": 1}, {"temperature": 0}])
 def test_settings_that_leave_one_token(sdk, narrowing):
     assert said(tiny(sdk, seed=3, extra={"top_k": 0, **narrowing})) == said(tiny(sdk, temperature=0))

@@ -128,6 +128,8 @@ def test_a_cancelled_call_does_not_stay_in_the_queue(http):
     try:
         serve.run(narrow.bind(), name="narrow", route_prefix=None)
         assert asyncio.run(asyncio.wait_for(cancel_behind_another(), 60)) == ["last"]
+        with Client("narrow").chat_stream(model="first", messages=[]) as stream:  # it has only the public methods
+            assert next(stream) == {}
     finally:
         serve.delete("narrow")
 

@@ -63,9 +63,7 @@ def test_health_and_the_fast_path(http, server):
         "store": "ok",
         "upstreams": {},
     }
-    proxies = [process for process in alive(server.tree()) if process.name() == "haproxy"]  # an old one may still drain
-    ports = {each.laddr.port for proxy in proxies for each in proxy.net_connections("tcp")}
-    assert server.config["http_options"]["port"] in ports
+    assert [each for each in alive(server.tree()) if "proxy" in each.name().lower()] == []
 
 
 @pytest.mark.parametrize("content_type", ["text/plain", "application/x-www-form-urlencoded", None])

@@ -1,4 +1,4 @@
-"""Work that outlives its connection, through HAProxy and Serve, on real vLLM. `tests/work` has the details."""
+"""Work that outlives its connection, through Serve, on real vLLM. `tests/work` has the details."""
 
 import json
 

@@ -10,5 +10,5 @@ from tests.support.server import ROOT
 )
 def test_every_link_leads_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        headings = re.findall(r"(?m)^#+ (.*)", (page.parent / (path or page.name)).read_text())
+        headings = re.findall(r"(?m)^#+ (.*)", (page.parent / (path or page.name)).read_text(errors="ignore"))
         assert anchor in ["", *(re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings)], path

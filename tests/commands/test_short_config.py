@@ -14,7 +14,7 @@ from deployments.cli.config_file import ConfigFile, as_yaml
 from deployments.cli.explain import explained
 from deployments.cli.model_files import check_configs
 from deployments.cluster.applications import model_app
-from gateway.access.keys import is_revoked_by
+from gateway.access.keys import not_revoked_by
 from gateway.config.models import ModelSpec
 from gateway.config.tasks import with_task
 from gateway.errors import ConfigError
@@ -126,6 +126,21 @@ def test_every_model_gets_its_own_short_application_name(names):
             "deployment: {max_queued_request: 1}",
             "line 5: model 'chat': deployment.max_queued_request: there is no such setting (did you mean",
         ),
+        (
+            "{min: 1, max: 4}",
+            "{min: 2, max: 2, target_first_token_s: 1}",
+            "line 5: model 'chat': replicas: `target_first",
+        ),
+        (
+            "replicas: {min: 1, max: 4}",
+            "prefill: {min_token: 9}",
+            "line 5: model 'chat': prefill.min_token: there is no",
+        ),
+        ("replicas: {min: 1, max: 4}", "prefill: {engine: {dtype: half}}", "`dtype` must be the same in both pools"),
+        ("replicas: {min: 1, max: 4}", "prefill: {engine: {max_num_seq: 1}}", "engine.max_num_seq: vLLM has no"),
+        ("replicas: {min: 1, max: 4}", "prefill: 0", "line 5: model 'chat': prefill: it should be `true`, `false`"),
+        ("replicas: {min: 1, max: 4}", "prefill:", "line 5: model 'chat': prefill: it should be `true`, `false`"),
+        ("replicas: {min: 1, max: 4}", "prefill: {engine: {pipeline_parallel_size: 2}}", "cannot be used with `pipe"),
         ("port: 8000", "ingress: {num_replica: 2}", "line 1: ingress.num_replica: there is no such setting (did"),
         ("source: org/embedder", "{name: chat, source: a/b}", "model 'chat': name: two models have the same name"),
         ("port: 8000", "port: 1\nport: 2", "line 2: 'port' is set twice"),
@@ -211,4 +226,25 @@ def test_settings_are_checked_against_the_models_config(tmp_path, settings, mess
 def test_a_second_block_of_keys_revokes_none_of_the_first(tmp_path):
     (path := tmp_path / "a.yaml").write_text("keys: [{name: a, sha256: aaa1}]\nkeys: [{name: b, sha256: bbb2}]")
     edit = ConfigFile.load(path).keys_edit
-    assert [is_revoked_by(edit, digest) for digest in ("aaa1", "bbb2", "ccc3")] == [False, False, True]
+    assert not_revoked_by(edit, ["aaa1", "bbb2", "ccc3"]) == ["aaa1", "bbb2"]
+
+
+def test_a_prefill_pool_has_its_own_replicas_and_its_short_forms_render_the_same():
+    def with_prefill(form):
+        return rendered(GOOD.replace("    engine:", f"    prefill: {form}\n    engine:"))
+
+    assert with_prefill("2") == with_prefill("{replicas: 2}") == with_prefill("{replicas: 2, min_tokens: 512}")
+    assert with_prefill("true") == with_prefill("{}") != with_prefill("false") == rendered(GOOD)
+    decoders, prefillers = with_prefill("2")["applications"][1]["deployments"]
+    assert (decoders["autoscaling_config"]["max_replicas"], prefillers) == (
+        4,
+        {"name": "chat:prefill", "num_replicas": 2},
+    )
+
+
+def test_a_decoder_takes_no_cache_from_a_prefiller_with_other_settings():
+    def checkpoint(**engine):
+        return ModelSpec(name="m", source="a/b", prefill={}, engine=engine).prefiller.checkpoint
+
+    assert checkpoint(dtype="half", seed=1) == checkpoint(seed=1, dtype="half")
+    assert len({checkpoint(), checkpoint(hf_overrides={"rope_theta": 5}), checkpoint(quantization="fp8")}) == 3

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -20,7 +21,7 @@ from tests.support.upstream_replies import DONE, chunk, sse
 
 def relay(mock, folder):
     upstreams = {"up": {"protocol": "openai-chat", "base_url": mock.url("up")}}
-    return Server(short_config(upstreams=upstreams, ingress={"num_replicas": 2}, store=None), folder)
+    return Server(short_config(upstreams=upstreams, ingress={"num_replicas": 2}), folder)
 
 
 def client_of(server):
@@ -72,3 +73,5 @@ def test_a_second_signal_fails_each_stream_in_its_protocol_and_the_log_outlives_
     lines = [line for log in server.data_home.glob("raygate/requests/*") for line in log.read_text().splitlines()]
     causes = [entry["cause"] for entry in map(json.loads, lines) if entry["model"] == "up"]
     assert sorted(causes, key=str) == [None] + ["The gateway is shutting down."] * len(NAMES)
+    stored = sqlite3.connect(server.data_home / "raygate/responses.db").execute("select outcome from raygate_usage")
+    assert sorted(outcome for (outcome,) in stored) == ["error"] * len(NAMES) + ["ok"]

@@ -103,7 +103,7 @@ def test_an_image_is_not_guessed_to_be_text():
 
 def test_no_salt_leads_into_a_private_cache():
     private, other = Key(**key("a", private_cache=True)), Key(**key("b"))
-    assert private.salted(None) not in map(other.salted, [None, private.sha256, private.salted(None)])
+    assert private.salted(None) not in map(other.salted, [None, f"key:{private.name}:", private.salted(None)])
 
 
 def test_a_huge_request_is_paid_off_and_a_dead_ingress_holds_nothing():

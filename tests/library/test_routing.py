@@ -1,8 +1,6 @@
 """The choice of replica, in simulated time."""
 
 import contextlib
-import heapq
-import itertools
 from collections import Counter
 
 import pytest
@@ -10,10 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway.conversation import Conversation, Delivery, Dialogue, Message, RawPrompts, Sampling
-from gateway.routing.affinity import Affinity, LoadReporter
+from gateway.routing.affinity import Affinity
 from gateway.routing.prefix_hashes import prefix_hashes_of
 from gateway.routing.ranks import Ranks
-from tests.support.agent_traffic import INGRESSES, REPLICAS, PrefixCache, agents, busy_s, score
+from gateway.routing.subsets import subset_of
+from tests.support.agent_traffic import agents, simulate
+from tests.support.large_fleet import adapters_of_streams
 
 SYSTEM = Message("system", "Be brief. " * 500)
 
@@ -33,39 +33,6 @@ def send(affinity, marks, replicas, ends=True):
     if ends:
         affinity.ended(replica)
     return replica
-
-
-def simulate(traffic):
-    names = [f"replica-{index}" for index in range(REPLICAS)]
-    caches, reporters = {name: PrefixCache() for name in names}, {name: LoadReporter() for name in names}
-    ingresses, served, queue, order = [affinity_over(names) for _ in range(INGRESSES)], [], [], itertools.count()
-
-    def agent(turns):
-        for turn in turns:
-            now = yield turn.pause_s
-            replica = send(ingresses[turn.ingress], turn.prefix, names, ends=False)
-            reporters[replica].note(turn.prefix, now)
-            reporters[replica].running += 1
-            served.append((replica, cached := caches[replica].take(turn.prompt)))
-            yield busy_s(turn, cached)
-            reporters[replica].running -= 1
-            ingresses[turn.ingress].ended(replica)
-
-    def reports():
-        while queue:
-            now = yield 0.8
-            heard = {name: reporter.report(now) for name, reporter in reporters.items()}
-            yield 0.2
-            for ingress in ingresses:
-                ingress.hear(heard)
-
-    for process in [*map(agent, traffic), reports()]:
-        heapq.heappush(queue, (next(process), next(order), process))
-    while queue:
-        now, _, process = heapq.heappop(queue)
-        with contextlib.suppress(StopIteration):
-            heapq.heappush(queue, (now + process.send(now), next(order), process))
-    return score(traffic, served)
 
 
 @pytest.mark.parametrize("system_prompts", [1, 12])
@@ -131,3 +98,33 @@ def test_a_conversation_returns_to_its_rank_unless_that_is_crowded():
     with contextlib.ExitStack() as running:
         crowd = Counter(running.enter_context(ranks.take(prefix(*openings[0]))) for _ in range(100))
     assert max(crowd.values()) <= 1.5 * 25 + 4
+
+
+@given(st.integers(1, 300), st.integers(1, 200))
+def test_every_replica_is_in_about_as_many_subsets(replicas, ingresses):
+    names = [*map(str, range(replicas))]
+    subsets = [subset_of(names, place, ingresses) for place in range(ingresses)]
+    counts = Counter(name for subset in subsets for name in subset)
+    assert all(len({*each}) == len(each) >= min(replicas, 8) for each in subsets)
+    assert (len(counts), max(counts.values()) - min(counts.values()) <= 1) == (replicas, True)
+
+
+def test_in_a_large_fleet_a_replica_sends_to_few_adapters_and_load_stays_even():
+    replicas = adapters_of_streams(120, 20, streams=64)
+    assert max(len({*each}) for each in replicas) <= 5
+    assert max(map(len, replicas)) <= 1.25 * 64
+
+
+def test_a_subset_yields_to_a_conversations_replica_and_to_load():
+    affinity, opening = affinity_over("abcdefgh"), [SYSTEM, Message("user", "Hi")]
+    affinity.began(prefix(*opening), "h")
+    assert (
+        affinity.choose(prefix(*opening, Message("assistant", "Yes?"), Message("user", "Go on")), "abcdefgh", "a")
+        == "h"
+    )
+    for number in range(40):
+        marks = prefix(Message("user", str(number)))
+        affinity.began(marks, replica := affinity.choose(marks, "abcdefgh", "a"))
+        assert replica == "a" or number > 2
+    assert affinity.least_loaded("ab")[0] == "b"
+    assert affinity._load["a"] < 15

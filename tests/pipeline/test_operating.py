@@ -94,7 +94,7 @@ def test_the_log_is_kept_in_its_folder_until_it_expires(server, http, tmp_path):
 
 def test_draining_refuses_new_requests_and_then_fails_each_stream_in_its_protocol(server, http, monkeypatch):
     async def drain(**options):
-        return server.service.drain(**options)
+        return await server.service.drain(**options)
 
     monkeypatch.setattr(server.service, "is_draining", False)
     with ThreadPoolExecutor(len(NAMES)) as pool:

@@ -31,7 +31,7 @@ SAID = {
     "fails": script(then="error"),
     "stalls": script(" information" * 50, group=50, repeat=2000, pace_s=0.0001, then="hang"),
 }
-OURS = ("ray::ServeReplica", "ray::StreamAdapter", "ray::LedgerActor", "haproxy")
+OURS = ("ray::ServeReplica", "ray::StreamAdapter", "ray::RateLimiterActor")
 
 
 async def one(session, chance, kind):
@@ -69,7 +69,7 @@ def resident_mb(server):
     for process in server.tree():
         with contextlib.suppress(psutil.Error):
             if any(mark in (title := "".join(process.cmdline()[:1])) for mark in OURS):
-                sizes[title.split(".")[0].rpartition("/")[2] or "haproxy"] += process.memory_info().rss >> 20
+                sizes[title.split(".")[0]] += process.memory_info().rss >> 20
     return sizes
 
 

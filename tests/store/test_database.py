@@ -15,7 +15,7 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from deployments.store import database as database_module
-from deployments.store import objects, tables
+from deployments.store import objects, tables, usage
 from deployments.store.database import FORMAT_VERSION, Database
 from deployments.store.store import Store
 from gateway import GatewayError
@@ -23,6 +23,7 @@ from gateway.access.keys import PYTHON
 from gateway.config.live import StoreConfig, read_live_config
 from gateway.errors import ConfigError
 from gateway.protocols.responses.stored import Record, record_of
+from gateway.usage.query import Query
 from tests.support.postgres import PASSWORD
 
 SAMPLES = Path(__file__).parents[1] / "store_formats"
@@ -31,16 +32,6 @@ ODD_TEXT = "'); drop table x; --\0 🦙"
 
 def record(id="resp_1"):
     return Record({"id": id, "output": []}, [{"id": "a", "content": ODD_TEXT}])
-
-
-@pytest.fixture(params=["sqlite", "postgresql"])
-def url(request, tmp_path):
-    given = (
-        f"sqlite:///{tmp_path}/a b/r.db"
-        if request.param == "sqlite"
-        else request.getfixturevalue("postgres").new_database()
-    )
-    return StoreConfig(url=given).url
 
 
 def execute(url, *statements):
@@ -111,6 +102,9 @@ def test_every_released_format_opens_whole_on_replicas_that_start_together(url, 
     if version > 1:
         assert database.read(lambda at: objects.get(at, "file", "file-a", PYTHON)).state == {"filename": "a.jsonl"}
         assert database.read(lambda at: objects.read_all(at, "file-a", "content")) == [ODD_TEXT.encode()]
+    for query in (Query(("key", "model")), Query(("user",)), Query(("day",), since=1, until=8)):
+        rows = database.read(lambda at, query=query: usage.report(at, query))
+        assert [(row["input_tokens"], row["cost"]) for row in rows] == [(100, 0.25)] * (version > 2)
 
 
 def test_a_migration_that_is_interrupted_leaves_the_older_format(url, tmp_path, monkeypatch):

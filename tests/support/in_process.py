@@ -17,6 +17,7 @@ from deployments.cluster.placement import Nodes, place
 from deployments.cluster.replica_status import Replicas
 from deployments.engine import replica
 from deployments.ingress.http.app import HttpApp
+from deployments.ingress.http.connection import Connection
 from deployments.ingress.runtime import Runtime
 from deployments.ingress.service import Service
 from gateway.config.models import read_chat_template, read_models
@@ -161,7 +162,9 @@ class InProcessGateway:
         if store := self.service.stored.store:  # a migration makes loggers in a thread, while pytest goes through them
             await store.get(())
         app = _cancelled_on_disconnect(HttpApp(self.service))
-        self._server = uvicorn.Server(uvicorn.Config(app, port=self.port, lifespan="off", log_config=None))
+        self._server = uvicorn.Server(
+            uvicorn.Config(app, port=self.port, http=Connection, lifespan="off", log_config=None)
+        )
         self._serving = asyncio.create_task(self._server.serve())
 
     async def _stop(self):

@@ -139,7 +139,30 @@ def _scored(output, params, prompt):
 
 
 class ProbedReplica(EngineReplica):
-    _served = 0
+    _served, _misdirects = 0, False
+
+    async def __init__(self, plan, prefillers=None):
+        self._prompt_tokens = Counter()
+        await super().__init__(plan, prefillers)
+
+    def _start_llm(self):
+        llm = super()._start_llm()
+        update = llm.output_processor._update_stats_from_output
+
+        def update_and_count(state, output, *others):
+            if stats := output.prefill_stats:
+                self._prompt_tokens.update(computed=stats.num_computed_tokens, fetched=stats.num_external_cached_tokens)
+            update(state, output, *others)
+
+        llm.output_processor._update_stats_from_output = update_and_count
+        return llm
+
+    async def misdirect_next_transfer(self):
+        self._misdirects = True
+
+    async def prefill(self, *arguments):
+        source, misdirects, self._misdirects = await super().prefill(*arguments), self._misdirects, False
+        return source | {"remote_engine_id": "another"} if misdirects else source
 
     async def _serve(self, work, to, prefix):
         self._served += 1
@@ -148,7 +171,9 @@ class ProbedReplica(EngineReplica):
     async def probe(self):
         running = self._engine._llm.get_num_unfinished_requests()
         return {"pid": os.getpid(), "running": running, "served": self._served, "links": len(self._uplinks._links)} | {
-            "threads": os.environ.get("OMP_NUM_THREADS")
+            "threads": os.environ.get("OMP_NUM_THREADS"),
+            "prompt_tokens": dict(self._prompt_tokens),
+            "cache_share": self._engine.load[2],
         }
 
 
@@ -166,9 +191,9 @@ class ScriptedReplica(ProbedReplica):
 class LogicalReplica(ProbedReplica):
     """Placed on logical GPUs, while real vLLM computes on the processor."""
 
-    async def __init__(self, plan):
+    async def __init__(self, plan, prefillers=None):
         self._tokens_by_rank, self._most_in_a_step = Counter(), 0
-        await super().__init__(replace(plan, device="cpu", cpu_workers=99))
+        await super().__init__(replace(plan, device="cpu", cpu_workers=99), prefillers)
 
     def _start_llm(self):
         llm = super()._start_llm()

@@ -166,6 +166,8 @@ def attached(address):
         try:
             yield
         finally:
+            if client := ray.serve.context._global_client:
+                client.shutdown_cached_handles()  # or one that reports for autoscaling would start a new Ray
             ray.serve.context._disconnect()  # Serve tells clusters apart by job id, which repeats in the next one
 
 

@@ -20,6 +20,7 @@ from tests.support.server import ROOT
 
 REVIEWED = "2.61"
 FENCE = ROOT / "deployments/cluster/ray_internals.py"
+PATCHES = FENCE.with_name("ray_patches.py")
 # Each name, with the parameters that we pass to it.
 NAMES = {
     "ray.serve._private.api:serve_start": ["http_options", "proxy_location", "grpc_options", "controller_options"],
@@ -36,6 +37,12 @@ NAMES = {
     "ray.serve._private.client:ServeControllerClient.get_serve_details": [],
     "ray.serve._private.deploy_utils:get_app_code_version": ["app_config"],
     "ray.serve:get_deployment_handle": ["_check_exists"],
+    "ray._private.node:Node.start_api_server": ["include_dashboard", "raise_on_failure"],
+    "ray._private.node:Node.start_monitor": [],
+    "ray._private.node:Node.start_log_monitor": [],
+    "ray._private.metrics_agent:PrometheusServiceDiscoveryWriter": ["gcs_address", "temp_dir", "session_dir"],
+    "ray.serve._private.replica:start_asgi_http_server": [],
+    "ray.serve._private.proxy_state:ProxyStateManager._get_target_nodes": ["proxy_nodes"],
     "ray._private.services:ConsolePopen": ["process_group"],
     "ray.experimental.internal_kv:_internal_kv_get": ["namespace"],
     "ray.experimental.internal_kv:_internal_kv_put": ["namespace"],
@@ -75,6 +82,14 @@ def test_the_router_still_calls_what_we_override():
     assert "self._get_pending_request_matching_internal_request_id(" in fulfilling
     pending = PendingRequest([], {}, None, future=None)
     assert "should_backoff" in {field.name for field in dataclasses.fields(pending.routing_context)}
+
+
+def test_the_controller_still_has_what_its_hook_changes():
+    from ray.serve._private.controller import ServeController
+
+    source = inspect.getsource(ServeController)
+    assert "await asyncio.sleep(CONTROL_LOOP_INTERVAL_S)" in source
+    assert "call_function_from_import_path(RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH)" in source
 
 
 def test_serve_still_asks_a_deployment_for_its_asgi_app():
@@ -120,4 +135,4 @@ def _private_uses(tree):
 
 def test_no_other_module_uses_a_private_name_of_rays():
     sources = [*ROOT.glob("deployments/**/*.py"), *ROOT.glob("gateway/**/*.py")]
-    assert [path for path in sources if any(_private_uses(ast.parse(path.read_text())))] == [FENCE]
+    assert [path for path in sorted(sources) if any(_private_uses(ast.parse(path.read_text())))] == [FENCE, PATCHES]

@@ -2,17 +2,16 @@
 
 import asyncio
 
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from deployments.ingress.streams.buffer import StreamBuffer
 
 
-async def read(buffer, write):
+async def read(buffer, write_now, write):
     has_ended = False
     while not has_ended:
-        data = await buffer.take(write)
+        data = await buffer.take(write_now)
         has_ended = buffer.has_ended
         await write(data)
 
@@ -27,16 +26,18 @@ def test_bytes_keep_their_order_however_the_writes_wait(pauses, stalls):
     async def run():
         buffer, written, waits = StreamBuffer(), bytearray(), iter(stalls)
 
+        def write_now(data):
+            return not next(waits, 0) and not written.extend(data)
+
         async def write(data):
-            for _ in range(next(waits, 0)):
-                asyncio.get_running_loop().call_soon((drained := asyncio.Future()).set_result, None)
-                await drained
+            await turns(next(waits, 0))
             written.extend(data)
 
-        reader = asyncio.create_task(read(buffer, write))
+        reader = asyncio.create_task(read(buffer, write_now, write))
         for byte, pause in enumerate(pauses):
             await turns(pause)
-            buffer.put(bytes([byte]))
+            buffer.put(bytes([byte]), 0)
+            asyncio.get_running_loop().call_soon(buffer.pass_on)
         buffer.end(b"end", None)
         await reader
         return written
@@ -46,42 +47,18 @@ def test_bytes_keep_their_order_however_the_writes_wait(pauses, stalls):
 
 def test_what_comes_together_is_one_write_and_a_blocked_reader_has_a_backlog():
     async def run():
-        buffer, written, is_drained = StreamBuffer(), [], asyncio.Event()
+        buffer, written = StreamBuffer(), []
 
-        async def write(data):
-            await is_drained.wait()
-            written.append(data)
+        def write_now(data):
+            return not written and not written.append(data)
 
-        is_drained.set()
-        reader = asyncio.create_task(read(buffer, write))
-        await turns(1)
-        buffer.put(b"n")
-        buffer.put(b"ow")
-        await turns(1)
-        assert written == [b"now"]
-        is_drained.clear()
-        buffer.put(b"blocked")
-        await turns(3)
-        buffer.put(b"behind")
+        reader = asyncio.create_task(read(buffer, write_now, lambda _: asyncio.Event().wait()))
+        for together in ([b"n", b"ow"], [b"blocked"], [b"behind"]):
+            await turns(2)
+            for data in together:
+                buffer.put(data, 0)
+            buffer.pass_on()
         assert (written, buffer.backlog_bytes) == ([b"now"], 6)
         reader.cancel()
-        await asyncio.wait([reader])
-        assert (reader.cancelled(), list(is_drained._waiters)) == (True, [])
-
-    asyncio.run(run())
-
-
-def test_a_failed_write_reaches_its_reader_and_not_the_link():
-    async def write(data):
-        raise ConnectionResetError
-
-    async def run():
-        buffer = StreamBuffer()
-        reader = asyncio.create_task(read(buffer, write))
-        await turns(1)
-        buffer.put(b"a")
-        buffer.put(b"b")
-        with pytest.raises(ConnectionResetError):
-            await reader
 
     asyncio.run(run())

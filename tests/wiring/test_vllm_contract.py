@@ -37,9 +37,11 @@ from tests.support.tiny_model import SMOL
 # Each file that imports vLLM, and the tests that hold it to its word.
 COVERED = {
     "deployments/engine/vllm_engine.py": "tests/wiring/test_vllm_contract.py",
+    "deployments/engine/vllm_scheduler.py": "tests/launch/test_prefill.py",
     "deployments/engine/vllm_metrics.py": "tests/wiring/test_vllm_contract.py",
     "deployments/engine/vllm_executor.py": "tests/fleet/test_engines.py",
     "deployments/engine/vllm_worker.py": "tests/cuda/test_kernels.py",
+    "deployments/engine/vllm_cpu_worker.py": "tests/cluster/test_chat.py",
     "deployments/engine/vllm_arguments.py": "tests/wiring/test_engine_settings.py",
     "deployments/engine/vllm_flags.py": "tests/commands/test_flags.py",
     "deployments/engine/vllm_model_config.py": "tests/commands/test_short_config.py",

@@ -8,6 +8,7 @@ from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from deployments.ingress.health import own_problems
+from deployments.ingress.http.console import console_response
 from deployments.ingress.http.routes import HEALTH_PATHS, router
 from deployments.ingress.http.transport import REQUEST_STATE, error_response, json_response, offered_keys
 from deployments.ingress.service import Service
@@ -19,7 +20,7 @@ _MAX_ID_CHARACTERS = 128
 _UNVERSIONED = re.compile(
     r"/(batches|chat|completions|conversations|embeddings|files|images|messages|models|responses)(/|$)"
 )
-_READABLE_HEADERS = ["x-request-id", "request-id", "retry-after"]
+_READABLE_HEADERS = ["x-request-id", "request-id", "retry-after", "x-should-retry"]
 
 
 class HttpApp:
@@ -41,19 +42,28 @@ class HttpApp:
         root = scope.get("root_path", "")
         if _UNVERSIONED.match(path := scope["path"].removeprefix(root)):
             scope["path"] = f"{root}/v1{path}"
+        if path.startswith("/ui") and scope.get("method") in ("GET", "HEAD") and (file := console_response(path)):
+            await file(scope, receive, send)
+            return
         connection = HTTPConnection(scope)
         headers, offered = connection.headers, offered_keys(connection)
         key = self._service.accounting.keyring.find(offered)
+        refusal = unauthorized(bool(offered)) if key is UNKNOWN_KEY else key.expiry_error()
         if path in HEALTH_PATHS and scope.get("method") in ("GET", "HEAD", "POST" if path == "/ping" else "GET"):
-            report = self._own_health() if path == "/health/ingress" else await self._service.health(key)
+            reader = UNKNOWN_KEY if refusal else key
+            report = self._own_health() if path == "/health/ingress" else await self._service.health(reader)
             await json_response(report, 200 if report["status"] == "ok" else 503)(scope, receive, send)
             return
         id = (headers.get("x-request-id") or uuid.uuid4().hex)[:_MAX_ID_CHARACTERS]  # Serve puts it in the reply
         traceparent = {name: headers[name] for name in ("traceparent", "tracestate") if name in headers}
-        with self._service.begin_request(id, key, traceparent) as scope[REQUEST_STATE]:
+        with self._service.begin_request(id, key, traceparent) as request:
+            scope[REQUEST_STATE] = request
+            if name := request.config.usage.user_header:
+                request.user = headers.get(name, "").encode("latin-1").decode(errors="replace").strip()
             app: ASGIApp = self._router
-            if key is UNKNOWN_KEY:
-                app = error_response(unauthorized(bool(offered)), connection)
+            if refusal:
+                request.route = "/admin/" if path.startswith("/admin/") else ""
+                app = error_response(refusal, connection)
             elif self._service.is_draining and not path.startswith("/admin/"):
                 app = error_response(shutting_down(), connection)
             await app(scope, receive, send)

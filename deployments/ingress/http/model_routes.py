@@ -4,13 +4,13 @@ import asyncio
 from collections.abc import Iterator
 from contextlib import aclosing
 from functools import partial
-from typing import Any
 
 from starlette.requests import Request
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from deployments.ingress.http.transport import error_response, json_response, received, route, state_of
+from deployments.ingress.http.connection import QUICK_WRITE
+from deployments.ingress.http.transport import REQUEST_STATE, error_response, json_response, received, route, state_of
 from deployments.ingress.pipeline.read import RawRequest
 from deployments.ingress.request import RequestState
 from deployments.ingress.service import Service
@@ -56,7 +56,7 @@ class _ModelRoute:
                     request, RawRequest(operation, body, self._implied(operation, http), http.headers)
                 )
             if reply.plan.delivery.stream:
-                await send_stream(reply, request, send)
+                await send_stream(reply, scope, send)
                 return
             response = json_response(await reply.whole())
             response.raw_headers += _headers(reply, request)
@@ -79,22 +79,18 @@ def _headers(reply: Reply, request: RequestState) -> list[tuple[bytes, bytes]]:
     return [(name.encode(), value.encode("latin-1")) for name, value in [*headers, *own]]
 
 
-async def send_stream(reply: Reply, request: RequestState, send: Send) -> None:
+async def send_stream(reply: Reply, scope: Scope, send: Send) -> None:
     """Raises only before the headers, so that an early failure gets its true status."""
-
-    def write(data: bytes) -> Any:
-        return send({"type": "http.response.body", "body": data, "more_body": True})
-
-    has_begun, failure = False, b""
+    request, has_begun, failure = scope[REQUEST_STATE], False, b""
     try:
-        async with aclosing(reply.pieces(write=write)) as pieces:
+        async with aclosing(reply.pieces(write=scope.get(QUICK_WRITE))) as pieces:
             async for data in pieces:
                 if not has_begun:
                     has_begun = True
                     kind = b"application/json" if reply.plan.delivery.as_json_array else _EVENT_STREAM
                     headers = [(b"content-type", kind), *_STREAM_HEADERS, *_headers(reply, request)]
                     await send({"type": "http.response.start", "status": 200, "headers": headers})
-                await write(data)
+                await send({"type": "http.response.body", "body": data, "more_body": True})
     except GatewayError as error:
         if not has_begun:
             raise

@@ -11,6 +11,7 @@ from starlette.responses import Response
 from starlette.routing import Match, Route, Router, WebSocketRoute
 from starlette.types import Receive, Scope, Send
 
+from deployments.ingress.http.admin_routes import admin_routes
 from deployments.ingress.http.batch_routes import batch_routes
 from deployments.ingress.http.model_routes import model_routes
 from deployments.ingress.http.store_routes import store_routes
@@ -70,7 +71,7 @@ def _other_routes(service: Service) -> list[Route]:
         route("GET", "/metrics", metrics),
         route("GET", "/version", versions),
         route("GET", "/props", props),
-        route("GET", "/admin/status", lambda http: service.status(state_of(http).key)),
+        *admin_routes(service),
     ]
 
 

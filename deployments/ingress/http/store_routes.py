@@ -9,7 +9,7 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from deployments.ingress.http.model_routes import send_stream
-from deployments.ingress.http.transport import error_response, id_of, key_of, route, state_of, with_body
+from deployments.ingress.http.transport import error_response, id_of, key_of, route, with_body
 from deployments.ingress.service import Service
 from deployments.ingress.work.events import EventReply
 from gateway.conversation import Json
@@ -32,7 +32,7 @@ class _EventStream(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            await send_stream(self._reply, state_of(Request(scope)), send)
+            await send_stream(self._reply, scope, send)
         except GatewayError as error:
             await error_response(error, Request(scope), _FORMAT)(scope, receive, send)
 

@@ -20,7 +20,7 @@ from deployments.util.log import logger
 from deployments.util.threads import compute
 from gateway.access.keys import Key
 from gateway.config.live import Limits
-from gateway.errors import GatewayError, internal, unavailable
+from gateway.errors import NO_QUOTA, GatewayError, internal, unavailable
 from gateway.protocols import PROTOCOLS, protocol_of_client
 from gateway.protocols.common.protocol import ClientHints, Protocol
 from gateway.protocols.common.reply_format import ReplyFormat
@@ -72,6 +72,11 @@ def protocol_of(http: HTTPConnection) -> Protocol:
     return protocol_of_client(ClientHints(http.scope["path"], http.headers, http.query_params))
 
 
+def retry_headers(error: GatewayError) -> dict[str, str]:
+    headers = {"retry-after": str(error.retry_after_s)} if error.retry_after_s is not None else {}
+    return headers | {"x-should-retry": "false"} if error.code == NO_QUOTA else headers
+
+
 def error_response(error: Exception, http: HTTPConnection, format: ReplyFormat | None = None) -> Response:
     if isinstance(error, ClientDisconnect):
         error = GatewayError("The client left.", CLIENT_LEFT)
@@ -79,7 +84,7 @@ def error_response(error: Exception, http: HTTPConnection, format: ReplyFormat |
         logger.error("A request failed.", exc_info=error)
         error = internal()
     format = format or protocol_of(http).operations[0].reply
-    headers = {"retry-after": str(error.retry_after_s)} if error.retry_after_s is not None else {}
+    headers = retry_headers(error)
     if request := http.scope.get(REQUEST_STATE):
         request.fail(error)
         headers["request-id"] = request.id

@@ -11,7 +11,7 @@ from starlette.requests import HTTPConnection
 from starlette.types import Receive, Scope, Send
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
-from deployments.ingress.http.transport import error_response, offered_keys, state_of
+from deployments.ingress.http.transport import error_response, offered_keys, retry_headers, state_of
 from deployments.ingress.pipeline.read import RawRequest
 from deployments.ingress.request import RequestState
 from deployments.ingress.service import Service
@@ -137,7 +137,7 @@ class _Connection:
             await asyncio.wait([previous])
         key = self._service.accounting.keyring.find(offered_keys(self._socket))  # it may have been revoked since
         with self._service.begin_request(uuid.uuid4().hex, key, state_of(self._socket).traceparent) as request:
-            request.route = "/v1/responses"
+            request.route, request.user = "/v1/responses", state_of(self._socket).user
             try:
                 if key is UNKNOWN_KEY or self._service.is_draining:
                     raise unauthorized(True) if key is UNKNOWN_KEY else shutting_down()
@@ -223,7 +223,7 @@ class _Connection:
     async def _send_error(self, error: GatewayError, lane: str | None) -> None:
         body = CREATE_RESPONSE.reply.error_body(error)["error"] | {"code": error.code or "error"}
         status = 400 if error.code == "previous_response_not_found" else error.status  # on which Codex starts over
-        headers = {"headers": {"retry-after": str(error.retry_after_s)}} if error.retry_after_s else {}
+        headers = {"headers": retry_headers(error)} if error.retry_after_s else {}
         await self._send({"type": "error", "status": status, "error": body} | headers, lane)
 
     async def _send(self, event: Json, lane: str | None) -> None:

@@ -4,7 +4,6 @@ A changed model stays in use as it is until a replica of its new version is read
 """
 
 import asyncio
-import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -29,7 +28,6 @@ Loaded = GenerativeModel | PoolingModel
 
 _POLL_S = 0.5
 _RETRY_S = 30
-_FEW_CORES = 4
 
 
 @dataclass
@@ -71,8 +69,7 @@ class LocalModels:
     async def load_bundled(self, plans: list[EnginePlan], handles: list[Any]) -> None:
         self.bundled = [plan.model for plan in plans]
         for plan, handle in zip(plans, handles, strict=True):
-            self.in_use[plan.model.name] = model = await self._load(plan, handle)
-            spawn(self._when_ready(model), detached=True)
+            self.in_use[plan.model.name] = await self._load(plan, handle)
 
     def configure(self, specs: list[ModelSpec]) -> None:
         """The loading goes on in the background."""
@@ -172,12 +169,9 @@ class LocalModels:
         return None
 
     async def _when_ready(self, model: Loaded) -> None:
-        if len(os.sched_getaffinity(0)) > _FEW_CORES:  # with few, its imports would slow the engine's own
-            self._grammars.start()
         while True:
             with suppress(GatewayError):
                 if (replicas := await model.replica_counts()).ready or not replicas.wanted:
                     break
             await asyncio.sleep(_POLL_S)
         self.being_added.discard(model.name)
-        self._grammars.start()

@@ -10,7 +10,7 @@ from ray.exceptions import RayActorError
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 
 from deployments.cluster.destination import Destination
-from deployments.cluster.ray_internals import through_object_store
+from deployments.cluster.ray_internals import able_to_carry
 from deployments.engine.replica import EngineReplica
 from deployments.ingress.models.fair_queue import FairQueue
 from deployments.link.messages import BATCH_PRIORITY, Fault, Job
@@ -26,8 +26,6 @@ from gateway.routing.prefix_hashes import NO_PREFIX, PrefixHashes
 Result = TypeVar("Result")
 
 BATCH_KEY = "(batch)"  # in place of a key's name. The replica holds such a call back, so it needs no turn here.
-# Serve's gRPC calls take 4 MiB. Larger jobs go as actor calls, through the object store.
-_MAX_GRPC_BYTES = 3 << 20
 
 
 class ReplicaClient:
@@ -69,8 +67,7 @@ class ReplicaClient:
             unqueued = nullcontext(BATCH_PRIORITY if key else 0)
             async with self._fair_queue.turn(key) if key and key != BATCH_KEY else unqueued as priority:
                 encoded = msgpack.encode(work)
-                handle = through_object_store(self._handle) if len(encoded) > _MAX_GRPC_BYTES else self._handle
-                call = remote(handle, method)(encoded, to, prefix, priority)
+                call = remote(able_to_carry(self._handle, len(encoded)), method)(encoded, to, prefix, priority)
                 return await call
         except asyncio.CancelledError:
             if call is not None:

@@ -25,6 +25,7 @@ class Attempt(ABC):
     link: AdapterLink
     plan: ReplyPlan
     before_end: BeforeEnd | None
+    is_abandoned: bool = field(default=False, init=False)  # for a fallback, whose usage alone the client is told
     _has_fallback: bool = field(default=False, init=False)
     _calling: asyncio.Task[None] | None = field(default=None, init=False)
 
@@ -39,7 +40,7 @@ class Attempt(ABC):
         stream, heartbeat_s = self.link.new_stream(), self.request.config.heartbeat_s if heartbeats else None
         self._open(Open(stream, "", self.plan, heartbeat_s, quiet_s, holds_opening=has_fallback), buffer)
         self.request.hold()
-        self.request.choices = self.plan.choices
+        self.request.choices, self.request.stream = self.plan.choices, stream
         self._has_fallback = has_fallback
         self._calling = spawn(self._call(stream))
         try:
@@ -60,7 +61,8 @@ class Attempt(ABC):
         self._calling = spawn(work, detached=True)
 
     def _take_stats(self, stats: StreamStats) -> None:
-        self.request.add_stats(stats)
+        if not self.is_abandoned:
+            self.request.add_stats(stats)
         self.request.release()
 
     def _ended(self, error: GatewayError | None) -> None:  # noqa: B027

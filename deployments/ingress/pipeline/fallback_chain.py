@@ -81,6 +81,7 @@ class FallbackChain:
         """
         quiet_since, direct = time.monotonic(), None
         while True:
+            attempt, used = self._attempt, (self._request.usage, self._request.is_estimate)
             has_next = bool(self._untried) or self._spare_backends() > 1
             running = self._attempt.running(heartbeats, time.monotonic() - quiet_since, has_next)
             with self._context.activities[self._name] as activity:
@@ -102,6 +103,9 @@ class FallbackChain:
                 self.failure = buffer.failure
                 raise buffer.error
             await self._fall_back(buffer.error, buffer.last_output)
+            self._request.usage, self._request.is_estimate = used
+            if isinstance(attempt, Attempt):
+                attempt.is_abandoned = True
 
     def _spare_backends(self) -> int:
         return self._attempt.spare_backends if isinstance(self._attempt, Relaying) else 0

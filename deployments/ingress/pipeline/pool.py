@@ -66,7 +66,7 @@ class Pooling:
             async with turns, waiting_for_model(self.request.config):
                 vectors = await self.model.pool(shard, to, self.request.config.max_failovers, queue_key(self.request))
             watch.cancel()
-            self.request.add_usage(Usage(sum(len(each.token_ids) for each in shard), 0, 0))
+            self.request.usage += Usage(sum(len(each.token_ids) for each in shard), 0, 0)
             return vectors
 
         async with asyncio.TaskGroup() as group:

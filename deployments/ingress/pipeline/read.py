@@ -13,6 +13,7 @@ from gateway.protocols.common.protocol import Operation
 from gateway.protocols.common.wire import WireModel, parse_body
 from gateway.relay.endpoint import Incoming
 from gateway.relay.multipart import Form, is_form
+from gateway.usage.records import user_in
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,5 +38,6 @@ async def read(request: RequestState, raw: RawRequest, registry: Registry) -> st
     if operation.has_default_model and not str(fields.get("model") or "").strip():
         fields["model"] = registry.default_for(operation.task, request.key, "input_prefix" in fields)
     request.incoming = Incoming(operation, fields, raw.headers, form, is_large=len(raw.body) > SLICE)
+    request.user = request.user or user_in(fields, operation.user_fields)
     request.asked = _Named.read({"model": fields.get("model")}).model
     return request.asked

@@ -4,6 +4,8 @@ from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 
+from msgspec.structs import replace
+
 from deployments.ingress.models.upstream import Upstream
 from deployments.ingress.models.upstream_http import Receiver
 from deployments.ingress.pipeline.attempt import Attempt
@@ -51,6 +53,7 @@ class Relaying(Attempt):
         self._backend = self.upstream.pool.take(self.prefix, self.request.tried_backends)
         self._is_trial = self._backend.rests_until > 0
         self.request.tried_backends.add(self._backend)
+        self.request.backend = self._backend.address
 
     def _ended(self, error: GatewayError | None) -> None:
         self.upstream.pool.release(self._backend)
@@ -64,9 +67,10 @@ class Relaying(Attempt):
         has_run = stats.first_token_at or (self._buffer and not self._buffer.error)
         said = stats.usage or Usage(0, 0, 0)
         uses_tokens = not self.relay.counts_tokens and operation_named(self.relay.operation).task is not None
-        if has_run and uses_tokens and (not stats.usage or self.request.status != 200):
+        is_cut = self.request.status != 200 or (self._buffer and self._buffer.error)
+        if has_run and uses_tokens and (not stats.usage or is_cut) and not self.is_abandoned:
             prompt = said.prompt_tokens or estimate_tokens(self.outgoing.body)
-            stats.usage = Usage(prompt, said.cached_tokens, max(said.output_tokens, stats.events))
+            stats.usage = replace(said, prompt_tokens=prompt, output_tokens=max(said.output_tokens, stats.events))
             self.request.is_estimate = True
         Attempt._take_stats(self, stats)
 

@@ -110,13 +110,14 @@ class StoredResponses:
         cause = "It was never stored, has expired or was deleted. A background response is stored once it completes."
         if self.store is None:
             cause = "This gateway's config has `store: null`."
-        elif await self._is_split(self.store):
+        elif await self.is_split():
             cause = _SPLIT_STORE
         return GatewayError(f"{error.message} {cause}", error.status, error.code, error.param)
 
-    async def _is_split(self, store: Store) -> bool:
+    async def is_split(self) -> bool:
+        """Whether each of several nodes has a store of its own."""
         with suppress(GatewayError):
-            return store.is_local and (await self._replicas.read())[INGRESS].nodes > 1
+            return bool(self.store and self.store.is_local) and (await self._replicas.read(1))[INGRESS].nodes > 1
         return False
 
     async def _keep_up(self, store: Store) -> None:
@@ -124,7 +125,7 @@ class StoredResponses:
         while True:
             with suppress(GatewayError):
                 await store.delete_expired()
-            if not has_warned and await self._is_split(store):
+            if not has_warned and await self.is_split():
                 logger.warning(_SPLIT_STORE)
                 has_warned = True
             # Soon at first, when other replicas are starting too.

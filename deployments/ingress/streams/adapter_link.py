@@ -28,6 +28,7 @@ from gateway.errors import Blame, GatewayError, unavailable
 from gateway.protocols import operation_named
 
 _WINDOW_BYTES = 16 << 10  # how far one upstream may get ahead of the adapter, and so of every other stream
+_FEED_GAP_S = 0.003  # upstreams' events come one by one, and each frame costs system calls and a wake-up
 _COMMENT = b": ping\n\n"
 _LOST = unavailable("The stream adapter was lost.", "adapter_lost", Blame.GATEWAY)
 _TOO_SLOW = GatewayError(
@@ -62,7 +63,9 @@ class AdapterLink:
         self._fed: list[tuple[int, bytes]] = []
         self._fed_bytes = self._worked_bytes = 0
         self._has_worked = asyncio.Event()
-        self._flusher = Flusher(self._flush)
+        self._flusher = Flusher(self._flush, _FEED_GAP_S)
+        self._filled: list[StreamBuffer] = []
+        self._passing = Flusher(self._pass_on)
 
     def __len__(self) -> int:
         return len(self._routes.keys() | self._journals.keys())
@@ -89,7 +92,7 @@ class AdapterLink:
         return journal
 
     async def feed(self, stream: int, data: bytes) -> None:
-        """All that upstreams sent in one turn of the event loop goes in one frame. One that is ahead waits alone."""
+        """All that upstreams have sent since the last frame goes in one. An upstream that is ahead waits alone."""
         for start in range(0, len(data), _WINDOW_BYTES):
             if (route := self._routes.get(stream)) is None:
                 return
@@ -101,6 +104,7 @@ class AdapterLink:
             self._fed_bytes = route.fed_up_to = self._fed_bytes + len(piece)
             route.ahead_bytes += len(piece)
             while route.ahead_bytes >= _WINDOW_BYTES and route.fed_up_to > self._worked_bytes:
+                self._flush()
                 self._has_worked.clear()
                 await self._has_worked.wait()
 
@@ -116,7 +120,6 @@ class AdapterLink:
 
     def call_ended(self, stream: int, fault: Fault | None, attempt: int = 0) -> None:
         if stream in self._routes:
-            self._flush()
             # A local stream's call is made again after a replay, so only an upstream's end is kept for that.
             send = self._end if self._routes[stream].journal.opening.relay else self._channel.send
             send(CallEnded(stream, fault, attempt))
@@ -171,9 +174,11 @@ class AdapterLink:
             if opening.plan.delivery.stream and opening.heartbeat_s and quiet_s >= opening.heartbeat_s:
                 format = operation_named(opening.plan.operation).reply
                 # A heartbeat that is a numbered event would take a number that the adapter gives to another.
-                route.buffer.put(_COMMENT if format.opened_by else format.stream_writer(opening.plan).heartbeat())
+                route.buffer.put(_COMMENT if format.opened_by else format.stream_writer(opening.plan).heartbeat(), now)
+                route.buffer.pass_on()
 
     def _end(self, command: CallEnded | Abort) -> None:
+        self._flush()
         if journal := self._journals.get(command.stream):
             journal.endings.append(command)
         self._channel.send(command)
@@ -183,8 +188,13 @@ class AdapterLink:
             self._channel.send(Feed(self._fed))
             self._fed = []
 
+    def _pass_on(self) -> None:
+        filled, self._filled = self._filled, []
+        for buffer in filled:
+            buffer.pass_on()
+
     def _deliver(self, ready: Ready) -> None:
-        self.silent_ticks = 0
+        self.silent_ticks, now = 0, time.monotonic()
         if ready.fed_bytes:
             self._worked_bytes += ready.fed_bytes
             self._has_worked.set()
@@ -200,7 +210,9 @@ class AdapterLink:
                     route.backlog_limit = None
                     self._end(Abort(stream, Fault.of(_TOO_SLOW)))
                 route.journal.sent_bytes += len(data)
-                route.buffer.put(data)
+                route.buffer.put(data, now)
+                self._filled.append(route.buffer)
+        self._passing.request()
         for ended in ready.ended:
             if route := self._routes.pop(ended.stream, None):
                 route.buffer.end(ended.data, ended.fault.error() if ended.fault else None, ended.had_output)

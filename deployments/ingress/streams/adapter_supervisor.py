@@ -2,6 +2,7 @@
 
 import asyncio
 import tempfile
+from contextlib import suppress
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -11,7 +12,7 @@ from deployments.adapter.actor import AdapterModel, StreamAdapter
 from deployments.cluster.actors import Actors
 from deployments.ingress.streams.adapter_link import AdapterLink
 from deployments.link.channel import Channel
-from deployments.link.messages import AdapterAddress
+from deployments.link.messages import AdapterAddress, Progress
 from deployments.util.log import logger
 from deployments.util.remote import remote
 from deployments.util.tasks import spawn
@@ -77,6 +78,12 @@ class AdapterSupervisor:
         self._link.fail_all(error)
         if self.problem:
             self._link.fail_lost()
+
+    async def progress(self) -> dict[int, Progress]:
+        """Of each open stream. Empty if the adapter does not answer."""
+        with suppress(RayActorError, TimeoutError):
+            return await asyncio.wait_for(remote(self.actor, StreamAdapter.progress)(), _STUCK_TICKS * _TICK_S / 2)
+        return {}
 
     async def open_streams(self) -> int:
         return (await remote(self.actor, StreamAdapter.inspect)())["streams"]

@@ -1,12 +1,12 @@
 """One request's bytes, between the adapter and the client."""
 
 import asyncio
-import time
-from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any, NamedTuple
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple
 
-from deployments.util.tasks import begin
 from gateway.errors import GatewayError
+
+_COMMENT_START = ord(":")
 
 
 class Ending(NamedTuple):
@@ -16,7 +16,7 @@ class Ending(NamedTuple):
 
 
 BeforeEnd = Callable[[bytes], Awaitable[Ending]]
-Write = Callable[[bytes], Coroutine[Any, Any, None]]
+Write = Callable[[bytes], bool]  # writes at once, or says that it cannot
 
 
 class StreamBuffer:
@@ -29,7 +29,6 @@ class StreamBuffer:
         self._loop = asyncio.get_running_loop()  # asking costs a system call
         self._wakeup: asyncio.Future[None] | None = None
         self._write: Write | None = None  # while the reader waits, and has written all that came before
-        self._unfinished_write: Awaitable[None] | None = None
         self.backlog_bytes = 0
         self.last_put_at: float | None = None
         self.last_output = b""  # the last bytes that told of the writer's state
@@ -38,17 +37,26 @@ class StreamBuffer:
         self.error: GatewayError | None = None
         self.failure = b""
 
-    def put(self, data: bytes) -> None:
-        if len(data) > 1 and not data.startswith(b":"):
+    def put(self, data: bytes, now: float) -> None:
+        """Call `pass_on` once all that is ready has been put, so that it makes one write."""
+        if len(data) > 1 and data[0] != _COMMENT_START:
             self.last_output = data
-        self.last_put_at = time.monotonic()
-        if not self._pieces:
-            self._loop.call_soon(self._pass_on)  # so that all the frames that are waiting make one write
+        self.last_put_at = now
         self._pieces.append(data)
         self.backlog_bytes += len(data)
 
+    def pass_on(self) -> None:
+        if not self._pieces:
+            return
+        if self._write and self.backlog_bytes and self._write(b"".join(self._pieces)):
+            self._pieces.clear()
+            self.backlog_bytes = 0
+        else:
+            self._write = None
+            self._wake()
+
     def end(self, data: bytes, error: GatewayError | None, had_output: bool = True) -> None:
-        self.is_committed = had_output
+        self.is_committed, self._write = had_output, None
         if error:
             self.failure = data
         else:
@@ -68,20 +76,10 @@ class StreamBuffer:
                 await self._wakeup
             finally:
                 self._write = None
-            if rest := self._unfinished_write:
-                self._unfinished_write = None
-                await rest
         data = self._gathered()
         if self.has_ended and self._before_end and not self.error:
             data, self.error, self.failure = await self._before_end(data)
         return data
-
-    def _pass_on(self) -> None:
-        if self._write is None or self.has_ended:
-            self._wake()
-        elif self._pieces and (rest := begin(self._write(self._gathered()))):
-            self._unfinished_write, self._write = rest, None
-            self._wake()
 
     def _gathered(self) -> bytes:
         data = b"".join(self._pieces)

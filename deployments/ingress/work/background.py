@@ -54,6 +54,7 @@ class Background:
             "store": True,
         }
         state = {"status": "queued", "events": 1, "inputs": 0, "new_items": len(fields.items), "takeovers": 0}
+        state["user"] = request.user
         held = leased(Object(response["id"], KIND, request.key.name, time.time() + store.config.ttl_s, state))
 
         def create(connection: Connection) -> None:

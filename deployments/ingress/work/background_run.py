@@ -13,13 +13,13 @@ from sqlalchemy import Connection
 
 from deployments.ingress.pipeline.read import RawRequest
 from deployments.ingress.pipeline.stored_responses import Turn
-from deployments.ingress.request import RequestState
+from deployments.ingress.request import CLIENT_LEFT, RequestState
 from deployments.ingress.work.events import ENDINGS, OPENINGS, Reply, events_of, failed_event
-from deployments.ingress.work.leases import Lease
+from deployments.ingress.work.leases import Lease, LeaseLost
 from deployments.store import objects, records
 from deployments.store.objects import Object, Part
 from gateway.conversation import Json
-from gateway.errors import GatewayError, internal
+from gateway.errors import NO_QUOTA, GatewayError, internal
 from gateway.protocols.common.json_slices import dump_in_slices, load_in_slices
 from gateway.protocols.responses.protocol import CREATE_RESPONSE
 from gateway.protocols.responses.stored import StoreFields
@@ -94,7 +94,7 @@ class BackgroundRun:
             try:
                 return await self._try_to_resume(whole, tokens)
             except GatewayError as error:
-                if error.status != 429:
+                if error.status != 429 or error.code == NO_QUOTA:
                     return await self._fail(error)
                 await asyncio.sleep(error.retry_after_s or 1)
 
@@ -104,6 +104,7 @@ class BackgroundRun:
             raise _lost("and its reply cannot go on")
         with self._service.begin_work(self._lease.held.key, self._id, KIND) as request:
             request.reply_id, request.resumes_from = self._id.removeprefix("resp_"), tokens
+            request.is_resumed, request.user = True, state.get("user", "")
             fields = for_model(whole | {"model": state["model"]} if has_output else whole)
             body = await asyncio.to_thread(dump_in_slices, fields)
             reply = await self._service.run_model(request, RawRequest(CREATE_RESPONSE, body))
@@ -133,6 +134,9 @@ class BackgroundRun:
         except GatewayError as error:
             request.fail(error)
             await self._fail(error, objects_at(object_at(failed_event(reply), "response"), "output"))
+        except LeaseLost:  # it was cancelled or deleted
+            request.status = CLIENT_LEFT
+            raise
         except asyncio.CancelledError:
             request.is_handed_over = self._service.is_draining and self._lease.may_hand_over
             raise

@@ -29,7 +29,7 @@ from deployments.util.threads import INLINE_BODY_BYTES, compute
 from gateway.access.keys import PYTHON
 from gateway.batches.format import WINDOW_S, BatchFormat, Outcome, Progress, Result
 from gateway.batches.lines import LineReader
-from gateway.errors import GatewayError, internal
+from gateway.errors import NO_QUOTA, GatewayError, internal
 from gateway.events import Usage
 from gateway.protocols import operation_named
 from gateway.protocols.common.json_slices import dump_in_slices
@@ -133,9 +133,7 @@ class BatchRun:
                 result = Result(custom_id, "succeeded", await self._reply(id, body, has_begun), None, id)
                 break
             except GatewayError as error:
-                is_waiting = error.code in _WAITING_CODES or (
-                    error.status == 429 and error.code != "insufficient_quota"
-                )
+                is_waiting = error.code in _WAITING_CODES or (error.status == 429 and error.code != NO_QUOTA)
                 tries += not is_waiting
                 if not is_waiting and (error.status < 500 or tries == _TRIES):
                     result = Result(custom_id, "errored", b"", error, id)

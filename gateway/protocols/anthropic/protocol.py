@@ -53,6 +53,7 @@ _MESSAGES = Operation(
     input_param="messages",
     request_model=request.MessagesRequest,
     counting=TokenCounting((_COUNT_PATH,)),
+    user_fields=(("metadata", "user_id"),),
     relay=RelayFormat(
         url=_url,
         repair=AnthropicRepair,

@@ -38,6 +38,7 @@ class Operation:
     relay: RelayFormat | None = None  # None if no upstream serves it as it is
     query_fields: Mapping[str, str] = field(default_factory=dict)  # query parameters that replace an implied field
     stream_fields: Json = field(default_factory=lambda: {"stream": True})  # those that ask for SSE
+    user_fields: tuple[tuple[str, ...], ...] = (("safety_identifier",), ("user",))  # where it names its end user
     has_default_model: bool = False  # its clients may name no model
     takes_form: bool = False  # a multipart body
     is_stored: bool = False  # in the store of responses

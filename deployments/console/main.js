@@ -1,0 +1,85 @@
+// Signing in, moving between pages, and refreshing the one that is open.
+
+import { read, session } from "./api.js";
+import { byId, notice } from "./dom.js";
+import * as overview from "./overview.js";
+import * as playground from "./playground.js";
+import * as usage from "./usage.js";
+
+const RETRY_MS = 2000;
+const SIGN_OUT_CAUSE = "raygate-sign-out-cause";
+const tabs = [...byId("tabs").children];
+
+let pages = null; // those that the caller may see, once that is known
+let timer = null;
+let visit = 0;
+
+function display(name) {
+  for (const id of ["sign-in", "overview", "usage", "playground"]) byId(id).hidden = id !== name;
+  for (const tab of tabs) {
+    tab.hidden = !pages?.[tab.hash.slice(1)];
+    tab.ariaCurrent = tab.hash === `#${name}` ? "page" : null;
+  }
+  byId("tabs").hidden = !pages;
+  byId("sign-out").hidden = !(pages && session.key);
+}
+
+// By loading the page again, so that nothing which the key has shown stays in it.
+function signOut(problem) {
+  session.key = null;
+  sessionStorage.setItem(SIGN_OUT_CAUSE, problem);
+  location.reload();
+}
+
+function askForKey(problem) {
+  if (pages) return signOut(problem);
+  session.key = null;
+  display("sign-in");
+  notice("problem", null);
+  byId("sign-in-problem").textContent = problem || sessionStorage.getItem(SIGN_OUT_CAUSE);
+  sessionStorage.removeItem(SIGN_OUT_CAUSE);
+  byId("key").focus();
+}
+
+async function allowedPages() {
+  try {
+    await read("admin/status");
+    session.isAdmin = true;
+  } catch (error) {
+    if (error.status !== 403) throw error;
+    session.isAdmin = false;
+  }
+  return session.isAdmin ? { overview, usage, playground } : { usage, playground };
+}
+
+async function refresh() {
+  clearTimeout(timer);
+  const thisVisit = ++visit;
+  let waitMs = RETRY_MS;
+  try {
+    pages ??= await allowedPages();
+    const name = Object.keys(pages).find((each) => location.hash === `#${each}`) ?? Object.keys(pages)[0];
+    display(name);
+    await pages[name].refresh();
+    waitMs = pages[name].periodMs;
+    notice("problem", null);
+  } catch (error) {
+    if (thisVisit !== visit) return;
+    if (error.status === 401) return askForKey(session.key ? error.message : "");
+    notice("problem", error.status === 400 ? error.message : `${error.message} What is shown may be out of date.`);
+  }
+  if (thisVisit === visit && !document.hidden) timer = setTimeout(refresh, waitMs);
+}
+
+byId("sign-in").addEventListener("submit", (event) => {
+  event.preventDefault();
+  const key = byId("key").value.trim();
+  byId("key").value = "";
+  if (!/^[ -~]+$/.test(key)) return askForKey("The API key is not valid.");
+  session.key = key;
+  refresh();
+});
+byId("sign-out").addEventListener("click", () => signOut(""));
+addEventListener("hashchange", refresh);
+document.addEventListener("visibilitychange", () => document.hidden || refresh());
+refresh();

@@ -1,0 +1,38 @@
+"""NIXL, which copies a prompt's cache from a prefiller to a decoder."""
+
+import os
+import socket
+from contextlib import ExitStack, suppress
+from importlib.util import find_spec
+
+import ray
+
+from gateway.errors import ConfigError
+
+_PORTS = range(5600, 5856)  # vLLM's default, and those after it
+_claims = ExitStack()
+
+
+def check_nixl() -> None:
+    if find_spec("nixl") is None:
+        raise ConfigError("prefill: NIXL is not installed: install raygate with the extra `nixl`")
+
+
+def prepare_nixl(ranks: int) -> None:
+    check_nixl()
+    host = os.environ.setdefault("VLLM_NIXL_SIDE_CHANNEL_HOST", ray.util.get_node_ip_address())
+    if host.startswith("127."):  # on one machine, UCX would still listen on every interface
+        os.environ.setdefault("UCX_NET_DEVICES", "lo")
+    os.environ["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(_claim_ports(host, ranks))
+
+
+def _claim_ports(host: str, count: int) -> int:
+    """The first of that many in a row. vLLM opens them much later, so other replicas on the node must be told."""
+    for first in _PORTS[: len(_PORTS) - count + 1]:
+        with suppress(OSError), ExitStack() as claims:
+            for port in range(first, first + count):
+                claims.enter_context(socket.socket(socket.AF_UNIX)).bind(f"\0raygate-port-{port}")
+                socket.create_server((host, port), family=socket.getaddrinfo(host, None)[0][0]).close()
+            _claims.push(claims.pop_all())
+            return first
+    raise ConfigError(f"prefill: no port from {_PORTS[0]} to {_PORTS[-1]} is free for NIXL")

@@ -1,0 +1,1 @@
+"""What requests have used: their records, prices and budgets, and reports over them."""

@@ -1,0 +1,29 @@
+"""What a model's tokens cost."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from gateway.events import Usage
+from gateway.validation import Section
+
+Amount = Annotated[float, Field(ge=0, le=1e12)]
+
+
+class Price(Section):
+    """For a million tokens."""
+
+    input: Amount = 0
+    cached_input: Amount | None = None  # by default, as `input`
+    cache_write: Amount | None = None  # the same
+    output: Amount = 0
+
+    def cost_of(self, usage: Usage) -> float:
+        cached = min(usage.cached_tokens, usage.prompt_tokens)
+        written = min(usage.cache_writes, usage.prompt_tokens - cached)
+        return (
+            (usage.prompt_tokens - cached - written) * self.input
+            + cached * (self.input if self.cached_input is None else self.cached_input)
+            + written * (self.input if self.cache_write is None else self.cache_write)
+            + usage.output_tokens * self.output
+        ) / 1e6
