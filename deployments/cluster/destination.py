@@ -9,3 +9,10 @@ class Destination:
 
     checkpoint: str  # the version of the model that the work was built for
     replica: str | None = None
+
+
+@dataclass(slots=True)
+class SameReplica:
+    """An argument of a call that follows up an earlier one, and so must go to the replica that got that."""
+
+    replica: str

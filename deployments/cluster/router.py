@@ -8,7 +8,7 @@ from ray.serve.config import RequestRouterConfig
 from ray.serve.exceptions import RayServeException
 from ray.serve.request_router import PendingRequest, ReplicaID, RunningReplica
 
-from deployments.cluster.destination import Destination
+from deployments.cluster.destination import Destination, SameReplica
 from deployments.cluster.ray_internals import ExactRouter
 from gateway.routing.affinity import Affinity
 from gateway.routing.prefix_hashes import PrefixHashes
@@ -42,6 +42,9 @@ class PrefixRouter(ExactRouter):
         """Serve goes on to the second rank if the first is full."""
         if pending_request:
             self.begin_choosing(pending_request)
+        if len(candidate_replicas) > 1 and (same := _argument(pending_request, SameReplica)):
+            named = [each for each in candidate_replicas if each.replica_id.unique_id == same.replica]
+            return [named or candidate_replicas]
         if len(candidate_replicas) > 1 and (wanted := _argument(pending_request, Destination)):
             candidate_replicas = _able_to_run(wanted.checkpoint, candidate_replicas)
         if len(candidate_replicas) < 2 or (prefix := _argument(pending_request, PrefixHashes)) is None:

@@ -1,13 +1,15 @@
 """A decoder's side of its prefill pool. Whatever goes wrong there, the decoder reads the prompt itself."""
 
 import asyncio
-from collections.abc import AsyncIterator
+import uuid
+from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, asynccontextmanager, suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from msgspec import msgpack
 
-from deployments.cluster.destination import Destination
+from deployments.cluster.destination import Destination, SameReplica
 from deployments.cluster.ray_internals import able_to_carry
 from deployments.link.messages import Fault, Job, PrefillJob
 from deployments.util.log import logger
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
     from deployments.engine.vllm_engine import Engine
 
 _ASSIGNMENT_S = 3  # a pool that has a replica takes a call at once, and lets it wait in the engine
+LEASE_S = 30  # after this, vLLM frees the blocks of a prompt that no decoder has fetched
 
 
 class CacheUse(NamedTuple):
@@ -34,6 +37,7 @@ class Transfer(NamedTuple):
 
     source: Json
     use: CacheUse  # as it would have been with no prefiller, which is what the client is told
+    release: Callable[[], None]  # frees the prefiller's blocks, if they will not be fetched
 
 
 @asynccontextmanager
@@ -70,12 +74,14 @@ class PrefillPool:
         if not self._is_up or len(job.prompt) < self._min_tokens:
             return None
         use = await self._decoder.cache_use(job, lora, rank)
-        source = await self._read(job, prefix, priority) if len(job.prompt) - use.cached >= self._min_tokens else None
-        return Transfer(source, use) if source else None
+        if len(job.prompt) - use.cached < self._min_tokens:
+            return None
+        source = await self._read(job, to := Destination(self._checkpoint), prefix, priority)
+        return Transfer(source, use, partial(self._release, job.id, to)) if source else None
 
-    async def _read(self, job: PrefillJob, prefix: PrefixHashes, priority: int) -> Json | None:
+    async def _read(self, job: PrefillJob, to: Destination, prefix: PrefixHashes, priority: int) -> Json | None:
         """Where the decoder's engine can fetch the prompt's cache."""
-        encoded, to, call = msgpack.encode(job), Destination(self._checkpoint), None
+        encoded, call = msgpack.encode(job), None
         try:
             async with _assigned_in_time(to):
                 call = able_to_carry(self._handle, len(encoded)).prefill.remote(encoded, to, prefix, priority)
@@ -83,6 +89,7 @@ class PrefillPool:
         except (Exception, asyncio.CancelledError) as error:
             if call is not None:
                 call.cancel()
+                self._release(job.id, to)  # the prefiller may have finished, with its answer on the way
             if not isinstance(error, Exception):
                 raise
             if self._is_up:
@@ -93,6 +100,15 @@ class PrefillPool:
             logger.warning("The prefill pool refused a prompt (%s), so it is read here.", result.code)
             return None
         return result
+
+    def _release(self, id: str, to: Destination) -> None:
+        async def call(replica: str) -> None:
+            with suppress(Exception):
+                async with asyncio.timeout(LEASE_S):
+                    await self._handle.release.remote(id, SameReplica(replica))
+
+        if to.replica:
+            spawn(call(to.replica), detached=True)
 
     async def _wait_for_replica(self) -> None:
         """A call that waits is also what makes Serve scale the pool up from zero."""
@@ -118,7 +134,7 @@ class Fetches:
         job, index = self._job, choice // self._job.n
         await self._locks[index].acquire()
         fetching.callback(self._locks[index].release)
-        prompt = PrefillJob(job.prompts[index] + made, job.cache_salt, job.lora)
+        prompt = PrefillJob(uuid.uuid4().hex, job.prompts[index] + made, job.cache_salt, job.lora)
         if (transfer := await self._pool.transfer(prompt, prefix, job.priority, self._lora, rank)) is None:
             fetching.close()
         return transfer

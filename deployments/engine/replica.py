@@ -13,7 +13,7 @@ from huggingface_hub import snapshot_download
 from msgspec import msgpack, structs
 from ray import serve
 
-from deployments.cluster.destination import Destination
+from deployments.cluster.destination import Destination, SameReplica
 from deployments.cluster.notes import ReplicaNotes
 from deployments.engine.card_lock import card_lock
 from deployments.engine.environment import own_cards, prepare_process
@@ -141,6 +141,10 @@ class EngineReplica:
             return source
 
         return await self._serve(read, to, prefix)
+
+    async def release(self, id: str, at: SameReplica) -> None:
+        """Drops a prompt that was given to `prefill`, since its decoder will not fetch it."""
+        await self._engine.release(id)
 
     async def pool(self, shard: bytes, to: Destination, prefix: PrefixHashes, priority: int) -> list[bytes] | Fault:
         inputs = msgpack.decode(shard, type=list[PoolingInput])

@@ -11,6 +11,7 @@ from contextlib import aclosing, nullcontext, suppress
 from functools import partial
 from typing import Any
 
+from cachetools import TTLCache
 from vllm.envs import enable_envs_cache
 from vllm.exceptions import GracefulHTTPError, VLLMClientError
 from vllm.inputs import tokens_input
@@ -25,7 +26,7 @@ from vllm.v1.executor import Executor
 from deployments.engine.image_decoding import decoded
 from deployments.engine.kernels import check_model_kernels, choose_kernels
 from deployments.engine.pixel_budget import PixelBudget
-from deployments.engine.remote_prefill import CacheUse, Transfer
+from deployments.engine.remote_prefill import LEASE_S, CacheUse, Transfer
 from deployments.engine.toolkit import Toolkit
 from deployments.engine.vllm_arguments import inspecting_in_process
 from deployments.engine.vllm_executor import prepare_for_ray
@@ -33,6 +34,7 @@ from deployments.engine.vllm_fast_path import TokenFastPath
 from deployments.engine.vllm_metrics import EngineMetrics
 from deployments.engine.vllm_scheduler import (
     CACHE_LOOKUP,
+    END_LEASE,
     HAS_MARKERS,
     LARK,
     MADE_TOKENS,
@@ -40,6 +42,7 @@ from deployments.engine.vllm_scheduler import (
     SCHEDULER,
     TOKEN_BUDGET,
 )
+from deployments.engine.vllm_transfers import UnsentTransfers
 from deployments.link.messages import Job, PrefillJob
 from deployments.util.tasks import spawn
 from deployments.util.threads import compute
@@ -52,6 +55,7 @@ from gateway.preprocess.limits import ModelFacts
 
 _STAND_IN = Constraint("regex", "a")  # it makes vLLM ask the scheduler for a grammar
 _CPU_WORKER = "deployments.engine.vllm_cpu_worker.Worker"
+_MOST_RELEASED = 10_000
 _VLLM_TASKS = {"generate": "generate", "embed": "embed", "rerank": "classify"}
 
 
@@ -111,6 +115,8 @@ class Engine:
         self._fast_path = TokenFastPath(llm.output_processor)
         self._decoding = PixelBudget()
         self._lora_ids = itertools.count(1)
+        self._unsent = UnsentTransfers(llm)
+        self._released: TTLCache[str, None] = TTLCache(_MOST_RELEASED, LEASE_S)
         model, images = llm.model_config, llm.renderer.mm_processor
         self.facts = ModelFacts(
             window=model.max_model_len,
@@ -214,17 +220,24 @@ class Engine:
 
     async def prefill(self, job: PrefillJob, lora: Any, priority: int, rank: int | None) -> tuple[Json | None, float]:
         """Where its cache waits for a decoder, and its time in the queue. Cancelling the call aborts it."""
+        if job.id in self._released:  # Ray can lose a cancellation that arrives with its call
+            return None, 0
         wish = {"kv_transfer_params": {"do_remote_decode": True, "do_remote_prefill": False}}
         params = SamplingParams(max_tokens=1, temperature=0, extra_args=wish, detokenize=False)
         given, named = tokens_input(job.prompt, cache_salt=job.cache_salt), {"lora_request": lora, "priority": priority}
         try:
-            async with aclosing(
-                self._llm.generate(given, params, uuid.uuid4().hex, data_parallel_rank=rank, **named)
-            ) as outputs:
+            async with aclosing(self._llm.generate(given, params, job.id, data_parallel_rank=rank, **named)) as outputs:
                 *_, last = [each async for each in outputs]
         except VLLMClientError as error:
             raise _refusal(error, None) from None
         return last.kv_transfer_params, _queued_s(last)
+
+    async def release(self, id: str) -> None:
+        """Frees the blocks of a `prefill`, whether that is yet to come, running or done."""
+        self._released[id] = None
+        await self._llm.abort(id)
+        if self._llm.scheduler_config.scheduler_cls == SCHEDULER:
+            await self._llm.engine_core.call_utility_async(END_LEASE, id)
 
     async def generate(
         self,
@@ -251,9 +264,10 @@ class Engine:
         given = tokens_input(prompt, cache_salt=job.cache_salt) | (expanded or {}) | {"prompt_token_ids": prompt}
         if constraint and not expanded:
             del given["type"]  # vLLM then checks the request, and so the grammar, in a thread
+        id = uuid.uuid4().hex
         if transfer:
             extra_args["kv_transfer_params"] = transfer.source
-        id = uuid.uuid4().hex
+            self._unsent.add(id, transfer)
         try:
             params = SamplingParams(
                 **settings,
@@ -286,14 +300,13 @@ class Engine:
                         self._fast_path.receivers[id] = lambda token_ids: deliver(EngineChunk(token_ids, choice))
                     is_first = False
                     deliver(chunk)
-        except (VLLMClientError, GracefulHTTPError) as error:
-            if transfer:  # the engine never saw the request, so it will not free the prefiller's blocks by itself
-                await self._llm.notify_kv_transfer_request_rejected(id, transfer.source, data_parallel_rank=rank)
-            raise (
-                _refusal(error, constraint) if isinstance(error, VLLMClientError) else overloaded(error.message)
-            ) from None
+        except VLLMClientError as error:
+            raise _refusal(error, constraint) from None
+        except GracefulHTTPError as error:
+            raise overloaded(error.message) from None
         finally:
             self._fast_path.receivers.pop(id, None)
+            self._unsent.release(id)
 
 
 def _queued_s(output: Any) -> float:

@@ -1,6 +1,7 @@
 """Adds a second grammar backend, lets a grammar go on in the middle of a reply, and ends one that is too slow.
 
-It also tells a decoder how much of a prompt it has cached. This runs in vLLM's engine process.
+It also tells a decoder how much of a prompt it has cached, and lets a prefiller drop a prompt that it has read.
+This runs in vLLM's engine process.
 """
 
 import os
@@ -16,7 +17,7 @@ MADE_TOKENS = "raygate_made_tokens"  # in a request's `extra_args`: how many of 
 TOKEN_BUDGET = "raygate_grammar_token_s"  # there too: the CPU time that its grammar may take for a token
 LARK, HAS_MARKERS = "raygate_lark", "raygate_has_markers"  # and there: a grammar for llguidance
 OVER_BUDGET = "raygate_grammar_over_budget"  # a `stop_reason`
-CACHE_LOOKUP = "raygate_cache_lookup"
+CACHE_LOOKUP, END_LEASE = "raygate_cache_lookup", "raygate_end_lease"
 _SAVED_TOKENS = 25  # how many tokens' budget a grammar starts with, and can save up
 
 
@@ -30,6 +31,7 @@ def resuming_scheduler(vllm_config: Any, structured_output_manager: Any, **other
     scheduler = usual.get_scheduler_cls()
     if vllm_config.kv_transfer_config:
         add_cache_lookup()
+        add_end_of_lease()
         use_all_cores()
     return scheduler(vllm_config=vllm_config, structured_output_manager=structured_output_manager, **others)
 
@@ -49,6 +51,18 @@ def add_cache_lookup() -> None:
         return cached, len(prompt) - len(prompt) % core.scheduler.block_size - cached if cache.enable_caching else 0
 
     setattr(EngineCore, CACHE_LOOKUP, look_up)
+
+
+def add_end_of_lease() -> None:
+    """Another such method. A prefiller holds a finished request's blocks on a lease, which an abort does not end."""
+    from vllm.v1.engine.core import EngineCore
+
+    def end_lease(core: Any, id: str) -> None:
+        for full_id, request in core.scheduler.requests.items():
+            if full_id.startswith(id) and request.is_finished():
+                core.scheduler.connector.connector_scheduler._reqs_need_send[full_id] = time.perf_counter()
+
+    setattr(EngineCore, END_LEASE, end_lease)
 
 
 def use_all_cores() -> None:

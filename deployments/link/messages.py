@@ -81,6 +81,7 @@ class Job(_Plain):
 
 
 class PrefillJob(_Plain):
+    id: str
     prompt: list[int]
     cache_salt: str | None
     lora: str | None

@@ -3,10 +3,11 @@
 import openai
 import pytest
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 from tests.support.replies import user
+from tests.support.tiny_model import write_tiny_lora
 
 PROMPT, TOKENS = [1, 100, 200, 300], 12
 
@@ -16,10 +17,7 @@ def folders(server, tmp_path_factory):
     base = next(each for each in server.config["applications"][0]["args"]["models"] if each["name"] == "org/tiny")
     made = {"base": base["source"]}
     for seed, name in enumerate(["poet", "pirate"]):
-        torch.manual_seed(seed)
-        config = LoraConfig(r=8, lora_alpha=32, target_modules=["q_proj", "v_proj", "up_proj"], init_lora_weights=False)
-        made[name] = str(tmp_path_factory.mktemp(name))
-        get_peft_model(AutoModelForCausalLM.from_pretrained(made["base"]), config).save_pretrained(made[name])
+        made[name] = write_tiny_lora(tmp_path_factory.mktemp(name), made["base"], seed)
     return made
 
 

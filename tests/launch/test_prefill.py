@@ -16,22 +16,29 @@ from tests.support.protocols import ask
 from tests.support.replicas import alive, engine_of
 from tests.support.replies import user
 from tests.support.server import Server, connected, eventually, short_config
-from tests.support.tiny_model import SMALL_CACHE, write_tiny_model
+from tests.support.tiny_model import SMALL_CACHE, write_tiny_lora, write_tiny_model
 
 SCHEMA = {"type": "object", "properties": {"a": {"enum": ["x", "y"]}}, "required": ["a"], "additionalProperties": False}
+ENGINE = {"max_model_len": 8192, "enable_lora": True} | SMALL_CACHE
 _chance = random.Random(0)
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("prefill")
-    model = {"source": write_tiny_model(folder / "tiny"), "engine": {"max_model_len": 8192} | SMALL_CACHE}
+    model = {"source": write_tiny_model(folder / "tiny"), "engine": ENGINE}
     config = short_config(model | {"name": "split", "prefill": {"replicas": 1}}, model | {"name": "whole"})
-    served = ConfigFile(config).as_serve_file()
-    served["applications"][1]["import_path"] = "tests.support.scripted:build_model"
-    with connected(Server(served, folder)) as server:
+    lora = write_tiny_lora(folder / "poet", model["source"])
+    config["adapters"] = {f"{name}-poet": {"model": name, "source": lora} for name in ("split", "whole")}
+    with connected(Server(with_probes(config), folder)) as server:
         server.model = model
         yield server
+
+
+def with_probes(config):
+    served = ConfigFile(config).as_serve_file()
+    served["applications"][1]["import_path"] = "tests.support.scripted:build_model"
+    return served
 
 
 def probe(pool):
@@ -48,7 +55,7 @@ def completion(http, model, prompt, **options):
     return [each["text"] for each in body["choices"]], body["usage"]
 
 
-def tokens_of(http, prompt, **options):
+def tokens_of(http, prompt, lora="", **options):
     """The prompt's tokens that the prefiller computed, that the decoder fetched, and that the decoder computed."""
 
     def counts():
@@ -56,7 +63,7 @@ def tokens_of(http, prompt, **options):
         return prefiller.get("computed", 0), decoder.get("fetched", 0), decoder.get("computed", 0)
 
     before = counts()
-    assert completion(http, "split", prompt, **options) == completion(http, "whole", prompt, **options)
+    assert completion(http, f"split{lora}", prompt, **options) == completion(http, f"whole{lora}", prompt, **options)
     return tuple(now - then for now, then in zip(counts(), before, strict=True))
 
 
@@ -67,6 +74,13 @@ def test_only_a_long_prompt_that_is_new_is_read_by_the_prefiller(http):
     assert tokens_of(http, ids(511)) == (0, 0, 511)
     assert tokens_of(http, prompt + ids(512)) == (512, 512, 0)
     assert tokens_of(http, prompt, cache_salt="other") == (1024, 1024, 0)
+
+
+def test_a_lora_reads_the_prompt_at_the_prefiller_and_has_a_cache_of_its_own(http):
+    prompt = ids(1024)
+    assert [tokens_of(http, prompt, lora) for lora in ("", "-poet")] == [(1024, 1024, 0)] * 2
+    assert tokens_of(http, prompt + ids(100), "-poet") == (0, 0, 100)
+    assert completion(http, "split-poet", prompt)[0] != completion(http, "split", prompt)[0]
 
 
 def test_a_slow_prefiller_is_waited_for(http):
@@ -106,6 +120,14 @@ def test_cancelled_requests_free_their_blocks_in_both_pools(server, http):
             http.post("/v1/completions", json=request, timeout=wait_s)
     # Well within the 30 s after which vLLM would take them back anyway.
     eventually(lambda: [probe(pool)["cache_share"] for pool in ("split", "split:prefill")] == [0, 0], timeout=10)
+
+
+@pytest.mark.parametrize(("pool", "fault"), [("split:prefill", "stall_next_answer"), ("split", "stall_next_grammar")])
+def test_a_request_that_is_cancelled_between_the_two_engines_frees_its_blocks(server, pool, fault):
+    getattr(serve.get_deployment_handle(pool, "raygate-split"), fault).remote().result()
+    with server.send_raw("/v1/completions", model="split", prompt=ids(2000), structured_outputs={"json": SCHEMA}):
+        eventually(lambda: probe(pool)["stalled"] and probe("split:prefill")["cache_share"])
+    eventually(lambda: not probe("split:prefill")["cache_share"], timeout=10)
 
 
 def test_status_has_both_pools_and_nixl_listens_where_the_docs_say(server, http):
@@ -163,3 +185,12 @@ def test_long_prompts_grow_the_prefill_pool_alone_and_it_shrinks_again(server, h
 
     assert eventually(after_long_prompts, timeout=90, period=0) == (1, 2)
     eventually(lambda: wanted() == (1, 1), timeout=90, period=1)
+
+
+def test_the_pools_may_be_split_over_their_workers_in_different_ways(server, http):
+    prefill = {"engine": {"data_parallel_size": 1, "tensor_parallel_size": 2}}
+    split = server.model | {"name": "split", "engine": ENGINE | {"data_parallel_size": 2}, "prefill": prefill}
+    config = short_config(split, server.model | {"name": "whole"}) | {"port": server.port}
+    assert (applied := server.apply(with_probes(config))).returncode == 0, applied.stdout
+    eventually(lambda: tokens_of(http, ids(600)) == (600, 600, 0), timeout=60, period=1)
+    assert tokens_of(http, [ids(1024) for _ in range(8)]) == (8192, 8192, 0)

@@ -50,7 +50,8 @@ class ScriptedLLM:
         self._tokenizer = tokenizer_of(plan.model)
         self._decode = lru_cache(8)(lambda token_ids: self._tokenizer.decode(list(token_ids)))  # once for all choices
         self.scheduler_config = SimpleNamespace(**{"max_num_seqs": 256} | plan.settings)
-        self.vllm_config = SimpleNamespace(parallel_config=SimpleNamespace(data_parallel_size=plan.model.ranks))
+        parallel = SimpleNamespace(data_parallel_size=plan.model.ranks)
+        self.vllm_config = SimpleNamespace(parallel_config=parallel, kv_transfer_config=None)
         self.model_config = SimpleNamespace(
             max_model_len=plan.settings["max_model_len"],
             get_vocab_size=lambda: len(self._tokenizer),
@@ -139,7 +140,7 @@ def _scored(output, params, prompt):
 
 
 class ProbedReplica(EngineReplica):
-    _served, _misdirects = 0, False
+    _served, _stalled, _misdirects, _stalls = 0, 0, False, False
 
     async def __init__(self, plan, prefillers=None):
         self._prompt_tokens = Counter()
@@ -160,8 +161,29 @@ class ProbedReplica(EngineReplica):
     async def misdirect_next_transfer(self):
         self._misdirects = True
 
+    async def stall_next_answer(self):
+        """Of a prefiller, once its engine has read the prompt."""
+        self._stalls = True
+
+    async def stall_next_grammar(self):
+        """Of a decoder, before its engine gets the request."""
+        processor = self._engine._llm.input_processor
+        usual = processor.process_inputs_async
+
+        async def stall(*_, **__):
+            processor.process_inputs_async = usual
+            await self._stall()
+
+        processor.process_inputs_async = stall
+
+    async def _stall(self):
+        self._stalls, self._stalled = False, self._stalled + 1
+        await asyncio.Future()
+
     async def prefill(self, *arguments):
         source, misdirects, self._misdirects = await super().prefill(*arguments), self._misdirects, False
+        if self._stalls:
+            await self._stall()
         return source | {"remote_engine_id": "another"} if misdirects else source
 
     async def _serve(self, work, to, prefix):
@@ -173,6 +195,7 @@ class ProbedReplica(EngineReplica):
         return {"pid": os.getpid(), "running": running, "served": self._served, "links": len(self._uplinks._links)} | {
             "threads": os.environ.get("OMP_NUM_THREADS"),
             "prompt_tokens": dict(self._prompt_tokens),
+            "stalled": self._stalled,
             "cache_share": self._engine.load[2],
         }
 

@@ -34,3 +34,14 @@ def write_tiny_model(folder, tokenizer=None, **generation_config):
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(Path(folder))
+
+
+def write_tiny_lora(folder, base, seed=0):
+    import torch
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM
+
+    torch.manual_seed(seed)
+    config = LoraConfig(r=8, lora_alpha=32, target_modules=["q_proj", "v_proj", "up_proj"], init_lora_weights=False)
+    get_peft_model(AutoModelForCausalLM.from_pretrained(base), config).save_pretrained(folder)
+    return str(folder)
