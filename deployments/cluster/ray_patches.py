@@ -12,6 +12,8 @@ from unittest.mock import patch
 
 import ray._private.worker
 from ray._private.node import Node
+from ray._private.ray_constants import DASHBOARD_ADDRESS, KV_NAMESPACE_DASHBOARD
+from ray.experimental.internal_kv import _internal_kv_del, _internal_kv_put
 
 CONTROLLER_HOOK = "RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH"
 _OPTIONAL_PROCESSES = ("start_monitor", "start_log_monitor", "start_api_server")
@@ -28,10 +30,16 @@ def without_optional_processes() -> Iterator[None]:
         yield
 
 
+def publish_dashboard_address(address: str) -> None:
+    """`ray list` and `ray job` look it up. So does Ray's agent, which logs an error each second until it finds one."""
+    _internal_kv_put(DASHBOARD_ADDRESS, address, namespace=KV_NAMESPACE_DASHBOARD)
+
+
 def start_optional_processes(dashboard_port: int) -> None:
     """It blocks until the dashboard is up. They end with the thread that calls this."""
     node: Any = ray._private.worker._global_node
     node._ray_params.dashboard_port = dashboard_port
+    _internal_kv_del(DASHBOARD_ADDRESS, namespace=KV_NAMESPACE_DASHBOARD)  # Ray takes it to mean that it is up
     node.start_monitor()
     node.start_log_monitor()
     node.start_api_server(include_dashboard=True, raise_on_failure=True)

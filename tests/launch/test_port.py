@@ -2,9 +2,12 @@
 
 import os
 import socket
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 from unittest.mock import patch
 
 import httpx
@@ -70,8 +73,27 @@ def test_a_request_waits_in_the_port_while_the_ingress_is_replaced(server, mock)
     assert said(server) == "back"
 
 
+def test_rays_agent_neither_misses_the_dashboard_nor_starts_it(server):
+    def size(name):
+        return (server.logs / name).stat().st_size
+
+    events, logged = size("events/event_RAYLET.log"), size("dashboard_agent.log")
+    processes(server, ":ingress")[0].kill()
+    eventually(lambda: size("events/event_RAYLET.log") > events)
+    time.sleep(4)  # the agent looks for events every 2 s
+    news = (server.logs / "dashboard_agent.log").read_bytes()[logged:]
+    assert (processes(server, "dashboard.py"), b"failed" in news) == ([], False)
+
+
 def test_the_dashboard_starts_for_its_first_caller(server):
     assert processes(server, "dashboard.py") == []
+    listed = subprocess.run(
+        [Path(sys.executable).with_name("ray"), "list", "actors"],
+        capture_output=True,
+        text=True,
+        env=os.environ | {"RAY_ADDRESS": server.ray_address},
+    )
+    assert "ServeController" in listed.stdout, listed.stderr
     ports = [each.laddr.port for each in processes(server, "deployments.cli")[0].net_connections()]
     (port,) = {*ports} & {*range(8265, 8275)}
     assert httpx.get(f"http://127.0.0.1:{port}/api/gcs_healthz", timeout=90, trust_env=False).text == "success"
