@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -40,6 +41,8 @@ def start_optional_processes(dashboard_port: int) -> None:
     node: Any = ray._private.worker._global_node
     node._ray_params.dashboard_port = dashboard_port
     _internal_kv_del(DASHBOARD_ADDRESS, namespace=KV_NAMESPACE_DASHBOARD)  # Ray takes it to mean that it is up
+    for file in Path(node.get_logs_dir_path(), "events").glob("*.log"):
+        file.touch()  # or the dashboard would skip those that are over half an hour old
     node.start_monitor()
     node.start_log_monitor()
     node.start_api_server(include_dashboard=True, raise_on_failure=True)

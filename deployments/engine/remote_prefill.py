@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from deployments.engine.vllm_engine import Engine
 
 _ASSIGNMENT_S = 3  # a pool that has a replica takes a call at once, and lets it wait in the engine
+_RELEASE_S = 1  # a call that waits for a full replica holds up the routing of others
 LEASE_S = 30  # after this, vLLM frees the blocks of a prompt that no decoder has fetched
 
 
@@ -102,13 +103,16 @@ class PrefillPool:
         return result
 
     def _release(self, id: str, to: Destination) -> None:
-        async def call(replica: str) -> None:
-            with suppress(Exception):
-                async with asyncio.timeout(LEASE_S):
-                    await self._handle.release.remote(id, SameReplica(replica))
+        async def ask(replica: str) -> None:
+            call = self._handle.release.remote(id, SameReplica(replica))
+            try:
+                async with asyncio.timeout(_RELEASE_S):
+                    await call
+            except Exception:
+                call.cancel()
 
         if to.replica:
-            spawn(call(to.replica), detached=True)
+            spawn(ask(to.replica), detached=True)
 
     async def _wait_for_replica(self) -> None:
         """A call that waits is also what makes Serve scale the pool up from zero."""

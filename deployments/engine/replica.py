@@ -144,7 +144,7 @@ class EngineReplica:
 
     async def release(self, id: str, at: SameReplica) -> None:
         """Drops a prompt that was given to `prefill`, since its decoder will not fetch it."""
-        await self._engine.release(id)
+        spawn(self._engine.release(id), detached=True)  # the engine answers only between steps
 
     async def pool(self, shard: bytes, to: Destination, prefix: PrefixHashes, priority: int) -> list[bytes] | Fault:
         inputs = msgpack.decode(shard, type=list[PoolingInput])

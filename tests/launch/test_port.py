@@ -85,15 +85,15 @@ def test_rays_agent_neither_misses_the_dashboard_nor_starts_it(server):
     assert (processes(server, "dashboard.py"), b"failed" in news) == ([], False)
 
 
-def test_the_dashboard_starts_for_its_first_caller(server):
+def test_the_dashboard_starts_for_its_first_caller_and_has_old_events(server):
+    def listed(what):
+        command = [Path(sys.executable).with_name("ray"), "list", what]
+        return subprocess.check_output(command, text=True, env=os.environ | {"RAY_ADDRESS": server.ray_address})
+
     assert processes(server, "dashboard.py") == []
-    listed = subprocess.run(
-        [Path(sys.executable).with_name("ray"), "list", "actors"],
-        capture_output=True,
-        text=True,
-        env=os.environ | {"RAY_ADDRESS": server.ray_address},
-    )
-    assert "ServeController" in listed.stdout, listed.stderr
+    os.utime(server.logs / "events/event_RAYLET.log", (0, 0))
+    assert "ServeController" in listed("actors")
+    eventually(lambda: "RAYLET" in listed("cluster-events"), timeout=30)
     ports = [each.laddr.port for each in processes(server, "deployments.cli")[0].net_connections()]
     (port,) = {*ports} & {*range(8265, 8275)}
     assert httpx.get(f"http://127.0.0.1:{port}/api/gcs_healthz", timeout=90, trust_env=False).text == "success"
