@@ -30,7 +30,7 @@ from ray.serve.schema import ServeApplicationSchema, ServeDeploySchema
 
 pynvml: Any = ray._private.thirdparty.pynvml  # untyped, since it makes its error classes on import
 _NAMESPACE = "raygate"
-_MAX_GRPC_BYTES = 3 << 20
+_MAX_GRPC_BYTES = 3 << 20  # Serve's gRPC calls take 4 MiB. Larger ones go as actor calls, through the object store.
 
 
 def is_on_fast_path() -> bool:

@@ -211,8 +211,12 @@ class Engine:
         cache_share = max((each.kv_cache_usage for each in steps), default=0)
         return self._llm.get_num_unfinished_requests(), sum(each.num_waiting_reqs for each in steps), cache_share
 
+    @property
+    def _has_our_scheduler(self) -> bool:
+        return bool(self._llm.scheduler_config.scheduler_cls == SCHEDULER)
+
     async def cache_use(self, job: PrefillJob, lora: Any, rank: int | None) -> CacheUse:
-        if self._llm.scheduler_config.scheduler_cls != SCHEDULER:
+        if not self._has_our_scheduler:
             return CacheUse(0, 0)
         core, lora = self._llm.engine_core, lora and [lora.lora_name, lora.lora_int_id, lora.lora_path]
         engine = core.core_engines[rank or 0]
@@ -236,7 +240,7 @@ class Engine:
         """Frees the blocks of a `prefill`, whether that is yet to come, running or done."""
         self._released[id] = None
         await self._llm.abort(id)
-        if self._llm.scheduler_config.scheduler_cls == SCHEDULER:
+        if self._has_our_scheduler:
             await self._llm.engine_core.call_utility_async(END_LEASE, id)
 
     async def generate(
@@ -254,12 +258,11 @@ class Engine:
         """One sequence. Cancelling the call aborts it."""
         made = (job.made[choice] if job.made else None) or []
         prompt, constraint, switches = job.prompts[choice // job.n] + made, job.constraint, job.reasoning_switches
-        has_our_scheduler = self._llm.scheduler_config.scheduler_cls == SCHEDULER
         extra_args: dict[str, Any] = {MADE_TOKENS: len(made), TOKEN_BUDGET: job.grammar_token_s}
-        if constraint and job.lark and has_our_scheduler:
+        if constraint and job.lark and self._has_our_scheduler:
             extra_args |= {LARK: job.lark, HAS_MARKERS: constraint.kind == "structural_tag"}
             constraint = _STAND_IN
-        if made and constraint and not has_our_scheduler:
+        if made and constraint and not self._has_our_scheduler:
             raise unavailable("The model's replica was lost, and its scheduler cannot resume a grammar.", "not_resumed")
         given = tokens_input(prompt, cache_salt=job.cache_salt) | (expanded or {}) | {"prompt_token_ids": prompt}
         if constraint and not expanded:
