@@ -82,7 +82,8 @@ async def _accepted(response: Any) -> None:
         await asyncio.shield(accepting)
     except asyncio.CancelledError:
         with suppress(Exception):
-            await asyncio.wait_for(accepting, _ACCEPTANCE_S)
+            async with asyncio.timeout(_ACCEPTANCE_S):
+                await accepting
         raise
 
 

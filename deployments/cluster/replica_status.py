@@ -59,7 +59,8 @@ class ReplicaStatus:
     async def read(self, timeout_s: float = _TIMEOUT_S) -> dict[str, Replicas]:
         """Callers share a recent reading, so that a flood of health checks does not load the controller."""
         try:
-            return await asyncio.wait_for(asyncio.shield(self._reading_within(_FRESH_S)), timeout_s)
+            async with asyncio.timeout(timeout_s):
+                return await asyncio.shield(self._reading_within(_FRESH_S))
         except Exception as error:
             raise unavailable("Serve's controller does not answer.", "controller_unavailable") from error
 

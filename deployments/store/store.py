@@ -91,7 +91,8 @@ class Store:
     async def _run(self, work: Callable[[], Result], for_worker: bool = False) -> Result:
         threads = self._workers_threads if for_worker else self._threads
         try:
-            result = await asyncio.wait_for(asyncio.get_running_loop().run_in_executor(threads, work), _TIMEOUT_S)
+            async with asyncio.timeout(_TIMEOUT_S):
+                result = await asyncio.get_running_loop().run_in_executor(threads, work)
         except (SQLAlchemyError, OSError, NewerFormat) as error:
             # Later lines can quote a row.
             problem = str(getattr(error, "orig", None) or error).partition("\n")[0] or "it does not answer"

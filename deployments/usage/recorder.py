@@ -115,7 +115,8 @@ class Recorder:
     async def _write_until_none_is_left(self) -> None:
         while self._batches:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._is_urgent.wait(), _PERIOD_S)
+                async with asyncio.timeout(_PERIOD_S):
+                    await self._is_urgent.wait()
             self._is_urgent.clear()
             await self._write()
             await asyncio.sleep(_RETRY_S if self.is_in_doubt else _URGENT_PERIOD_S)

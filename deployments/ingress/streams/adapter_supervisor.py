@@ -69,7 +69,8 @@ class AdapterSupervisor:
     async def link(self) -> AdapterLink:
         if not self.is_up:
             try:
-                await asyncio.wait_for(self._is_up.wait(), _REQUEST_WAIT_S)
+                async with asyncio.timeout(_REQUEST_WAIT_S):
+                    await self._is_up.wait()
             except TimeoutError:
                 raise unavailable("The stream adapter is restarting.", "adapter_lost", Blame.GATEWAY) from None
         return self._link
@@ -82,7 +83,8 @@ class AdapterSupervisor:
     async def progress(self) -> dict[int, Progress]:
         """Of each open stream. Empty if the adapter does not answer."""
         with suppress(RayActorError, TimeoutError):
-            return await asyncio.wait_for(remote(self.actor, StreamAdapter.progress)(), _STUCK_TICKS * _TICK_S / 2)
+            async with asyncio.timeout(_STUCK_TICKS * _TICK_S / 2):
+                return await remote(self.actor, StreamAdapter.progress)()
         return {}
 
     async def open_streams(self) -> int:

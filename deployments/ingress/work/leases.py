@@ -83,9 +83,14 @@ class Workers:
         """Takes no more work, and gives up what another ingress can go on with."""
         if self._polling:
             self._polling.cancel()
-        for lease, task in self._running.values():
+
+        def cancel(lease: Lease, task: asyncio.Task[None]) -> None:
             if (everything or lease.may_hand_over) and not task.cancelling():
                 task.cancel()
+
+        for running in self._running.values():
+            # Not at once: a task that is cancelled before its first step would keep its lease and its request.
+            asyncio.get_running_loop().call_soon(cancel, *running)
 
     async def stop(self) -> None:
         self.hand_over(everything=True)
