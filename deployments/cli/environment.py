@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from deployments.util.ports import claim_port, try_listening
 from gateway.errors import ConfigError
 
 _QUIET = {
@@ -66,7 +67,7 @@ _claims: list[socket.socket] = []
 def check_port(host: str, port: int) -> None:
     """The gateway would share a port with another one, and each would get half of the requests."""
     try:
-        socket.create_server((host, port), family=socket.getaddrinfo(host, None)[0][0]).close()
+        try_listening(host, port)
     except OSError as error:
         raise cannot_listen(host, port, error) from None
 
@@ -80,10 +81,9 @@ def cannot_listen(host: str, port: int, error: OSError) -> ConfigError:
 def avoid_busy_ports() -> None:
     for name, usual in _SIDE_PORTS.items():
         try:
-            socket.create_server(("127.0.0.1", usual)).close()
+            try_listening("127.0.0.1", usual)
             # Serve takes the port only seconds from now, so a second gateway that starts meanwhile must be told.
-            _claims.append(socket.socket(socket.AF_UNIX))
-            _claims[-1].bind(f"\0raygate-port-{usual}")
+            _claims.append(claim_port(usual))
         except OSError:
             with socket.create_server(("127.0.0.1", 0)) as spare:
                 os.environ.setdefault(name, str(spare.getsockname()[1]))

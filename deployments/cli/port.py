@@ -1,17 +1,17 @@
 """Whether the ingress of `raygate serve` takes connections itself. See `cluster/shared_port.py`."""
 
 import os
-import socket
 import tempfile
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from deployments.cli.environment import cannot_listen
 from deployments.cli.serve_file import ServeFile
 from deployments.cluster.applications import most_replicas, options_of
 from deployments.cluster.ray_patches import CONTROLLER_HOOK
 from deployments.cluster.shared_port import APP_VARIABLE, SOCKET_VARIABLE, Lender
+from deployments.util.ports import claim_port
 from gateway.config.models import INGRESS
 
 _PLAIN_OPTIONS = {"host", "port"}
@@ -36,11 +36,11 @@ def needs_proxy(file: ServeFile) -> bool:
 @contextmanager
 def lending_port(file: ServeFile) -> Iterator[None]:
     """Start Ray in this block, so that its processes learn of it."""
-    with tempfile.TemporaryDirectory(prefix="raygate-") as folder, socket.socket(socket.AF_UNIX) as claim:
+    with tempfile.TemporaryDirectory(prefix="raygate-") as folder, ExitStack() as claims:
         if not needs_proxy(file):
             host, port = file.schema.http_options.host, file.schema.http_options.port
             try:
-                claim.bind(f"\0raygate-port-{port}-{host}"[:100])  # or a gateway that starts meanwhile would share it
+                claims.enter_context(claim_port(port, host))  # or a gateway that starts meanwhile would share it
                 lender = Lender(host, port, path := f"{folder}/port")
             except OSError as error:
                 raise cannot_listen(host, port, error) from None

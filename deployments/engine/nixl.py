@@ -1,12 +1,12 @@
 """NIXL, which copies a prompt's cache from a prefiller to a decoder."""
 
 import os
-import socket
 from contextlib import ExitStack, suppress
 from importlib.util import find_spec
 
 import ray
 
+from deployments.util.ports import claim_port, try_listening
 from gateway.errors import ConfigError
 
 _PORTS = range(5600, 5856)  # vLLM's default, and those after it
@@ -31,8 +31,8 @@ def _claim_ports(host: str, count: int) -> int:
     for first in _PORTS[: len(_PORTS) - count + 1]:
         with suppress(OSError), ExitStack() as claims:
             for port in range(first, first + count):
-                claims.enter_context(socket.socket(socket.AF_UNIX)).bind(f"\0raygate-port-{port}")
-                socket.create_server((host, port), family=socket.getaddrinfo(host, None)[0][0]).close()
+                claims.enter_context(claim_port(port))
+                try_listening(host, port)
             _claims.push(claims.pop_all())
             return first
     raise ConfigError(f"prefill: no port from {_PORTS[0]} to {_PORTS[-1]} is free for NIXL")
