@@ -114,6 +114,8 @@ class ReplicaStatus:
     def _expected_in(self, app_name: str, app: dict[str, Any]) -> list[str]:
         if app_name != self._app_name and not app_name.startswith(f"{self._app_name}-"):
             return []
+        if app["status"] == "DELETING" and app_name != self._app_name:  # Serve has dropped its config already
+            return [name for name, last_app in self._apps.items() if last_app == app_name]
         models = models_run_by(app.get("deployed_app_config") or {})
         names = [str(each["name"]) for each in models if isinstance(each, dict) and "name" in each]
         return [INGRESS, *names]

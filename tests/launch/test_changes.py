@@ -1,5 +1,6 @@
 """A short config on real vLLM, changed again and again while clients keep every model busy."""
 
+import asyncio
 import contextlib
 import json
 import threading
@@ -8,12 +9,14 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import psutil
 import pytest
+from ray import serve
 
+from deployments.cluster.replica_status import ReplicaStatus
 from tests.support.families import new_tokenizer, template
 from tests.support.keys import bearer, key
 from tests.support.replicas import alive
 from tests.support.replies import events_of, reasons_of, user
-from tests.support.server import Server, eventually, example_models, short_config
+from tests.support.server import Server, attached, eventually, example_models, short_config
 from tests.support.tiny_model import SMALL_CACHE, write_tiny_model
 
 ENGINE = {"max_model_len": 1024, "max_num_seqs": 16} | SMALL_CACHE
@@ -134,6 +137,28 @@ def test_adding_changing_and_removing_a_model_disturbs_no_other(server, http):
         assert http.get("/v1/models/embed").status_code == 404
         eventually(lambda: processes(server, "EngineCore") == {engine}, timeout=60, period=1)
     assert undisturbed(server) == before
+
+
+def test_a_model_does_not_count_as_down_while_serve_deletes_it(server):
+    """Serve begins that before the ingress has the new config, and `/health` must not fail in between."""
+
+    @serve.deployment(name="going", ray_actor_options={"num_cpus": 0}, graceful_shutdown_wait_loop_s=5)
+    class Going:
+        pass
+
+    def read():
+        status.expire()
+        return (replicas := asyncio.run(status.read())["going"]).ready, replicas.wanted
+
+    status = ReplicaStatus("other")
+    with attached(server.ray_address):
+        serve.run(Going.bind(), name="other-going", route_prefix=None)
+        before = read()
+        serve.delete("other-going", _blocking=False)
+        eventually(lambda: not read()[0])
+        meanwhile = read()
+        eventually(lambda: "other-going" not in serve.status().applications)
+        assert (before, meanwhile, read()) == ((1, True), (0, False), (0, True))
 
 
 def test_a_change_that_fails_is_undone_but_for_its_revoked_key(server, http):
