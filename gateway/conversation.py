@@ -281,6 +281,7 @@ class Conversation(Struct, frozen=True):
     constraint_param: str = "response_format"  # the field that an error about the constraint names
     is_strict: bool = False  # a local model always keeps to a schema, and OpenAI only when told to
     cut: Cut | None = None
+    dropped: frozenset[str] = frozenset()  # the places in the request of all that reading has left out
 
     @property
     def may_be_cut(self) -> bool:
