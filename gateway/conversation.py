@@ -1,6 +1,7 @@
 """A request in no protocol's terms. Readers make these; everything after them reads only these."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from itertools import groupby
 from typing import Any, Literal
 
@@ -19,6 +20,7 @@ ToolMode = Literal["none", "auto", "required"]
 # A model sees every tool as a function. The kind says how a call goes back to the client.
 ToolKind = Literal["function", "free_text", "tool_search"]
 FREE_TEXT_KEY = "input"
+RAW_ARGUMENTS_KEY = "_raw_arguments"
 PDF = "application/pdf"
 MAX_MESSAGES, MAX_TOOLS = 16384, 2048
 MAX_CHARACTERS = 1 << 23  # about two million tokens
@@ -57,6 +59,14 @@ def arguments_object(arguments: str) -> dict[str, Any] | None:
     return value if isinstance(value, dict) else None
 
 
+def unquoted(arguments: str) -> str:
+    """Returns what is inside a JSON string, since some models and clients encode arguments twice."""
+    if arguments.lstrip().startswith('"'):
+        with suppress(orjson.JSONDecodeError):
+            return str(orjson.loads(arguments))
+    return arguments
+
+
 class ToolCall(Struct, frozen=True):
     id: str
     name: str
@@ -64,16 +74,25 @@ class ToolCall(Struct, frozen=True):
 
     @property
     def input(self) -> Json:
-        """Empty for cut-off JSON, which templates and upstreams cannot take."""
-        return arguments_object(self.arguments) or {}
+        """The arguments as an object, which templates and upstreams need. Any other text is kept as one argument."""
+        if self.arguments.strip() in ("", "null"):
+            return {}
+        value = arguments_object(unquoted(self.arguments))
+        if value is None:
+            return {RAW_ARGUMENTS_KEY: self.arguments}
+        return value
 
     @property
     def valid_arguments(self) -> str:
-        return self.arguments if self.input else "{}"
+        """`input` as JSON, in the model's own spelling where that is an object."""
+        text = unquoted(self.arguments)
+        if arguments_object(text) is None:
+            return orjson.dumps(self.input).decode()
+        return text
 
 
 class Image(Struct, frozen=True):
-    """It has either `data` or a `url`. A PDF is one too, on its way to an upstream."""
+    """It has either `data` or a `url`. A PDF is one too, and so is any part that has a `problem`."""
 
     param: str  # its place in the request
     data: bytes = b""  # still encoded
@@ -83,6 +102,7 @@ class Image(Struct, frozen=True):
     is_old: bool = False  # the user has not just sent it
     problem: str = ""  # why it cannot be read
     file_name: str = ""
+    what: str = "an image"  # as a note calls it
 
     @property
     def is_pdf(self) -> bool:
@@ -256,6 +276,7 @@ class Delivery(Struct, frozen=True):
     as_function_call: bool = False  # the form that Chat had before tools
     reply_id: str | None = None
     shows_cache_writes: bool = False
+    reasoning_as_summary: bool = False
 
 
 class Cut(Struct, frozen=True):

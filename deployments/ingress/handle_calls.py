@@ -18,6 +18,7 @@ from gateway.access.keys import PYTHON
 from gateway.conversation import Json
 from gateway.errors import invalid, shutting_down
 from gateway.protocols import operation_named, operations
+from gateway.protocols.common.dropped import as_member
 from gateway.protocols.common.wire import to_json
 from gateway.sse.framing import Framer
 from gateway.sse.payloads import load
@@ -35,17 +36,21 @@ class HandleCalls:
             if reply.plan.delivery.stream:
                 raise invalid("stream", "for a stream, call the method that ends in _stream")
             result: Json = load(await reply.whole())
-        return result
+        return result | as_member(reply.headers)
 
     async def chunks(self, operation: str, fields: Fields) -> AsyncGenerator[list[Json], None]:
         with self._begin(operation) as request:
             streamed = operation_named(operation)
             reply = await self.service.run_model(request, RawRequest(streamed, to_json(fields), streamed.stream_fields))
             framer = Framer(max_bytes=sys.maxsize)
+            told: Json = {}
             async with aclosing(reply.pieces(heartbeats=False)) as pieces:
                 async for data in pieces:
                     events = filter(None, (frame.data for frame in framer.push(data)))
                     if chunks := [load(each) for each in events if each.strip() != b"[DONE]"]:
+                        if (news := as_member(reply.headers)) != told:  # a fallback may leave out other things
+                            told = news
+                            chunks[0] |= news
                         yield chunks
 
     async def count_tokens(self, protocol: str, fields: Fields) -> Json:
@@ -53,13 +58,15 @@ class HandleCalls:
         if protocol not in counted:
             raise invalid("protocol", f"it should be one of {', '.join(counted)}")
         with self._begin("count_tokens") as request:
-            return await self.service.count_tokens(request, RawRequest(operation_named(protocol), to_json(fields)))
+            count = await self.service.count_tokens(request, RawRequest(operation_named(protocol), to_json(fields)))
+        return count | as_member(request.reply_headers)
 
     async def with_body(
         self, route: str, work: Callable[[RequestState, bytes], Awaitable[Json]], fields: Fields
     ) -> Json:
         with self._begin(route) as request:
-            return await work(request, to_json(fields))
+            result = await work(request, to_json(fields))
+        return result | as_member(request.reply_headers)
 
     async def response_events(self, fields: Fields) -> AsyncGenerator[list[Json], None]:
         reply = await self.service.background.stream(fields["id"], PYTHON, fields.get("starting_after"))

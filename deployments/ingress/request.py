@@ -67,6 +67,7 @@ class RequestState:
 
     # Its outcome
     is_handed_over: bool = False  # the ingress that finishes it counts its tokens
+    reply_headers: list[tuple[str, str]] = field(default_factory=list)  # for a route that answers with one body
     status: int = 200
     code: str | None = None
     cause: str | None = None

@@ -10,6 +10,8 @@ from deployments.limits.client import LimitsClient
 from deployments.util.threads import INLINE_BODY_BYTES, compute
 from gateway.access.keys import Key
 from gateway.conversation import Json, Prompt
+from gateway.protocols.common.dropped import dropped_headers
+from gateway.protocols.common.old_images import not_shown
 from gateway.protocols.common.wire import parse_body
 from gateway.protocols.openai import tokens
 
@@ -53,9 +55,9 @@ class Tokenizing:
 
 
 async def _prompt(request: RequestState, fields: Json, model: LocalModel) -> Prompt:
-    source = await with_loaded_images(
-        await compute(request.is_small, lambda: tokens.read_tokenize(fields)), model, request.config.images
-    )
+    given, dropped = await compute(request.is_small, lambda: tokens.read_tokenize(fields))
+    source = await with_loaded_images(given, model, request.config.images)
     source = model.chat.with_defaults(source) if isinstance(model, GenerativeModel) else source
     (prompt,) = await compute(request.is_small, lambda: model.prompts.build(source, salt=request.key.salted(None)))
+    request.reply_headers = dropped_headers(dropped | not_shown(given, prompt.images))
     return prompt

@@ -1,6 +1,6 @@
 """What a protocol supplies so that its batches can run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -25,6 +25,7 @@ class Result(NamedTuple):
     body: bytes = b""  # a reply's JSON
     error: GatewayError | None = None
     request_id: str = ""
+    headers: Sequence[tuple[str, str]] = ()  # of the reply
 
 
 class Progress(Struct):

@@ -66,6 +66,11 @@ class Prepared:
         return [image.data or image.url for prompt in self.prompts for image in prompt.images]
 
     @property
+    def dropped(self) -> list[str]:
+        """What was left out of the request, as the server names it in `x-raygate-dropped`."""
+        return sorted(self._request.dropped)
+
+    @property
     def reasons_first(self) -> bool:
         """Whether the constraint must wait for the end of the model's reasoning."""
         return bool(self._request.parsing and self._request.parsing.grammar_waits)

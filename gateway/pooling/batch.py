@@ -33,3 +33,4 @@ class Batch:
     body: Callable[[Pooled], Any]  # the reply
     truncation: Truncation | None
     how_to_truncate: str  # what the request would have to say
+    dropped: frozenset[str] = frozenset()  # the fields that reading has left out

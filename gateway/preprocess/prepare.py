@@ -19,6 +19,7 @@ from gateway.formats.grammars import NO_ARGUMENTS
 from gateway.preprocess.limits import ModelFacts, check_fit, check_image_count, check_products
 from gateway.preprocess.prompts import ANY_WINDOW, Bound
 from gateway.preprocess.truncation import cut_to, without_old_turns
+from gateway.protocols.common.old_images import not_shown
 from gateway.protocols.common.protocol import Operation
 from gateway.protocols.common.wire import json_text
 
@@ -32,6 +33,11 @@ class EngineRequest:
     parsing: Parsing | None = None
     grammar: Grammar | None = None  # the constraint, as the engine runs it
     thinking_budget: ThinkingBudget | None = None
+
+    @property
+    def dropped(self) -> frozenset[str]:
+        """The places in the request of all that the model is not shown, and of the settings that are not obeyed."""
+        return self.conversation.dropped | not_shown(self.conversation.input, self.prompts[0].images)
 
     def reply_plan(self, id: str, now: float) -> ReplyPlan:
         conversation, answer = self.conversation, self.conversation.constraint

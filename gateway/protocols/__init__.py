@@ -1,12 +1,15 @@
 """The table of protocols. A new one is a folder and a row here: routes, relaying and all else derive from that."""
 
+import dataclasses
 from collections.abc import Iterator
 
 from msgspec.structs import replace
 
 from gateway.conversation import Conversation, Dialogue, Json, check_characters
+from gateway.pooling.batch import Batch
 from gateway.protocols.anthropic.protocol import ANTHROPIC
 from gateway.protocols.cohere.protocol import COHERE
+from gateway.protocols.common.dropped import reading
 from gateway.protocols.common.old_images import with_ages
 from gateway.protocols.common.protocol import ClientHints, Operation, Protocol
 from gateway.protocols.gemini.protocol import GEMINI
@@ -31,11 +34,29 @@ def operation_named(name: str) -> Operation:
     raise KeyError(name)
 
 
-def read_conversation(operation: Operation, request: Json, keeps_pdfs: bool = False) -> Conversation:
+def read_conversation(
+    operation: Operation, request: Json, keeps_pdfs: bool = False, refuses: bool = True
+) -> Conversation:
+    """What it cannot obey is refused, or named in `dropped`.
+
+    Without `refuses`, all of it is left out. That is for a look at a request that an upstream may get as it is.
+    """
     assert operation.read, "only an operation that generates has a conversation"
-    check_characters(conversation := operation.read(request))
-    source = conversation.input
-    return replace(conversation, input=with_ages(source, keeps_pdfs)) if isinstance(source, Dialogue) else conversation
+    with reading(refuses) as left_out:
+        conversation = operation.read(request)
+        check_characters(conversation)
+        source = conversation.input
+        if isinstance(source, Dialogue):
+            source = with_ages(source, keeps_pdfs)
+    return replace(conversation, input=source, dropped=frozenset(left_out.dropped))
+
+
+def read_batch(operation: Operation, request: Json) -> Batch:
+    """What it cannot obey is refused, or named in `dropped`."""
+    assert operation.read_batch, "only an operation that pools has a batch"
+    with reading() as left_out:
+        batch = operation.read_batch(request)
+    return dataclasses.replace(batch, dropped=frozenset(left_out.dropped))
 
 
 def upstream_apis() -> dict[str, UpstreamApi]:

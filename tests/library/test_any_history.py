@@ -33,7 +33,7 @@ def example(kind, depth=0):
         return {name: example(each, depth + 1) for name, each in get_type_hints(kind).items()} if depth < 6 else {}
     if getattr(get_origin(kind), "__name__", "") in ("Iterable", "list", "SequenceNotStr"):
         return [example(get_args(kind)[0], depth + 1)]
-    if get_origin(kind) is dict:
+    if get_origin(kind) is dict or kind is object:
         return {}
     return example(get_args(kind)[0], depth) if get_args(kind) else {str: "word", bool: False}.get(kind, 1)
 
@@ -77,7 +77,8 @@ def test_what_can_be_read_is_shown_and_the_rest_is_noted():
         {"type": "file", "file": {"file_data": each, "filename": "a"}}
         for each in (text, "data:application/pdf;base64,YQ==")
     ]
-    assert f"Dear Ann\n[{NOTE}: a file of type application/pdf 'a']" in prompt("chat", messages=user(files))
+    history = [*user(files), *user("Next")]
+    assert f"Dear Ann\n[{NOTE}: a file of type application/pdf 'a']" in prompt("chat", messages=history)
     found = {"type": "web_search_tool_result", "content": [{"title": "Oslo", "encrypted_content": "SECRET"}]}
     shown = prompt("anthropic", messages=[*user("Hi"), {"role": "assistant", "content": [found]}, *user("And?")])
     assert ("Oslo" in shown, "SECRET" in shown) == (True, False)

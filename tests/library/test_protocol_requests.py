@@ -293,7 +293,7 @@ def test_geminis_schema_dialect():
         ("responses", {"background": True}, "background"),
         ("responses", {"tool_choice": {"type": "web_search"}}, "tool_choice"),
         ("anthropic", {"context_management": {"edits": [{"type": "compact_20260112"}]}}, "context_management"),
-        ("anthropic", {"max_tokens": 0}, "max_tokens"),
+        ("anthropic", {"max_tokens": -1}, "max_tokens"),
         ("anthropic", {"tools": [{"type": "function", "function": {"name": "a"}}]}, "tools[0]"),
         ("gemini", {"cachedContent": "x"}, "cachedContent"),
         ("gemini", config(responseModalities=["IMAGE"]), "generationConfig.responseModalities"),

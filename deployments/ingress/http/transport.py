@@ -148,6 +148,8 @@ def route(
             result = await work(http)
         except Exception as error:
             return error_response(error, http, format)
-        return result if isinstance(result, Response) else json_response(result)
+        if isinstance(result, Response):
+            return result
+        return json_response(result, headers=dict(state_of(http).reply_headers))
 
     return Route(path, endpoint, methods=[method])

@@ -22,6 +22,7 @@ from gateway.access.keys import UNKNOWN_KEY, unauthorized
 from gateway.conversation import Json
 from gateway.errors import GatewayError, internal, invalid, shutting_down, unavailable, unsupported
 from gateway.events import Usage
+from gateway.protocols.common.dropped import as_member
 from gateway.protocols.common.fields import ModelName
 from gateway.protocols.common.json_slices import dump_in_slices
 from gateway.protocols.common.wire import WireModel, parse_body
@@ -175,6 +176,8 @@ class _Connection:
                     if event["type"] in ENDINGS:
                         await self._remember(lane, event["response"], items)
                     has_begun = True
+                    if "response" in event:
+                        event |= as_member(reply.headers)
                     await self._send(event, lane)
         except GatewayError as error:
             if not (has_begun and (failed := failed_event(reply))):

@@ -23,7 +23,7 @@ def demand_of(attempt: Attempt | Pooling) -> Demand | None:
         return None
     prompt_tokens = estimate_tokens(attempt.outgoing.body)
     with suppress(GatewayError):  # an upstream may take what raygate's own reader does not
-        asked = read_conversation(incoming.operation, dict(incoming.fields))
+        asked = read_conversation(incoming.operation, dict(incoming.fields), refuses=False)
         prompts = len(asked.input.prompts) if isinstance(asked.input, RawPrompts) else 1
         return _demand(prompt_tokens, prompts * asked.n, asked.sampling, attempt.upstream.config.max_output_tokens)
     return Demand(prompt_tokens, 1, 0, None)

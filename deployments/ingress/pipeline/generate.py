@@ -15,6 +15,7 @@ from deployments.util.tasks import spawn
 from gateway.conversation import Details
 from gateway.errors import REPLICA_LOST, GatewayError, Retry
 from gateway.preprocess.prepare import EngineRequest
+from gateway.protocols.common.dropped import dropped_headers
 from gateway.routing.prefix_hashes import PrefixHashes
 
 _FULL_QUEUE_PAUSE_S = 0.5
@@ -51,9 +52,14 @@ class Generation(Attempt):
     model: GenerativeModel
     job: Job
     prefix: PrefixHashes
+    dropped: frozenset[str] = frozenset()
     _failovers: int = field(default=0, init=False)
     _has_lost_replica: bool = field(default=False, init=False)
     _watch: asyncio.Task[None] | None = field(default=None, init=False)
+
+    @property
+    def headers(self) -> list[tuple[str, str]]:
+        return dropped_headers(self.dropped)
 
     def on_first_token(self) -> None:
         if self._watch:

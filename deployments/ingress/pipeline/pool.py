@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import orjson
 
@@ -19,6 +19,7 @@ from gateway.errors import GatewayError, internal
 from gateway.events import Usage
 from gateway.pooling.batch import Batch, Pooled
 from gateway.pooling.inputs import PoolingInput
+from gateway.protocols.common.dropped import dropped_headers
 
 _SHARDS_AT_ONCE = 16  # so that one batch does not fill the model's queue
 
@@ -29,7 +30,10 @@ class Pooling:
     plan: ReplyPlan
     model: PoolingModel
     batch: Batch
-    headers: list[tuple[str, str]] = field(default_factory=list)
+
+    @property
+    def headers(self) -> list[tuple[str, str]]:
+        return dropped_headers(self.batch.dropped)
 
     @asynccontextmanager
     async def running(self, heartbeats: bool, quiet_s: float, has_fallback: bool) -> AsyncIterator[StreamBuffer]:

@@ -24,7 +24,9 @@ from deployments.util.threads import compute
 from gateway.conversation import Conversation, Json, Opened, ReplyPlan, Task
 from gateway.errors import Blame, GatewayError
 from gateway.preprocess.prepare import prepare, with_grammar, with_prompts
-from gateway.protocols import operations, read_conversation
+from gateway.protocols import operations, read_batch, read_conversation
+from gateway.protocols.common.dropped import dropped_headers
+from gateway.protocols.common.old_images import images_in, not_shown
 from gateway.protocols.responses.stored import StoreFields
 from gateway.relay.endpoint import Incoming, Outgoing
 from gateway.routing.prefix_hashes import NO_PREFIX, PrefixHashes, prefix_hashes_of, relayed_prefix_hashes
@@ -60,6 +62,7 @@ class Preparer:
         )
         build = partial(model.prompts.build, conversation.input, salt=conversation.cache_salt)
         (prompt,) = await compute(is_small, build)
+        request.reply_headers = dropped_headers(conversation.dropped | not_shown(conversation.input, prompt.images))
         return counting.body(len(await expanded(prompt, model, request.config)))
 
     async def opening(self, request: RequestState) -> Opening | None:
@@ -70,7 +73,7 @@ class Preparer:
                 fields = await self.stored.filled_in(request, fields)
             if operation.read:
                 is_small = request.is_small and not operation.is_stored
-                return await compute(is_small, lambda: opening_of(read_conversation(operation, fields)))
+                return await compute(is_small, lambda: opening_of(read_conversation(operation, fields, refuses=False)))
         return None
 
     async def _generation(
@@ -100,7 +103,7 @@ class Preparer:
             plan = structs.replace(plan, window=facts.window, sampling_defaults=facts.sampling_defaults)
         link = await self.adapter.link()
         job = job_for(prepared, link.address, lora, request.config.limits.grammar_token_s)
-        return Generation(request, link, plan, save, model, job, prefix)
+        return Generation(request, link, plan, save, model, job, prefix, prepared.dropped)
 
     async def _relaying(self, request: RequestState, upstream: Upstream, opened: Opened | None) -> Relaying:
         fields, is_small = await self._whole_fields(request, upstream)
@@ -162,15 +165,17 @@ def _wrong_route(alias: str, task: Task) -> GatewayError:
 
 
 async def _pooling(request: RequestState, model: PoolingModel) -> Pooling:
-    read_batch, fields = request.incoming.operation.read_batch, request.incoming.fields
-    assert read_batch, "an operation that pools has a batch"
-    return Pooling(request, _bare_plan(request), model, await compute(request.is_small, lambda: read_batch(fields)))
+    incoming = request.incoming
+    batch = await compute(request.is_small, lambda: read_batch(incoming.operation, incoming.fields))
+    return Pooling(request, _bare_plan(request), model, batch)
 
 
 async def _read(request: RequestState, model: GenerativeModel, fields: Json, is_small: bool) -> Conversation:
     conversation = await compute(is_small, lambda: read_conversation(request.incoming.operation, fields))
     source = await with_loaded_images(conversation.input, model, request.config.images)
-    return structs.replace(conversation, input=source, cache_salt=request.key.salted(conversation.cache_salt))
+    dropped = conversation.dropped | not_shown(conversation.input, images_in(source))
+    salt = request.key.salted(conversation.cache_salt)
+    return structs.replace(conversation, input=source, cache_salt=salt, dropped=dropped)
 
 
 def _is_stored_here(request: RequestState, model: Model) -> bool:
@@ -192,7 +197,7 @@ def _as_relayed(request: RequestState, upstream: Upstream, fields: Json) -> Inco
 def _prefix_of(incoming: Incoming) -> PrefixHashes:
     with suppress(GatewayError):  # an upstream may take what raygate's own reader does not
         if incoming.operation.read:
-            return relayed_prefix_hashes(read_conversation(incoming.operation, dict(incoming.fields)))
+            return relayed_prefix_hashes(read_conversation(incoming.operation, dict(incoming.fields), refuses=False))
     return NO_PREFIX
 
 

@@ -75,7 +75,8 @@ class Background:
         await store.write(create)
         work = BackgroundRun(self._service, lease := Lease(store, held))
         self._service.workers.run(lease, work.begin(request.outliving_caller(), reply, whole, response))
-        return EventReply(self._events(held.id, request.key, -1) if streams else _only(created), streams)
+        events = self._events(held.id, request.key, -1) if streams else _only(created)
+        return EventReply(events, streams, headers=reply.headers)
 
     async def response(self, id: str, key: Key) -> Json:
         return await self._unfinished(id, key) or await self._stored.response(id, key)

@@ -130,7 +130,8 @@ class BatchRun:
         tries, id = 0, f"{self._id}-{part.position}"
         while True:
             try:
-                result = Result(custom_id, "succeeded", await self._reply(id, body, has_begun), None, id)
+                reply, headers = await self._reply(id, body, has_begun)
+                result = Result(custom_id, "succeeded", reply, None, id, headers)
                 break
             except GatewayError as error:
                 is_waiting = error.code in _WAITING_CODES or (error.status == 429 and error.code != NO_QUOTA)
@@ -153,7 +154,7 @@ class BatchRun:
         }
         return custom_id, dump_in_slices(unstreamed)
 
-    async def _reply(self, id: str, body: bytes, has_begun: asyncio.Event) -> bytes:
+    async def _reply(self, id: str, body: bytes, has_begun: asyncio.Event) -> tuple[bytes, list[tuple[str, str]]]:
         async with AsyncExitStack() as stack:
             try:
                 async with self._starting:
@@ -164,7 +165,7 @@ class BatchRun:
                     reply = await self._service.run_model(request, RawRequest(self._operation, body))
                     await stack.enter_async_context(self._turns.at_model(request.model or ""))
                 has_begun.set()
-                return await reply.whole()
+                return await reply.whole(), reply.headers
             except GatewayError:
                 raise
             except Exception:

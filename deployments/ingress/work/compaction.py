@@ -17,7 +17,9 @@ from gateway.conversation import Dialogue, Json
 from gateway.errors import Blame, GatewayError, invalid
 from gateway.events import Usage
 from gateway.protocols import read_conversation
+from gateway.protocols.common.dropped import dropped_headers
 from gateway.protocols.common.json_slices import dump_in_slices
+from gateway.protocols.common.old_images import not_shown
 from gateway.protocols.responses import compaction
 from gateway.protocols.responses.body import as_completed, response_to, usage_body
 from gateway.protocols.responses.protocol import CREATE_RESPONSE
@@ -33,6 +35,8 @@ _PIECE_SHARE = 0.6  # of the window, which leaves room for the summary
 _DEFAULT_THRESHOLD_SHARE = 0.8
 _ASSUMED_WINDOW = 128_000  # of an upstream
 _MOST_SUMMARY_TOKENS, _MAX_CALLS = 8192, 64
+_TOKENS_A_WORD = (2, 6)  # the room that each request for a summary leaves: the second follows one that was cut off
+_NEWEST_TURN_SHARE = 1 / 4  # of the window
 _NOT_FOR_MODEL = ("context_management", "previous_response_id", "conversation")
 
 
@@ -43,12 +47,16 @@ class Compaction:
         self._service, self._request, self._models = service, request, models
         self._usage = Usage(0, 0, 0)
         self._calls = 0
+        self._was_cut = False
+        self._headers: list[tuple[str, str]] = []
 
     async def compacted(self) -> Json:
         """The body of the route."""
         whole = await self._service.stored.filled_in(self._request, self._request.incoming.fields)
         items = StoreFields.read(whole).items
-        item = compaction.compaction_item(await self._summary(compaction.history_in(items)), [])
+        history = compaction.history_in(items)
+        item = await self._item(history, [])
+        self._request.reply_headers = await self._left_out_of(history)
         kept = await asyncio.to_thread(compaction.kept_beside_summary, items)
         return {
             "id": f"resp_{uuid.uuid4().hex}",
@@ -66,13 +74,14 @@ class Compaction:
         recent = [] if asked.is_triggered else compaction.unanswered(history)
         if not asked.is_triggered and (recent == history or not await self._is_over(asked, plain)):
             return await self._service.start_with(request, self._models, sent | {"context_management": None})
+        self._headers += request.reply_headers or await self._left_out_of(history)  # a count has set the first
         save = await self._service.stored.saving(request, whole)
         request.reply_id = uuid.uuid4().hex
         response = response_to(whole, request.reply_id, request.asked or "")
         events = self._events(
             response, history[: len(history) - len(recent)], recent, None if asked.is_triggered else plain
         )
-        return EventReply(_numbered(events), streams, save)
+        return EventReply(_numbered(events), streams, save, self._headers)
 
     async def _events(self, response: Json, history: list[Json], recent: list[Json], then: Json | None) -> Events:
         """The compaction item is the first output. With fields to go on with, the model's reply follows it."""
@@ -80,12 +89,12 @@ class Compaction:
             {"type": kind, "response": response}
             for kind in itertools.chain(OPENINGS[:1], itertools.repeat(OPENINGS[2]))
         )
-        work = asyncio.create_task(self._summary(history))
+        work = asyncio.create_task(self._item(history, recent))
         try:
             while True:
                 await asyncio.wait([work], timeout=self._request.config.heartbeat_s or 10)
                 if work.done():
-                    item = compaction.compaction_item(work.result(), recent)
+                    item = work.result()
                     break
                 yield next(openings)
         finally:
@@ -106,6 +115,7 @@ class Compaction:
                 if (
                     event["type"] in ENDINGS
                 ):  # its usage is the reply's alone, which tells a client how full the window is
+                    self._headers[:] = reply.headers or self._headers
                     made = event["response"]
                     ending = {
                         name: made.get(name) for name in ("status", "incomplete_details", "completed_at", "usage")
@@ -125,10 +135,31 @@ class Compaction:
             threshold = min(threshold, int(usual))
         return await self._tokens(fields) > (threshold or usual)
 
+    async def _item(self, history: list[Json], recent: list[Json]) -> Json:
+        """A summary that had to be shortened may have lost the end of the history, so the newest turn goes with it."""
+        summary = await self._summary(history)
+        if self._was_cut:
+            recent = await self._newest_turn(history) + recent
+        return compaction.compaction_item(summary, recent)
+
+    async def _newest_turn(self, history: list[Json]) -> list[Json]:
+        size = len(await asyncio.to_thread(dump_in_slices, history))
+        bytes_a_token = size / max(await self._tokens(self._fields_of(history)), 1)
+        room = int(_NEWEST_TURN_SHARE * await self._window() * bytes_a_token)
+        return await asyncio.to_thread(compaction.newest_turn, history, room)
+
+    def _fields_of(self, history: list[Json]) -> Json:
+        """The empty message makes all the others old, so that none is refused for what a model cannot read."""
+        return {"model": self._request.asked, "input": [*history, {"role": "user", "content": ""}]}
+
+    async def _left_out_of(self, history: list[Json]) -> list[tuple[str, str]]:
+        conversation = await asyncio.to_thread(read_conversation, CREATE_RESPONSE, self._fields_of(history))
+        return dropped_headers(conversation.dropped | not_shown(conversation.input, ()))
+
     async def _summary(self, history: list[Json]) -> str:
         if not history:
             raise invalid("input", "it has no history to compact")
-        fields = {"model": self._request.asked, "input": history}
+        fields = self._fields_of(history)
         dialogue = (await asyncio.to_thread(read_conversation, CREATE_RESPONSE, fields)).input
         assert isinstance(dialogue, Dialogue)
         text, window = compaction.transcript(dialogue.messages), await self._window()
@@ -153,15 +184,26 @@ class Compaction:
     async def _ask(self, text: str, tokens: int) -> str:
         self._calls += 1
         if self._calls > _MAX_CALLS:
-            message = f"The history is too long to compact in {_MAX_CALLS} calls of this model."
+            message = f"The history is too long for this model to compact in {_MAX_CALLS} pieces."
             raise GatewayError(message, 400, "context_length_exceeded", "input")
-        fields = compaction.summary_request(self._request.asked or "", text, tokens)
-        response = load(await (await self._service.start_with(self._request, self._models, fields)).whole())
-        (meter := UsageCounter()).read(response)
+        for tokens_a_word in _TOKENS_A_WORD:
+            response = await self._response(text, tokens, words=tokens // tokens_a_word)
+            summary = compaction.summary_in(response)
+            if not summary:
+                raise GatewayError("The model wrote no summary of the history.", 502, "no_summary", blame=Blame.OUTPUT)
+            if response.get("status") != "incomplete":
+                return summary
+            self._was_cut = True
+        return compaction.as_cut_off(summary)
+
+    async def _response(self, text: str, tokens: int, words: int) -> Json:
+        fields = compaction.summary_request(self._request.asked or "", text, tokens, words)
+        reply = await self._service.start_with(self._request, self._models, fields)
+        response: Json = load(await reply.whole())
+        meter = UsageCounter()
+        meter.read(response)
         self._usage += meter.usage or Usage(0, 0, 0)
-        if not (summary := compaction.summary_in(response)):
-            raise GatewayError("The model wrote no summary of the history.", 502, "no_summary", blame=Blame.OUTPUT)
-        return summary
+        return response
 
     def _local(self) -> GenerativeModel | None:
         model = next(iter(self._models.values()))

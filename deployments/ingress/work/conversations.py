@@ -22,9 +22,12 @@ from gateway.protocols.common.wire import WireModel, parse_body
 from gateway.protocols.responses.conversations import ConversationFields, conversation_body
 from gateway.protocols.responses.items import Items, read_items
 from gateway.protocols.responses.stored import Page
+from gateway.protocols.responses.updates import Toolbox
 
 
 class _Readable(WireModel):
+    is_whole_request = True
+
     items: Items
 
 
@@ -98,7 +101,7 @@ class Conversations:
         """An item that no request could read would end the conversation for good, so it is refused here."""
         fields = await compute(len(body) <= INLINE_BODY_BYTES, lambda: ConversationFields.read(parse_body(body)))
         fields.items = (await self._stored.filled_in(request, {"input": fields.items}))["input"]
-        await compute(not fields.items, lambda: read_items(_Readable.read({"items": fields.items}).items))
+        await compute(not fields.items, lambda: read_items(_Readable.read({"items": fields.items}).items, Toolbox([])))
         return fields
 
     def _add(self, connection: Connection, request: RequestState, id: str, items: list[Json]) -> list[Json]:

@@ -23,9 +23,15 @@ Events = AsyncGenerator[Json | None, None]  # None is a silence that needs a hea
 class EventReply:
     """A reply that is made of events, and is read as a FallbackChain is."""
 
-    def __init__(self, events: Events, streams: bool, before_end: BeforeEnd | None = None) -> None:
+    def __init__(
+        self,
+        events: Events,
+        streams: bool,
+        before_end: BeforeEnd | None = None,
+        headers: list[tuple[str, str]] | None = None,
+    ) -> None:
         self.plan = ReplyPlan(CREATE_RESPONSE.name, "", 0, "", [0], delivery=Delivery(streams))
-        self.headers: list[tuple[str, str]] = []
+        self.headers = headers or []
         self.failure = b""
         self._events = events
         self._before_end = before_end

@@ -13,6 +13,7 @@ from gateway.batches.format import WINDOW_S, BatchFormat, Line, Progress, Result
 from gateway.conversation import Json
 from gateway.errors import GatewayError, too_complex
 from gateway.protocols.anthropic.reply import error_body
+from gateway.protocols.common.dropped import as_member
 from gateway.protocols.common.json_limits import MAX_DEPTH, MAX_VALUES
 from gateway.protocols.common.json_slices import dump_in_slices
 from gateway.protocols.common.wire import WireModel
@@ -78,7 +79,7 @@ def _write_result(result: Result) -> Json:
         outcome["error"] = error_body(result.error) | {"request_id": result.request_id}
     elif result.body:
         outcome["message"] = orjson.Fragment(result.body)
-    return {"custom_id": result.custom_id, "result": outcome}
+    return {"custom_id": result.custom_id, "result": outcome | as_member(result.headers)}
 
 
 def batch_body(status: Status, base_url: str) -> Json:

@@ -6,11 +6,20 @@ from pydantic import BeforeValidator
 
 from gateway.conversation import Json, Message, Piece, ToolCall
 from gateway.errors import invalid
-from gateway.protocols.common.fields import Parts
-from gateway.protocols.common.foreign_parts import Thought, pieces_for, read_part, read_parts, reasoning_in
-from gateway.protocols.common.notes import note
+from gateway.protocols.common.fields import Effort, Parts
+from gateway.protocols.common.foreign_parts import (
+    Thought,
+    account_for_rest,
+    pieces_for,
+    read_part,
+    read_parts,
+    reasoning_in,
+)
+from gateway.protocols.common.notes import noted, unreadable
 from gateway.protocols.common.signed_reasoning import signatures_of
-from gateway.protocols.common.wire import WireModel, json_text
+from gateway.protocols.common.tools import as_json_text
+from gateway.protocols.common.unread import OTHER_MESSAGE_FIELDS, Unread
+from gateway.protocols.common.wire import WireModel
 from gateway.sse.payloads import object_at, objects_at, text_at
 
 # Claude Code's differs in every conversation, which would keep them from sharing a cached prefix.
@@ -33,12 +42,13 @@ def read_blocks(role: Any, blocks: list[Json], param: str) -> list[Message]:
         match block.get("type"):
             case "tool_result":
                 results.append(_result(block, place))
-            case "tool_use":
+            case "tool_use" if role == "assistant":
                 calls.append(_call(block, place))
             case "tool_addition" | "tool_removal" as kind:
+                account_for_rest(block, place, "tool")
                 read.append(f"{_CHANGES[kind]}: {_changed_tool(block)}")
             case "compaction":
-                read.append(text_at(block, "content") or note("a summary of the conversation so far"))
+                read.append(_summary(block, place))
             case _:
                 read += read_part(block, place)
     if results and not (read or calls):
@@ -51,12 +61,20 @@ def read_blocks(role: Any, blocks: list[Json], param: str) -> list[Message]:
 def _call(block: Json, param: str) -> ToolCall:
     if not isinstance(name := block.get("name"), str):
         raise invalid(f"{param}.name", "it is required")
-    return ToolCall(text_at(block, "id"), name, json_text(object_at(block, "input")))
+    account_for_rest(block, param, "name", "input")
+    return ToolCall(text_at(block, "id"), name, as_json_text(block.get("input", {})))
+
+
+def _summary(block: Json, param: str) -> str:
+    account_for_rest(block, param, "content", "encrypted_content", "signature", "tool_changes")
+    return text_at(block, "content") or noted(unreadable("a summary of the conversation so far", param))
 
 
 def _result(block: Json, param: str) -> Message:
     pieces = pieces_for("tool", read_parts(block.get("content"), f"{param}.content"))
-    if block.get("is_error"):
+    has_failed = block.get("status") == "failed"
+    account_for_rest(block | {"status": None} if has_failed else block, param, "tool_use_id", "content", "is_error")
+    if has_failed or block.get("is_error"):
         pieces = [f"Error: {pieces[0]}", *pieces[1:]] if pieces and isinstance(pieces[0], str) else ["Error: ", *pieces]
     return Message.of("tool", pieces, tool_call_id=text_at(block, "tool_use_id"))
 
@@ -66,16 +84,39 @@ def _changed_tool(change: Json) -> str:
     return text_at(tool, "name") or text_at(object_at(tool, "definition"), "name") or text_at(tool, "server_name")
 
 
+class TurnConfig(WireModel):
+    effort: Effort | None = None
+
+
 class WireMessage(WireModel):
+    # A client may send a reply back as it came.
+    unread = Unread(
+        no_effect=["id", "type", "model", "stop_reason", "stop_sequence", "usage", "cache_control"],
+        refused=OTHER_MESSAGE_FIELDS,
+    )
+
     role: Annotated[
         Literal["system", "user", "assistant"], BeforeValidator(lambda role: "system" if role == "developer" else role)
     ]
-    content: Parts
+    content: Parts | None = None
+    clear_at: Literal["never", "next_user_message"] = "never"
+    output_config: TurnConfig = TurnConfig()
+
+    @property
+    def blocks(self) -> list[Json]:
+        return self.content or []
+
+    def neutral(self, param: str) -> list[Message]:
+        if self.content is not None:
+            return read_blocks(self.role, self.content, f"{param}.content")
+        if self.output_config.effort is None:
+            raise invalid(f"{param}.content", "it is required")
+        return []
 
     @property
     def is_summary(self) -> bool:
         """It stands for all the messages before it."""
-        return any(block.get("type") == "compaction" and text_at(block, "content") for block in self.content)
+        return any(block.get("type") == "compaction" and text_at(block, "content") for block in self.blocks)
 
 
 class ToolChanges:
@@ -85,7 +126,7 @@ class ToolChanges:
         self.found: set[str] = set()  # by a search, or added
         self.removed: set[str] = set()
         self.defined: dict[str, Json] = {}
-        for block in (block for message in messages for block in message.content):
+        for block in (block for message in messages for block in message.blocks):
             results = [*objects_at(block, "content"), *objects_at(object_at(block, "content"), "tool_references")]
             self.found |= {text_at(each, "tool_name") for each in results if each.get("type") == "tool_reference"}
             for change in [block, *objects_at(block, "tool_changes")]:

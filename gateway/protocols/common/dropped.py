@@ -1,12 +1,76 @@
-"""Telling a caller what was left out of its request."""
+"""The one rule for input that raygate cannot obey: the request is refused, or the caller is told what was left out.
+
+Readers say what they meet with `leave_out`, `leave_out_tool` and `refuse`. `reading` gathers that for one request.
+"""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+from gateway.errors import GatewayError, unsupported
 
 DROPPED_HEADER = "x-raygate-dropped"
+_TELLING = (DROPPED_HEADER, "x-raygate-changed")
 _UNSAFE = re.compile(r"[^A-Za-z0-9_.:*$\[\] -]")
 _LONGEST_NAME = 100
 _LONGEST_LIST = 1000  # proxies refuse a reply whose headers have a few KiB
+_MOST_NAMES = 1000  # far more than a header can show
+
+
+@dataclass(slots=True)
+class Reading:
+    """What has been left out of the request that is being read."""
+
+    refuses: bool
+    dropped: set[str] = field(default_factory=set)
+    tool_refusal: GatewayError | None = None  # it names the first tool that was left out
+
+
+_current: ContextVar[Reading | None] = ContextVar("reading", default=None)
+
+
+@contextmanager
+def reading(refuses: bool = True) -> Iterator[Reading]:
+    """Without `refuses`, it passes over what only an upstream could obey."""
+    current = Reading(refuses)
+    token = _current.set(current)
+    try:
+        yield current
+    finally:
+        _current.reset(token)
+
+
+def leave_out(place: str) -> None:
+    """Notes that what the request has at `place` does not reach the model."""
+    current = _current.get()
+    if current and len(current.dropped) < _MOST_NAMES:
+        current.dropped.add(place[:_LONGEST_NAME])
+
+
+def refuse(error: GatewayError) -> None:
+    """Raises the error, unless the request is only being skimmed."""
+    current = _current.get()
+    if current is None or current.refuses:
+        raise error
+
+
+def leave_out_tool(kind: str, param: str) -> None:
+    """Notes a tool that only its own provider can offer. Agents send these beside their own tools in every request."""
+    kind = kind[:_LONGEST_NAME]
+    leave_out(f"tools.{kind}")
+    current = _current.get()
+    if current and current.tool_refusal is None:
+        detail = f"This model cannot use a tool of type '{kind}', and the request offers it no other."
+        current.tool_refusal = unsupported(param, detail)
+
+
+def refuse_left_out_tools() -> None:
+    """For a request that has no tool left. Its model would answer from memory, as if it had used one."""
+    current = _current.get()
+    if current and current.tool_refusal:
+        refuse(current.tool_refusal)
 
 
 def listed_names(names: Collection[str]) -> str:
@@ -18,7 +82,7 @@ def listed_names(names: Collection[str]) -> str:
     for name in sorted(safe, key=lambda name: ("[" in name, name)):
         length += len(name) + len(", ")
         if length > _LONGEST_LIST:
-            shown.append(f"and {len(safe) - len(shown)} more")
+            shown.append("and more")
             break
         shown.append(name)
     return ", ".join(shown)
@@ -28,3 +92,11 @@ def dropped_headers(names: Collection[str]) -> list[tuple[str, str]]:
     if not names:
         return []
     return [(DROPPED_HEADER, listed_names(names))]
+
+
+def as_member(headers: Iterable[tuple[str, str]]) -> dict[str, dict[str, str]]:
+    """Returns what to add to a JSON reply whose caller sees no headers. It is empty if there is nothing to tell."""
+    told = {name: value for name, value in headers if name in _TELLING}
+    if not told:
+        return {}
+    return {"headers": told}

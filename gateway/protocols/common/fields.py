@@ -3,13 +3,14 @@
 from collections.abc import Mapping
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, PlainValidator
+from pydantic import AliasChoices, BeforeValidator, Field, PlainValidator
 
 from gateway.conversation import Constraint, Sampling
 from gateway.errors import invalid, unsupported
 from gateway.protocols.common.wire import WireModel, json_text
 
 MAX_TOP_LOGPROBS = 20
+THINKING_OFF = ("disabled", "between_tools")  # with the second, Claude writes only short notes between its calls
 ANY_OBJECT = Constraint("json_schema", '{"type":"object"}')
 
 
@@ -50,6 +51,12 @@ Stops = Annotated[list[Annotated[str, Field(max_length=1024)]], Field(max_length
 Parts = Annotated[list[dict[str, Any]], BeforeValidator(as_parts)]
 CacheSalt = Annotated[str, Field(min_length=1, max_length=128)]
 Effort = Annotated[str, Field(pattern=r"^[A-Za-z_]{1,40}$")]
+
+
+def output_limit_field(name: str) -> Any:
+    """Returns a field that takes an output limit under `name`, or else under another protocol's name for it."""
+    names = dict.fromkeys([name, "max_completion_tokens", "max_output_tokens", "max_tokens"])
+    return Field(None, validation_alias=AliasChoices(*names))
 
 
 def refuse_unsupported(body: dict[str, Any], harmless_values: Mapping[str, tuple[Any, ...]]) -> None:

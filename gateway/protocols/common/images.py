@@ -40,7 +40,7 @@ def media_type_of(data: bytes) -> str | None:
 
 
 def inline_image(encoded: str, media_type: str, param: str, detail: str | None = None) -> Piece:
-    """The bytes say what it is. Text stands for a file that is no image."""
+    """The bytes say what it is. It may be another kind of file."""
     try:
         data = b"".join(decoded_slices(encoded))
     except ValueError:
@@ -49,7 +49,7 @@ def inline_image(encoded: str, media_type: str, param: str, detail: str | None =
     if data.startswith(b"%PDF") or (data and media_type == PDF):
         return Image(param, data, PDF)
     if not media_type.startswith("image/") and media_type not in ("", "application/octet-stream"):
-        return file_as_text(encoded, media_type)
+        return file_as_text(encoded, media_type, None, param)
     if not data:
         return Image(param, problem="the image's data is empty or not base64")
     return Image(param, data, media_type.replace("/jpg", "/jpeg"), detail=detail)
@@ -65,12 +65,14 @@ def image_at(url: str, param: str, detail: str | None = None) -> Piece:
 
 
 def inline_file(encoded: Any, media_type: Any, name: Any, param: str) -> Piece:
-    """A PDF, a text file's content, or a note for any other. `encoded` is base64, or a data URL."""
+    """A PDF, an image or a text file's content. Any other is unreadable. `encoded` is base64, or a data URL."""
     if isinstance(encoded, str):
         digits = encoded.partition(",")[2] if encoded[:5].lower() == "data:" else encoded
+        if encoded[:11].lower() == "data:image/":
+            return image_at(encoded, param)
         if digits.startswith("JVBER") and isinstance(pdf := inline_image(digits, PDF, param), Image):  # %PDF
             return replace(pdf, file_name=name[:200] if isinstance(name, str) else "")
-    return file_as_text(encoded, media_type, name)
+    return file_as_text(encoded, media_type, name, param)
 
 
 def pdf_at(url: str, param: str) -> Piece:

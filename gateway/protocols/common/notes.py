@@ -5,11 +5,12 @@ import mimetypes
 from contextlib import suppress
 from typing import Any
 
-from gateway.conversation import Image, Json
+from gateway.conversation import Image, Json, Piece
+from gateway.protocols.common.dropped import leave_out
 from gateway.protocols.common.wire import json_text
 
 _LONGEST_RECORD = 20_000
-_OPAQUE = {"type", "id", "call_id", "tool_use_id", "status", "caller", "cache_control", "signature", "fingerprint"}
+_ENVELOPE = {"type", "id", "call_id", "tool_use_id", "caller", "signature", "fingerprint"}
 _TEXT_TYPES = ("text/", "application/json", "application/xml", "application/x-yaml", "application/yaml")
 
 
@@ -19,36 +20,78 @@ def note(what: Any, name: Any = None) -> str:
 
 
 def note_for(image: Image) -> str:
-    return note(f"a file of type {image.media_type}", image.file_name) if image.is_pdf else note("an image")
+    if image.is_pdf:
+        return note(f"a file of type {image.media_type}", image.file_name)
+    return note(image.what, image.file_name)
 
 
-def file_as_text(encoded: Any, media_type: Any, name: Any = None) -> str:
-    """A text file's content, or a note for any other. `encoded` is base64, or a data URL."""
+def noted(image: Image) -> str:
+    """Returns the note that stands for a part, and tells the caller of it."""
+    leave_out(image.param)
+    return note_for(image)
+
+
+def unreadable(what: str, param: str, name: Any = None) -> Image:
+    """Returns a part that no model can be shown. Its place in the conversation decides whether it is refused."""
+    what = what[:80]
+    file_name = name[:200] if isinstance(name, str) else ""
+    return Image(param, problem=f"the model cannot read {what}", file_name=file_name, what=what)
+
+
+def file_as_text(encoded: Any, media_type: Any, name: Any, param: str) -> Piece:
+    """Returns a text file's content. Any other is unreadable. `encoded` is base64, or a data URL."""
     if isinstance(encoded, str) and encoded[:5].lower() == "data:":
         media_type, _, encoded = encoded[5:].partition(",")
     elif isinstance(name, str) and not media_type:
         media_type = mimetypes.guess_type(name[-200:])[0]
     if isinstance(encoded, str) and str(media_type).lower().startswith(_TEXT_TYPES):
         with suppress(ValueError):
-            return base64.urlsafe_b64decode(encoded + "==").decode(errors="replace")
-    return note(
-        f"a file of type {media_type.partition(';')[0]}" if media_type and isinstance(media_type, str) else "a file",
-        name,
-    )
+            return _decoded(base64.urlsafe_b64decode(encoded + "=="))
+    if media_type and isinstance(media_type, str):
+        return unreadable(f"a file of type {media_type.partition(';')[0]}", param, name)
+    return unreadable("a file", param, name)
 
 
-def record(kind: Any, fields: Json) -> str:
-    """What happened at another provider, such as a search that it ran."""
-    text = json_text(readable(fields))
-    return f"[{str(kind)[:80]}: {text[:_LONGEST_RECORD]}{'…' * (len(text) > _LONGEST_RECORD)}]"
+def _decoded(data: bytes) -> str:
+    """Windows saves text as UTF-16, or in its own code page."""
+    if data.startswith((b"\xff\xfe", b"\xfe\xff")):
+        return data.decode("utf-16", errors="replace")
+    text = data.decode(errors="replace")
+    has_utf_8_letters = not text.replace("\ufffd", "").isascii()
+    if has_utf_8_letters or data.isascii():
+        return text
+    return data.decode("cp1252", errors="replace")
 
 
-def readable(value: Any) -> Any:
-    """Without ids, and without what is encrypted or binary."""
+def record(kind: Any, fields: Json, param: str) -> str:
+    """Returns a line for what happened at another provider, such as a search that it ran."""
+    text = json_text(readable(fields, param))
+    if len(text) > _LONGEST_RECORD:
+        leave_out(param)
+        text = text[:_LONGEST_RECORD] + "…"
+    return f"[{str(kind)[:80]}: {text}]"
+
+
+def readable(fields: Json, param: str) -> Json:
+    """Returns a part's or an item's own content, without its ids and what is encrypted or binary."""
+    content = {name: value for name, value in fields.items() if name not in _ENVELOPE}
+    if content.get("status") == "completed":
+        del content["status"]
+    shown: Json = _without_opaque(content, param)
+    return shown
+
+
+def _without_opaque(value: Any, param: str) -> Any:
     if isinstance(value, list):
-        return [*map(readable, value)]
+        return [_without_opaque(item, param) for item in value]
     if not isinstance(value, dict):
         return value
-    hidden = _OPAQUE | ({"data"} if value.get("type") == "base64" else set())
-    kept = ((name, each) for name, each in value.items() if not name.startswith("encrypted") and each is not None)
-    return {name: readable(each) for name, each in kept if name not in hidden}
+    kept = {}
+    for name, member in value.items():
+        if member is None or name == "cache_control":
+            continue
+        if name.startswith("encrypted") or (name == "data" and value.get("type") == "base64"):
+            leave_out(param)
+        else:
+            kept[name] = _without_opaque(member, param)
+    return kept

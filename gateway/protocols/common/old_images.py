@@ -1,12 +1,13 @@
-"""An image that cannot be shown is refused only if the user has just sent it. Any other becomes a note."""
+"""An image or a file that cannot be shown is refused only if the user has just sent it. Any other becomes a note."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from msgspec.structs import replace
 
-from gateway.conversation import INSTRUCTING_ROLES, Dialogue, Image, Message, Piece
+from gateway.conversation import INSTRUCTING_ROLES, Dialogue, Image, Input, Message, Piece
 from gateway.errors import invalid
-from gateway.protocols.common.notes import note, note_for
+from gateway.protocols.common.dropped import refuse
+from gateway.protocols.common.notes import note, noted
 
 NOTE = note("an image")
 
@@ -23,22 +24,43 @@ def with_images(dialogue: Dialogue, change: Callable[[Image], Piece]) -> Dialogu
 
 def with_ages(dialogue: Dialogue, keeps_pdfs: bool = False) -> Dialogue:
     """Marks the images of the history. Some clients send a tool's image as the user's, just after its result."""
-    *earlier, last = [each for each in dialogue.messages if each.role not in INSTRUCTING_ROLES] or dialogue.messages
-    is_users = last.role == "user" and not (earlier and earlier[-1].role == "tool")
-    new = {image.param for image in last.images if is_users}
+    turns = [message for message in dialogue.messages if message.role not in INSTRUCTING_ROLES]
+    if dialogue.ending == "continue":
+        turns = turns[:-1]
+    roles = [message.role for message in turns[-2:]]
+    new = set()
+    if roles[-1:] == ["user"] and roles[0] != "tool":
+        new = {image.param for image in turns[-1].images}
 
     def aged(image: Image) -> Piece:
-        if image.is_pdf:
-            return image if keeps_pdfs and not image.problem else note_for(image)
-        if image.problem and image.param in new:
-            raise invalid(image.param, image.problem)
-        return NOTE if image.problem else replace(image, is_old=image.param not in new)
+        problem = image.problem
+        if image.is_pdf and not keeps_pdfs:
+            problem = "the model cannot read a PDF. Send its text, or its pages as images"
+        if not problem:
+            return replace(image, is_old=image.param not in new)
+        if image.param in new:
+            refuse(invalid(image.param, problem))
+        return noted(image)
 
     return with_images(dialogue, aged)
 
 
+def images_in(source: Input) -> list[Image]:
+    if not isinstance(source, Dialogue):
+        return []
+    return [image for message in source.messages for image in message.images]
+
+
+def not_shown(source: Input, shown: Iterable[Image]) -> set[str]:
+    """Returns the places of the images that a local model does not get, and of each `detail`, which none obeys."""
+    images = images_in(source)
+    missing = {image.param for image in images} - {image.param for image in shown}
+    details = {f"{image.param}.detail" for image in images if image.detail not in (None, "auto")}
+    return missing | details
+
+
 def with_at_most(dialogue: Dialogue, count: int) -> Dialogue:
     """The latest images stay."""
-    images = [image for message in dialogue.messages for image in message.images]
+    images = images_in(dialogue)
     surplus = {image.param for image in images[: max(len(images) - count, 0)] if image.is_old}
     return with_images(dialogue, lambda image: NOTE if image.param in surplus else image) if surplus else dialogue

@@ -4,22 +4,25 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator
 
-from gateway.conversation import FREE_TEXT_KEY, Tool, ToolChoice, ToolMode
-from gateway.errors import invalid
+from gateway.conversation import FREE_TEXT_KEY, Tool, ToolChoice, ToolMode, unquoted
+from gateway.errors import invalid, unsupported
+from gateway.protocols.common.dropped import leave_out_tool, refuse, refuse_left_out_tools
 from gateway.protocols.common.json_limits import check_shape
 from gateway.protocols.common.wire import WireModel, json_text
 
 
-def _as_json_text(arguments: Any) -> Any:
-    if isinstance(arguments, str):
-        check_shape(arguments.encode(), "A call's `arguments`")
-    return arguments if isinstance(arguments, str) else json_text(arguments)
+def as_json_text(arguments: Any) -> str:
+    if not isinstance(arguments, str):
+        return json_text(arguments)
+    check_shape(unquoted(arguments).encode(), "A call's `arguments`")
+    return arguments
 
 
-JsonText = Annotated[str, BeforeValidator(_as_json_text)]
+JsonText = Annotated[str, BeforeValidator(as_json_text)]
 
 
 class FreeTextFormat(WireModel):
+    type: str = ""
     syntax: str = "text"
     definition: str | None = None
     grammar: "FreeTextFormat | None" = None  # Chat nests what Responses does not
@@ -42,6 +45,13 @@ def free_text_arguments(text: str) -> str:
     return json_text({FREE_TEXT_KEY: text})
 
 
+def without_hosted_tool(kind: str, param: str) -> None:
+    """For a tool that the gateway cannot offer. No agent adds an MCP server by itself, so the caller needs that one."""
+    if kind.startswith("mcp"):
+        refuse(unsupported(param, f"This gateway calls no MCP server, so it cannot use a tool of type '{kind[:40]}'."))
+    leave_out_tool(kind, param)
+
+
 def choose_tools(
     tools: list[Tool],
     mode: ToolMode,
@@ -50,6 +60,8 @@ def choose_tools(
     param: str = "tool_choice",
 ) -> ToolChoice:
     """`among` holds full names, or bare ones."""
+    if mode != "none" and (not tools or among == []):
+        refuse_left_out_tools()
     if mode == "none" or (mode == "auto" and (not tools or among == [])):
         return ToolChoice("none") if tools else ToolChoice()
     if not tools or among == []:

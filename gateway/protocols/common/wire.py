@@ -3,15 +3,17 @@
 import codecs
 import re
 from collections.abc import Mapping
-from typing import Any, Self
+from functools import cache
+from typing import Any, ClassVar, Self
 
 import orjson
-from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, ValidationError, model_validator
+from pydantic import AliasChoices, BaseModel, ConfigDict, GetCoreSchemaHandler, ValidationError, model_validator
 
 from gateway.conversation import MAX_CHARACTERS, check_characters
 from gateway.errors import GatewayError, invalid
 from gateway.protocols.common.json_limits import check_shape
 from gateway.protocols.common.json_slices import load_in_slices
+from gateway.protocols.common.unread import Unread, place_in
 from gateway.validation import dotted, first_problem
 
 DONE = b"data: [DONE]\n\n"
@@ -34,9 +36,14 @@ def _failing_fast(schema: Any) -> Any:
 
 
 class WireModel(BaseModel):
-    """Part of a request. Unknown fields are ignored, and null means absent."""
+    """Part of a request. Null means absent.
 
-    model_config = ConfigDict(allow_inf_nan=False)
+    Reading a whole request accounts for each field that no model in it declares, by that model's `unread` rules.
+    """
+
+    model_config = ConfigDict(allow_inf_nan=False, extra="allow")
+    unread: ClassVar[Unread] = Unread()
+    is_whole_request: ClassVar[bool] = False  # any other model may be read from a body to look at a few of its fields
 
     @model_validator(mode="before")
     @classmethod
@@ -50,12 +57,52 @@ class WireModel(BaseModel):
         return _failing_fast(handler(source))
 
     @classmethod
-    def read(cls, body: dict[str, Any]) -> Self:
+    def read(cls, body: dict[str, Any], param: str = "") -> Self:
+        """`param` is the place of `body`, if it is only a part of the request."""
         try:
-            return cls.model_validate(body)
+            model = cls.model_validate(body)
         except ValidationError as error:
             path, problem = first_problem(error)
-            raise invalid(dotted(path) or "body", problem) from None
+            raise invalid(dotted((param, *path)) or "body", problem) from None
+        if cls.is_whole_request:
+            model.account_for(param)
+        return model
+
+    def account_for(self, param: str) -> None:
+        """Refuses or names what this object and those within it have besides their declared fields."""
+        if self.model_extra:
+            others = {name: value for name, value in self.model_extra.items() if not self._repeats(name, value)}
+            self.unread.account_for(others, param)
+        for name, value in self.__dict__.items():
+            if isinstance(value, list) and value and isinstance(value[0], WireModel):
+                place = self._place_of(name, param)
+                for index, item in enumerate(value):
+                    item.account_for(f"{place}[{index}]")
+            elif name in self.model_fields_set and isinstance(value, WireModel):
+                value.account_for(self._place_of(name, param))
+
+    def account_for_unused(self, param: str, *names: str) -> None:
+        """For declared fields that this one object has no use for, such as those of another type of item."""
+        given = {self._place_of(name, ""): self.__dict__[name] for name in names if name in self.model_fields_set}
+        self.unread.account_for(given, param)
+
+    def _repeats(self, name: str, value: Any) -> bool:
+        """Whether it is a second spelling of a field that was read, with the same value."""
+        field = _fields_by_spelling(type(self)).get(name)
+        return field is not None and self.__dict__[field] == value
+
+    def _place_of(self, name: str, param: str) -> str:
+        return place_in(param, type(self).model_fields[name].alias or name)
+
+
+@cache
+def _fields_by_spelling(model: type[WireModel]) -> dict[str, str]:
+    fields: dict[str, str] = {}
+    for name, field in model.model_fields.items():
+        alias = field.validation_alias
+        spellings = alias.choices if isinstance(alias, AliasChoices) else [name]
+        fields |= dict.fromkeys(map(str, spellings), name)
+    return fields
 
 
 def _mended(half: re.Match[bytes]) -> bytes:

@@ -7,15 +7,19 @@ from pydantic import BeforeValidator, ConfigDict
 from pydantic.alias_generators import to_camel
 
 from gateway.conversation import PDF, Message, Piece, ToolCall
+from gateway.protocols.common.dropped import leave_out
 from gateway.protocols.common.fields import as_parts, listed
 from gateway.protocols.common.foreign_parts import pieces_for, read_part
 from gateway.protocols.common.images import image_at, inline_image, pdf_at
-from gateway.protocols.common.notes import file_as_text, note, record
+from gateway.protocols.common.notes import file_as_text, record, unreadable
 from gateway.protocols.common.signed_reasoning import signatures_of
+from gateway.protocols.common.unread import OTHER_MESSAGE_FIELDS, Unread
 from gateway.protocols.common.wire import WireModel, json_text
 from gateway.protocols.gemini.signatures import read_signature
 
 _FILES_API = "generativelanguage.googleapis.com"
+_RECORDED = {"executableCode", "codeExecutionResult", "toolCall", "toolResponse", "audioTranscription"}
+_ABOUT_A_PART = ("Metadata", "Resolution", "Processing")  # the ends of the names of fields that are no content
 
 
 class GeminiModel(WireModel):
@@ -25,12 +29,16 @@ class GeminiModel(WireModel):
 
 
 class FunctionCall(GeminiModel):
+    unread = Unread(usual={"will_continue": (False,)})
+
     id: str | None = None
     name: str
     args: dict[str, Any] = {}
 
 
 class Blob(GeminiModel):
+    unread = Unread(no_effect=["display_name"])
+
     mime_type: str = ""
     data: str = ""
     file_uri: str = ""
@@ -42,6 +50,7 @@ class MediaPart(GeminiModel):
 
     def images(self, param: str) -> list[Piece]:
         if blob := self.inline_data:
+            self.account_for_unused(param, "file_data")
             return [inline_image(blob.data, blob.mime_type, param)]
         if (file := self.file_data) is None:
             return []
@@ -53,12 +62,14 @@ class MediaPart(GeminiModel):
             or not file.file_uri.strip().lower().startswith(("http", "data:"))
             or _FILES_API in file.file_uri
         ):
-            return [file_as_text(None, file.mime_type)]
+            return [file_as_text(None, file.mime_type, None, param)]
         image = image_at(file.file_uri, param)
         return [image if isinstance(image, str) else replace(image, media_type=image.media_type or file.mime_type)]
 
 
 class FunctionResponse(GeminiModel):
+    unread = Unread(usual={"will_continue": (False,)})
+
     id: str | None = None
     name: str = ""
     response: Any = {}
@@ -79,32 +90,41 @@ class FunctionResponse(GeminiModel):
         return Message.of("tool", [self.text, *images], tool_call_id=call_id)
 
 
-class Part(MediaPart, extra="allow"):
+class Part(MediaPart):
+    unread = Unread(no_effect=["part_metadata"])
+
     text: str | None = None
     thought: bool = False
     thought_signature: str = ""
     function_call: FunctionCall | None = None
     function_response: FunctionResponse | None = None
 
-    @property
-    def texts(self) -> list[str]:
-        """Of a part that has no media, call or result."""
+    def account_for(self, param: str) -> None:
+        """Its own unread fields wait for `pieces`, since they may be its content."""
+        for name in ("inline_data", "file_data", "function_call", "function_response"):
+            if inner := getattr(self, name):
+                inner.account_for(f"{param}.{to_camel(name)}")
+
+    def pieces(self, param: str) -> list[Piece]:
+        """Returns all of it but a call or a result."""
+        others = dict(self.model_extra or {})
+        pieces = self.images(param)
         if self.text is not None:
-            return [self.text]
-        if self.model_fields_set & {"inline_data", "file_data", "function_call", "function_response"}:
-            return []
-        if isinstance((extra := self.model_extra or {}).get("type"), str):  # another protocol's part
-            return [*map(str, pieces_for("system", read_part(extra, "contents")))]
-        others = {to_camel(name): each for name, each in extra.items() if isinstance(each, dict)}
-        for name in others.keys() & {
-            "executableCode",
-            "codeExecutionResult",
-            "toolCall",
-            "toolResponse",
-            "audioTranscription",
-        }:
-            return [f"\n{record(name, others[name])}\n"]
-        return [note(f"a part of type {name}") for name in others if not name.endswith(("Metadata", "Resolution"))][:1]
+            pieces.append(self.text)
+        is_known = bool(pieces or self.function_call or self.function_response)
+        if not is_known and isinstance(others.get("type"), str):  # another protocol's part
+            return pieces_for("user", read_part(others, param))
+        for name, value in [*others.items()]:
+            kind = to_camel(name[:100])
+            if kind in _RECORDED and isinstance(value, dict):
+                pieces.append(f"\n{record(kind, others.pop(name), param)}\n")
+            elif not is_known and isinstance(value, dict) and not kind.endswith(_ABOUT_A_PART):
+                pieces.append(unreadable(f"a part of type {kind}", param))
+                del others[name]
+        if others.get("type") == "text":
+            del others["type"]
+        self.unread.account_for(others, param)
+        return pieces
 
 
 def _as_content(given: Any) -> Any:
@@ -116,15 +136,21 @@ def _lower_role(role: Any) -> Any:
 
 
 class _Content(GeminiModel):
+    unread = Unread(refused=OTHER_MESSAGE_FIELDS)
+
     role: Annotated[Literal["user", "model", "function", "tool", "system"], BeforeValidator(_lower_role)] = "user"
     parts: Annotated[list[Part], BeforeValidator(as_parts)] = []
 
     def pieces(self, param: str, thoughts: bool = False) -> list[Piece]:
         pieces: list[Piece] = []
         for index, part in enumerate(self.parts):
+            place = f"{param}.parts[{index}]"
             if part.thought == thoughts:
-                pieces += part.images(f"{param}.parts[{index}]")
-                pieces += part.texts
+                pieces += part.pieces(place)
+            elif part.thought and self.role != "model":
+                leave_out(place)
+            if part.function_call and self.role != "model":
+                pieces.append(record("functionCall", part.function_call.model_dump(), place))
         return pieces
 
     def texts(self, param: str, thoughts: bool = False) -> list[str]:
@@ -145,13 +171,14 @@ def read_contents(contents: list[_Content]) -> list[Message]:
             turn = messages.pop() if messages and messages[-1].role == "assistant" else Message("assistant", "")
             messages.append(_extended(turn, content, index))
             unanswered = list(messages[-1].tool_calls)
-            continue
         results = [
             result.neutral(f"{param}.parts[{place}].functionResponse", _call_id(result, unanswered))
             for place, part in enumerate(content.parts)
             if (result := part.function_response)
         ]
         messages += results
+        if content.role == "model":
+            continue
         if (pieces := content.pieces(param)) or not results:
             is_system = content.role == "system"
             messages.append(Message.of("system", content.texts(param)) if is_system else Message.of("user", pieces))

@@ -6,6 +6,7 @@ from pydantic import Field
 
 from gateway.errors import invalid, unsupported
 from gateway.pooling.batch import MAX_ITEMS, Batch, Item, Pooled, Truncation
+from gateway.protocols.common.unread import Unread
 from gateway.protocols.gemini.contents import Content, GeminiModel
 from gateway.protocols.openai.embeddings import floats
 
@@ -19,6 +20,9 @@ class EmbedConfig(GeminiModel):
 
 
 class EmbedRequest(EmbedConfig):
+    is_whole_request = True
+    unread = Unread(no_effect=["model"])  # the route names it
+
     content: Content
     embed_content_config: EmbedConfig = EmbedConfig()
 
@@ -29,13 +33,16 @@ class EmbedRequest(EmbedConfig):
     def item(self, param: str) -> Item:
         config, pieces = self.embed_content_config, self.content.pieces(param)
         texts = [part.text for part in self.content.parts if part.text is not None]
-        if len(texts) < len(pieces):
+        if len(texts) < len(pieces) or any(part.function_response for part in self.content.parts):
             raise unsupported(param, "Only text can be embedded.")
         text = "\n".join(filter(None, [self.title or config.title, *texts]))
         return Item(param, text, self.output_dimensionality or config.output_dimensionality)
 
 
 class BatchRequest(GeminiModel):
+    is_whole_request = True
+    unread = EmbedRequest.unread
+
     requests: list[EmbedRequest] = Field(min_length=1, max_length=MAX_ITEMS)
     auto_truncate: bool = False  # Google's SDK can send it only here
 

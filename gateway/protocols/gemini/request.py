@@ -4,9 +4,11 @@ from typing import Annotated, Any, Literal
 
 import orjson
 from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field
+from pydantic.alias_generators import to_camel
 
 from gateway.conversation import Constraint, Conversation, Delivery, Dialogue, Message, Tool, ToolChoice, ToolMode
 from gateway.errors import invalid, unsupported
+from gateway.protocols.common.dropped import leave_out
 from gateway.protocols.common.fields import (
     ANY_OBJECT,
     CacheSalt,
@@ -21,28 +23,50 @@ from gateway.protocols.common.fields import (
     schema_constraint,
     template_variables,
 )
-from gateway.protocols.common.tools import choose_tools
+from gateway.protocols.common.tools import choose_tools, without_hosted_tool
+from gateway.protocols.common.unread import OTHER_SETTINGS, OTHER_TOOL_FIELDS, USUAL_SETTINGS, Unread
 from gateway.protocols.gemini.contents import Content, Contents, GeminiModel, read_contents
 from gateway.protocols.gemini.schemas import json_schema
 
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = {"cachedContent": ("",), "cached_content": ("",)}
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = dict.fromkeys(
+    ["cachedContent", "cached_content", "continuationToken", "continuation_token"], ("",)
+)
 
 Schema = Annotated[dict[str, Any], AfterValidator(lambda schema: json_schema(schema))]
 Upper = BeforeValidator(lambda word: word.upper() if isinstance(word, str) else word)
 
 
 class Declaration(GeminiModel):
+    unread = Unread(usual={"behavior": ("UNSPECIFIED", "BLOCKING")}, refused=OTHER_TOOL_FIELDS)
+
     name: str
     description: str | None = None
     parameters: Schema | None = None
     parameters_json_schema: Schema | None = None
 
+    def neutral(self, strict: bool) -> Tool:
+        if self.parameters_json_schema and self.parameters:
+            leave_out("tools[].functionDeclarations[].parameters")
+        return Tool(self.name, self.description, self.parameters_json_schema or self.parameters, strict)
+
 
 class WireTool(GeminiModel):
-    function_declarations: Annotated[list[Declaration], BeforeValidator(listed)] = []  # all else is hosted
+    function_declarations: Annotated[list[Declaration], BeforeValidator(listed)] = []
+
+    def account_for(self, param: str) -> None:
+        """Each other field is a hosted tool, even if it is empty."""
+        others = self.model_extra or {}
+        if others.keys() & {"function", "name"}:
+            raise invalid(param, "this is another protocol's form. Here a tool has `functionDeclarations`")
+        for name in others:
+            without_hosted_tool(to_camel(name[:100]), param)
+        for index, declaration in enumerate(self.function_declarations):
+            declaration.account_for(f"{param}.functionDeclarations[{index}]")
 
 
 class CallingConfig(GeminiModel):
+    unread = Unread(usual={"stream_function_call_arguments": (False,)})
+
     mode: Annotated[Literal["MODE_UNSPECIFIED", "AUTO", "ANY", "NONE", "VALIDATED"], Upper] = "AUTO"
     allowed_function_names: list[str] = []
 
@@ -66,6 +90,8 @@ class ThinkingConfig(GeminiModel):
 
 
 class GenerationConfig(SamplingFields, GeminiModel):
+    unread = Unread(usual=USUAL_SETTINGS, refused=OTHER_SETTINGS)
+
     max_output_tokens: OutputLimit | None = None
     candidate_count: int = Field(1, ge=1, le=128)
     stop_sequences: Stops = []
@@ -79,6 +105,8 @@ class GenerationConfig(SamplingFields, GeminiModel):
 
     def constraint(self) -> Constraint | None:
         schema = self.response_schema if self.response_json_schema is None else self.response_json_schema
+        if self.response_json_schema is not None and self.response_schema:
+            leave_out("generationConfig.responseSchema")
         if self.response_mime_type == "text/x.enum":
             if not schema or not isinstance(values := schema.get("enum"), list) or not values:
                 raise invalid("generationConfig.responseSchema", "with text/x.enum it needs an 'enum'")
@@ -89,6 +117,11 @@ class GenerationConfig(SamplingFields, GeminiModel):
 
 
 class GenerateRequest(GeminiModel):
+    is_whole_request = True
+    unread = Unread(
+        no_effect=["labels", "service_tier", "store", "cache_control"], usual=USUAL_SETTINGS, refused=OTHER_SETTINGS
+    )
+
     model: ModelName
     stream: bool = False
     alt: Literal["sse", "json"] = "sse"
@@ -104,13 +137,13 @@ class GenerateRequest(GeminiModel):
         messages = read_contents(self.contents)
         if self.system_instruction and (text := "\n".join(self.system_instruction.texts("systemInstruction"))):
             messages.insert(0, Message("system", text))
+        if self.system_instruction and any(part.function_response for part in self.system_instruction.parts):
+            leave_out("systemInstruction.parts[].functionResponse")
         calling, last = self.tool_config.function_calling_config, messages[-1]
         tools = [
-            Tool(
-                each.name, each.description, each.parameters_json_schema or each.parameters, calling.mode == "VALIDATED"
-            )
+            declaration.neutral(strict=calling.mode == "VALIDATED")
             for tool in self.tools
-            for each in tool.function_declarations
+            for declaration in tool.function_declarations
         ]
         return Dialogue(
             messages=messages,
@@ -130,12 +163,16 @@ class _CountRequest(GeminiModel):
 
 def read(body: dict[str, Any]) -> Conversation:
     if whole := _CountRequest.read(body).whole:
+        if body.get("contents"):
+            leave_out("contents")
         body = whole | {"model": body.get("model")}
     refuse_unsupported(body, _UNSUPPORTED)
     request = GenerateRequest.read(body)
     config = request.generation_config
     if set(config.response_modalities) - {"TEXT"}:
         raise unsupported("generationConfig.responseModalities", "Only TEXT output is supported.")
+    if config.logprobs and not config.response_logprobs:
+        leave_out("generationConfig.logprobs")
     delivery = Delivery(
         stream=request.stream,
         stop=config.stop_sequences,

@@ -11,6 +11,7 @@ from gateway.conversation import Conversation, Delivery, Infill, ReplyPlan
 from gateway.errors import GatewayError
 from gateway.events import End, Event, Failure, Finish, Start, Text, Usage
 from gateway.protocols.common.fields import CacheSalt, ModelName, SamplingFields, Stops, refuse_unsupported
+from gateway.protocols.common.unread import OTHER_SETTINGS, USUAL_SETTINGS, Unread
 from gateway.protocols.common.wire import WireModel, sse
 from gateway.protocols.common.writer import Writer
 from gateway.protocols.openai.errors import error_body
@@ -29,6 +30,11 @@ class ExtraFile(WireModel):
 
 
 class InfillRequest(SamplingFields):
+    is_whole_request = True
+    unread = Unread(
+        no_effect=["cache_prompt", "id_slot"], usual={**USUAL_SETTINGS, **_UNSUPPORTED}, refused=OTHER_SETTINGS
+    )
+
     model: ModelName
     input_prefix: str
     input_suffix: str = ""

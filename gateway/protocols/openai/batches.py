@@ -9,6 +9,7 @@ from pydantic import Field
 from gateway.batches.format import WINDOW_S, BatchFormat, Line, Progress, Result, Status
 from gateway.conversation import Json
 from gateway.errors import invalid
+from gateway.protocols.common.dropped import as_member
 from gateway.protocols.common.pages import Metadata
 from gateway.protocols.common.wire import WireModel
 from gateway.protocols.openai.errors import error_body
@@ -71,7 +72,8 @@ def _write_result(result: Result) -> Json:
     status, body = (
         (result.error.status, error_body(result.error)) if result.error else (200, orjson.Fragment(result.body))
     )
-    return head | {"response": {"status_code": status, "request_id": result.request_id, "body": body}, "error": None}
+    response = {"status_code": status, "request_id": result.request_id, "body": body} | as_member(result.headers)
+    return head | {"response": response, "error": None}
 
 
 def file_body(id: str, purpose: str, filename: str, size: int, created_at: float, expires_at: float) -> Json:

@@ -7,10 +7,12 @@ from pydantic import BeforeValidator
 from gateway.conversation import Conversation, Infill, RawPrompts, ReplyPlan
 from gateway.errors import invalid
 from gateway.events import ChoiceEvent, Finish, FinishReason, Logprob, Text, Usage
-from gateway.protocols.common.fields import Batch, Count, refuse_unsupported
+from gateway.protocols.common.fields import Batch, Count, output_limit_field, refuse_unsupported
 from gateway.protocols.common.parts import WholeChoice
 from gateway.protocols.openai.options import MAX_CHOICES, UNSUPPORTED, Alternatives, Options
 from gateway.protocols.openai.stream import ChunkStream, choice_details, envelope, prompt_details, usage_body
+
+_USUAL_LIMIT = 16
 
 
 def _false_as_absent(logprobs: Any) -> Any:
@@ -20,7 +22,8 @@ def _false_as_absent(logprobs: Any) -> Any:
 class CompletionRequest(Options):
     prompt: Batch
     suffix: str = ""
-    max_tokens: Count = 16
+    max_tokens: Count | None = output_limit_field("max_tokens")
+    thinking_token_budget: int = -1  # any other value is refused
     logprobs: Annotated[Alternatives | None, BeforeValidator(_false_as_absent)] = None
     add_special_tokens: bool = True
 
@@ -39,7 +42,8 @@ def read(body: dict[str, Any]) -> Conversation:
         raise invalid("prompt", f"the number of prompts times 'n' may be at most {MAX_CHOICES}")
     if request.max_tokens == 0 and not request.echo:
         raise invalid("max_tokens", "it may be 0 only with 'echo'")
-    return request.conversation(request.source(), request.max_tokens, request.logprobs)
+    max_tokens = _USUAL_LIMIT if request.max_tokens is None else request.max_tokens
+    return request.conversation(request.source(), max_tokens, request.logprobs)
 
 
 def _token_text(token: bytes) -> str:

@@ -10,6 +10,7 @@ from gateway.errors import invalid, unsupported
 from gateway.formats.tags import as_constraint, json_value
 from gateway.protocols.common.fields import ANY_OBJECT, schema_constraint
 from gateway.protocols.common.json_limits import check_shape
+from gateway.protocols.common.unread import Unread
 from gateway.protocols.common.wire import WireModel
 from gateway.sse.payloads import object_at, objects_at
 
@@ -18,13 +19,19 @@ _OTHER_NAMES |= {"json_schema": "json", "grammar": "grammar", "regex": "regex", 
 
 
 class JsonSchemaFormat(WireModel):
+    unread = Unread(no_effect=["name"])
+
     body: dict[str, Any] = Field(alias="schema")
     strict: bool = False
 
 
-class ResponseFormat(WireModel, extra="allow"):
+class ResponseFormat(WireModel):
     type: Literal["text", "json_object", "json_schema", "structural_tag"]
     json_schema: JsonSchemaFormat | None = None
+    body: Any = Field(None, alias="schema")  # llama.cpp's form
+    format: Any = None  # this and the next two are a structural tag's
+    structures: Any = None
+    triggers: Any = None
 
     @property
     def is_strict(self) -> bool:
@@ -38,7 +45,9 @@ def _parsed(schema: Any) -> Any:
     return orjson.loads(schema)
 
 
-class StructuredOutputs(WireModel, extra="allow"):
+class StructuredOutputs(WireModel):
+    unread = Unread(usual=dict.fromkeys(["disable_any_whitespace", "disable_additional_properties"], (False,)))
+
     json_schema: Annotated[dict[str, Any], BeforeValidator(_parsed)] | None = Field(None, alias="json")
     json_object: bool = False
     regex: str | None = Field(None, min_length=1)
@@ -67,16 +76,24 @@ def _structural_tag(given: dict[str, Any], param: str) -> Constraint:
 
 
 def _from_response_format(given: ResponseFormat) -> list[Constraint]:
-    others = given.model_extra or {}
+    param = "response_format"
     if given.type == "structural_tag":
-        return [_structural_tag(others, "response_format")]
-    if given.type != "text" and not given.json_schema and isinstance(others.get("schema"), dict):  # llama.cpp's form
-        return [schema_constraint(others["schema"])]
-    if given.type != "json_schema":
-        return [ANY_OBJECT] if given.type == "json_object" else []
-    if given.json_schema is None:
+        given.account_for_unused(param, "json_schema", "body")
+        tag = {"format": given.format, "structures": given.structures, "triggers": given.triggers}
+        return [_structural_tag(tag, param)]
+    given.account_for_unused(param, "format", "structures", "triggers")
+    if given.type == "text":
+        given.account_for_unused(param, "json_schema", "body")
+        return []
+    if given.json_schema:
+        given.account_for_unused(param, "body")
+        return [schema_constraint(given.json_schema.body)]
+    if isinstance(given.body, dict):
+        return [schema_constraint(given.body)]
+    if given.type == "json_schema":
         raise invalid("response_format.json_schema", "it is required")
-    return [schema_constraint(given.json_schema.body)]
+    given.account_for_unused(param, "body")
+    return [ANY_OBJECT]
 
 
 def _from_structured_outputs(given: StructuredOutputs) -> list[Constraint]:

@@ -10,6 +10,7 @@ from pydantic import AliasChoices, BeforeValidator, Field
 from gateway.errors import invalid
 from gateway.pooling.batch import MAX_ITEMS, Batch, Item, Pooled, Truncation
 from gateway.protocols.common import fields
+from gateway.protocols.common.unread import Unread
 from gateway.protocols.common.wire import WireModel
 
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
@@ -32,6 +33,11 @@ def _kept_part(truncate: Any) -> Any:
 
 class TruncationFields(WireModel):
     """In vLLM's, Jina's and Cohere's spellings."""
+
+    is_whole_request = True
+    unread = Unread(
+        no_effect=["user", "request_id"], usual=_UNSUPPORTED | {"priority": (0,), "max_tokens_per_query": (0,)}
+    )
 
     truncate: Annotated[Literal["start", "end"] | None, BeforeValidator(_kept_part)] = Field(
         None, validation_alias=AliasChoices("truncate", "truncation")

@@ -8,7 +8,7 @@ from pydantic import AliasChoices, BeforeValidator, Field
 from gateway.conversation import Dialogue, Ending, Message, Role, Tool, ToolCall, ToolChoice
 from gateway.errors import invalid
 from gateway.protocols.anthropic.blocks import read_blocks
-from gateway.protocols.common.fields import Effort, Parts, template_variables
+from gateway.protocols.common.fields import THINKING_OFF, Effort, Parts, template_variables
 from gateway.protocols.common.signed_reasoning import signatures_in
 from gateway.protocols.common.tools import (
     FreeTextFormat,
@@ -16,7 +16,9 @@ from gateway.protocols.common.tools import (
     choose_tools,
     free_text_arguments,
     free_text_tool,
+    without_hosted_tool,
 )
+from gateway.protocols.common.unread import OTHER_MESSAGE_FIELDS, OTHER_TOOL_FIELDS, Unread, leave_out_field
 from gateway.protocols.common.wire import WireModel
 from gateway.sse.payloads import object_at, text_at
 
@@ -24,12 +26,16 @@ _ROLES: dict[str, Role] = {role: role for role in get_args(Role)} | {"function":
 
 
 class Called(WireModel):
+    unread = Unread(no_effect=["parsed_arguments"])  # OpenAI's SDK adds it, and `parsed`, to a reply
+
     name: str
     arguments: JsonText = "{}"
     input: str | None = None
 
 
 class WireToolCall(WireModel):
+    unread = Unread(no_effect=["type", "index"])
+
     id: str = ""
     function: Called = Field(validation_alias=AliasChoices("function", "custom"))
 
@@ -42,11 +48,16 @@ class WireToolCall(WireModel):
 def _with_function(call: Any) -> Any:
     """A call of a provider's own tool, such as `web_search`, has none."""
     if (kind := text_at(call, "type")) not in ("", "function", "custom") and not call.get("function"):
-        return call | {"function": {"name": kind, "arguments": object_at(call, kind)}}
+        others = {name: value for name, value in call.items() if name != kind}
+        return others | {"function": {"name": kind, "arguments": object_at(call, kind)}}
     return call
 
 
 class WireMessage(WireModel):
+    unread = Unread(
+        no_effect=["id", "parsed", "cache_control"], usual={"type": ("message",)}, refused=OTHER_MESSAGE_FIELDS
+    )
+
     role: str = Field(pattern=r"^\w[\w .-]{0,63}$")
     content: Parts | None = None
     refusal: str = ""
@@ -62,13 +73,15 @@ class WireMessage(WireModel):
         role = _ROLES.get(self.role.lower(), "user")
         if self.content is None and role not in ("assistant", "tool"):
             raise invalid(f"{param}.content", "it is required")
-        *results, message = read_blocks(role, self.content or [{"text": self.refusal}], f"{param}.content")
-        # Before tools, a call had no id, and its result only a name.
-        calls = (
-            [WireToolCall(id=self.function_call.name, function=self.function_call)]
-            if self.function_call
-            else self.tool_calls
-        )
+        parts = [*(self.content or ())]
+        if self.refusal or not parts:
+            parts.append({"text": self.refusal})
+        *results, message = read_blocks(role, parts, f"{param}.content")
+        calls = self._calls(param)
+        if role != "assistant":
+            self.account_for_unused(param, "tool_calls", "function_call", "reasoning")
+        if role != "tool":
+            self.account_for_unused(param, "tool_call_id")
         call_id = self.name if self.role == "function" else self.tool_call_id
         message = replace(
             message,
@@ -81,8 +94,19 @@ class WireMessage(WireModel):
         )
         return [*results, message]
 
+    def _calls(self, param: str) -> list[WireToolCall]:
+        if self.function_call is None:
+            return self.tool_calls
+        if self.tool_calls:
+            leave_out_field(param, "function_call")
+            return self.tool_calls
+        # Before tools, a call had no id, and its result only a name.
+        return [WireToolCall(id=self.function_call.name, function=self.function_call)]
+
 
 class Definition(WireModel):
+    unread = Unread(refused=OTHER_TOOL_FIELDS)
+
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None
@@ -91,14 +115,26 @@ class Definition(WireModel):
 
 
 class WireTool(WireModel):
+    unread = Unread(no_effect=["cache_control"], refused=OTHER_TOOL_FIELDS)
+
     type: str = "function"
     function: Definition | None = Field(None, validation_alias=AliasChoices("function", "custom"))
+
+    @property
+    def is_hosted(self) -> bool:
+        return self.type not in ("function", "custom")
+
+    def account_for(self, param: str) -> None:
+        if self.function or not self.is_hosted:  # a hosted tool is named as a whole
+            super().account_for(param)
 
     def neutral(self, param: str) -> Tool:
         if (tool := self.function) is None:
             raise invalid(f"{param}.{self.type}", "it is required")
         if self.type == "custom":
+            tool.account_for_unused(f"{param}.custom", "parameters")
             return free_text_tool(tool.name, tool.description, tool.format)
+        tool.account_for_unused(f"{param}.function", "format")
         return Tool(tool.name, tool.description, tool.parameters, tool.strict)
 
 
@@ -114,6 +150,10 @@ def _as_choice_object(choice: Any) -> Any:
 class WireToolChoice(WireTool):
     type: Literal["none", "auto", "required", "function", "custom", "allowed_tools"] = "function"
     allowed_tools: AllowedTools | None = None
+
+    @property
+    def is_hosted(self) -> bool:
+        return False
 
 
 class ReasoningFields(WireModel):
@@ -154,7 +194,7 @@ class DialogueFields(WireModel):
             raise invalid("functions", "it cannot be used together with 'tools'")
         tools = _runnable(self.tools or [WireTool(function=each) for each in self.functions], "tools")
         reasoning, verbosity = self.reasoning, {"verbosity": self.verbosity} if self.verbosity else {}
-        thinks = reasoning.enabled if reasoning.type is None else reasoning.type != "disabled"
+        thinks = reasoning.enabled if reasoning.type is None else reasoning.type not in THINKING_OFF
         return Dialogue(
             messages=[each for index, turn in enumerate(self.messages) for each in turn.neutral(f"messages[{index}]")],
             tools=tools,
@@ -170,10 +210,13 @@ class DialogueFields(WireModel):
 
     def _choice(self, tools: list[Tool]) -> ToolChoice:
         choice = self.tool_choice
+        if self.function_call == "none":
+            return choose_tools(tools, "none")
+        if self.function_call != "auto" and choice.type != "auto":
+            leave_out_field("", "tool_choice")
         if isinstance(called := self.function_call, Definition):
             return choose_tools(tools, "required", [called.name], False, "function_call")
-        if self.functions:
-            return choose_tools(tools, called, parallel=False)
+        parallel = self.parallel_tool_calls and not self.functions
         match choice.type:
             case "function" | "custom":
                 return choose_tools(tools, "required", [choice.neutral("tool_choice").name], parallel=False)
@@ -181,9 +224,9 @@ class DialogueFields(WireModel):
                 if (allowed := choice.allowed_tools) is None:
                     raise invalid("tool_choice.allowed_tools", "it is required")
                 names = [tool.name for tool in _runnable(allowed.tools, "tool_choice.allowed_tools.tools")]
-                return choose_tools(tools, allowed.mode, names, self.parallel_tool_calls)
+                return choose_tools(tools, allowed.mode, names, parallel)
             case mode:
-                return choose_tools(tools, mode, parallel=self.parallel_tool_calls)
+                return choose_tools(tools, mode, parallel=parallel)
 
     def _ending(self) -> Ending:
         if not self.continue_final_message:
@@ -196,7 +239,10 @@ class DialogueFields(WireModel):
 
 
 def _runnable(tools: list[WireTool], param: str) -> list[Tool]:
-    """Any other type is a hosted tool."""
-    return [
-        tool.neutral(f"{param}[{index}]") for index, tool in enumerate(tools) if tool.type in ("function", "custom")
-    ]
+    runnable = []
+    for index, tool in enumerate(tools):
+        if tool.is_hosted:
+            without_hosted_tool(tool.type, f"{param}[{index}]")
+        else:
+            runnable.append(tool.neutral(f"{param}[{index}]"))
+    return runnable

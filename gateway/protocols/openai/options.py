@@ -3,11 +3,13 @@
 from typing import Annotated, Any, Literal
 
 from msgspec.structs import replace
-from pydantic import Field
+from pydantic import AliasChoices, Field
 
 from gateway.conversation import Conversation, Cut, Delivery, Details, Dialogue, Input, Sampling
 from gateway.errors import invalid, unsupported
-from gateway.protocols.common.fields import CacheSalt, Count, ModelName, SamplingFields, Stops
+from gateway.protocols.common.dropped import leave_out
+from gateway.protocols.common.fields import CacheSalt, Count, ModelName, OutputLimit, SamplingFields, Stops
+from gateway.protocols.common.unread import OTHER_SETTINGS, USUAL_SETTINGS, Unread
 from gateway.protocols.common.wire import WireModel
 from gateway.protocols.openai.constraints import ConstraintFields
 
@@ -30,22 +32,37 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(["stop_regex", "lora_path", "custom_logit_processor"], ("", [])),
     "no_stop_trim": (False,),
 }
+# They are about billing, logs, speed or the provider's cache.
+NO_EFFECT = (
+    *("user", "safety_identifier", "metadata", "store", "service_tier", "prediction"),
+    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "cache_control", "cache_prompt"),
+)
 Alternatives = Annotated[int, Field(ge=-1, lt=2**31)]  # -1 is all. The engine's `max_logprobs` is the limit.
 
 
 class StreamOptions(WireModel):
+    unread = Unread(no_effect=["include_obfuscation"])
+
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
 
 class Options(SamplingFields, ConstraintFields):
+    is_whole_request = True
+    unread = Unread(
+        no_effect=NO_EFFECT,
+        usual={**USUAL_SETTINGS, **UNSUPPORTED, "modalities": (["text"],), "separate_reasoning": (True,)},
+        refused=OTHER_SETTINGS,
+    )
+
     model: ModelName
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     n: int = Field(1, ge=1, le=128)
     best_of: int | None = None
     n_predict: int = Field(-1, ge=-2, lt=2**63)  # llama.cpp's output limit
-    stop: Stops = []
+    max_output_tokens: OutputLimit | None = None  # Responses' name for it
+    stop: Stops = Field([], validation_alias=AliasChoices("stop", "stop_sequences"))
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     cache_salt: CacheSalt | None = None
@@ -71,7 +88,7 @@ class Options(SamplingFields, ConstraintFields):
         return Conversation(
             model=self.model,
             input=source,
-            sampling=self._sampling(source, self.n_predict if self.n_predict > 0 else max_tokens, logprobs),
+            sampling=self._sampling(source, self._output_limit(max_tokens), logprobs),
             delivery=self._delivery(**delivery),
             n=self.n,
             constraint=constraint,
@@ -80,6 +97,14 @@ class Options(SamplingFields, ConstraintFields):
             is_strict=bool(self.response_format and self.response_format.is_strict),
             cut=Cut(cut if cut > 0 else None, self.truncation_side == "right") if cut else None,
         )
+
+    def _output_limit(self, max_tokens: int | None) -> int | None:
+        if self.n_predict > 0:
+            max_tokens = self.n_predict
+        elif self.n_predict == 0:
+            leave_out("n_predict")
+        limits = [limit for limit in (max_tokens, self.max_output_tokens) if limit is not None]
+        return min(limits, default=None)
 
     def _sampling(self, source: Input, max_tokens: int | None, logprobs: int | None) -> Sampling:
         if self.stream and self.prompt_logprobs:

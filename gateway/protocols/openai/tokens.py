@@ -7,10 +7,13 @@ from pydantic import AliasChoices, Field, StrictInt
 from gateway.conversation import Dialogue, Json, RawPrompts, check_characters
 from gateway.errors import invalid, too_complex
 from gateway.postprocess.vocabulary import vocabulary_of
+from gateway.protocols.common.dropped import reading
 from gateway.protocols.common.fields import ModelName, refuse_unsupported
 from gateway.protocols.common.old_images import with_ages
+from gateway.protocols.common.unread import Unread
 from gateway.protocols.common.wire import WireModel
 from gateway.protocols.openai.messages import DialogueFields
+from gateway.protocols.openai.options import NO_EFFECT, Options
 from gateway.tokenizer import Tokenizer
 
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {"chat_template": (), "parse_special": (True,)}
@@ -19,11 +22,24 @@ _MOST_PIECES = 1 << 18
 _INFO = ("add_bos_token", "add_eos_token", "add_prefix_space", "clean_up_tokenization_spaces", "model_max_length")
 
 
+# A client may send all of a request. What is about its reply has no effect on its prompt.
+_OF_REPLY = Options.model_fields.keys() - {"truncate_prompt_tokens"} | {"max_tokens", "max_completion_tokens"}
+_UNREAD = Unread(no_effect=[*_OF_REPLY, *NO_EFFECT, *_UNSUPPORTED, "return_token_strs", "with_pieces"])
+
+
 class OptionalModel(WireModel):
     model: ModelName | None = None
 
 
+class _Chat(DialogueFields):
+    is_whole_request = True
+    unread = _UNREAD
+
+
 class _RawText(WireModel):
+    is_whole_request = True
+    unread = _UNREAD
+
     prompt: str | None = None
     content: str | None = None
     add_special: bool | None = Field(None, validation_alias=AliasChoices("add_special_tokens", "add_special"))
@@ -33,12 +49,18 @@ class _Tokens(WireModel):
     tokens: list[StrictInt] = Field(fail_fast=True)
 
 
-def read_tokenize(body: dict[str, Any]) -> Dialogue | RawPrompts:
+def read_tokenize(body: dict[str, Any]) -> tuple[Dialogue | RawPrompts, set[str]]:
+    """Returns the input, and the places of what was left out of it."""
+    with reading() as left_out:
+        return _source(body), left_out.dropped
+
+
+def _source(body: dict[str, Any]) -> Dialogue | RawPrompts:
     refuse_unsupported(body, _UNSUPPORTED)
     if sum(body.get(name) is not None for name in ("messages", "prompt", "content")) != 1:
         raise invalid("prompt", "give exactly one of 'prompt', 'content' and 'messages'")
     if body.get("messages") is not None:
-        check_characters(dialogue := DialogueFields.read(body).dialogue())
+        check_characters(dialogue := _Chat.read(body).dialogue())
         return with_ages(dialogue)
     raw = _RawText.read(body)
     check_characters(raw.prompt or raw.content)

@@ -1,6 +1,7 @@
 """Compaction items, which stand for the history before them, and the prompt that asks a model for one."""
 
 import base64
+import re
 import uuid
 from contextlib import suppress
 from itertools import accumulate, takewhile
@@ -23,6 +24,8 @@ _REQUEST = (
     "and constraints, what was done and learned, exact names and values, and what is left to do. Put what matters "
     "most first, and use at most {words} words. Write only the summary."
 )
+_CUT_OFF = "[The summary was cut off here.]"
+_WHOLE_SENTENCES = re.compile(r".*(?:[.!?](?=\s|$)|[。！？\n])", re.DOTALL)
 _LEAST_KEPT_BYTES = 512
 
 
@@ -77,6 +80,31 @@ def unanswered(history: list[Any]) -> list[Json]:
     return [*takewhile(is_users, reversed(history))][::-1]
 
 
+def newest_turn(history: list[Any], room: int) -> list[Json]:
+    """Returns the items from the user's last message on.
+
+    If they have over `room` bytes, it returns that message and the latest steps that fit. No result loses its call.
+    """
+    asked = max((place for place, item in enumerate(history) if is_users(item)), default=-1)
+    question = history[max(asked, 0) : asked + 1]
+    if len(to_json(question)) > room:
+        question = []
+    room -= len(to_json(question))
+    start = len(history)
+    for place in reversed(range(asked + 1, len(history))):
+        room -= len(to_json(history[place]))
+        if room < 0:
+            break
+        starts_step = place == asked + 1 or (_is_result(history[place - 1]) and not _is_result(history[place]))
+        if starts_step:
+            start = place
+    return question + history[start:]
+
+
+def _is_result(item: Any) -> bool:
+    return text_at(item, "type").endswith("_output")
+
+
 def kept_beside_summary(items: list[Any]) -> list[Json]:
     """The instructions, and as many of the user's latest messages as make up an eighth of the history."""
     messages = [each for each in items[::-1] if is_users(each)]
@@ -96,8 +124,8 @@ def transcript(messages: list[Message]) -> str:
     return "\n\n".join(line for message in messages for line in lines(message))
 
 
-def summary_request(model: str, text: str, tokens: int) -> Json:
-    asked = f"<conversation>\n{text}\n</conversation>\n\n{_REQUEST.format(words=max(tokens // 2, 1))}"
+def summary_request(model: str, text: str, tokens: int, words: int) -> Json:
+    asked = f"<conversation>\n{text}\n</conversation>\n\n{_REQUEST.format(words=max(words, 1))}"
     settings = {"max_output_tokens": tokens, "reasoning": {"effort": "none"}, "store": False}
     return {"model": model, "input": [{"role": "user", "content": asked}]} | settings
 
@@ -114,6 +142,14 @@ def summary_in(response: Json) -> str:
         for kind in ("message", "reasoning")
     )
     return next(filter(None, ("".join(text_at(part, "text") for part in each).strip() for each in parts)), "")
+
+
+def as_cut_off(summary: str) -> str:
+    """Returns a summary that has reached its limit without its last half sentence, which could say something false."""
+    whole = _WHOLE_SENTENCES.match(summary)
+    if whole:
+        summary = whole[0].rstrip()
+    return f"{summary}\n{_CUT_OFF}"
 
 
 def _is_own(item: Any) -> bool:

@@ -7,19 +7,33 @@ from pydantic import BeforeValidator
 
 from gateway.conversation import Json, Message, Role, Tool, ToolCall, qualified
 from gateway.errors import GatewayError, invalid, unsupported
+from gateway.protocols.common.dropped import leave_out, leave_out_tool
 from gateway.protocols.common.fields import Parts
 from gateway.protocols.common.foreign_parts import pieces_for, read_parts, reasoning_in
-from gateway.protocols.common.notes import note, readable, record
-from gateway.protocols.common.signed_reasoning import signatures_of
+from gateway.protocols.common.notes import noted, readable, record, unreadable
+from gateway.protocols.common.signed_reasoning import signatures_in, signatures_of
 from gateway.protocols.common.tools import JsonText, free_text_arguments
+from gateway.protocols.common.unread import OTHER_MESSAGE_FIELDS, Unread
 from gateway.protocols.common.wire import WireModel, json_text
 from gateway.protocols.responses.compaction import with_summaries
 from gateway.protocols.responses.tools import TOOL_SEARCH, WireTool, runnable
+from gateway.protocols.responses.updates import Toolbox, Update
 from gateway.sse.payloads import text_at
 
+# The fields that are read, for each type of item that is known.
 _KNOWN = {
-    *("message", "reasoning", "function_call", "function_call_output", "custom_tool_call", "custom_tool_call_output"),
-    *("tool_search_call", "tool_search_output", "additional_tools", "item_reference", "compaction_trigger"),
+    "message": {"role", "content"},
+    "reasoning": {"content", "summary", "encrypted_content"},
+    "function_call": {"call_id", "name", "namespace", "arguments"},
+    "custom_tool_call": {"call_id", "name", "namespace", "input"},
+    "tool_search_call": {"call_id", "arguments"},
+    "function_call_output": {"call_id", "output", "name", "namespace"},  # the call has the same name
+    "custom_tool_call_output": {"call_id", "output", "name", "namespace"},
+    "tool_search_output": {"call_id", "tools"},
+    "additional_tools": {"role", "tools"},
+    "item_reference": set(),
+    "compaction_trigger": set(),
+    "configuration_update": {"update"},
 }
 # What another provider's servers did, in a history that began there.
 _HOSTED = {
@@ -45,33 +59,45 @@ def type_of(item: dict[str, Any]) -> Any:
     return item.get("type") or ("item_reference" if item.get("id") and not item.get("role") else "message")
 
 
-def _typed(item: Any) -> Any:
+def _all_typed(items: Any) -> Any:
+    if not isinstance(items, list):
+        return items
+    return [_typed(item, f"input[{index}]") for index, item in enumerate(items)]
+
+
+def _typed(item: Any, param: str) -> Any:
     """Any other type of item is read as one of those that are known."""
     if not isinstance(item, dict) or not isinstance(kind := type_of(item), str):
         return item
+    if kind == "configuration_update":
+        return {"type": kind, "update": Update.read(item, param)}
     if kind in _KNOWN:
         return item | {"type": kind}
     call_id = text_at(item, "call_id") or text_at(item, "id")
     if kind in _HOSTED:
-        return _saying("assistant", record(kind, item))
+        return _saying("assistant", record(kind, item, param))
     if kind == "image_generation_call":
-        return _saying("assistant", note("a generated image", item.get("revised_prompt")))
+        return _saying("assistant", noted(unreadable("a generated image", param, item.get("revised_prompt"))))
     if kind.endswith("_call"):  # of a tool that the client runs, such as the shell
-        arguments = {name: item[name] for name in readable(item)}
+        arguments = readable(item, param)
         return {"type": "function_call", "call_id": call_id, "name": kind.removesuffix("_call"), "arguments": arguments}
     if kind.endswith("_call_output"):
-        return {
-            "type": "function_call_output",
-            "call_id": call_id,
-            "output": _output(item.get("output") or item.get("status") or ""),
-        }
+        return _as_result(item, call_id)
     if kind in ("mcp_approval_response", "current_time_reminder"):
-        return _saying("user", record(kind, item))
-    if kind in ("configuration_update", "reasoning_deadline"):
+        return _saying("user", record(kind, item, param))
+    if kind == "reasoning_deadline":
+        leave_out(param)
         return _saying("assistant", "")
-    return _saying(
-        "user", note("a summary of the conversation so far" if kind == "compaction" else f"an item of type {kind}")
-    )
+    what = "a summary of the conversation so far" if kind == "compaction" else f"an item of type {kind}"
+    return _saying("user", noted(unreadable(what, param)))
+
+
+def _as_result(item: Json, call_id: str) -> Json:
+    status = text_at(item, "status")
+    output = _output(item.get("output") or status)
+    if status == "failed" and isinstance(output, str) and output != status:
+        output = f"Error: {output}"
+    return item | {"type": "function_call_output", "call_id": call_id, "output": output, "status": None}
 
 
 def _saying(role: str, text: str) -> Json:
@@ -82,6 +108,8 @@ def _output(output: Any) -> Any:
     if text_at(output, "type") == "computer_screenshot":
         return output | {"type": "input_image"}
     is_parts = isinstance(output, list) and all(text_at(each, "type").startswith("input_") for each in output)
+    if isinstance(output, dict) and output.keys() & {"frames", "audio"}:
+        return {"type": "video"}
     return output if isinstance(output, str) or is_parts else json_text(output)
 
 
@@ -91,6 +119,12 @@ def message_of(role: Role, parts: list[Json], param: str, **others: Any) -> Mess
 
 
 class _Item(WireModel):
+    unread = Unread(
+        no_effect=["id", "status", "execution", "parsed_arguments", "created_by"],
+        usual={"async": (False,), "caller": ({"type": "direct"},), "phase": ("final_answer",)},
+        refused=OTHER_MESSAGE_FIELDS,
+    )
+
     type: str
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: Parts | None = None
@@ -103,21 +137,42 @@ class _Item(WireModel):
     input: str = ""
     output: Parts = []
     tools: list[WireTool] = []
+    update: Update | None = None
+
+    def account_for(self, param: str) -> None:
+        if self.update and self.type == "configuration_update":
+            self.update.account_for(param)
+            return
+        super().account_for(param)
+        self.account_for_unused(param, *(_FIELDS - _KNOWN[self.type]))
 
 
-Items = Annotated[
-    list[Annotated[_Item, BeforeValidator(_typed)]], BeforeValidator(with_summaries), BeforeValidator(as_items)
-]
+_FIELDS = _Item.model_fields.keys() - {"type"}
+Items = Annotated[list[_Item], BeforeValidator(_all_typed), BeforeValidator(with_summaries), BeforeValidator(as_items)]
 
 
-def read_items(items: list[_Item]) -> tuple[list[Message], list[Tool]]:
-    """The messages, and the tools that items bring."""
+def _tools_in(item: _Item, param: str) -> list[Tool]:
+    if item.type == "additional_tools":
+        return list(runnable(item.tools, param))
+    if item.type != "tool_search_output":
+        return []
+    # A search's result stays in the history, so none of its tools may be refused.
+    for tool in item.tools:
+        if tool.is_hosted:
+            leave_out_tool(tool.type, param)
+    return list(runnable([tool for tool in item.tools if not tool.is_hosted], param))
+
+
+def read_items(items: list[_Item], toolbox: Toolbox) -> list[Message]:
+    """Returns the messages. The tools that items bring or take away are changed in `toolbox`."""
     messages: list[Message] = []
-    tools: list[Tool] = []
     for index, item in enumerate(items):
         param = f"input[{index}]"
-        brought = list(runnable(item.tools, f"{param}.tools"))
-        tools += brought
+        if item.type == "configuration_update" and item.update:
+            toolbox.update(item.update.tools, f"{param}.tools")
+            continue
+        brought = _tools_in(item, f"{param}.tools")
+        toolbox.bring(brought)
         if item.type == "additional_tools" or (item.type == "compaction_trigger" and index + 1 < len(items)):
             continue
         message = _message(item, param, brought)
@@ -130,7 +185,7 @@ def read_items(items: list[_Item]) -> tuple[list[Message], list[Tool]]:
             messages[-1] = replace(last, text=text, tool_calls=calls, signatures=signatures)
         else:
             messages.append(message)
-    return messages, tools
+    return messages
 
 
 def _is_same_turn(last: Message, message: Message) -> bool:
@@ -147,6 +202,8 @@ def _message(item: _Item, param: str, tools: list[Tool]) -> Message:
             return message_of(item.role, item.content, f"{param}.content")
         case "reasoning":
             reasoning = message_of("assistant", item.content or item.summary, f"{param}.content").text or None
+            if item.encrypted_content and not item.content and not signatures_in(item.encrypted_content):
+                leave_out(f"{param}.encrypted_content")
             return Message(
                 "assistant", "", reasoning=reasoning, signatures=signatures_of(reasoning, item.encrypted_content)
             )

@@ -2,12 +2,12 @@
 
 from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import AliasChoices, Field
 
-from gateway.conversation import Constraint, Conversation, Delivery, Dialogue, Message
+from gateway.conversation import Conversation, Delivery, Dialogue, Message
 from gateway.errors import GatewayError, invalid, too_complex
+from gateway.protocols.common.dropped import leave_out
 from gateway.protocols.common.fields import (
-    ANY_OBJECT,
     CacheSalt,
     Effort,
     ModelName,
@@ -15,43 +15,55 @@ from gateway.protocols.common.fields import (
     SamplingFields,
     Stops,
     TopLogprobs,
+    output_limit_field,
     refuse_unsupported,
-    schema_constraint,
     template_variables,
 )
+from gateway.protocols.common.unread import OTHER_SETTINGS, USUAL_SETTINGS, Unread
 from gateway.protocols.common.wire import WireModel, json_text
 from gateway.protocols.openai.constraints import StructuredOutputs, read_constraint
+from gateway.protocols.openai.options import NO_EFFECT
 from gateway.protocols.responses.body import repeated_from
 from gateway.protocols.responses.conversations import own_conversation
 from gateway.protocols.responses.items import Items, no_compaction, read_items
 from gateway.protocols.responses.tools import ChoiceObject, WireTool, WireToolChoice, runnable
+from gateway.protocols.responses.updates import TextFormat, Toolbox, Update
 
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {"background": (False,), "prompt": (), "moderation": ()}
 _MAX_REPEATED_BYTES = 4 << 20
-
-
-class TextFormat(WireModel):
-    type: Literal["text", "json_object", "json_schema"] = "text"
-    body: dict[str, Any] | None = Field(None, alias="schema")
-    strict: bool = False
-
-    def constraint(self) -> Constraint | None:
-        if self.type != "json_schema":
-            return ANY_OBJECT if self.type == "json_object" else None
-        if self.body is None:
-            raise invalid("text.format.schema", "it is required")
-        return schema_constraint(self.body)
+_LOGPROBS = "message.output_text.logprobs"
+# A reply has its reasoning and its images in any case.
+_INCLUDED = (_LOGPROBS, "reasoning.encrypted_content", "message.input_image.image_url")
+_READ_BEFORE = ("background", "previous_response_id", "conversation")
 
 
 class TextOptions(WireModel):
     format: TextFormat = TextFormat()
+    verbosity: Effort | None = None
 
 
 class ReasoningOptions(WireModel):
+    unread = Unread(usual={"context": ("auto",), "mode": ("standard",)})
+
     effort: Effort | None = None
+    summary: str | None = Field(None, validation_alias=AliasChoices("summary", "generate_summary"))
 
 
 class ResponsesRequest(SamplingFields):
+    is_whole_request = True
+    unread = Unread(
+        no_effect=[
+            *NO_EFFECT,
+            *_READ_BEFORE,
+            "stream_options",
+            "max_tool_calls",
+            "background_options",
+            "client_metadata",
+        ],
+        usual=USUAL_SETTINGS,
+        refused=OTHER_SETTINGS,
+    )
+
     model: ModelName
     input: Items = []
     instructions: str | None = None
@@ -59,7 +71,7 @@ class ResponsesRequest(SamplingFields):
     tools: list[WireTool] = []
     tool_choice: WireToolChoice = ChoiceObject(type="mode")
     parallel_tool_calls: bool = True
-    max_output_tokens: OutputLimit | None = None
+    max_output_tokens: OutputLimit | None = output_limit_field("max_output_tokens")
     reasoning: ReasoningOptions = ReasoningOptions()
     text: TextOptions = TextOptions()
     include: list[str] = []
@@ -67,22 +79,34 @@ class ResponsesRequest(SamplingFields):
     metadata: dict[str, Any] = {}
     truncation: Literal["auto", "disabled"] = "disabled"
     thinking_token_budget: int = Field(-1, ge=-1, lt=2**31)
-    stop: Stops = []
+    stop: Stops = Field([], validation_alias=AliasChoices("stop", "stop_sequences"))
     structured_outputs: StructuredOutputs | None = None
     chat_template_kwargs: dict[str, Any] = {}
     cache_salt: CacheSalt | None = None
 
+    @property
+    def _updates(self) -> list[Update]:
+        """The latest comes first."""
+        return [item.update for item in reversed(self.input) if item.update and item.type == item.update.type]
+
+    @property
+    def text_format(self) -> TextFormat:
+        return next(filter(None, (update.text.format for update in self._updates)), self.text.format)
+
     def dialogue(self) -> Dialogue:
-        messages, brought = read_items(self.input)
+        toolbox = Toolbox(list(runnable(self.tools, "tools")))
+        messages = read_items(self.input, toolbox)
         if not messages:
             raise invalid("input", "it needs at least one message")
-        tools = list(runnable(self.tools, "tools"))
-        declared = {tool.full_name for tool in tools}
-        tools += {tool.full_name: tool for tool in brought if tool.full_name not in declared}.values()
+        tools = toolbox.tools
+        effort = next(filter(None, (update.reasoning.effort for update in self._updates)), self.reasoning.effort)
+        variables = self.chat_template_kwargs
+        if self.text.verbosity:
+            variables = {"verbosity": self.text.verbosity} | variables
         return Dialogue(
             messages=[Message("system", self.instructions), *messages] if self.instructions else messages,
             tools=tools,
-            template_kwargs=template_variables(self.chat_template_kwargs, None, self.reasoning.effort),
+            template_kwargs=template_variables(variables, None, effort),
             tool_choice=self.tool_choice.neutral(tools, self.parallel_tool_calls),
             thinking_budget=None if self.thinking_token_budget < 0 else self.thinking_token_budget,
             drops_old_turns=self.truncation == "auto",
@@ -96,10 +120,13 @@ def read(body: dict[str, Any]) -> Conversation:
     if body.get("conversation") and not own_conversation(body["conversation"]):
         raise GatewayError("The conversation was not found.", 404, "conversation_not_found", "conversation")
     request = ResponsesRequest.read(body)
-    formatted, extra = request.text.format.constraint(), read_constraint(None, request.structured_outputs)
+    formatted, extra = request.text_format.constraint(), read_constraint(None, request.structured_outputs)
     if formatted and extra:
         raise invalid("structured_outputs", "a request can have only one output constraint, including 'text.format'")
-    wants_logprobs = request.top_logprobs or "message.output_text.logprobs" in request.include
+    wants_logprobs = request.top_logprobs or _LOGPROBS in request.include
+    for name in request.include:
+        if name not in _INCLUDED:
+            leave_out(f"include.{name}")
     if len(repeated := json_text(repeated_from(body)).encode()) > _MAX_REPEATED_BYTES:
         raise too_complex(
             f"The instructions, tools and other fields that a response repeats may have {_MAX_REPEATED_BYTES} bytes."
@@ -108,9 +135,14 @@ def read(body: dict[str, Any]) -> Conversation:
         model=request.model,
         input=request.dialogue(),
         sampling=request.sampling(request.max_output_tokens, request.top_logprobs if wants_logprobs else None),
-        delivery=Delivery(stream=request.stream, stop=request.stop, repeated_fields=repeated),
+        delivery=Delivery(
+            stream=request.stream,
+            stop=request.stop,
+            repeated_fields=repeated,
+            reasoning_as_summary=request.reasoning.summary not in (None, "none"),
+        ),
         constraint=formatted or extra,
         cache_salt=request.cache_salt,
         constraint_param="structured_outputs" if extra else "text.format",
-        is_strict=request.text.format.strict,
+        is_strict=request.text_format.strict,
     )
