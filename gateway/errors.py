@@ -42,6 +42,7 @@ class GatewayError(Exception):
         *,
         blame: Blame | None = None,
         retry: Retry = Retry.NO,
+        own_fields: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(message)
         self.message = message
@@ -51,9 +52,10 @@ class GatewayError(Exception):
         self.retry_after_s = retry_after_s
         self.blame = blame or (Blame.MODEL if status >= 500 else Blame.CALLER)
         self.retry = retry
+        self.own_fields = own_fields or {}  # an upstream's, for a client of its protocol. They may quote the reply.
 
     def __reduce__(self) -> tuple[Any, ...]:
-        make = partial(GatewayError, blame=self.blame, retry=self.retry)
+        make = partial(GatewayError, blame=self.blame, retry=self.retry, own_fields=self.own_fields)
         return make, (self.message, self.status, self.code, self.param, self.retry_after_s)
 
 
@@ -104,6 +106,11 @@ def shutting_down() -> GatewayError:
 def link_failed(message: str) -> GatewayError:
     """The tokens of a replica do not reach the stream adapter."""
     return unavailable(message, "link_failed", retry=Retry.ON_ANOTHER_REPLICA)
+
+
+def malformed_call(status: int = 500) -> GatewayError:
+    message = "The model wrote a tool call that cannot be read."
+    return GatewayError(message, status, "malformed_tool_call", blame=Blame.OUTPUT)
 
 
 def internal() -> GatewayError:

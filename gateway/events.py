@@ -7,7 +7,7 @@ from msgspec import Struct, structs
 from gateway.conversation import ToolKind
 from gateway.errors import GatewayError
 
-FinishReason = Literal["stop", "length", "tool_calls", "content_filter"]
+FinishReason = Literal["stop", "length", "tool_calls", "content_filter", "malformed_call"]
 
 
 class TokenScore(Struct, array_like=True, gc=False):
@@ -50,6 +50,7 @@ class Usage(Struct, frozen=True):
     output_tokens: int
     reasoning_tokens: int = 0  # among the output tokens
     cache_writes: int = 0  # among the prompt's
+    cache_writes_1h: int = 0  # among those, the ones that Claude keeps for an hour
 
     def __add__(self, other: "Usage") -> "Usage":
         return Usage(*map(sum, zip(structs.astuple(self), structs.astuple(other), strict=True)))

@@ -5,6 +5,7 @@ from typing import Any, Literal, NotRequired, TypedDict
 
 class PromptTokensDetails(TypedDict):
     cached_tokens: int
+    cache_write_tokens: NotRequired[int]
 
 
 class CompletionTokensDetails(TypedDict):

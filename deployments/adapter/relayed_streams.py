@@ -100,7 +100,9 @@ class RelayedStreams:
         del self._open[relay.id]
         meter = relay.reply.meter
         self._outbox.stats(
-            StreamStats(relay.id, meter.usage, None, relay.first_token_at, 0, meter.repairs, meter.events)
+            StreamStats(
+                relay.id, meter.usage, None, relay.first_token_at, 0, meter.repairs, meter.events, meter.is_estimate
+            )
         )
         relay.output.close()
         if relay.linger:

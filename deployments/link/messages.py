@@ -36,15 +36,16 @@ class Fault(_Plain):
     retry_after_s: int | None
     blame: Blame | None = None
     retry: Retry = Retry.NO
+    own_fields: dict[str, Any] | None = None
 
     @classmethod
     def of(cls, error: GatewayError) -> "Fault":
-        return cls(error.message, error.status, error.code, error.param, error.retry_after_s, error.blame, error.retry)
+        told = (error.message, error.status, error.code, error.param, error.retry_after_s)
+        return cls(*told, error.blame, error.retry, error.own_fields or None)
 
     def error(self) -> GatewayError:
-        return GatewayError(
-            self.message, self.status, self.code, self.param, self.retry_after_s, blame=self.blame, retry=self.retry
-        )
+        told = (self.message, self.status, self.code, self.param, self.retry_after_s)
+        return GatewayError(*told, blame=self.blame, retry=self.retry, own_fields=self.own_fields)
 
 
 # Ingress to replica, in the handle call
@@ -205,6 +206,7 @@ class StreamStats(_Plain):
     failovers: int = 0
     repairs: int = 0
     events: int = 0  # of an upstream
+    is_estimate: bool = False  # the usage, since the upstream gave none
 
 
 class Progress(_Plain):

@@ -32,6 +32,7 @@ providers:
     protocols: {gemini: "https://aiplatform.googleapis.com/v1/publishers/google"}
     hosts: [aiplatform.googleapis.com, "*-aiplatform.googleapis.com", "aiplatform.*.rep.googleapis.com"]
     signs_reasoning: true
+    counts_bare: true
     credentials: google
   deepseek:
     protocols: {openai-chat: "https://api.deepseek.com", anthropic: "https://api.deepseek.com/anthropic"}
@@ -62,23 +63,28 @@ settings:
       penalties: [presence_penalty, frequency_penalty]
     optional: [
       stream_options, store, metadata, user, safety_identifier, service_tier, prompt_cache_key, prompt_cache_retention,
-      cache_salt, "messages.*.content.*.cache_control", "messages.*.reasoning_content", "messages.*.reasoning",
+      prompt_cache_options, "messages.*.content.*.cache_control", "messages.*.reasoning_content", "messages.*.reasoning",
       verbosity, min_p, top_k, repetition_penalty, presence_penalty, frequency_penalty, seed, random_seed, top_p,
       temperature, parallel_tool_calls, reasoning_effort]
     limits: [max_tokens, max_completion_tokens]
+    stops: stop
   completions:
     optional: [stream_options, user, min_p, top_k, repetition_penalty, presence_penalty, frequency_penalty, seed]
+    limits: max_tokens
   responses:
     names: {effort: reasoning.effort, output_limit: max_output_tokens, penalties: [presence_penalty, frequency_penalty]}
     optional: [
       stream_options, client_metadata, user, safety_identifier, service_tier, prompt_cache_key, prompt_cache_retention,
-      cache_salt, "input.*.phase", text.verbosity, min_p, top_k, repetition_penalty, presence_penalty,
+      prompt_cache_options, metadata, "input.*.phase", text.verbosity, min_p, top_k, repetition_penalty, presence_penalty,
       frequency_penalty, seed, top_p, temperature, parallel_tool_calls, reasoning.summary, reasoning.effort, reasoning]
     limits: max_output_tokens
   anthropic:
     names: {effort: output_config.effort, output_limit: max_tokens}
     optional: [
       metadata, service_tier, speed, top_k, top_p, temperature, thinking.display, output_config.effort, thinking]
+    limits: max_tokens
+    needs_limit: true
+    stops: stop_sequences
   gemini:
     names:
       effort: generationConfig.thinkingConfig.thinkingLevel
@@ -86,11 +92,12 @@ settings:
       output_limit: generationConfig.maxOutputTokens
       penalties: [generationConfig.presencePenalty, generationConfig.frequencyPenalty]
     optional: [
-      labels, generationConfig.presencePenalty, generationConfig.frequencyPenalty, generationConfig.seed,
+      labels, serviceTier, generationConfig.presencePenalty, generationConfig.frequencyPenalty, generationConfig.seed,
       generationConfig.topK, generationConfig.topP, generationConfig.temperature,
       generationConfig.thinkingConfig.thinkingLevel, generationConfig.thinkingConfig.thinkingBudget,
       generationConfig.thinkingConfig.includeThoughts]
     limits: generationConfig.maxOutputTokens
+    stops: generationConfig.stopSequences
 
 # Every row that fits a request applies, from the top down.
 rules:
@@ -98,13 +105,18 @@ rules:
   - source: The request types in the SDKs of OpenAI 3.76, Groq 1.7 and Mistral 3.14
     provider: [openai, azure, gemini, vertex, deepseek, groq, mistral, openrouter, xai]
     operation: [chat, responses]
-    refuse: [structured_outputs, ignore_eos, stop_token_ids, allowed_token_ids, bad_words, continue_final_message]
-    drop: [cache_salt, chat_template_kwargs]
+    refuse: [
+      structured_outputs, ignore_eos, stop_token_ids, allowed_token_ids, bad_words, continue_final_message, cache_salt]
+    drop: chat_template_kwargs
   - source: The request types in the SDKs of OpenAI 3.76 and Groq 1.7
     provider: [openai, azure, gemini, vertex, deepseek, groq, xai]
     operation: [chat, responses]
     refuse: min_tokens
     drop: [top_k, min_p, repetition_penalty]
+
+  - source: The patterns for a tool's name in the SDKs of OpenAI 3.76, Anthropic 2.25 and Groq 1.7
+    provider: [openai, azure, anthropic, deepseek, groq, mistral, openrouter, xai]
+    rewrite: plain_tool_names
 
   # Each provider's own fields for reasoning in Chat
   - source: OpenRouter's guide to reasoning tokens
@@ -135,6 +147,11 @@ rules:
     drop: [seed, penalties]
     range: {output_limit: [16, null]}
     rewrite: [flat_tool_schemas, encrypted_reasoning_only, short_call_ids]
+  - source: Reports. Chat takes `metadata` only for a completion that it stores.
+    provider: *openai
+    operation: chat
+    unless: {store: [true]}
+    drop: metadata
   - source: OpenAI's SDK 3.76, on a message's `phase`
     provider: *openai
     operation: responses
@@ -179,6 +196,7 @@ rules:
     models: &reasoners ^(o\d|gpt-5(?!-chat)|gpt-[6-9])
     unless: {effort: [none]}
     drop: [temperature, top_p, penalties]
+  - {source: "OpenAI's SDK 3.76 on `stop`, and reports", provider: *openai, models: *reasoners, lacks: [stop]}
   - source: OpenAI's guide to reasoning. Without it, a tool loop that is not stored loses its reasoning.
     provider: *openai
     operation: responses
@@ -211,6 +229,11 @@ rules:
     models: ^claude-\w+-(4-[7-9]|[5-9])
     drop: [temperature, top_p, top_k]
     rewrite: adaptive_thinking
+  - source: Anthropic's SDK 2.25, in which `between_tools` turns thinking off
+    provider: *claude
+    models: ^claude-(3|\w+-4-)
+    when: {thinking.type: [between_tools]}
+    set: {thinking.type: disabled}
   - source: *claudes
     provider: *claude
     models: ^claude-(fable|mythos|(opus|sonnet)-5-[5-9])
@@ -237,6 +260,7 @@ rules:
   - source: Reports
     provider: *claude
     when: {tool_choice.type: [any, tool]}
+    unless: {thinking.type: [between_tools]}
     drop: thinking
   - source: Reports
     provider: *claude
@@ -281,11 +305,13 @@ rules:
   - source: Gemini's guide to thought signatures, and reports
     provider: *google
     operation: chat
-    drop: [seed, store, metadata, prompt_cache_key, verbosity]
+    drop: [
+      seed, store, metadata, verbosity, safety_identifier,
+      prompt_cache_key, prompt_cache_retention, prompt_cache_options]
     rewrite: signed_calls
   - source: Reports
     provider: vertex
-    drop: ["contents.*.parts.*.functionCall.id", "contents.*.parts.*.functionResponse.id"]
+    drop: [serviceTier, "contents.*.parts.*.functionCall.id", "contents.*.parts.*.functionResponse.id"]
 
   # DeepSeek
   - source: DeepSeek's guide to thinking mode
@@ -308,14 +334,15 @@ rules:
   - {source: DeepSeek's API reference, provider: deepseek, models: '^(?!.*vision)', lacks: [image]}
   - {source: *limits, provider: deepseek, models: ^deepseek-chat, range: {output_limit: [null, 8192]}}
   - {source: *limits, provider: deepseek, models: ^deepseek-reasoner, range: {output_limit: [null, 65536]}}
-  - {source: "Their Chat APIs have no `file` part.", provider: [deepseek, groq, xai, vllm], lacks: [pdf]}
+  - {source: "Their Chat APIs have no `file` part.", provider: [deepseek, groq, vllm], lacks: [pdf]}
+  - {source: Its Chat API has no `file` part., provider: xai, operation: chat, lacks: [pdf]}
 
   # Groq and Mistral refuse every field that they do not know
   - source: The request types in the SDKs of Groq 1.7 and Mistral 3.14
     provider: [groq, mistral]
     operation: chat
     drop: [
-      verbosity, safety_identifier, prompt_cache_retention,
+      verbosity, safety_identifier, prompt_cache_retention, prompt_cache_options,
       "messages.*.annotations", "messages.*.refusal", "messages.*.audio"]
   - {source: Groq's SDK 1.7, provider: groq, drop: prompt_cache_key}
   - {source: &groqs "pydantic-ai 2.84's profiles of Groq's models", provider: groq, models: gpt-oss, levels: {effort: [low, medium, high]}}
@@ -332,7 +359,7 @@ rules:
     rewrite: document_urls
 
   # xAI
-  - {source: Reports, provider: xai, models: '^grok-(4|code|3-mini)', drop: penalties}
+  - {source: Reports, provider: xai, models: '^grok-(4|code|3-mini)', drop: penalties, lacks: [stop]}
   - {source: &groks "pydantic-ai 2.84's profiles of Grok models", provider: xai, levels: {effort: [none, low, medium, high]}}
   - {source: *groks, provider: xai, models: '^grok-4\.[5-9]', levels: {effort: [low, medium, high]}}
   - {source: *groks, provider: xai, models: ^grok-3-mini, levels: {effort: [none, low, high]}}

@@ -22,6 +22,7 @@ class Provider(Section):
     invented: str | None = None  # the protocol whose signatures need no mark
     signs_reasoning: bool = False  # so it takes none that is unsigned
     compacts: bool = False  # in Responses, so the gateway leaves that to it
+    counts_bare: bool = False  # its route for counting tokens takes a request as it is, with no wrapper
     credentials: Literal["key", "azure", "google"] = "key"
     usual_output_tokens: int | None = None  # for a protocol that demands a limit
 
@@ -36,7 +37,7 @@ class Rule(Section):
     when: Conditions = {}
     unless: Conditions = {}
 
-    lacks: list[Literal["pdf", "image"]] = []
+    lacks: list[Literal["pdf", "image", "stop"]] = []
     refuse: Names = []
     drop: Names = []
     rename: dict[str, str] = {}
@@ -59,7 +60,9 @@ class Settings(Section):
 
     names: dict[str, Names] = {}  # paths, by the name that rules use in any protocol
     optional: Names = []  # hints, the least important first
-    limits: Names = []  # output limits that may be left out
+    limits: Names = []  # output limits, which may be lowered
+    needs_limit: bool = False
+    stops: Names = []  # in a translation, the gateway can cut the text in their place
 
 
 class ErrorRule(Section):

@@ -1,41 +1,43 @@
 """A client's request as one upstream's, and the plan for its reply."""
 
-import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from msgspec.structs import replace
 from yarl import URL
 
+from gateway.access.token_estimate import estimate_tokens
 from gateway.config.upstreams import UpstreamConfig
-from gateway.conversation import Dialogue, Json, ReplyPlan
+from gateway.conversation import Conversation, Dialogue, Json, ReplyPlan
 from gateway.errors import GatewayError
-from gateway.protocols import read_conversation, upstream_apis
+from gateway.protocols import operation_named, upstream_apis
 from gateway.protocols.common.fields import ANY_OBJECT
 from gateway.protocols.common.json_slices import dump_in_slices
 from gateway.protocols.common.protocol import Operation
-from gateway.protocols.common.signed_reasoning import NOBODY, Signer
-from gateway.protocols.common.wire import to_json
-from gateway.protocols.upstream.draft import Changes, Draft
+from gateway.protocols.common.signed_reasoning import NOBODY, UNSIGNED, Signer
+from gateway.protocols.common.wire import json_text, to_json
+from gateway.protocols.upstream.draft import Changes, Draft, values_at
 from gateway.protocols.upstream.format import Call, ReplyOptions, UpstreamApi, bearer
+from gateway.protocols.upstream.media import without_media
 from gateway.protocols.upstream.plan import RelayPlan
 from gateway.protocols.upstream.redaction import Redactor
-from gateway.protocols.upstream.request import Target, refuse_local_options
-from gateway.relay.dialogues import with_plain_tool_names, without_media
+from gateway.protocols.upstream.request import Target
+from gateway.relay import counting, translation
+from gateway.relay.carried import carry
 from gateway.relay.formats import relay_format
 from gateway.relay.multipart import Form
 from gateway.relay.refusals import PDF, REASONING, Offer, Refusal, Refusals, offers_in, refusal_in
 from gateway.relay.rules import Rules
-from gateway.sse.payloads import object_at, objects_at, text_at
+from gateway.sse.payloads import object_at
 
 _SECRET_PARAMETERS = ("key", "token", "secret", "sig", "code", "pass", "auth")
-_UNTRANSLATED = ("user", "safety_identifier", "service_tier", "prompt_cache_key", "metadata")
-_HOSTED_TOOL = re.compile(
-    r"(?i)web_|file_?search|code_?(interpreter|execution)|image_generation|mcp|google|url_?context"
-)
 # A compressor on the way would hold events back.
 _HEADERS = {"content-type": "application/json", "accept-encoding": "identity", "user-agent": "raygate"}
+
+# What an upstream has refused: each setting's path, with the value to lower it to if it is an output limit.
+Refused = Mapping[str, int | None]
+_NOTHING: Refused = {}
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +49,7 @@ class Incoming:
     headers: Mapping[str, str] = field(default_factory=dict)
     form: Form | None = None
     is_large: bool = False
+    dropped: frozenset[str] = frozenset()  # fields that its key may not send
 
     def encode(self, body: Json) -> bytes:
         """`body` is made from its fields."""
@@ -82,83 +85,134 @@ class Endpoint:
         return operation.name in self._rules
 
     def prepare(
-        self, incoming: Incoming, reply: ReplyPlan, is_shared: bool, without: Collection[str] = ()
+        self, incoming: Incoming, reply: ReplyPlan, is_shared: bool, refused: Refused = _NOTHING
     ) -> tuple[Outgoing, RelayPlan]:
         """`reply` has the client's name for the model, and lacks all that the request's other fields decide.
 
-        If that name `is_shared`, other models answer to it too. `without` is what the upstream has just refused.
+        If that name `is_shared`, other models answer to it too.
         """
-        api = self._api_for(incoming.operation)
         signer = replace(self.signer, takes_unsigned=False, signs_text=True) if is_shared else self.signer
-        target = self._target(NOBODY if REASONING in without else signer)
-        plan = RelayPlan(
-            reply, api.operation, self._redactor(reply.model), max_bytes=self._config.max_bytes, signer=signer
-        )
+        target = self._target(NOBODY if REASONING in refused else signer)
+        target.changes.dropped.update(incoming.dropped)
+        plan = self._plan(incoming, reply, signer)
+        conversation = None
         if self.passes_through(incoming.operation):
-            body, plan = _passed_through(incoming, plan, target)
+            draft, plan = self._passed_through(incoming, plan, target, refused)
+            thoughts = _thoughts_in(incoming.fields, plan.operation)
         else:
-            body, plan = self._translated(incoming, plan, target, without)
+            conversation, dialogue = translation.read_for(plan, incoming.operation, incoming.fields)
+            draft = self._translated(incoming, conversation, dialogue, plan.operation, target, refused)
+            plan = translation.planned(plan, conversation, dialogue)
+            thoughts = len([message for message in dialogue.messages if message.reasoning])
         url_at = _url_maker(plan.operation, Call(self._model, streams=plan.reply.delivery.stream))
         headers = self._headers(incoming)
         if incoming.form:
             headers["content-type"] = incoming.form.content_type
-            return Outgoing(url_at, headers, incoming.form.with_model(self._model), target.changes), plan
-        patch = self._config.patch if plan.operation == api.operation else {}
-        draft = Draft(body, target.changes, plan.translates, patch)
-        offers = self._fit(draft, rules := self._rules[plan.operation], without)
-        data = incoming.encode(_patched(draft.body, patch))
+            return Outgoing(url_at, headers, incoming.form.with_model(self._model, draft.patch), draft.changes), plan
+        rules = self._rules[plan.operation]
+        offers = self._fit(draft, rules, refused)
+        if thoughts and _thoughts_in(draft.body, plan.operation) < thoughts:
+            draft.changes.dropped.add(REASONING)
+        data = incoming.encode(_patched(draft.body, draft.patch))
+        is_capped = self._config.max_output_tokens is not None
         outgoing = Outgoing(
-            url_at, headers, data, target.changes, lambda each: refusal_in(each, offers, rules.settings)
+            url_at, headers, data, draft.changes, lambda error: refusal_in(error, offers, rules.settings, is_capped)
         )
-        if draft.answer_tool:  # which not every model can be forced to call, so the reply is checked
-            plan = replace(plan, answer_tool=draft.answer_tool, reply=replace(plan.reply, schema=ANY_OBJECT.value))
-        return outgoing, plan
+        plan = replace(plan, tool_names=draft.tool_names, prompt_estimate=estimate_tokens(data))
+        return outgoing, _with_checks(plan, draft, conversation)
 
-    def prepare_count(self, incoming: Incoming, reply: ReplyPlan) -> tuple[Outgoing, RelayPlan]:
-        if not self.passes_through(incoming.operation):
-            message = f"The model '{reply.model}' is relayed to another protocol, so its tokens cannot be counted."
-            raise GatewayError(message, code="unsupported_parameter", param="model")
-        name, target = incoming.operation.name, self._target(self.signer)
-        draft = Draft(relay_format(name).pass_through(incoming.fields, target), target.changes, False, {})
-        self._rules[name].apply(draft, refuses=False)
-        url_at = _url_maker(name, Call(self._model, counts_tokens=True))
-        plan = RelayPlan(reply, name, self._redactor(reply.model), counts_tokens=True)
-        return Outgoing(url_at, self._headers(incoming), incoming.encode(draft.body), target.changes), plan
+    def prepare_count(
+        self, incoming: Incoming, reply: ReplyPlan, refused: Refused = _NOTHING
+    ) -> tuple[Outgoing, RelayPlan]:
+        """The plan's `counts_tokens` is false if the upstream's protocol has no such route. It has an estimate."""
+        target = self._target(self.signer)
+        plan = self._plan(incoming, reply, self.signer)
+        format = relay_format(plan.operation)
+        if self.passes_through(incoming.operation):
+            body = format.pass_through(format.unwrap_count(incoming.fields), target)
+            draft = Draft(body, target.changes, False, self._config.patch)
+            self._leave_out_media(draft, plan.operation, refused)
+        else:
+            conversation, dialogue = translation.read_for(plan, incoming.operation, incoming.fields)
+            draft = self._translated(incoming, conversation, dialogue, plan.operation, target, refused)
+        self._rules[plan.operation].apply(draft, refuses=False)
+        patch = {name: value for name, value in draft.patch.items() if name not in refused}
+        body = _patched(counting.for_counting(draft.body), patch)
+        if not self._known.counts_bare:
+            body = format.wrap_count(body, self._model)
+        data = incoming.encode(body)
+        url_at = _url_maker(plan.operation, Call(self._model, counts_tokens=True))
+        outgoing = Outgoing(
+            url_at, self._headers(incoming), data, draft.changes, lambda error: counting.refusal_of_patch(error, patch)
+        )
+        has_route = operation_named(plan.operation).counting is not None
+        return outgoing, replace(plan, counts_tokens=has_route, prompt_estimate=estimate_tokens(data))
+
+    def _plan(self, incoming: Incoming, reply: ReplyPlan, signer: Signer) -> RelayPlan:
+        operation = incoming.operation.name if self.passes_through(incoming.operation) else self._apis[0].operation
+        return RelayPlan(reply, operation, self._redactor(reply.model), max_bytes=self._config.max_bytes, signer=signer)
+
+    def _passed_through(
+        self, incoming: Incoming, plan: RelayPlan, target: Target, refused: Refused
+    ) -> tuple[Draft, RelayPlan]:
+        """The request keeps every field that we do not know."""
+        fields = incoming.fields
+        format = relay_format(plan.operation)
+        options = ReplyOptions.read(fields)
+        if not format.can_stream:
+            options = options.model_copy(update={"stream": False})
+        reply = format.plan_reply(plan.reply, options, fields)
+        body = format.limit_output(format.pass_through(fields, target), target)
+        draft = Draft(body, target.changes, False, self._config.patch)
+        self._leave_out_media(draft, plan.operation, refused)
+        return draft, replace(
+            plan,
+            reply=reply,
+            encoding_format=options.encoding_format,
+            hides_usage=format.hides_usage(fields),
+            used_call_ids=_call_ids_in(body, format.call_id_path),
+        )
+
+    def _leave_out_media(self, draft: Draft, operation: str, refused: Refused) -> None:
+        lacks = self._rules[operation].lacks & {"image", PDF}
+        if lacks or PDF in refused:
+            without_media(draft, lacks, refused.keys() & {PDF})
 
     def _translated(
-        self, incoming: Incoming, plan: RelayPlan, target: Target, without: Collection[str]
-    ) -> tuple[Json, RelayPlan]:
-        operation, write = incoming.operation, relay_format(plan.operation).write_request
-        is_translatable = operation.relay and operation.relay.write_request
-        conversation = read_conversation(operation, incoming.fields, keeps_pdfs=True) if is_translatable else None
-        if not (write and conversation and isinstance(dialogue := conversation.input, Dialogue)):
-            message = f"The model '{plan.reply.model}' is relayed to an upstream that does not have this route."
-            raise GatewayError(message, 400, "unsupported_route", "model")
-        refuse_local_options(conversation, dialogue)
-        target.changes.dropped.update(dialogue.template_kwargs.keys() & {"verbosity"})
-        sent = without_media(dialogue, self._rules[plan.operation].lacks | ({PDF} & {*without}), target.changes)
-        body = write(conversation, with_plain_tool_names(sent) if self._provider else sent, target)
-        target.changes.dropped.update(_left_behind(incoming.fields, body))
-        return body, replace(
-            plan,
-            reply=replace(plan.reply, delivery=replace(conversation.delivery, running_usage=False), n=conversation.n),
-            translates=True,
-            tools=[replace(tool, description=None, parameters=None, text_grammar=None) for tool in dialogue.tools],
-            used_call_ids=[call.id for message in dialogue.messages for call in message.tool_calls],
-        )
+        self,
+        incoming: Incoming,
+        conversation: Conversation,
+        dialogue: Dialogue,
+        operation: str,
+        target: Target,
+        refused: Refused,
+    ) -> Draft:
+        write = relay_format(operation).write_request
+        assert write, "the conversation was read for an operation that can write it"
+        lacks = self._rules[operation].lacks
+        target.changes.dropped.update(translation.left_behind(conversation, dialogue))
+        sent = translation.with_readable_media(dialogue, lacks, refused.keys() & {PDF}, target.changes)
+        if self._provider:
+            sent = translation.with_plain_tool_names(sent)
+        if "stop" in lacks:  # the gateway cuts the text
+            conversation = replace(conversation, delivery=replace(conversation.delivery, stop=[]))
+        draft = Draft(write(conversation, sent, target), target.changes, True, self._config.patch)
+        carry(incoming.fields, incoming.operation.name, draft, operation)
+        return draft
 
-    def _fit(self, draft: Draft, rules: Rules, without: Collection[str]) -> list[Offer]:
+    def _fit(self, draft: Draft, rules: Rules, refused: Refused) -> list[Offer]:
         """Returns the optional settings that are left."""
         rules.apply(draft, refuses=draft.is_translated or self._config.provider is not None)
-        kept = rules.settings.limits if self._config.max_output_tokens else ()  # they hold the operator's cap
-        offers = [each for each in offers_in(draft, rules.settings) if each.path not in kept]
-        if refused := self.refusals.among(offers) | {each.path for each in offers if each.path in without}:
-            for path in refused:
-                draft.drop(path)
+        offers = offers_in(draft, rules.settings)
+        changes = self.refusals.among(offers)
+        changes |= {offer.path: refused[offer.path] for offer in offers if offer.path in refused}
+        if changes:
+            _give_way(draft, changes)
             rules.apply(draft, refuses=False)  # other settings may depend on those
-            for path in refused:
-                draft.drop(path)
-        return [each for each in offers if draft.has(each.path)]
+            _give_way(draft, changes)
+            draft.changes.dropped.difference_update(rules.settings.stops)  # the gateway cuts the text
+        left = [offer for offer in offers if draft.has(offer.path)]
+        return [_with_limit(offer, draft) if offer.path in rules.settings.limits else offer for offer in left]
 
     def _direct_operations(self) -> set[str]:
         return {name for api in self._apis for name in (api.operation, *api.also_serves)}
@@ -187,29 +241,49 @@ class Endpoint:
         return bearer(key) if kind == "google" and key.startswith("ya29.") else api.headers(self.key)
 
 
-def _left_behind(fields: Json, body: Json) -> list[str]:
-    """What a translation has no place for. A hosted tool is one that the client's own provider would run."""
-    kinds = (text_at(each, "type") or next(iter(each), "") for each in objects_at(fields, "tools"))
-    hosted = ["hosted tools"] * any(_HOSTED_TOOL.match(kind) for kind in kinds)
-    return [name for name in _UNTRANSLATED if fields.get(name) and name not in body] + hosted
+def _give_way(draft: Draft, changes: Refused) -> None:
+    for path, limit in changes.items():
+        if limit is None:
+            draft.drop(path)
+        else:
+            draft.change(path, limit)
+
+
+def _with_limit(offer: Offer, draft: Draft) -> Offer:
+    limit = draft.get(offer.path)
+    return offer._replace(limit=limit if type(limit) is int else None)
+
+
+def _call_ids_in(body: Json, path: str) -> list[str]:
+    if not path or body.get("previous_response_id") or body.get("conversation"):
+        return []  # an upstream that keeps the history itself would not know a new id
+    return [id for id in values_at(body, path) if isinstance(id, str)]
+
+
+def _thoughts_in(body: Json, operation: str) -> int:
+    """Returns how many of the history's turns have their reasoning."""
+    counts = [
+        len([value for value in values_at(body, path) if value not in (None, "", UNSIGNED)])
+        for path in relay_format(operation).reasoning_paths
+    ]
+    return max(counts, default=0)
+
+
+def _with_checks(plan: RelayPlan, draft: Draft, conversation: Conversation | None) -> RelayPlan:
+    """Has the reply checked against the schemas that its upstream cannot be held to."""
+    reply = plan.reply
+    if draft.checks_schemas and conversation and isinstance(conversation.input, Dialogue):
+        strict = [tool for tool in conversation.input.tools if tool.strict and tool.parameters]
+        schemas = {(tool.namespace, tool.name): json_text(tool.parameters) for tool in strict}
+        schema = conversation.constraint.value if conversation.constraint else None
+        reply = replace(reply, schema=schema, call_schemas=schemas)
+    if draft.answer_tool:  # not every model can be forced to call it
+        reply = replace(reply, schema=ANY_OBJECT.value)
+    return replace(plan, reply=reply, answer_tool=draft.answer_tool)
 
 
 def _url_maker(operation: str, call: Call) -> Callable[[URL], URL]:
     return lambda base: relay_format(operation).url(base, call)
-
-
-def _passed_through(incoming: Incoming, plan: RelayPlan, target: Target) -> tuple[Json, RelayPlan]:
-    """With every field that we do not know."""
-    name, options = incoming.operation.name, ReplyOptions.read(incoming.fields)
-    format = relay_format(name)
-    if not format.can_stream:
-        options = options.model_copy(update={"stream": False})
-    reply = format.plan_reply(plan.reply, options, incoming.fields)
-    body = format.limit_output(format.pass_through(incoming.fields, target), target)
-    hides_usage = format.hides_usage(incoming.fields)
-    return body, replace(
-        plan, reply=reply, operation=name, encoding_format=options.encoding_format, hides_usage=hides_usage
-    )
 
 
 def _patched(body: Json, patch: Mapping[str, Any]) -> Json:

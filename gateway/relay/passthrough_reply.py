@@ -40,10 +40,10 @@ class PassthroughWriter:
         """A comment, or `[DONE]`."""
         return frame.raw if self._format.takes_comments else b""
 
-    def end(self, was_body: bool) -> bytes:
+    def end(self, body: bytes | None) -> bytes:
         if self._array_lead:
             return b"]"
-        return self._done if was_body else b""
+        return b"" if body is None else self._done
 
     def heartbeat(self) -> bytes:
         if (events := self._repair.heartbeat()) is not None:

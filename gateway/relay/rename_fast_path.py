@@ -5,7 +5,7 @@ from contextlib import suppress
 
 # A member that no repair reads, with a valid string. `obfuscation` is OpenAI's padding.
 _TEXT_MEMBER = re.compile(
-    rb'("(?:content|text|reasoning|reasoning_content|thinking|partial_json|obfuscation)": ?'
+    rb'("(?:content|text|reasoning|reasoning_content|thinking|obfuscation)": ?'
     rb'"(?:[^"\\\x00-\x1f]++|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*+")'
 )
 

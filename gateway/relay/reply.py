@@ -3,16 +3,15 @@
 from collections.abc import Callable
 from contextlib import suppress
 
-from gateway.access.token_estimate import estimate_tokens
 from gateway.errors import GatewayError
 from gateway.protocols import operation_named
 from gateway.protocols.upstream.errors import ReportedFailure, error_in, is_error
 from gateway.protocols.upstream.plan import RelayPlan
+from gateway.relay.folded_reply import FoldingWriter
 from gateway.relay.formats import upstream_format
 from gateway.relay.passthrough_reply import PassthroughWriter
 from gateway.relay.rename_fast_path import RenameFastPath
 from gateway.relay.translated_reply import TranslatingWriter
-from gateway.relay.usage import UsageCounter
 from gateway.sse.framing import Frame, Framer, too_large
 from gateway.sse.payloads import Payload, load
 
@@ -29,12 +28,17 @@ class RelayedReply:
         self._repair = upstream_format(plan).repair(plan)
         self._passthrough = PassthroughWriter(plan, self._repair)
         self._streams = plan.reply.delivery.stream
-        self._sink = self._passthrough if self._streams and not plan.translates else TranslatingWriter(plan)
+        self._generates = operation_named(plan.operation).task == "generate" and not plan.counts_tokens
+        self.meter = self._repair.meter
+        self._sink: PassthroughWriter | FoldingWriter | TranslatingWriter = self._passthrough
+        if plan.translates:
+            self._sink = TranslatingWriter(plan, self.meter)
+        elif not self._streams:
+            self._sink = FoldingWriter(plan, self._repair)
         self._fast_path = RenameFastPath()
         self._room = STREAM_FACTOR * plan.max_bytes
         self._output: list[bytes] = []
         self._last_output = b""
-        self.meter = UsageCounter()
         self.done = False
         self.error: GatewayError | None = None
         self.failure = b""
@@ -58,7 +62,8 @@ class RelayedReply:
 
     def fail(self, error: GatewayError, reported: list[Payload] | None = None) -> None:
         if not self.done:
-            self.done, self.error = True, self._plan.redactor.error(error)
+            self.done = True
+            self.error = self._plan.redactor.error(error, keeps_own_fields=not self._plan.translates)
             self.failure = self._plan.redactor.output(self._sink.fail(self.error, reported or []))
 
     def last_resort(self, error: GatewayError) -> bytes:
@@ -87,8 +92,8 @@ class RelayedReply:
     def _push(self, data: bytes) -> None:
         is_too_long, data = len(data) > self._room, data[: self._room]
         self._room -= len(data)
-        self.meter.events += len(events := self._framer.cut(data))
-        for event in events:
+        for event in self._framer.cut(data):
+            self.meter.events += 1
             if written := self._fast_path.write(event):
                 self._output.append(written)
                 continue
@@ -107,7 +112,7 @@ class RelayedReply:
             elif rest.strip() and _is_whole(frame := Frame(rest)):
                 self._take(frame.terminated())
             if not self.done:
-                self._close(None)
+                self._close()
         except GatewayError as error:
             raise cause or error from None
 
@@ -122,7 +127,7 @@ class RelayedReply:
             else:
                 self._output.append(self._sink.other(frame))
         elif (word := data.strip()) == b"[DONE]":
-            self._close(frame)
+            self._close(done=frame)
         elif word:
             self._write(payload := Payload(load(data), frame))
             if self._sink is self._passthrough and not payload.is_changed and self._repair.may_repeat(payload):
@@ -132,14 +137,15 @@ class RelayedReply:
         body = Payload(load(data))
         if is_error(body.value):
             raise ReportedFailure(error_in(body.value), [])
-        if operation_named(self._plan.reply.operation).task == "generate":
-            self.meter.events += estimate_tokens(data)  # what counts as its output, if it has no usage
-        if self._streams or self._plan.translates:
+        if self._generates:
+            self.meter.read_body(body.value)
+        if self._generates or self._streams:
             for value in self._repair.as_stream(body.value):
                 self._write(Payload(value))
+            # A body that is whole JSON was not cut off. Gemini's array is a stream, which may have been.
+            self._close(body=data, is_whole=isinstance(body.value, dict))
             return
         self._repair.repair_body(body)
-        self.meter.read(body.value)
         if body.is_changed:
             self.meter.repairs += 1
         self._output.append(self._passthrough.json(body, data))
@@ -147,15 +153,17 @@ class RelayedReply:
 
     def _write(self, payload: Payload) -> None:
         repaired = self._repair.take(payload)
-        self.meter.read(payload.value)
         if payload.frame:
             self.meter.repairs += sum(each.is_changed or not each.frame for each in repaired)
         self._output.append(self._sink.write(repaired))
 
-    def _close(self, done: Frame | None) -> None:
-        self.meter.repairs += len(closing := self._repair.close(said_done=done is not None))
+    def _close(self, done: Frame | None = None, body: bytes | None = None, is_whole: bool = False) -> None:
+        closing = self._repair.close(said_done=is_whole or done is not None)
+        self.meter.repairs += len(closing)
         self._output.append(self._sink.write(closing))
-        self._output += [self._sink.other(done) if done else b"", self._sink.end(bool(self._framer.is_body))]
+        if done:
+            self._output.append(self._sink.other(done))
+        self._output.append(self._sink.end(body))
         self.done = True
 
 

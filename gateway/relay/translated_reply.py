@@ -4,22 +4,26 @@ from gateway.errors import GatewayError
 from gateway.events import Event, Failure
 from gateway.postprocess.schema_check import SchemaCheck
 from gateway.protocols import operation_named
+from gateway.protocols.upstream.calls import unreadable_call
 from gateway.protocols.upstream.errors import cut_off
 from gateway.protocols.upstream.ordering import OrderedReply
 from gateway.protocols.upstream.plan import RelayPlan
 from gateway.relay.formats import upstream_format
+from gateway.relay.usage import UsageCounter
 from gateway.sse.framing import Frame
 from gateway.sse.payloads import Payload
 
 
 class TranslatingWriter:
-    def __init__(self, plan: RelayPlan) -> None:
+    def __init__(self, plan: RelayPlan, meter: UsageCounter) -> None:
+        self._meter = meter
         self._reply = OrderedReply(plan)
         reader = upstream_format(plan).reader
         self._reader = reader(self._reply) if reader else None
-        self._writer = operation_named(plan.reply.operation).reply.writer(plan.reply)
+        self._format = operation_named(plan.reply.operation).reply
+        self._writer = self._format.writer(plan.reply)
         self._streams = plan.reply.delivery.stream
-        self._check = SchemaCheck(plan.reply) if plan.reply.schema else None
+        self._check = SchemaCheck(plan.reply) if plan.reply.schema or plan.reply.call_schemas else None
         self.has_output = False
 
     def write(self, payloads: list[Payload]) -> bytes:
@@ -33,8 +37,8 @@ class TranslatingWriter:
     def other(self, frame: Frame) -> bytes:
         return b""
 
-    def end(self, was_body: bool) -> bytes:
-        return self._encode(self._reply.close())
+    def end(self, body: bytes | None) -> bytes:
+        return self._encode(self._reply.close(self._meter.usage or self._meter.estimate()))
 
     def heartbeat(self) -> bytes:
         return self._writer.heartbeat()
@@ -43,6 +47,8 @@ class TranslatingWriter:
         return b"".join(self._writer.write(Failure(error)))
 
     def _encode(self, events: list[Event]) -> bytes:
+        if self._reply.has_unreadable_call and not self._format.has_malformed_finish:
+            raise unreadable_call()
         if self._check:
             for event in events:
                 self._check.take(event)

@@ -16,14 +16,19 @@ class Price(Section):
     input: Amount = 0
     cached_input: Amount | None = None  # by default, as `input`
     cache_write: Amount | None = None  # the same
+    cache_write_1h: Amount | None = None  # by default, as `cache_write`
     output: Amount = 0
 
     def cost_of(self, usage: Usage) -> float:
         cached = min(usage.cached_tokens, usage.prompt_tokens)
         written = min(usage.cache_writes, usage.prompt_tokens - cached)
+        written_1h = min(usage.cache_writes_1h, written)
+        write_price = self.input if self.cache_write is None else self.cache_write
+        write_1h_price = write_price if self.cache_write_1h is None else self.cache_write_1h
         return (
             (usage.prompt_tokens - cached - written) * self.input
             + cached * (self.input if self.cached_input is None else self.cached_input)
-            + written * (self.input if self.cache_write is None else self.cache_write)
+            + (written - written_1h) * write_price
+            + written_1h * write_1h_price
             + usage.output_tokens * self.output
         ) / 1e6

@@ -138,7 +138,9 @@ def test_a_thinking_budget_is_kept_or_becomes_an_effort():
     [
         ("anthropic", {"n": 2}),
         ("anthropic", {"min_tokens": 1}),
-        ("responses", {"stop": "x"}),
+        ("responses", {"n": 2}),
+        ("anthropic", {"cache_salt": "ada"}),
+        ("gemini", {"cache_salt": "ada"}),
         ("gemini", {"logprobs": True}),
         ("gemini", {"structured_outputs": {"regex": "a"}}),
     ],
@@ -156,7 +158,7 @@ def test_text_and_other_calls_wait_for_the_call_that_they_interrupt():
     ]
     pieces += [call_piece(0, ' "a"}'), call_piece(1, ': "b"}'), call_piece(2, "", "z", "read"), chunk(reason="stop")]
     wire = streamed("anthropic", "chat", sse(*pieces) + DONE)
-    assert seen_streamed("anthropic", wire) == Seen(
+    assert seen_by_client("anthropic", wire) == Seen(
         "", "Wait.", [("read", {"path": "a"}), ("read", {"path": "b"}), ("read", {})]
     )
 
@@ -206,8 +208,8 @@ def test_a_cut_off_or_filtered_reply_says_so(client, cut, filtered):
 
 
 def test_a_finish_reason_that_is_a_failure_fails():
-    wire = stream("gemini").replace(b"STOP", b"MALFORMED_FUNCTION_CALL")
-    assert "MALFORMED_FUNCTION_CALL" in across("chat", "gemini", asking("chat", "Hi"), wire)[1].message
+    wire = stream("gemini").replace(b"STOP", b"UNEXPECTED_TOOL_CALL")
+    assert "UNEXPECTED_TOOL_CALL" in across("chat", "gemini", asking("chat", "Hi"), wire)[1].message
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from gateway import AliasRewriter, GatewayError, Relay
 from gateway.relay.rename_fast_path import RenameFastPath
 from tests.support.protocols import NAMES
 from tests.support.relaying import new_relay, pushed, repaired
-from tests.support.upstream_replies import reply, sse, stream
+from tests.support.upstream_replies import DONE, reply, sse, stream, stream_of
 
 SIZES = st.lists(st.integers(1, 60), min_size=1, max_size=5)
 LINE_ENDS = [b"\n", b"\r\n", b"\r"]
@@ -36,7 +36,7 @@ def test_a_whole_body_changes_only_in_the_name(protocol):
     assert rewritten(protocol, body, [1]) == repaired(protocol, body, stream=False) == body.replace(b"big-7", b"fast")
 
 
-@pytest.mark.parametrize("protocol", ["completions", "images", "embeddings", "rerank"])
+@pytest.mark.parametrize("protocol", ["images", "embeddings", "rerank"])
 def test_the_other_protocols_have_the_name_at_the_top(protocol):
     body = b'{"data": [{"model": "big-7"}], "model": "%b", "n": 1.50, "id": 123456789012345678901234567890}'
     assert repaired(protocol, body % b"big-7", stream=False) == body % b"fast"
@@ -94,8 +94,11 @@ _PIECES = [b"a", b"\\n", b"\\", b'"', b'","model":"x', b'\\"text\\":\\"', b"\xff
 @pytest.mark.parametrize("protocol", ["chat", "anthropic"])
 @given(texts=st.lists(st.lists(st.sampled_from(_PIECES), max_size=3).map(b"".join), max_size=4))
 def test_events_that_are_not_parsed_come_out_as_if_they_were(protocol, texts):
-    event = b'data: {"type":"content_block_delta","model":"big-7","choices":[{"index":0,"delta":{"content":"%b"}}]}\n\n'
-    wire = b"".join(event % text for text in [b"a", *texts]) + stream(protocol)
+    events = reply(protocol, thought="", text="TEXTTEXT")[0]
+    opening = next(place for place, event in enumerate(events) if "TEXT" in str(event))
+    event = stream_of(protocol, [events[opening]]).removesuffix(DONE).replace(b"TEXT", b"%b")
+    wire = stream_of(protocol, events[:opening]).removesuffix(DONE)
+    wire += b"".join(event % text for text in [b"a", *texts]) + stream_of(protocol, events[opening:])
     quick = repaired(protocol, wire)
     with patch.object(RenameFastPath, "learn") as learn:
         assert (repaired(protocol, wire), learn.called) == (quick, True)

@@ -90,15 +90,28 @@ def test_reasoning_that_the_upstream_cannot_verify_is_left_out_of_that_request(a
         assert (answer.status_code, len(sent)) == (200, 2)
 
 
-def test_a_pdf_that_the_upstream_cannot_read_becomes_a_note(ask):
-    pdf = {
-        "type": "document",
-        "source": {"type": "base64", "media_type": "application/pdf", "data": PDF_URL.partition(",")[2]},
-    }
-    answer, sent = ask(
-        lambda body: "file_data" in str(body) and "Unknown part type: file", "anthropic", messages=user([pdf])
-    )
-    assert (answer.headers["x-raygate-dropped"], "Left out" in str(sent[1])) == ("pdf", True)
+PDF = {
+    "type": "document",
+    "source": {"type": "base64", "media_type": "application/pdf", "data": PDF_URL.partition(",")[2]},
+}
+
+
+def too_many_pages(body):
+    return "file_data" in str(body) and "A PDF may have at most 100 pages."
+
+
+def test_the_refusal_of_a_new_pdf_reaches_the_client(ask):
+    answer, sent = ask(too_many_pages, "anthropic", messages=user([PDF]))
+    assert answer.status_code == 400
+    assert "100 pages" in answer.text
+    assert len(sent) == 1
+
+
+def test_an_earlier_pdf_that_the_upstream_refuses_becomes_a_note(ask):
+    history = [*user([PDF]), {"role": "assistant", "content": "a"}, *user("Go on")]
+    answer, sent = ask(too_many_pages, "anthropic", messages=history)
+    assert answer.headers["x-raygate-dropped"] == "pdf, messages[0].content[0]"
+    assert "Left out" in str(sent[1])
 
 
 @pytest.mark.parametrize(
@@ -112,5 +125,52 @@ def test_a_limit_that_is_too_small_or_is_the_operators_is_never_left_out(ask, on
 
 
 def test_what_a_translation_leaves_behind_is_listed(ask):
-    answer, _ = ask(lambda _: None, "responses", input="Hi", tools=[{"type": "web_search"}], service_tier="flex")
-    assert answer.headers["x-raygate-dropped"] == "hosted tools, service_tier"
+    tools = [{"type": "web_search"}, {"type": "function", "name": "read"}]
+    answer, _ = ask(lambda _: None, "responses", messages=None, input="Hi", tools=tools, truncation="auto")
+    assert answer.headers["x-raygate-dropped"] == "tools.web_search, truncation"
+
+
+@pytest.mark.parametrize(
+    ("words", "lowered"),
+    [
+        ("max_tokens is too large: 32000. This model supports at most 16384 completion tokens.", 16384),
+        ("max_tokens: 32000 > 8192, which is the maximum allowed number of output tokens for a-3-5-20241022", 8192),
+        ("Invalid max_tokens value, the valid range of max_tokens is [1, 8192]", 8192),
+        ("`max_tokens` must be less than or equal to `8192`, which is less than the `context_window`", 8192),
+        ("max_tokens has a value of 32000 but the supported range is from 1 (inclusive) to 8193 (exclusive)", 8192),
+        ("Error 400: max_tokens may be at most 4,096", 4096),
+        ("max_tokens=32000 cannot be greater than max_model_len=max_total_tokens=4096. Please request fewer.", 4096),
+        (
+            "'max_tokens' is too large: 32000. This model's maximum context length is 4096 tokens and your request "
+            "has 20 input tokens (32000 > 4096 - 20).",
+            4076,
+        ),
+        ("max_tokens is too large", 16000),
+    ],
+)
+def test_a_limit_is_lowered_to_the_upstreams_maximum(ask, words, lowered):
+    answer, sent = ask(lambda body: body["max_tokens"] > lowered and words, max_tokens=32000)
+    assert answer.headers["x-raygate-changed"] == "max_tokens"
+    assert [body["max_tokens"] for body in sent] == [32000, lowered]
+
+
+def test_a_prompt_that_is_too_long_is_not_mended_by_a_lower_limit(ask):
+    words = "max_tokens is too large. This model's maximum context length is 4096 tokens. You sent 5000 input tokens."
+    answer, sent = ask(lambda _: words, max_tokens=8000)
+    assert answer.json()["error"]["code"] == "context_length_exceeded"
+    assert len(sent) == 1
+
+
+@pytest.mark.parametrize("setting", [{"cache_salt": "ada"}, {"parallel_tool_calls": False}])
+def test_a_setting_that_isolates_or_limits_is_never_left_out(ask, setting):
+    answer, sent = ask(unknown(*setting), tools=[{"type": "function", "function": {"name": "read"}}], **setting)
+    assert answer.status_code == 400
+    assert len(sent) == 1
+
+
+def test_the_gateway_cuts_the_text_for_an_upstream_that_refuses_stop_strings(ask):
+    answer, sent = ask(unknown("stop"), "anthropic", stop_sequences=["ing"])
+    assert ["stop" in body for body in sent] == [True, False]
+    assert answer.json()["content"][-1]["text"] == "Read"
+    assert answer.json()["stop_sequence"] == "ing"
+    assert "x-raygate-dropped" not in answer.headers

@@ -172,9 +172,12 @@ def _message_of(events):
             pieces.append(event["delta"][{"tool_use": "partial_json"}.get(block["type"], block["type"])])
         else:
             text = "".join(pieces)
-            blocks.append(block | ({"input": _json(text) or {}} if "input" in block else {block["type"]: text}))
+            blocks.append(block | ({"input": _json(text)} if "input" in block else {block["type"]: text}))
             block = None
     assert block is None
+    if blocks and blocks[-1].get("input", {}) is None:  # a client cannot read a call that was cut off
+        assert delta["delta"]["stop_reason"] == "max_tokens"
+        blocks.pop()
     return start["message"] | delta["delta"] | {"content": blocks, "usage": delta["usage"]}
 
 

@@ -28,7 +28,8 @@ from gateway.protocols import operations, read_batch, read_conversation
 from gateway.protocols.common.dropped import dropped_headers
 from gateway.protocols.common.old_images import images_in, not_shown
 from gateway.protocols.responses.stored import StoreFields
-from gateway.relay.endpoint import Incoming, Outgoing
+from gateway.relay.counting import count_in, lacks_route
+from gateway.relay.endpoint import Incoming, Outgoing, Refused
 from gateway.routing.prefix_hashes import NO_PREFIX, PrefixHashes, prefix_hashes_of, relayed_prefix_hashes
 from gateway.routing.split import Opening, opening_of
 from gateway.sse.payloads import load
@@ -117,7 +118,7 @@ class Preparer:
         outgoing, relay = await compute(is_small, write)
         prefix = await compute(is_small, lambda: _prefix_of(incoming)) if upstream.pool.backends[1:] else NO_PREFIX
 
-        async def write_without(refused: set[str]) -> Outgoing:
+        async def write_without(refused: Refused) -> Outgoing:
             return (await compute(is_small, partial(write, refused)))[0]
 
         if is_stored_here:
@@ -127,17 +128,30 @@ class Preparer:
         )
 
     async def _count_at_upstream(self, request: RequestState, upstream: Upstream, fields: Json) -> Json:
-        incoming, plan = _as_relayed(request, upstream, fields), _bare_plan(request)
-        outgoing, relay = await compute(request.is_small, lambda: upstream.endpoint.prepare_count(incoming, plan))
-        while True:
-            attempt = Relaying(request, await self.adapter.link(), relay.reply, None, upstream, outgoing, relay)
+        """Returns the upstream's own count, or an estimate if it has no such route."""
+        counting = request.incoming.operation.counting
+        assert counting, "only an operation that has a counting route is counted"
+        write = partial(upstream.endpoint.prepare_count, _as_relayed(request, upstream, fields), _bare_plan(request))
+        outgoing, relay = await compute(request.is_small, write)
+        request.reply_headers = dropped_headers(outgoing.changes.dropped)
+
+        async def write_without(refused: Refused) -> Outgoing:
+            return (await compute(request.is_small, partial(write, refused)))[0]
+
+        while relay.counts_tokens:
+            link = await self.adapter.link()
+            attempt = Relaying(request, link, relay.reply, None, upstream, outgoing, relay, write_without=write_without)
             async with attempt.running(heartbeats=False, quiet_s=0, has_fallback=False) as buffer:
                 data = await buffer.take()
             if buffer.error is None:
-                count: Json = load(data)
-                return count
+                reply: Json = load(data)
+                is_own = upstream.endpoint.passes_through(request.incoming.operation)
+                return reply if is_own else counting.body(count_in(reply))
+            if lacks_route(buffer.error):
+                break
             if buffer.error.blame is not Blame.MODEL or not attempt.spare_backends:
                 raise buffer.error
+        return counting.body(relay.prompt_estimate or 0)
 
     async def _whole_fields(self, request: RequestState, model: Model) -> tuple[Json, bool]:
         """A copy of the fields, with the stored responses that they refer to, and whether that is still small."""
@@ -188,10 +202,13 @@ def _is_stored_here(request: RequestState, model: Model) -> bool:
 def _as_relayed(request: RequestState, upstream: Upstream, fields: Json) -> Incoming:
     if _is_stored_here(request, upstream) and upstream.endpoint.passes_through(request.incoming.operation):
         fields = {name: value for name, value in fields.items() if name != "previous_response_id"}
+    dropped: frozenset[str] = frozenset()
     if request.key.models is not None:
+        dropped = frozenset(fields.keys() & _MODEL_LISTS)
         fields = {name: value for name, value in fields.items() if name not in _MODEL_LISTS}
     has_history = fields.get("input") is not request.incoming.fields.get("input")
-    return replace(request.incoming, fields=fields, is_large=request.incoming.is_large or has_history)
+    is_large = request.incoming.is_large or has_history
+    return replace(request.incoming, fields=fields, is_large=is_large, dropped=dropped)
 
 
 def _prefix_of(incoming: Incoming) -> PrefixHashes:

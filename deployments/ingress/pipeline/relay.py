@@ -17,7 +17,8 @@ from gateway.errors import Blame, GatewayError, internal
 from gateway.events import Usage
 from gateway.protocols import operation_named
 from gateway.protocols.upstream.plan import RelayPlan
-from gateway.relay.endpoint import Outgoing
+from gateway.relay.counting import lacks_route
+from gateway.relay.endpoint import Outgoing, Refused
 from gateway.relay.refusals import Refusal
 from gateway.routing.pool import Backend
 from gateway.routing.prefix_hashes import NO_PREFIX, PrefixHashes
@@ -31,7 +32,7 @@ class Relaying(Attempt):
     outgoing: Outgoing
     relay: RelayPlan
     prefix: PrefixHashes = NO_PREFIX
-    write_without: Callable[[set[str]], Awaitable[Outgoing]] | None = None
+    write_without: Callable[[Refused], Awaitable[Outgoing]] | None = None
     _backend: Backend = field(init=False)
     _is_trial: bool = False  # it began after its backend had failed, so its success shows a recovery
     _received_headers: list[tuple[str, str]] = field(default_factory=list)
@@ -57,6 +58,8 @@ class Relaying(Attempt):
 
     def _ended(self, error: GatewayError | None) -> None:
         self.upstream.pool.release(self._backend)
+        if error and self.relay.counts_tokens and lacks_route(error):
+            return  # it may generate all the same
         if error and error.blame is Blame.MODEL:
             self.upstream.failed(self._backend, error)
         elif self._is_trial and self._buffer and (self._buffer.has_ended or self._buffer.is_committed):
@@ -71,6 +74,8 @@ class Relaying(Attempt):
         if has_run and uses_tokens and (not stats.usage or is_cut) and not self.is_abandoned:
             prompt = said.prompt_tokens or estimate_tokens(self.outgoing.body)
             stats.usage = replace(said, prompt_tokens=prompt, output_tokens=max(said.output_tokens, stats.events))
+            self.request.is_estimate = True
+        elif stats.is_estimate and not self.is_abandoned:
             self.request.is_estimate = True
         Attempt._take_stats(self, stats)
 
@@ -87,7 +92,7 @@ class Relaying(Attempt):
         self.link.call_ended(stream, fault)
 
     async def _call_until_accepted(self, receiver: Receiver) -> None:
-        """Each 400 that names something optional earns one more try without it."""
+        """Each 400 that names something optional earns one more try without it, or with a lower output limit."""
         refusals: list[Refusal] = []
 
         def accepted(headers: Iterable[tuple[str, str]]) -> None:
@@ -103,7 +108,9 @@ class Relaying(Attempt):
                 if not (self.write_without and (refusal := self.outgoing.refusal_in(error))):
                     raise
                 refusals.append(refusal)
-                again = await self.write_without({each.path for each in refusals})
-                if again.body == self.outgoing.body or len(refusals) > _MAX_REFUSALS:
+                if len(refusals) > _MAX_REFUSALS:
+                    raise
+                again = await self.write_without({refusal.path: refusal.limit for refusal in refusals})
+                if again.body == self.outgoing.body:
                     raise
                 self.outgoing = again

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from gateway.conversation import Json
+from gateway.protocols.anthropic.call_ids import with_unique_call_ids
 from gateway.protocols.anthropic.rewrites import with_budget_below_limit
 from gateway.protocols.common.signed_reasoning import Signer, signatures_in
 from gateway.protocols.upstream.format import with_model
@@ -14,7 +15,8 @@ _SIGNED = {"thinking": "signature", "signature_delta": "signature", "redacted_th
 
 
 def write(request: Json, target: Target) -> Json:
-    return with_each(with_model(request, target), "messages", lambda message: _own_thinking(message, target.signer))
+    body = with_unique_call_ids(with_model(request, target))
+    return with_each(body, "messages", lambda message: _own_thinking(message, target.signer))
 
 
 def limit_output(body: Json, target: Target) -> Json:

@@ -1,25 +1,27 @@
-"""Anthropic's Messages."""
+"""Anthropic's Messages: the opening and the ending, around the blocks."""
 
 from typing import Any
 
+from gateway.conversation import Json
+from gateway.protocols.anthropic.repair_blocks import Blocks
+from gateway.protocols.anthropic.repair_body import CUTS, body_of, events_of
 from gateway.protocols.upstream.errors import cut_off
 from gateway.protocols.upstream.plan import RelayPlan
 from gateway.protocols.upstream.repair import Repair
 from gateway.sse.framing import Frame
-from gateway.sse.payloads import Payload, count_at, dump, object_at, objects_at, text_at
+from gateway.sse.payloads import Payload, count_at, object_at, text_at
 
-_BLANK_BLOCKS = {
-    "text_delta": {"type": "text", "text": ""},
-    "thinking_delta": {"type": "thinking", "thinking": "", "signature": ""},
-}
+_BLOCK_EVENTS = ("content_block_start", "content_block_delta", "content_block_stop")
+# Servers that translate from Chat let its words through.
+_REASONS = {"stop": "end_turn", "tool_calls": "tool_use", "length": "max_tokens", "content_filter": "refusal"}
 
 
 class AnthropicRepair(Repair):
     def __init__(self, plan: RelayPlan) -> None:
         super().__init__(plan)
+        self._blocks = Blocks(self._call_ids, plan.tool_names)
         self._has_started = False
         self._has_stop_reason = False
-        self._opened_blocks: set[int | None] = set()
 
     def close(self, said_done: bool) -> list[Payload]:
         if self._has_stop_reason and not self.is_over:
@@ -27,63 +29,93 @@ class AnthropicRepair(Repair):
         return super().close(said_done)
 
     def may_repeat(self, taken: Payload) -> bool:
-        return text_at(taken.value, "type") == "content_block_delta"
-
-    def repair_body(self, body: Payload) -> None:
-        if text_at(body.value, "type") == "message" and body.value.get("stop_reason", "") is None:
-            raise cut_off()
+        return text_at(object_at(taken.value, "delta"), "type") in ("text_delta", "thinking_delta")
 
     def as_stream(self, body: Any) -> list[Any]:
-        if not text_at(body, "stop_reason"):
-            raise cut_off()
-        opening = body | {"content": [], "stop_reason": None, "stop_sequence": None}
-        opening["usage"] = object_at(body, "usage") | {"output_tokens": 0}
-        events: list[Any] = [{"type": "message_start", "message": opening}]
-        for index, block in enumerate(objects_at(body, "content")):
-            blank, deltas = _as_deltas(block)
-            events.append({"type": "content_block_start", "index": index, "content_block": block | blank})
-            events += [{"type": "content_block_delta", "index": index, "delta": delta} for delta in deltas]
-            events.append({"type": "content_block_stop", "index": index})
-        stop = {name: body.get(name) for name in ("stop_reason", "stop_sequence")}
-        return [*events, {"type": "message_delta", "delta": stop, "usage": object_at(body, "usage")}]
+        return events_of(body)
+
+    def as_body(self, events: list[Json]) -> Json:
+        return body_of(events)
 
     def _repair_event(self, payload: Payload) -> list[Payload]:
         kind = text_at(payload.value, "type")
-        if kind not in ("message_start", "ping"):
-            self.has_output = True
-        if kind == "message_start":
-            self._has_started = True
-        if kind == "message_delta":
-            if text_at(object_at(payload.value, "delta"), "stop_reason"):
-                self._has_stop_reason = True
-        elif kind == "message_stop":
-            if not self._has_started:
-                raise cut_off()
-            self.is_over = True
-        if (frame := payload.frame) and not frame.name and kind.isascii() and kind.isidentifier():
+        frame = payload.frame
+        if frame and not frame.name and kind.isascii() and kind.isidentifier():
             # Clients do not see an event that has no name.
             payload.frame = Frame(b"event: %b%b%b" % (kind.encode(), frame.line_end, frame.raw.lstrip(b"\r\n")))
-        return [*self._missing_start(kind, payload.value), payload]
+        if kind == "message_start":
+            return self._opening(payload)
+        if kind != "ping":
+            self.has_output = True
+        if kind in _BLOCK_EVENTS:
+            return [*self._opening(), *self._release_call(), *self._blocks.take(kind, payload)]
+        if kind == "message_delta":
+            return [*self._opening(), *self._take_delta(payload)]
+        if kind == "message_stop":
+            return self._take_stop(payload)
+        return [payload]
 
-    def _missing_start(self, kind: str, event: Any) -> list[Payload]:
-        if not kind.startswith("content_block_") or (index := count_at(event, "index")) in self._opened_blocks:
+    def _opening(self, payload: Payload | None = None) -> list[Payload]:
+        if self._has_started:
             return []
-        self._opened_blocks.add(index)
-        blank = _BLANK_BLOCKS.get(text_at(object_at(event, "delta"), "type"))
-        return [Payload({"type": "content_block_start", "index": index, "content_block": dict(blank)})] if blank else []
+        self._has_started = True
+        payload = payload or Payload({"type": "message_start"})
+        payload.set(payload.value, "message", object_at(payload.value, "message"))
+        message = payload.value["message"]
+        payload.set(message, "id", text_at(message, "id") or f"msg_{self._plan.reply.id}")
+        payload.set(message, "type", "message")
+        payload.set(message, "role", "assistant")
+        payload.set(message, "model", text_at(message, "model") or self._plan.reply.model)
+        if not isinstance(message.get("content"), list):
+            payload.set(message, "content", [])
+        usage = object_at(message, "usage")
+        self.meter.take(usage)
+        counts = {name: count_at(usage, name) or 0 for name in ("input_tokens", "output_tokens")}
+        payload.set(message, "usage", usage | counts)
+        return [payload]
+
+    def _take_delta(self, payload: Payload) -> list[Payload]:
+        payload.set(payload.value, "delta", object_at(payload.value, "delta"))
+        delta = payload.value["delta"]
+        self._repair_usage(payload)
+        reason = text_at(delta, "stop_reason")
+        if not reason:
+            payload.set(delta, "stop_reason", None)
+            return [payload]
+        self._has_stop_reason = True
+        reason = _REASONS.get(reason, reason)
+        if reason == "end_turn" and self._blocks.has_calls:
+            reason = "tool_use"
+        payload.set(delta, "stop_reason", reason)
+        stops = self._blocks.stop_all()
+        return [*stops, *self._release_call(is_cut_off=reason in CUTS), payload]
+
+    def _repair_usage(self, payload: Payload) -> None:
+        usage = object_at(payload.value, "usage")
+        self.meter.take(usage)
+        said = self.meter.reported
+        if said and count_at(usage, "output_tokens") is not None:
+            return
+        counted = said if said and said.output_tokens > 1 else self.meter.estimate()  # an opening may count one token
+        fresh = counted.prompt_tokens - counted.cached_tokens - counted.cache_writes
+        payload.set(payload.value, "usage", usage | {"input_tokens": fresh, "output_tokens": counted.output_tokens})
+
+    def _take_stop(self, payload: Payload) -> list[Payload]:
+        if not self._has_started:
+            raise cut_off()
+        ending = []
+        if not self._has_stop_reason:
+            ending = self._take_delta(Payload({"type": "message_delta", "delta": {"stop_reason": "end_turn"}}))
+        self.is_over = True
+        return [*ending, payload]
+
+    def _release_call(self, is_cut_off: bool = False) -> list[Payload]:
+        """Ends a call that cannot be read, if there is one."""
+        held = self._blocks.held
+        self._blocks.held = []
+        if held and not is_cut_off:
+            self._refuse_call()
+        return held
 
     def _is_own_error(self, payload: Payload) -> bool:
         return super()._is_own_error(payload) and payload.frame is not None and payload.frame.name == b"error"
-
-
-def _as_deltas(block: dict[str, Any]) -> tuple[dict[str, Any], list[Any]]:
-    """What a block's opening leaves out, and the deltas that bring it."""
-    match block:
-        case {"type": "text", "text": text}:
-            return {"text": ""}, [{"type": "text_delta", "text": text}]
-        case {"type": "thinking", "thinking": text}:
-            signed = {"type": "signature_delta", "signature": text_at(block, "signature")}
-            return {"thinking": "", "signature": ""}, [{"type": "thinking_delta", "thinking": text}, signed]
-        case {"input": arguments}:
-            return {"input": {}}, [{"type": "input_json_delta", "partial_json": dump(arguments).decode()}]
-    return {}, []

@@ -3,6 +3,7 @@
 from gateway.conversation import Json, ReplyPlan
 from gateway.errors import GatewayError
 from gateway.events import Arguments, Reasoning, Start, Text, Usage
+from gateway.protocols.common.arguments import exact_arguments
 from gateway.protocols.common.parts import Part, PartWriter, WholeChoice
 from gateway.protocols.common.wire import typed_sse
 
@@ -27,7 +28,7 @@ _DELTAS = {
 def error_body(error: GatewayError) -> Json:
     kind = _ERROR_TYPES.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
     kind = "overloaded_error" if error.code == "overloaded" else kind
-    return {"type": "error", "error": {"type": kind, "message": error.message}}
+    return {"type": "error", "error": {"type": kind, "message": error.message} | error.own_fields}
 
 
 def failure_event(error: GatewayError, *_: object) -> bytes:
@@ -36,7 +37,7 @@ def failure_event(error: GatewayError, *_: object) -> bytes:
 
 def _block(part: Part, is_opening: bool = False) -> Json:
     if part.call:
-        arguments = {} if is_opening else part.arguments or {}
+        arguments = {} if is_opening else exact_arguments(part)
         return {"type": "tool_use", "id": part.call.id, "name": part.call.name, "input": arguments}
     text = "" if is_opening else part.text
     return (
@@ -67,10 +68,14 @@ def _message(plan: ReplyPlan, usage: Usage) -> Json:
 
 def whole_body(plan: ReplyPlan, choices: list[WholeChoice], usage: Usage) -> Json:
     (choice,) = choices
-    return _message(plan, usage) | {"content": [_block(part) for part in choice.parts]} | _stop(choice)
+    # A call's input is an object, so one that was cut off shows only in the stop reason.
+    content = [_block(part) for part in choice.parts if not part.call or part.arguments is not None]
+    return _message(plan, usage) | {"content": content} | _stop(choice)
 
 
 class MessageStream(PartWriter):
+    """A call opens with its first arguments. One that was cut off before any would read as a call with none."""
+
     def heartbeat(self) -> bytes:
         return typed_sse({"type": "ping"})
 
@@ -79,15 +84,21 @@ class MessageStream(PartWriter):
         return [typed_sse({"type": "message_start", "message": _message(self._plan, usage)})]
 
     def _open(self, part: Part) -> list[bytes]:
+        return [] if part.call else self._block_start(part)
+
+    def _block_start(self, part: Part) -> list[bytes]:
         block = _block(part, is_opening=True)
         return [typed_sse({"type": "content_block_start", "index": part.index, "content_block": block})]
 
     def _delta(self, part: Part, event: Text | Reasoning | Arguments) -> list[bytes]:
         kind, field = _DELTAS[part.kind]
         delta = {"type": kind, field: event.text}
-        return [typed_sse({"type": "content_block_delta", "index": part.index, "delta": delta})]
+        opening = self._block_start(part) if part.call and len(part.pieces) == 1 else []
+        return [*opening, typed_sse({"type": "content_block_delta", "index": part.index, "delta": delta})]
 
     def _close(self, part: Part) -> list[bytes]:
+        if part.call and not part.pieces:
+            return []
         stop = typed_sse({"type": "content_block_stop", "index": part.index})
         if not part.signature:
             return [stop]

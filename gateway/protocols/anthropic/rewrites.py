@@ -1,14 +1,17 @@
 """The changes to a Messages request that providers' rules name."""
 
 from itertools import groupby, takewhile
+from typing import Any
 
 from gateway.conversation import Json
 from gateway.preprocess.history import Abilities
+from gateway.protocols.anthropic.call_ids import with_unique_call_ids
 from gateway.protocols.anthropic.upstream_request import MIN_BUDGET
 from gateway.protocols.upstream.cache_marks import cache_marks
 from gateway.protocols.upstream.draft import Changes, Draft
 from gateway.protocols.upstream.request import budget_for, effort_for, plain_id, with_each
-from gateway.protocols.upstream.schemas import closed, with_flat_schema
+from gateway.protocols.upstream.schemas import closed, described_bounds, with_flat_schema
+from gateway.protocols.upstream.tool_names import plain_tool_names
 from gateway.protocols.upstream.turns import reshaped
 from gateway.sse.payloads import count_at, object_at, objects_at, text_at
 
@@ -30,7 +33,8 @@ def reshape(draft: Draft, can: Abilities) -> None:
 
 def with_budget_below_limit(body: Json, changes: Changes) -> Json:
     thinking, limit = object_at(body, "thinking"), count_at(body, "max_tokens")
-    if limit is None or (count_at(thinking, "budget_tokens") or 0) < limit:
+    budget = count_at(thinking, "budget_tokens")
+    if limit is None or budget is None or budget < limit:
         return body
     if limit > MIN_BUDGET:
         changes.changed.add("thinking.budget_tokens")
@@ -88,8 +92,16 @@ def closed_schemas(draft: Draft) -> None:
     if not draft.is_translated:
         return
 
+    def fitted(schema: Json, param: str) -> Any:
+        shut = closed(schema, param)
+        loose = described_bounds(shut)
+        if loose != shut:
+            draft.checks_schemas = True
+            draft.changes.changed.add(param)
+        return loose
+
     def closed_tool(tool: Json) -> Json:
-        return tool | {"input_schema": closed(tool["input_schema"], "tools")} if tool.get("strict") else tool
+        return tool | {"input_schema": fitted(tool["input_schema"], "tools")} if tool.get("strict") else tool
 
     draft.body = with_each(draft.body, "tools", closed_tool)
     if (schema := draft.get("output_config.format.schema")) == {"type": "object"}:
@@ -100,18 +112,13 @@ def closed_schemas(draft: Draft) -> None:
             draft.put("tool_choice", {"type": "any", "disable_parallel_tool_use": True})
             draft.answer_tool = text_at(_ANSWER_TOOL, "name")
     elif schema is not None:
-        draft.put("output_config.format.schema", closed(schema, "response_format"))
+        draft.put("output_config.format.schema", fitted(schema, "response_format"))
 
 
 def plain_call_ids(draft: Draft) -> None:
     """Another model of the conversation may have made ids such as `functions.read:0`."""
-
-    def plain(block: Json) -> Json:
-        name = {"tool_use": "id", "tool_result": "tool_use_id"}.get(text_at(block, "type"))
-        return block | {name: plain_id(text_at(block, name))} if name else block
-
-    draft.body = with_each(draft.body, "messages", lambda message: with_each(message, "content", plain))
+    draft.body = with_unique_call_ids(draft.body, plain_id)
 
 
 _ALL = (budget_thinking, adaptive_thinking, thinking_that_fits, flat_tool_schemas, closed_schemas, plain_call_ids)
-REWRITES = {each.__name__: each for each in (*_ALL, cache_marks)}
+REWRITES = {each.__name__: each for each in (*_ALL, cache_marks, plain_tool_names)}

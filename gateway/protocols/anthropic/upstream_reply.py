@@ -1,9 +1,10 @@
 """Anthropic's events."""
 
 from gateway.conversation import Json
-from gateway.events import FinishReason, Usage
+from gateway.events import FinishReason
+from gateway.protocols.upstream.errors import ended_badly
 from gateway.protocols.upstream.ordering import OrderedReply
-from gateway.protocols.upstream.reader import Reader, ended_badly
+from gateway.protocols.upstream.reader import Reader
 from gateway.sse.payloads import count_at, dump, encodable, object_at, text_at
 
 _ANSWER = "answer"  # in place of the type of a call that stands for JSON mode
@@ -20,7 +21,6 @@ class AnthropicReader(Reader):
         super().__init__(reply)
         self._choice = reply.choice()
         self._blocks: dict[int | None, tuple[Json, list[str]]] = {}  # the open ones, with their thinking or JSON
-        self._counts: dict[str, int] = {}
 
     def take(self, event: Json) -> None:
         index = count_at(event, "index")
@@ -29,28 +29,22 @@ class AnthropicReader(Reader):
                 self._extend(index, object_at(event, "delta"))
             case "content_block_start":
                 block = object_at(event, "content_block")
-                self._close(index)
                 self._blocks[index] = (block, [])
                 if block.get("type") == "tool_use" and text_at(block, "name") == self._reply.plan.answer_tool:
                     block["type"] = _ANSWER
                 elif block.get("type") == "tool_use":
-                    block["key"] = object()  # an upstream may use an index twice
+                    block["key"] = object()
                     self._choice.call(block["key"], text_at(block, "id"), text_at(block, "name"))
                 self._extend(index, block | {"signature": ""})
             case "content_block_stop":
                 self._close(index)
-            case "message_start":
-                self._count(object_at(object_at(event, "message"), "usage"))
             case "message_delta":
-                self._count(object_at(event, "usage"))
                 if reason := text_at(object_at(event, "delta"), "stop_reason"):
                     if reason == "schema_enforcement_failed":
                         raise ended_badly(reason)
                     self._choice.reason = _REASONS.get(reason, "stop")
                     stop = text_at(object_at(event, "delta"), "stop_sequence")
                     self._choice.stop_string = encodable(stop) or None
-            case "message_stop":
-                self._choice.reason = self._choice.reason or "stop"
 
     def _extend(self, index: int | None, delta: Json) -> None:
         block, pieces = self._blocks.get(index, ({}, []))
@@ -79,11 +73,3 @@ class AnthropicReader(Reader):
             self._choice.reasoning("", self._signer.pack("anthropic", block))
         elif block.get("type") == "thinking" and block.get("signature"):
             self._choice.reasoning("", self._signer.pack("anthropic", block | {"thinking": "".join(pieces)}))
-
-    def _count(self, usage: Json) -> None:
-        self._counts |= {name: count for name in usage if (count := count_at(usage, name))}
-        fresh, read, written, output = (
-            self._counts.get(f"{name}_tokens", 0)
-            for name in ("input", "cache_read_input", "cache_creation_input", "output")
-        )
-        self._reply.usage = Usage(fresh + read + written, read, output, cache_writes=written)

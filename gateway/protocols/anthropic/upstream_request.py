@@ -1,11 +1,13 @@
 """An Anthropic Messages request."""
 
 from gateway.conversation import Conversation, Dialogue, Json, Message, Piece
+from gateway.protocols.anthropic.call_ids import with_unique_call_ids
 from gateway.protocols.common.images import base64_of
 from gateway.protocols.common.signed_reasoning import Signer
 from gateway.protocols.upstream.request import (
     Target,
     Thinking,
+    drop_details,
     json_schema_of,
     leading_instructions,
     not_relayed,
@@ -25,6 +27,7 @@ MIN_BUDGET = 1024
 
 def write(conversation: Conversation, dialogue: Dialogue, target: Target) -> Json:
     refuse_extensions(conversation, dialogue)
+    drop_details(dialogue, target)
     schema = json_schema_of(conversation.constraint)
     if conversation.n > 1 or (conversation.constraint and schema is None):
         raise not_relayed("n" if conversation.n > 1 else conversation.constraint_param)
@@ -44,7 +47,7 @@ def write(conversation: Conversation, dialogue: Dialogue, target: Target) -> Jso
         "thinking": _thinking(thinking, limit),
         "output_config": present({"effort": effort, "format": format}),
     }
-    return present(body | sampling | _tools(dialogue))
+    return with_unique_call_ids(present(body | sampling | _tools(dialogue)), plain_id)
 
 
 def _thinking(thinking: Thinking, limit: int) -> Json | None:
@@ -73,11 +76,8 @@ def _blocks(message: Message, signer: Signer) -> list[Json]:
     said = [_block(piece) for piece in message.pieces if not isinstance(piece, str) or piece.strip()]
     if message.role == "tool":
         content = said if message.mixed else message.text
-        return [{"type": "tool_result", "tool_use_id": plain_id(message.tool_call_id or ""), "content": content}]
-    calls = [
-        {"type": "tool_use", "id": plain_id(call.id), "name": call.name, "input": call.input}
-        for call in message.tool_calls
-    ]
+        return [{"type": "tool_result", "tool_use_id": message.tool_call_id or "", "content": content}]
+    calls = [{"type": "tool_use", "id": call.id, "name": call.name, "input": call.input} for call in message.tool_calls]
     return [*signer.unpack("anthropic", message.signatures), *said, *calls]
 
 
@@ -105,6 +105,6 @@ def _tools(dialogue: Dialogue) -> Json:
     ]
     mode, name = dialogue.tool_choice.mode, only_tool(dialogue)
     choice: Json = {"type": "tool", "name": name} if name else {"type": "any" if mode == "required" else mode}
-    if not dialogue.tool_choice.parallel:
+    if not dialogue.tool_choice.parallel and mode != "none":
         choice["disable_parallel_tool_use"] = True
     return {"tools": [present(tool) for tool in tools], "tool_choice": choice}

@@ -23,14 +23,19 @@ class ReplyFormat:
     # Given if a heartbeat needs the opening events before it, so that a fallback must continue from there.
     opened_by: Callable[[ReplyPlan, bytes], Opened | None] | None = None
     failure_pause_s: float = 0  # for clients that see a failure only if it arrives in a separate read
+    has_malformed_finish: bool = False  # a finish reason, and not an error, tells of a call that cannot be read
 
     def writer(self, plan: ReplyPlan) -> Writer:
         if plan.delivery.stream or self.whole_body is None:
             return self.stream_writer(plan)
-        return _Fold(plan, self.whole_body, self.error_body)
+        fold = _Fold(plan, self.whole_body, self.error_body)
+        fold.has_malformed_finish = self.has_malformed_finish
+        return fold
 
 
 class _Fold(Writer):
+    has_malformed_finish = False
+
     def __init__(self, plan: ReplyPlan, whole_body: Callable[..., Any], error_body: Callable[..., Any]) -> None:
         super().__init__(plan)
         self._whole_body = whole_body

@@ -16,9 +16,16 @@ from gateway.sse.payloads import object_at, objects_at, text_at
 
 def write(request: Json, target: Target) -> Json:
     body = {name: value for name, value in request.items() if name not in ("model", "stream", "alt")}
-    for name in body.keys() & {"generateContentRequest", "generate_content_request"}:
-        body[name] = object_at(body, name) | {"model": f"models/{target.model}"}
     return with_each(body, "contents", lambda content: _resigned(content, target.signer))
+
+
+def unwrap_count(request: Json) -> Json:
+    """A count of tokens has the request inside a member, or else only its `contents`."""
+    return object_at(request, "generateContentRequest") or object_at(request, "generate_content_request") or request
+
+
+def wrap_count(body: Json, model: str) -> Json:
+    return body if body.keys() == {"contents"} else {"generateContentRequest": body | {"model": f"models/{model}"}}
 
 
 def limit_output(body: Json, target: Target) -> Json:

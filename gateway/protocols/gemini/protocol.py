@@ -22,7 +22,14 @@ _METHODS = {
     "generate": ["generateContent", "streamGenerateContent", "countTokens"],
     "embed": ["embedContent", "batchEmbedContents"],
 }
-_REPLY = ReplyFormat(reply.ContentStream, reply.whole_body, reply.error_body, reply.failure_event, failure_pause_s=0.25)
+_REPLY = ReplyFormat(
+    reply.ContentStream,
+    reply.whole_body,
+    reply.error_body,
+    reply.failure_event,
+    failure_pause_s=0.25,
+    has_malformed_finish=True,
+)
 
 
 def _routes(method: str, **implied: object) -> dict[str, Json]:
@@ -75,6 +82,11 @@ _GENERATE_CONTENT = Operation(
         repair=GeminiRepair,
         write_request=upstream_request.write,
         reader=GeminiReader,
+        can_limit_calls=False,
+        unwrap_count=passthrough.unwrap_count,
+        wrap_count=passthrough.wrap_count,
+        call_id_path="contents.*.parts.*.functionCall.id",
+        reasoning_paths=("contents.*.parts.*.thought", "contents.*.parts.*.thoughtSignature"),
         rewrites=rewrites.REWRITES,
         signatures=passthrough.signatures,
         pass_through=passthrough.write,

@@ -1,42 +1,119 @@
 """Gemini, whose stream has no terminal event: it is whole if every candidate has a finish reason."""
 
+from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
+from gateway.conversation import Json
+from gateway.protocols.gemini.reply import usage_body
+from gateway.protocols.upstream.calls import arguments_text, readable_arguments
+from gateway.protocols.upstream.folding import merged
 from gateway.protocols.upstream.plan import RelayPlan
 from gateway.protocols.upstream.repair import Repair
 from gateway.sse.framing import Frame
-from gateway.sse.payloads import Payload, count_at, dump, object_at, objects_at, text_at
+from gateway.sse.payloads import Payload, count_at, dump, load, object_at, objects_at, text_at
+
+
+@dataclass(slots=True)
+class _Candidate:
+    has_parts: bool = False
+    has_unreadable_call: bool = False
+    is_finished: bool = False
 
 
 class GeminiRepair(Repair):
     def __init__(self, plan: RelayPlan) -> None:
         super().__init__(plan)
-        self._finished: dict[int, bool] = {}
+        self._candidates: dict[int, _Candidate] = {}
 
     def close(self, said_done: bool) -> list[Payload]:
-        self.is_over = bool(self._finished) and all(self._finished.values())
-        return super().close(said_done)
-
-    def repair_body(self, body: Payload) -> None:
-        self._repair_event(body)
-        if self._finished:
-            self.close(said_done=False)
+        endings = [
+            {"content": {"role": "model", "parts": [{"text": ""}]}, "index": index, "finishReason": "STOP"}
+            for index, state in self._candidates.items()
+            if said_done and state.has_parts and not state.is_finished
+        ]
+        closing = self._repair_event(Payload({"candidates": endings})) if endings else []
+        self.is_over = self._is_whole
+        return closing + super().close(said_done)
 
     def as_stream(self, body: Any) -> list[Any]:
+        for index, candidate in enumerate(objects_at(body, "candidates")):
+            if index:
+                candidate.setdefault("index", index)
         return body if isinstance(body, list) else [body]
+
+    def as_body(self, events: list[Json]) -> Json:
+        body = merged(events)
+        if len(events) > 1:
+            for candidate in objects_at(body, "candidates"):
+                if content := object_at(candidate, "content"):
+                    content["parts"] = _with_joined_texts(objects_at(content, "parts"))
+        return body
+
+    @property
+    def _is_whole(self) -> bool:
+        return bool(self._candidates) and all(state.is_finished for state in self._candidates.values())
 
     def _repair_event(self, payload: Payload) -> list[Payload]:
         self.has_output = True
         for candidate in objects_at(payload.value, "candidates"):
-            index = count_at(candidate, "index") or 0
-            self._finished[index] = self._finished.get(index) or bool(text_at(candidate, "finishReason"))
+            self._repair_candidate(candidate, payload)
         if text_at(object_at(payload.value, "promptFeedback"), "blockReason"):
-            self._finished[0] = True
+            self._candidates[0] = _Candidate(is_finished=True)
+        usage = object_at(payload.value, "usageMetadata")
+        self.meter.take(usage)
+        if self._is_whole and isinstance(payload.value, dict) and (estimate := self._estimate_if_uncounted()):
+            payload.set(payload.value, "usageMetadata", usage | usage_body(estimate))
         if (frame := payload.frame) and frame.data and frame.raw.strip(b"\r\n") != b"data: " + frame.data:
             # Google's SDK takes every other line for JSON.
             line = dump(payload.value) if b"\n" in frame.data else frame.data
             payload.frame = Frame(b"data: %b%b" % (line, 2 * frame.line_end))
         return [payload]
 
+    def _repair_candidate(self, candidate: Json, payload: Payload) -> None:
+        state = self._candidates.setdefault(count_at(candidate, "index") or 0, _Candidate())
+        content = object_at(candidate, "content")
+        parts = objects_at(content, "parts")
+        if parts:
+            state.has_parts = True
+            payload.set(content, "role", "model")  # Google's chat sessions drop a turn that lacks it
+            readable = [part for part in parts if self._repair_call(object_at(part, "functionCall"), payload)]
+            if len(readable) < len(parts):
+                state.has_unreadable_call = True
+                payload.set(content, "parts", readable or [{"text": ""}])
+        reason = text_at(candidate, "finishReason")
+        if reason:
+            state.is_finished = True
+        elif "finishReason" in candidate:
+            del candidate["finishReason"]
+            payload.is_changed = True
+        if reason == "STOP" and state.has_unreadable_call:
+            payload.set(candidate, "finishReason", "MALFORMED_FUNCTION_CALL")
+
+    def _repair_call(self, call: Json, payload: Payload) -> bool:
+        """Returns False for a call whose arguments cannot be read."""
+        if not text_at(call, "name") or call.get("willContinue"):  # no call, or one that Vertex streams in pieces
+            return True
+        if "id" in call:
+            payload.set(call, "id", self._call_ids.unique(text_at(call, "id")))
+        if isinstance(call.get("args"), dict):
+            return True
+        arguments = readable_arguments(arguments_text(call.get("args")))
+        if arguments:
+            payload.set(call, "args", load(arguments.encode(errors="replace")))
+        return bool(arguments)
+
     def _is_own_error(self, payload: Payload) -> bool:
         return False  # from a `data:` event, Gemini CLI would lose it
+
+
+def _with_joined_texts(parts: list[Json]) -> list[Json]:
+    """Many clients read only the first text of a body."""
+    joined = []
+    for others, run in groupby(parts, lambda part: {name: part[name] for name in part if name != "text"}):
+        alike = list(run)
+        if others.keys() <= {"thought"}:
+            text = "".join(text_at(part, "text") for part in alike)
+            alike = [others | {"text": text}] if text else []
+        joined += alike
+    return joined or parts[:1]

@@ -5,10 +5,12 @@ from typing import assert_never
 from gateway.conversation import Json, ReplyPlan
 from gateway.errors import GatewayError
 from gateway.events import Arguments, CallStart, End, Event, Failure, Finish, Logprob, Reasoning, Start, Text, Usage
+from gateway.protocols.common.arguments import exact_arguments
 from gateway.protocols.common.parts import Part, WholeChoice
 from gateway.protocols.common.wire import json_line, sse
 from gateway.protocols.common.writer import Writer
 from gateway.protocols.gemini.signatures import sign
+from gateway.sse.payloads import objects_at
 
 _STATUSES = {
     401: "UNAUTHENTICATED",
@@ -26,11 +28,12 @@ _STATUSES = {
 def error_body(error: GatewayError) -> Json:
     status = _STATUSES.get(error.status, "INTERNAL" if error.status >= 500 else "INVALID_ARGUMENT")
     body: Json = {"code": error.status, "message": error.message, "status": status}
-    if error.retry_after_s:
+    body |= error.own_fields
+    details = objects_at(body, "details")
+    if error.retry_after_s and not any("retryDelay" in detail for detail in details):
         # Gemini CLI reads the delay here, and not from Retry-After.
-        body["details"] = [
-            {"@type": "type.googleapis.com/google.rpc.RetryInfo", "retryDelay": f"{error.retry_after_s}s"}
-        ]
+        delay = {"@type": "type.googleapis.com/google.rpc.RetryInfo", "retryDelay": f"{error.retry_after_s}s"}
+        body["details"] = [*details, delay]
     return {"error": body}
 
 
@@ -46,7 +49,7 @@ def failure_event(error: GatewayError, plan: ReplyPlan, last_output: bytes) -> b
 
 def _call_parts(part: Part, choice: WholeChoice) -> list[Json]:
     """Arguments are an object here, so a call that is cut off or malformed can show only in the finish reason."""
-    if part.call is None or part.is_cut_off or (arguments := part.arguments) is None:
+    if part.call is None or part.is_cut_off or (arguments := exact_arguments(part)) is None:
         return []
     body: Json = {"functionCall": {"id": part.call.id, "name": part.call.name, "args": arguments}}
     if part.call.index == 0 and ((reasoning := choice.joined("reasoning")) or choice.signatures):
@@ -79,22 +82,25 @@ def _candidate(index: int, parts: list[Json], logprobs: list[Logprob] | None = N
 def _finish(choice: WholeChoice) -> Json:
     if choice.is_cut_off:
         return {"finishReason": "MAX_TOKENS" if choice.reason == "length" else "SAFETY"}
-    is_malformed = any(part.call and part.arguments is None for part in choice.parts)
+    is_malformed = choice.reason == "malformed_call" or any(
+        part.call and part.arguments is None for part in choice.parts
+    )
     return {"finishReason": "MALFORMED_FUNCTION_CALL" if is_malformed else "STOP"}
 
 
 def _body(plan: ReplyPlan, candidates: list[Json], usage: Usage | None = None) -> Json:
     body = {"candidates": candidates, "modelVersion": plan.model, "responseId": plan.id}
-    if usage is None:
-        return body
-    counts = {
+    return body if usage is None else body | {"usageMetadata": usage_body(usage)}
+
+
+def usage_body(usage: Usage) -> Json:
+    return {
         "promptTokenCount": usage.prompt_tokens,
         "cachedContentTokenCount": usage.cached_tokens,
         "candidatesTokenCount": usage.output_tokens - usage.reasoning_tokens,
         "thoughtsTokenCount": usage.reasoning_tokens,
         "totalTokenCount": usage.prompt_tokens + usage.output_tokens,
     }
-    return body | {"usageMetadata": counts}
 
 
 def whole_body(plan: ReplyPlan, choices: list[WholeChoice], usage: Usage) -> Json:
@@ -109,6 +115,8 @@ def whole_body(plan: ReplyPlan, choices: list[WholeChoice], usage: Usage) -> Jso
 
 class ContentStream(Writer):
     """A call goes out whole. The last chunk has every candidate's finish reason, and the usage."""
+
+    has_malformed_finish = True
 
     def __init__(self, plan: ReplyPlan) -> None:
         super().__init__(plan)

@@ -3,13 +3,19 @@
 import re
 
 from gateway.conversation import Json
-from gateway.events import FinishReason, Usage
+from gateway.events import FinishReason
 from gateway.protocols.common.signed_reasoning import Signer
+from gateway.protocols.upstream.errors import ended_badly
 from gateway.protocols.upstream.ordering import OrderedChoice
-from gateway.protocols.upstream.reader import Reader, ended_badly, has_media
+from gateway.protocols.upstream.reader import Reader, has_media
 from gateway.sse.payloads import count_at, dump, object_at, objects_at, text_at
 
-_REASONS: dict[str, FinishReason] = {"STOP": "stop", "MAX_TOKENS": "length", "CONTINUATION": "length"}
+_REASONS: dict[str, FinishReason] = {
+    "MALFORMED_FUNCTION_CALL": "malformed_call",
+    "STOP": "stop",
+    "MAX_TOKENS": "length",
+    "CONTINUATION": "length",
+}
 # Any other reason is a filter's. Google keeps adding those.
 _FAILURE = re.compile(r"MALFORMED|TOOL_CALL|MISSING|OTHER|UNSPECIFIED|NO_IMAGE|DISABLED")
 
@@ -21,17 +27,13 @@ class GeminiReader(Reader):
             for part in objects_at(object_at(candidate, "content"), "parts"):
                 _take_part(choice, part, self._signer)
             if reason := text_at(candidate, "finishReason"):
-                if _FAILURE.search(reason):
+                if reason == "MALFORMED_FUNCTION_CALL":
+                    choice.has_unreadable_call = True
+                elif _FAILURE.search(reason):
                     raise ended_badly(reason)
                 choice.reason = _REASONS.get(reason, "content_filter")
         if text_at(object_at(event, "promptFeedback"), "blockReason"):
             self._reply.choice().reason = "content_filter"
-        if usage := object_at(event, "usageMetadata"):
-            prompt, results, cached, answer, thoughts = (
-                count_at(usage, f"{name}TokenCount") or 0
-                for name in ("prompt", "toolUsePrompt", "cachedContent", "candidates", "thoughts")
-            )
-            self._reply.usage = Usage(prompt + results, cached, answer + thoughts, thoughts)
 
 
 def _take_part(choice: OrderedChoice, part: Json, signer: Signer) -> None:

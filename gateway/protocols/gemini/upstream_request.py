@@ -13,11 +13,11 @@ from gateway.protocols.common.signed_reasoning import UNSIGNED, Signer
 from gateway.protocols.upstream.request import (
     Target,
     Thinking,
+    drop_details,
     json_schema_of,
     leading_instructions,
     not_relayed,
     offered_tools,
-    only_tool,
     output_limit,
     present,
     refuse_extensions,
@@ -29,11 +29,10 @@ _SAMPLING = {"temperature", "top_p", "top_k", "presence_penalty", "frequency_pen
 
 def write(conversation: Conversation, dialogue: Dialogue, target: Target) -> Json:
     refuse_extensions(conversation, dialogue)
+    drop_details(dialogue, target)
     system = leading_instructions(dialogue)
     sampling = sampling_fields(conversation.sampling, target, _SAMPLING)
     config = {to_camel(name): value for name, value in sampling.items()}
-    if dialogue.tools and not dialogue.tool_choice.parallel and not only_tool(dialogue):
-        target.changes.dropped.add("parallel_tool_calls")
     config |= _format(conversation) | {
         "maxOutputTokens": output_limit(conversation, target),
         "candidateCount": conversation.n if conversation.n > 1 else None,

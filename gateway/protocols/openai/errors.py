@@ -10,7 +10,8 @@ _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit
 
 def error_body(error: GatewayError) -> dict[str, Any]:
     kind = "server_error" if error.status >= 500 else _TYPES.get(error.status, "invalid_request_error")
-    return {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
+    body = {"message": error.message, "type": kind, "param": error.param, "code": error.code}
+    return {"error": body | error.own_fields}
 
 
 def failure_event(error: GatewayError, *_: object) -> bytes:

@@ -1,172 +1,207 @@
 """Chat and Completions."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from gateway.conversation import Json
+from gateway.protocols.openai.repair_calls import Calls
+from gateway.protocols.openai.repair_fields import finish_reason, repair_content, repair_service_tier, repair_usage
+from gateway.protocols.openai.stream import envelope, usage_body
 from gateway.protocols.upstream.errors import cut_off
+from gateway.protocols.upstream.folding import merged
 from gateway.protocols.upstream.plan import RelayPlan
 from gateway.protocols.upstream.repair import Repair
-from gateway.sse.payloads import Payload, count_at, dump, is_whole_object, object_at, objects_at, text_at
+from gateway.sse.payloads import Payload, count_at, malformed, object_at, objects_at, text_at
 
 _HEAD = ("id", "object", "created", "model")
+_CUTS = ("length", "content_filter")
 
 
 @dataclass(slots=True)
-class _Call:
-    index: int
-    given_id: str
-    name: str = ""
-    arguments: list[str] = field(default_factory=list)
-
-
 class _Choice:
-    def __init__(self, id_prefix: str) -> None:
-        self._id_prefix = id_prefix
-        self._by_index: dict[int | None, _Call] = {}
-        self._by_id: dict[str, _Call] = {}
-        self.calls: list[_Call] = []
-        self.has_role = False
-        self.is_finished = False
-
-    def repair_call(self, piece: Json, payload: Payload) -> None:
-        """Some upstreams give every call index 0, or none. Others repeat its id and name, which SDKs would join."""
-        function = object_at(piece, "function")
-        if isinstance(function.get("arguments"), dict):
-            payload.set(function, "arguments", dump(function["arguments"]).decode())
-        index, id = count_at(piece, "index"), text_at(piece, "id")
-        name, arguments = text_at(function or object_at(piece, "custom"), "name"), text_at(function, "arguments")
-        if (call := self._continued(index, id, name, arguments)) is None:
-            self.calls.append(call := _Call(len(self.calls), id))
-            if not id or self._by_id.setdefault(id, call) is not call:
-                payload.set(piece, "id", f"{self._id_prefix}{call.index:02x}")
-            if function and not piece.get("type"):
-                payload.set(piece, "type", "function")
-        else:
-            if id:
-                payload.set(piece, "id", None)
-            if name == call.name != "" and function:
-                payload.set(function, "name", None)
-        call.name = call.name or name
-        call.arguments.append(arguments)
-        self._by_index[index] = self._by_index[None] = call
-        payload.set(piece, "index", call.index)
-
-    def _continued(self, index: int | None, id: str, name: str, arguments: str) -> _Call | None:
-        call = self._by_index.get(index)
-        if call is None:
-            return None if name else self._by_id.get(id)
-        if id and id != call.given_id:
-            if id in self._by_id:
-                return self._by_id[id]
-            if name and call.name:
-                return None
-        starts_anew = name and call.name and (name != call.name or arguments.lstrip().startswith("{"))
-        return None if starts_anew and is_whole_object(call.arguments) else call
+    calls: Calls
+    has_role: bool = False
+    reason: str | None = None  # the upstream's
+    is_finished: bool = False  # the client has been told the reason
+    output_tokens: int = 0  # where each choice has a usage of its own
 
 
 class ChatRepair(Repair):
     def __init__(self, plan: RelayPlan) -> None:
         super().__init__(plan)
+        self._is_chat = plan.operation == "chat"
+        if self._is_chat:
+            self._head = envelope(plan.reply, "chatcmpl", "chat.completion.chunk")
+        else:
+            self._head = envelope(plan.reply, "cmpl", "text_completion")
         self._choices: dict[int, _Choice] = {}
-        self._last: Json = {}
         self._early_usage: list[Payload] = []  # it must follow the finish reason, which may be ours to supply
+        self._usage: Json = {}
+        self._body_numbers_calls = False
 
     def close(self, said_done: bool) -> list[Payload]:
-        unfinished = {index: choice for index, choice in self._choices.items() if not choice.is_finished}
-        is_short = unfinished or len(self._choices) < self._plan.reply.choices
-        calls = [call.arguments for choice in unfinished.values() for call in choice.calls if any(call.arguments)]
-        if not self._choices or (is_short and not said_done) or not all(map(is_whole_object, calls)):
+        reasons = [choice.reason for choice in self._choices.values()]
+        is_short = None in reasons or len(reasons) < self._plan.reply.choices
+        if not reasons or (is_short and not said_done):
             raise cut_off()
+        closing = [chunk for index, choice in self._choices.items() for chunk in self._ending(index, choice)]
         self.is_over = True
-        head = {name: self._last[name] for name in _HEAD if name in self._last}
-        blank: Json = {"text": ""} if self._plan.operation == "completions" else {"delta": {}}
-        endings = [{"index": index, **blank, "finish_reason": "stop"} for index in unfinished]
-        return (self._repair_event(Payload(head | {"choices": endings})) if endings else []) + self._early_usage
+        estimate = self._estimate_if_uncounted()
+        if estimate and not self._plan.hides_usage:
+            return [*closing, Payload(self._head | {"choices": [], "usage": usage_body(estimate)})]
+        if closing and self._usage and not (self._early_usage or self._plan.hides_usage):
+            # OpenAI's SDK keeps only the last chunk's usage.
+            closing.append(Payload(self._head | {"choices": [], "usage": self._usage}))
+        return closing + self._early_usage
 
     def may_repeat(self, taken: Payload) -> bool:
         deltas = (object_at(choice, "delta") for choice in objects_at(taken.value, "choices"))
         is_plain = not any(delta.get("tool_calls") or delta.get("role") for delta in deltas)
         return self.has_output and is_plain and not object_at(taken.value, "usage")
 
-    def repair_body(self, body: Payload) -> None:
-        _repair_usage(body)
-        for choice in objects_at(body.value, "choices"):
-            if choice.get("finish_reason", "") is None:
-                raise cut_off()
-            if choice.get("finish_reason") == "":
-                body.set(choice, "finish_reason", "stop")
-            if choice.get("finish_reason") == "stop" and objects_at(object_at(choice, "message"), "tool_calls"):
-                body.set(choice, "finish_reason", "tool_calls")
-
     def as_stream(self, body: Any) -> list[Any]:
-        if not (choices := objects_at(body, "choices")):
+        choices = objects_at(body, "choices")
+        if not choices:
             raise cut_off()
-        for choice in choices:
-            if choice.get("finish_reason") == "":
-                choice["finish_reason"] = "stop"
-        if self._plan.operation == "chat":
-            body["object"] = "chat.completion.chunk"
-            for choice in choices:
-                choice["delta"] = choice.pop("message", {})
-                for index, call in enumerate(objects_at(choice["delta"], "tool_calls")):
-                    call["index"] = index
+        for index, choice in enumerate(choices):
+            choice.setdefault("index", index)
+            if self._is_chat:
+                choice["delta"] = choice.pop("message", None)
+            if choice.get("finish_reason") is None and not _says_something(choice):
+                raise cut_off()
+            for place, call in enumerate(objects_at(choice.get("delta"), "tool_calls")):
+                self._body_numbers_calls = "index" in call
+                call["index"] = place
         return [body]
+
+    def as_body(self, events: list[Json]) -> Json:
+        body = merged(events)
+        if not self._is_chat:
+            return body
+        for choice in objects_at(body, "choices"):
+            choice["message"] = choice.pop("delta", {})
+            choice["message"].setdefault("content", None)
+            for call in objects_at(choice["message"], "tool_calls"):
+                if not self._body_numbers_calls:
+                    call.pop("index", None)
+        return body | {"object": "chat.completion"}
 
     def _repair_event(self, payload: Payload) -> list[Payload]:
         value = payload.value
         if not isinstance(value, dict) or not ("choices" in value or "usage" in value):
             self.has_output = True
             return [payload]
-        if value.get("usage"):
-            _repair_usage(payload)
-        if value.get("choices") is None:
-            payload.set(value, "choices", [])
-        if value.get("usage") and not value["choices"]:
-            return self._take_usage(payload)
-        for choice in objects_at(value, "choices"):
-            self._last = value
+        self._repair_head(payload)
+        choices = objects_at(value, "choices")
+        payload.set(value, "choices", choices)
+        for choice in choices:
             self._repair_choice(choice, payload)
-        return [payload]
-
-    def _take_usage(self, payload: Payload) -> list[Payload]:
+        has_usage = self._take_usage(payload)
+        self._usage = object_at(value, "usage") or self._usage
+        if choices or not has_usage:
+            return [payload]
         chunk = [] if self._plan.hides_usage else [payload]
         is_early = not all(choice.is_finished for choice in self._choices.values())
         self._early_usage = chunk if is_early else []
         return [] if is_early else chunk
 
+    def _repair_head(self, payload: Payload) -> None:
+        value = payload.value
+        for name in _HEAD:
+            if name != "object" and type(value.get(name)) is type(self._head[name]) and value[name]:
+                self._head[name] = value[name]
+            else:
+                payload.set(value, name, self._head[name])
+        repair_service_tier(payload, value)
+
+    def _take_usage(self, payload: Payload) -> bool:
+        """Returns whether the chunk has one in the usual place."""
+        usage = object_at(payload.value, "usage")
+        if usage:
+            repair_usage(payload, usage)
+            self.meter.take(usage)
+            return True
+        if payload.value.get("usage") is not None:
+            payload.set(payload.value, "usage", None)
+        usage = self._usage_elsewhere(payload.value)
+        if usage:
+            repair_usage(Payload(payload.value), usage)
+            self.meter.take(usage)
+            if not self._plan.hides_usage:
+                payload.set(payload.value, "usage", usage)
+        return False
+
+    def _usage_elsewhere(self, chunk: Json) -> Json:
+        """Groq has it in a field of its own, and Moonshot inside each choice."""
+        usage = dict(object_at(object_at(chunk, "x_groq"), "usage"))
+        for choice in chunk["choices"]:
+            if own := object_at(choice, "usage"):
+                self._choices[choice["index"]].output_tokens = count_at(own, "completion_tokens") or 0
+                output = sum(state.output_tokens for state in self._choices.values())
+                usage = own | {"completion_tokens": output, "total_tokens": None}
+        return usage
+
     def _repair_choice(self, choice: Json, payload: Payload) -> None:
-        if (index := count_at(choice, "index")) is None:
-            payload.set(choice, "index", index := 0)
-        if (state := self._choices.get(index)) is None:
-            state = self._choices[index] = _Choice(f"call_{self._plan.reply.id[:16]}{index:02x}")
-        delta, reason = object_at(choice, "delta"), choice.get("finish_reason")
-        if delta.get("role"):
-            if state.has_role:  # SDKs would join the two
-                del delta["role"]
-                payload.is_changed = True
-            state.has_role = True
-        if "tool_calls" in delta:
-            for piece in objects_at(delta, "tool_calls"):
-                state.repair_call(piece, payload)
-        if reason:
-            state.is_finished = True
-            if reason == "stop" and state.calls:
-                payload.set(choice, "finish_reason", "tool_calls")
+        index = count_at(choice, "index") or 0
+        payload.set(choice, "index", index)
+        if index not in self._choices:
+            self._choices[index] = _Choice(Calls(self._call_ids, self._plan.tool_names))
+        state = self._choices[index]
+        if self._is_chat:
+            payload.set(choice, "delta", object_at(choice, "delta"))
+            _repair_delta(choice["delta"], state, payload)
+        else:
+            payload.set(choice, "text", text_at(choice, "text"))
+        given = text_at(choice, "finish_reason")
+        if given:
+            state.reason = finish_reason(given)
+            # A call that needs more keeps the choice open until the stream's end.
+            state.is_finished = all(call.arguments.is_sent_whole for call in state.calls.of_functions)
+        if given and state.is_finished:
+            payload.set(choice, "finish_reason", _reason_of(state))
+        elif "finish_reason" in choice:
+            payload.set(choice, "finish_reason", None)
         if not self.has_output:
-            self.has_output = bool(reason or choice.get("text") or any(delta[key] for key in delta if key != "role"))
+            self.has_output = bool(given) or _says_something(choice)
+
+    def _ending(self, index: int, choice: _Choice) -> list[Payload]:
+        """Returns the chunks that a choice still lacks: the rest of its calls, and its finish reason."""
+        if not all(call.name for call in choice.calls.all):
+            raise malformed("a tool call has no name")
+        chunks = []
+        for call in choice.calls.of_functions:
+            is_cut_off = choice.reason in _CUTS and call is choice.calls.all[-1]
+            if not (is_cut_off or call.arguments.is_readable):
+                if choice.reason is None:
+                    raise cut_off()
+                self._refuse_call()
+            if not call.arguments.is_sent_whole:
+                piece = {"index": call.index, "function": {"arguments": call.arguments.rest(is_cut_off)}}
+                chunks.append({"index": index, "delta": {"tool_calls": [piece]}, "finish_reason": None})
+        if chunks or not choice.is_finished:
+            blank: Json = {"delta": {}} if self._is_chat else {"text": ""}
+            chunks.append({"index": index, **blank, "finish_reason": _reason_of(choice)})
+        return [Payload(self._head | {"choices": [chunk]}) for chunk in chunks]
 
 
-def _repair_usage(payload: Payload) -> None:
-    usage = object_at(payload.value, "usage")
-    details = object_at(usage, "prompt_tokens_details")
-    if usage and details.get("cached_tokens") is None:
-        # DeepSeek and llama.cpp have places of their own for it.
-        cached = count_at(usage, "prompt_cache_hit_tokens") or count_at(object_at(payload.value, "timings"), "cache_n")
-        payload.set(usage, "prompt_tokens_details", details | {"cached_tokens": cached or 0})
-    # xAI, and Gemini's Chat endpoint, count reasoning only in the total.
-    prompt, output, total = (count_at(usage, f"{name}_tokens") or 0 for name in ("prompt", "completion", "total"))
-    counts, left_out = object_at(usage, "completion_tokens_details"), total - prompt - output
-    if prompt and left_out > 0 and (counts.get("reasoning_tokens") or left_out) == left_out:
-        payload.set(usage, "completion_tokens", output + left_out)
-        payload.set(usage, "completion_tokens_details", counts | {"reasoning_tokens": left_out})
+def _repair_delta(delta: Json, state: _Choice, payload: Payload) -> None:
+    if not state.has_role:
+        payload.set(delta, "role", "assistant")
+        state.has_role = True
+    elif delta.get("role") is not None:  # SDKs would join the two
+        del delta["role"]
+        payload.is_changed = True
+    if isinstance(delta.get("content"), list):
+        repair_content(payload, delta)
+    for piece in objects_at(delta, "tool_calls"):
+        state.calls.repair(piece, payload)
+
+
+def _reason_of(choice: _Choice) -> str:
+    reason = choice.reason or "stop"
+    return "tool_calls" if reason == "stop" and choice.calls.all else reason
+
+
+def _says_something(choice: Json) -> bool:
+    delta = object_at(choice, "delta")
+    return bool(choice.get("text")) or any(delta[name] for name in delta if name != "role")

@@ -5,7 +5,7 @@ import struct
 from typing import Any
 
 from gateway.protocols.upstream.repair import Repair
-from gateway.sse.payloads import Payload, malformed, objects_at, text_at
+from gateway.sse.payloads import Payload, malformed, object_at, objects_at, text_at
 
 
 class ImagesRepair(Repair):
@@ -18,6 +18,7 @@ class ImagesRepair(Repair):
 
     def _repair_event(self, payload: Payload) -> list[Payload]:
         self.has_output = True
+        self.meter.take(object_at(payload.value, "usage"))
         if (kind := text_at(payload.value, "type")).endswith((".completed", ".partial_image")):
             self._is_whole = kind.endswith(".completed")
         return [payload]
@@ -30,6 +31,7 @@ class ImagesRepair(Repair):
 
 class EmbeddingsRepair(Repair):
     def repair_body(self, body: Payload) -> None:
+        super().repair_body(body)
         wants_base64 = self._plan.encoding_format == "base64"
         for item in objects_at(body.value, "data"):
             vector = item.get("embedding")

@@ -9,6 +9,7 @@ from gateway.protocols.upstream.cache_marks import cache_marks
 from gateway.protocols.upstream.draft import Draft
 from gateway.protocols.upstream.request import with_each
 from gateway.protocols.upstream.schemas import with_flat_schema
+from gateway.protocols.upstream.tool_names import plain_tool_names
 from gateway.protocols.upstream.turns import reshaped
 from gateway.sse.payloads import object_at, objects_at, text_at
 
@@ -70,4 +71,4 @@ def document_urls(draft: Draft) -> None:
 
 
 _ALL = (no_developer_role, reasoning_on_calls, thinking_switch, signed_calls, flat_tool_schemas, document_urls)
-REWRITES = {each.__name__: each for each in (*_ALL, cache_marks)}
+REWRITES = {each.__name__: each for each in (*_ALL, cache_marks, plain_tool_names)}

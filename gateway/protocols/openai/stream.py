@@ -32,11 +32,14 @@ def choice_details(plan: ReplyPlan, choice: WholeChoice) -> dict[str, Any]:
 
 
 def usage_body(usage: Usage) -> dict[str, Any]:
+    cache = {"cached_tokens": usage.cached_tokens}
+    if usage.cache_writes:
+        cache["cache_write_tokens"] = usage.cache_writes
     return {
         "prompt_tokens": usage.prompt_tokens,
         "completion_tokens": usage.output_tokens,
         "total_tokens": usage.prompt_tokens + usage.output_tokens,
-        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "prompt_tokens_details": cache,
         "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
     }
 

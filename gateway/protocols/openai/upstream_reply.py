@@ -3,18 +3,13 @@
 from collections import defaultdict
 
 from gateway.conversation import Json
-from gateway.events import FinishReason, Usage
+from gateway.events import FinishReason
 from gateway.protocols.upstream.ordering import OrderedChoice, OrderedReply
-from gateway.protocols.upstream.reader import Reader, ended_badly, has_media
+from gateway.protocols.upstream.reader import Reader, has_media
 from gateway.sse.payloads import count_at, encodable, object_at, objects_at, text_at
 
 _DETAIL_TEXTS = {"text", "summary"}
-_REASONS: dict[str, FinishReason] = {
-    "length": "length",
-    "model_length": "length",
-    "max_tokens": "length",
-    "content_filter": "content_filter",
-}
+_REASONS: dict[str, FinishReason] = {"length": "length", "content_filter": "content_filter"}
 
 
 class _Unsigned:
@@ -56,12 +51,9 @@ class ChatReader(Reader):
             if delta.get("images") or object_at(delta, "audio").get("data"):
                 raise has_media()
             self._unsigned[choice].take(delta)
-            parts = objects_at(delta, "content")  # Mistral's
-            thoughts = (text_at(each, "text") for part in parts for each in objects_at(part, "thinking"))
-            if thought := text_at(delta, "reasoning_content") or text_at(delta, "reasoning") or "".join(thoughts):
+            if thought := text_at(delta, "reasoning_content") or text_at(delta, "reasoning"):
                 choice.reasoning(thought)
             text = text_at(delta, "content") or text_at(delta, "refusal")
-            text += "".join(text_at(part, "text") for part in parts)
             if text or delta.get("tool_calls") or given.get("finish_reason"):
                 self._sign(choice)
             choice.text(text)
@@ -71,17 +63,8 @@ class ChatReader(Reader):
                     piece["index"], text_at(piece, "id"), text_at(function, "name"), text_at(function, "arguments")
                 )
             if reason := text_at(given, "finish_reason"):
-                if reason in ("error", "abort", "insufficient_system_resource"):
-                    raise ended_badly(reason)
                 choice.reason = _REASONS.get(reason, "stop")
-                choice.stop_string = _stop_string(given)
-        if usage := object_at(event, "usage"):
-            self._reply.usage = Usage(
-                count_at(usage, "prompt_tokens") or 0,
-                count_at(object_at(usage, "prompt_tokens_details"), "cached_tokens") or 0,
-                count_at(usage, "completion_tokens") or 0,
-                count_at(object_at(usage, "completion_tokens_details"), "reasoning_tokens") or 0,
-            )
+            choice.stop_string = choice.stop_string or _stop_string(given)
 
     def _sign(self, choice: OrderedChoice) -> None:
         if block := self._unsigned.pop(choice).block():

@@ -6,7 +6,7 @@ from gateway.protocols.common.fields import ANY_OBJECT
 from gateway.protocols.common.images import url_of
 from gateway.protocols.upstream.request import (
     Target,
-    Thinking,
+    effort_of,
     json_schema_of,
     offered_tools,
     only_tool,
@@ -40,7 +40,7 @@ def write(conversation: Conversation, dialogue: Dialogue, target: Target) -> Jso
         limit_name(target): output_limit(conversation, target),
         "n": conversation.n if conversation.n > 1 else None,
         "stop": delivery.stop,
-        "reasoning_effort": Thinking.of(dialogue).as_effort,
+        "reasoning_effort": effort_of(dialogue, target),
         "response_format": {"type": "json_object"} if constraint == ANY_OBJECT else None if schema is None else format,
         "structured_outputs": structured_outputs(constraint),
         "chat_template_kwargs": own_variables(dialogue),
@@ -48,6 +48,8 @@ def write(conversation: Conversation, dialogue: Dialogue, target: Target) -> Jso
     }
     if dialogue.ending == "continue":
         body |= {"continue_final_message": True, "add_generation_prompt": False}
+    elif dialogue.ending == "none":
+        body["add_generation_prompt"] = False
     return present(body | sampling_fields(conversation.sampling, target) | _tools(dialogue))
 
 

@@ -58,7 +58,7 @@ def response_to(request: Json, id: str, model: str) -> Json:
 def usage_body(usage: Usage) -> Json:
     return {
         "input_tokens": usage.prompt_tokens,
-        "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+        "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": usage.cache_writes},
         "output_tokens": usage.output_tokens,
         "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
         "total_tokens": usage.prompt_tokens + usage.output_tokens,
@@ -83,9 +83,19 @@ def item_id(plan: ReplyPlan, part: Part) -> str:
     return f"{_ID_PREFIXES[part.call.kind if part.call else part.kind]}_{plan.id}_{part.index}"
 
 
-def content_body(part: Part, text: str, logprobs: list[Logprob]) -> Json:
+def is_summary(plan: ReplyPlan, part: Part) -> bool:
+    """A client that asks for a summary gets the reasoning there, since that is all that it shows."""
+    return part.kind == "reasoning" and plan.delivery.reasoning_as_summary
+
+
+def has_item(part: Part) -> bool:
+    """A tool search's arguments are an object, so one that was cut off cannot be shown."""
+    return not (part.call and part.call.kind == "tool_search" and part.arguments is None)
+
+
+def content_body(plan: ReplyPlan, part: Part, text: str, logprobs: list[Logprob]) -> Json:
     if part.kind == "reasoning":
-        return {"type": "reasoning_text", "text": text}
+        return {"type": "summary_text" if is_summary(plan, part) else "reasoning_text", "text": text}
     return {"type": "output_text", "text": text, "annotations": [], "logprobs": token_scores(logprobs)}
 
 
@@ -96,13 +106,16 @@ def item_body(plan: ReplyPlan, part: Part, is_opening: bool = False) -> Json:
     if (call := part.call) is None:
         if part.signature and not is_opening:
             item["encrypted_content"] = part.signature
-        item["content"] = [] if is_opening else [content_body(part, text, part.logprobs)]
+        content = [] if is_opening else [content_body(plan, part, text, part.logprobs)]
+        if is_summary(plan, part):
+            return item | {"type": "reasoning", "summary": content}
+        item["content"] = content
         return item | (
             {"type": "message", "role": "assistant"} if part.kind == "text" else {"type": "reasoning", "summary": []}
         )
     item["call_id"] = call.id
     if call.kind == "tool_search":
-        arguments = {} if is_opening else part.arguments or {}
+        arguments = {} if is_opening else part.arguments
         return item | {"type": "tool_search_call", "execution": "client", "arguments": arguments}
     item |= {"name": call.name, "namespace": call.namespace} if call.namespace else {"name": call.name}
     if call.kind == "free_text":
@@ -130,7 +143,7 @@ def whole_body(plan: ReplyPlan, choices: list[WholeChoice], usage: Usage) -> Jso
         "status": "incomplete" if choice.is_cut_off else "completed",
         "completed_at": None if choice.is_cut_off else int(time.time()) if plan.completed is None else plan.completed,
         "incomplete_details": {"reason": reason} if choice.is_cut_off else None,
-        "output": [item_body(plan, part) for part in choice.parts],
+        "output": [item_body(plan, part) for part in choice.parts if has_item(part)],
         "usage": usage_body(usage),
     }
 

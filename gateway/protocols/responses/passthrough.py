@@ -3,12 +3,15 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from msgspec.structs import replace
+
 from gateway.conversation import Json, ReplyPlan
 from gateway.errors import unsupported
-from gateway.protocols.common.signed_reasoning import NOBODY, Signer, signatures_in
+from gateway.protocols.common.signed_reasoning import NOBODY, TEXT, Signer, signatures_in
 from gateway.protocols.common.wire import WireModel
 from gateway.protocols.responses.compaction import with_summaries
 from gateway.protocols.responses.conversations import own_conversation
+from gateway.protocols.responses.repair_summaries import with_raw_reasoning
 from gateway.protocols.responses.stored import is_own_item
 from gateway.protocols.upstream.format import ReplyOptions, one_choice, with_model
 from gateway.protocols.upstream.request import Target, with_each, with_output_limit
@@ -55,11 +58,16 @@ class _Background(WireModel):
 def plan_reply(plan: ReplyPlan, options: ReplyOptions, request: Json) -> ReplyPlan:
     if _Background.read(request).background:
         raise unsupported("background")
-    return one_choice(plan, options, request)
+    reasoning = object_at(request, "reasoning")
+    wants_summary = (reasoning.get("summary") or reasoning.get("generate_summary")) in ("auto", "concise", "detailed")
+    reply = one_choice(plan, options, request)
+    return replace(reply, delivery=replace(reply.delivery, reasoning_as_summary=wants_summary))
 
 
 def _own_reasoning(item: Json, signer: Signer) -> Json | None:
     signature = text_at(item, "encrypted_content")
+    if signer.unpack(TEXT, signature) and not item.get("content"):
+        return with_raw_reasoning(item)
     if signatures_in(signature):
         return next(iter(signer.unpack("responses", signature)), None)
     if signature:

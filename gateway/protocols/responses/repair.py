@@ -4,25 +4,32 @@ from typing import Any
 
 from gateway.conversation import Json
 from gateway.errors import GatewayError
-from gateway.protocols.responses.body import open_body
+from gateway.protocols.openai.repair_fields import SERVICE_TIERS, repair_service_tier
+from gateway.protocols.responses.body import open_body, usage_body
+from gateway.protocols.responses.repair_calls import Calls
+from gateway.protocols.responses.repair_fields import repair_arguments, whole_usage, with_required_fields
 from gateway.protocols.responses.repair_lifecycle import ITEM_EVENTS, Lifecycle
+from gateway.protocols.responses.repair_summaries import Summaries
 from gateway.protocols.responses.stream import failure_values
 from gateway.protocols.upstream.errors import ReportedFailure, cut_off, error_in, is_error, may_be_quoted
 from gateway.protocols.upstream.plan import RelayPlan
 from gateway.protocols.upstream.repair import Repair
-from gateway.sse.payloads import Payload, count_at, object_at, text_at
+from gateway.sse.payloads import Payload, count_at, object_at, objects_at, text_at
 
 _CREATED, _IN_PROGRESS = "response.created", "response.in_progress"
 _OPENINGS = (_CREATED, "response.queued", _IN_PROGRESS)
 _ENDINGS = ("response.completed", "response.incomplete")
 _NUMBERED = ITEM_EVENTS | {*_OPENINGS, *_ENDINGS, "response.failed", "error"}
 _UNFINISHED: Json = {"status": "in_progress", "output": [], "usage": None, "error": None, "incomplete_details": None}
+_REQUIRED = ("created_at", "model", "parallel_tool_calls", "tool_choice", "tools")
 
 
 class ResponsesRepair(Repair):
     def __init__(self, plan: RelayPlan) -> None:
         super().__init__(plan)
         self._lifecycle = Lifecycle(plan.reply.id)
+        self._calls = Calls(self._call_ids, plan.tool_names, self._refuse_call)
+        self._summaries = Summaries(plan.signer) if plan.reply.delivery.reasoning_as_summary else None
         opened = plan.reply.opened
         self._response: Json | None = open_body(plan.reply) if opened else None  # as the client was first told of it
         self._next_number = opened.events if opened else 0
@@ -35,6 +42,8 @@ class ResponsesRepair(Repair):
         if not name and isinstance(value, dict) and (name := _name_of(payload)) in _NUMBERED:
             payload.set(value, "type", name)
         response = object_at(value, "response")
+        self.meter.take(object_at(response, "usage"))
+        repair_arguments(payload)
         if name == "response.failed" or (name in _ENDINGS and response.get("status") == "failed"):
             raise self._failed(payload, response)
         if self._reported:
@@ -45,14 +54,14 @@ class ResponsesRepair(Repair):
         if self.is_over:
             return [] if name in _NUMBERED else [payload]
         if name in _OPENINGS:
-            return self._numbered(self._take_opening(name, payload, response))
+            return self._finished(self._take_opening(name, payload, response))
         if name.startswith("response."):
             self.has_output = True
         opening = self._opening(response or {"id": text_at(value, "response_id")})
         if name in _ENDINGS:
-            return self._numbered(opening + self._take_ending(name, payload, response))
+            return self._finished(opening + self._take_ending(name, payload, response))
         self._lifecycle.take(name, payload)
-        return self._numbered(opening + self._lifecycle.drain())
+        return self._finished(opening + self._lifecycle.drain())
 
     def close(self, said_done: bool) -> list[Payload]:
         if self._reported:
@@ -61,16 +70,19 @@ class ResponsesRepair(Repair):
             return self.take(Payload({"type": "response.completed"}))
         return super().close(said_done)
 
-    def repair_body(self, body: Payload) -> None:
-        if (status := text_at(body.value, "status")) in ("in_progress", "queued", "failed", "cancelled"):
-            raise error_in(body.value) if status == "failed" else cut_off()
-        if text_at(body.value, "object") == "response":
-            self._repair_response(body, body.value)
-
     def as_stream(self, body: Any) -> list[Any]:
-        if f"response.{(status := text_at(body, 'status'))}" not in _ENDINGS:
+        status = text_at(body, "status")
+        if status == "failed":
+            raise error_in(body)
+        if not status and objects_at(body, "output"):
+            status = "incomplete" if body.get("incomplete_details") else "completed"
+        if f"response.{status}" not in _ENDINGS:
             raise cut_off()
         return [{"type": f"response.{status}", "response": body}]
+
+    def as_body(self, events: list[Json]) -> Json:
+        ending = next(event for event in reversed(events) if event.get("type") in _ENDINGS)
+        return object_at(ending, "response")
 
     def heartbeat(self) -> list[Payload]:
         if self.is_over:
@@ -80,7 +92,7 @@ class ResponsesRepair(Repair):
     def failure(self, error: GatewayError) -> list[Payload]:
         sent = self._opening({}) + self._lifecycle.drain(is_last=True)
         response = (self._response or {}) | {"output": self._lifecycle.output_so_far()}
-        return self._numbered(sent + [Payload(each) for each in failure_values(error, response, 0)])
+        return self._finished(sent + [Payload(each) for each in failure_values(error, response, 0)])
 
     def _opening(self, known: Json) -> list[Payload]:
         if self._response is not None:
@@ -107,10 +119,12 @@ class ResponsesRepair(Repair):
     def _take_ending(self, name: str, payload: Payload, response: Json) -> list[Payload]:
         self.is_over = True
         response = self._identify(payload, response)
-        if response.get("status") in (None, "in_progress"):
+        if response.get("status") in (None, "", "in_progress"):
             payload.set(response, "status", name.removeprefix("response."))
         if response["status"] == "incomplete" and name == "response.completed":  # as vLLM ends a cut-off reply
             payload = Payload(payload.value | {"type": "response.incomplete"})
+        if estimate := self._estimate_if_uncounted():
+            payload.set(response, "usage", usage_body(estimate))
         self._lifecycle.finish(payload, response, "completed" if response["status"] == "completed" else "incomplete")
         return [*self._lifecycle.drain(is_last=True), payload]
 
@@ -127,13 +141,16 @@ class ResponsesRepair(Repair):
     def _repair_response(self, payload: Payload, response: Json) -> None:
         for name, value in self._plan.lineage.items():
             payload.set(response, name, value)
-        # Codex cannot read a usage that lacks these.
-        if (usage := object_at(response, "usage")) and usage.get("total_tokens") is None:
-            payload.set(
-                usage, "total_tokens", sum(count_at(usage, f"{way}_tokens") or 0 for way in ("input", "output"))
-            )
-        if isinstance(details := usage.get("input_tokens_details"), dict) and details.get("cached_tokens") is None:
-            payload.set(details, "cached_tokens", 0)
+        payload.set(response, "object", "response")
+        for name in _REQUIRED:
+            if response.get(name) is None:
+                payload.set(response, name, (self._response or open_body(self._plan.reply))[name])
+        if response.get("usage") is not None:
+            payload.set(response, "usage", whole_usage(object_at(response, "usage")))
+        repair_service_tier(payload, response, (*SERVICE_TIERS, "ultrafast"))
+        for tool in objects_at(response, "tools") if self._plan.tool_names else ():
+            if text_at(tool, "name") in self._plan.tool_names:
+                payload.set(tool, "name", self._plan.tool_names[tool["name"]])
 
     def _failed(self, terminal: Payload | None = None, response: Json | None = None) -> ReportedFailure:
         """The upstream's own events pass if it sent both: openai's SDK raises only on one, and Codex on the other."""
@@ -145,7 +162,17 @@ class ResponsesRepair(Repair):
         self._identify(terminal, response or {})
         if not (reported and text_at(reported.value, "type") == "error" and self._is_own_error(reported)):
             reported = Payload(failure_values(error, {}, 0)[0])
-        return ReportedFailure(error, self._numbered([*self._lifecycle.drain(is_last=True), reported, terminal]))
+        return ReportedFailure(error, self._finished([*self._lifecycle.drain(is_last=True), reported, terminal]))
+
+    def _finished(self, payloads: list[Payload]) -> list[Payload]:
+        """Takes events whose order and ids are right through the stages that need those."""
+        for payload in payloads:
+            self._calls.take(with_required_fields(payload))
+        ready = self._calls.drain()
+        if self._summaries:
+            ready = [shown for payload in ready for shown in self._summaries.take(payload)]
+            self._keeps_numbers = False
+        return self._numbered(ready)
 
     def _numbered(self, payloads: list[Payload]) -> list[Payload]:
         """The upstream's numbers stay for as long as they rise and nothing has been added or dropped."""

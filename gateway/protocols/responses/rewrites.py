@@ -6,6 +6,7 @@ from gateway.protocols.responses.passthrough import with_reasoning_items
 from gateway.protocols.upstream.draft import Draft
 from gateway.protocols.upstream.request import with_each
 from gateway.protocols.upstream.schemas import with_flat_schema
+from gateway.protocols.upstream.tool_names import plain_tool_names
 from gateway.protocols.upstream.turns import reshaped
 from gateway.sse.payloads import objects_at, text_at
 
@@ -54,12 +55,12 @@ def short_call_ids(draft: Draft) -> None:
 
 
 def phases(draft: Draft) -> None:
-    """No other protocol keeps a message's phase, but its place tells: one that a call follows is commentary."""
+    """Where no signature has kept a message's phase, its place tells: one that a call follows is commentary."""
     if draft.is_translated:
         items = objects_at(draft.body, "input")
         goes_on = [item.get("type") == "function_call" or _is_message(item, "assistant") for item in [*items[1:], {}]]
         phased = [
-            item | {"phase": "commentary" if is_early else "final_answer"} if _is_message(item, "assistant") else item
+            {"phase": "commentary" if is_early else "final_answer"} | item if _is_message(item, "assistant") else item
             for item, is_early in zip(items, goes_on, strict=True)
         ]
         draft.put("input", phased)
@@ -69,5 +70,5 @@ def flat_tool_schemas(draft: Draft) -> None:
     draft.body = with_each(draft.body, "tools", lambda tool: with_flat_schema(tool, "parameters"))
 
 
-_ALL = (no_developer_role, encrypted_reasoning_only, short_call_ids, phases, flat_tool_schemas)
+_ALL = (no_developer_role, encrypted_reasoning_only, short_call_ids, phases, flat_tool_schemas, plain_tool_names)
 REWRITES = {each.__name__: each for each in _ALL}

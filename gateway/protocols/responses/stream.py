@@ -15,6 +15,8 @@ from gateway.protocols.openai.logprobs import token_scores
 from gateway.protocols.responses.body import (
     as_failed,
     content_body,
+    has_item,
+    is_summary,
     item_body,
     item_id,
     open_body,
@@ -27,6 +29,7 @@ from gateway.sse.payloads import object_at, text_at, values_of
 _STREAMED_AS = {
     "text": ("response.output_text", "text"),
     "reasoning": ("response.reasoning_text", "text"),
+    "summary": ("response.reasoning_summary_text", "text"),
     "function": ("response.function_call_arguments", "arguments"),
     "free_text": ("response.custom_tool_call_input", "input"),
 }
@@ -64,6 +67,7 @@ class ResponseStream(PartWriter):
         self._sent = plan.opened.events if plan.opened else 0
         self._streamed_as: tuple[str, str] | None = None
         self._place: Json = {}
+        self._part_event = ""
 
     def heartbeat(self) -> bytes:
         """Codex's idle timer counts only events."""
@@ -79,14 +83,22 @@ class ResponseStream(PartWriter):
         return self._opening()
 
     def _open(self, part: Part) -> list[bytes]:
-        self._streamed_as = _STREAMED_AS.get(part.call.kind if part.call else part.kind)
+        kind = "summary" if is_summary(self._plan, part) else part.kind
+        self._streamed_as = _STREAMED_AS.get(part.call.kind if part.call else kind)
+        if self._streamed_as is None:  # a tool search goes out whole, at its end
+            return []
         self._place = {"item_id": item_id(self._plan, part), "output_index": part.index}
-        item = item_body(self._plan, part, is_opening=True)
-        wire = [self._event("response.output_item.added", output_index=part.index, item=item)]
+        wire = [self._item_added(part)]
         if part.call is None:
-            self._place["content_index"] = 0
-            wire.append(self._event("response.content_part.added", **self._place, part=content_body(part, "", [])))
+            self._part_event = "response.reasoning_summary_part" if kind == "summary" else "response.content_part"
+            self._place["summary_index" if kind == "summary" else "content_index"] = 0
+            blank = content_body(self._plan, part, "", [])
+            wire.append(self._event(f"{self._part_event}.added", **self._place, part=blank))
         return wire
+
+    def _item_added(self, part: Part) -> bytes:
+        item = item_body(self._plan, part, is_opening=True)
+        return self._event("response.output_item.added", output_index=part.index, item=item)
 
     def _delta(self, part: Part, event: Text | Reasoning | Arguments) -> list[bytes]:
         if self._streamed_as is None:
@@ -95,8 +107,13 @@ class ResponseStream(PartWriter):
         return [self._event(f"{self._streamed_as[0]}.delta", **self._place, delta=event.text, **scores)]
 
     def _close(self, part: Part) -> list[bytes]:
-        wire, item = [], item_body(self._plan, part)
-        if self._streamed_as:
+        if not has_item(part):
+            return []
+        wire = []
+        item = item_body(self._plan, part)
+        if self._streamed_as is None:
+            wire.append(self._item_added(part))
+        else:
             name, field = self._streamed_as
             whole: Json = {field: part.text}
             if part.kind == "text":
@@ -105,7 +122,8 @@ class ResponseStream(PartWriter):
                 whole["name"] = part.call.name
             wire.append(self._event(f"{name}.done", **self._place, **whole))
         if part.call is None:
-            wire.append(self._event("response.content_part.done", **self._place, part=item["content"][0]))
+            (content,) = item.get("content") or item["summary"]
+            wire.append(self._event(f"{self._part_event}.done", **self._place, part=content))
         return [*wire, self._event("response.output_item.done", output_index=part.index, item=item)]
 
     def _end(self, usage: Usage) -> list[bytes]:
@@ -113,7 +131,8 @@ class ResponseStream(PartWriter):
         return [self._event(f"response.{response['status']}", response=response)]
 
     def _fail(self, error: GatewayError) -> list[bytes]:
-        response = open_body(self._plan) | {"output": [item_body(self._plan, part) for part in self._choice.parts]}
+        output = [item_body(self._plan, part) for part in self._choice.parts if has_item(part)]
+        response = open_body(self._plan) | {"output": output}
         return [*self._opening(), failure_events(error, response, self._sent)]
 
     def _event(self, kind: str, **fields: Any) -> bytes:

@@ -1,9 +1,10 @@
 """Responses' events."""
 
 from gateway.conversation import Json
-from gateway.events import Usage
+from gateway.protocols.responses.phases import BREAK, boundary
+from gateway.protocols.upstream.errors import ended_badly
 from gateway.protocols.upstream.ordering import OrderedReply
-from gateway.protocols.upstream.reader import Reader, ended_badly, has_media
+from gateway.protocols.upstream.reader import Reader, has_media
 from gateway.sse.payloads import count_at, object_at, text_at
 
 
@@ -11,14 +12,24 @@ class ResponsesReader(Reader):
     def __init__(self, reply: OrderedReply) -> None:
         super().__init__(reply)
         self._choice = reply.choice()
+        self._message: list[str] = []  # the text of the latest message
+        self._phase = ""
+        self._reasoning_kinds: dict[int | None, str] = {}  # the first that each item has had
 
     def take(self, event: Json) -> None:
         choice, item, index = self._choice, object_at(event, "item"), count_at(event, "output_index")
         match text_at(event, "type"), item.get("type"):
             case "response.output_text.delta" | "response.refusal.delta", _:
+                self._message.append(event["delta"])
                 choice.text(event["delta"])
+            case "response.output_item.added", "message":
+                self._begin_message(text_at(item, "phase"))
+            case "response.output_item.done", "message":
+                self._phase = text_at(item, "phase")
             case "response.reasoning_text.delta" | "response.reasoning_summary_text.delta", _:
-                choice.reasoning(event["delta"])
+                # Some servers give the same reasoning both raw and as its summary.
+                if self._reasoning_kinds.setdefault(index, event["type"]) == event["type"]:
+                    choice.reasoning(event["delta"])
             case "response.reasoning_summary_part.added", _ if event.get("summary_index"):
                 choice.reasoning("\n\n")
             case "response.function_call_arguments.delta", _:
@@ -35,6 +46,14 @@ class ResponsesReader(Reader):
             case "response.completed" | "response.incomplete", _:
                 self._finish(object_at(event, "response"))
 
+    def _begin_message(self, phase: str) -> None:
+        if earlier := "".join(self._message):
+            if self._phase or phase:
+                self._choice.reasoning("", boundary(self._signer, earlier, self._phase, phase))
+            self._choice.text(BREAK)
+        self._message = []
+        self._phase = phase
+
     def _finish(self, response: Json) -> None:
         match response["status"], text_at(object_at(response, "incomplete_details"), "reason"):
             case "completed", _:
@@ -43,10 +62,3 @@ class ResponsesReader(Reader):
                 self._choice.reason = "content_filter" if reason == "content_filter" else "length"
             case status, _:
                 raise ended_badly(str(status))
-        usage = object_at(response, "usage")
-        self._reply.usage = Usage(
-            count_at(usage, "input_tokens") or 0,
-            count_at(object_at(usage, "input_tokens_details"), "cached_tokens") or 0,
-            count_at(usage, "output_tokens") or 0,
-            count_at(object_at(usage, "output_tokens_details"), "reasoning_tokens") or 0,
-        )

@@ -4,9 +4,11 @@ from gateway.conversation import Conversation, Dialogue, Json, Message, Piece
 from gateway.protocols.common.fields import ANY_OBJECT
 from gateway.protocols.common.images import url_of
 from gateway.protocols.common.signed_reasoning import Signer
+from gateway.protocols.responses.phases import phased_messages
 from gateway.protocols.upstream.request import (
     Target,
     Thinking,
+    effort_of,
     json_schema_of,
     not_relayed,
     offered_tools,
@@ -19,10 +21,12 @@ from gateway.protocols.upstream.request import (
     structured_outputs,
 )
 
+_LEAST_OUTPUT = 16  # that OpenAI takes
+
 
 def write(conversation: Conversation, dialogue: Dialogue, target: Target) -> Json:
-    if conversation.n > 1 or conversation.delivery.stop:
-        raise not_relayed("n" if conversation.n > 1 else "stop")
+    if conversation.n > 1:
+        raise not_relayed("n")
     if dialogue.ending != "new_turn":
         raise not_relayed("continue_final_message" if dialogue.ending == "continue" else "add_generation_prompt")
     thinking, constraint = Thinking.of(dialogue), conversation.constraint
@@ -35,8 +39,8 @@ def write(conversation: Conversation, dialogue: Dialogue, target: Target) -> Jso
         ],
         "stream": conversation.delivery.stream,
         "store": False,
-        "max_output_tokens": output_limit(conversation, target),
-        "reasoning": present({"effort": thinking.as_effort, "summary": "auto" if thinking.is_on else None}),
+        "max_output_tokens": output_limit(conversation, target, _LEAST_OUTPUT),
+        "reasoning": present({"effort": effort_of(dialogue, target), "summary": "auto" if thinking.is_on else None}),
         "include": ["reasoning.encrypted_content"] if thinking.is_on else None,
         "text": None if schema is None else {"format": {"type": "json_object"} if constraint == ANY_OBJECT else format},
         "structured_outputs": structured_outputs(constraint),
@@ -63,7 +67,9 @@ def _items(message: Message, place: int, signer: Signer) -> list[Json]:
     if not items and signer.reasoning_of("responses", message):
         content = [{"type": "reasoning_text", "text": message.reasoning}]
         items.append({"type": "reasoning", "id": f"rs_{place}", "summary": [], "content": content})
-    if message.text or message.role != "assistant":
+    if message.role == "assistant":
+        items += phased_messages(message, signer)
+    else:
         items.append({"role": message.role, "content": said})
     for call in message.tool_calls:
         arguments = call.valid_arguments

@@ -1,6 +1,6 @@
 """A request's body while a provider's rules change it. It shares its parts with the client's, so none is mutated."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 from pydantic.alias_generators import to_snake
 
 from gateway.conversation import Json
+from gateway.protocols.common.dropped import listed_names
 
 _snake = cache(to_snake)  # Google's SDK mixes both spellings in one body
 
@@ -22,7 +23,7 @@ class Changes:
     @property
     def headers(self) -> list[tuple[str, str]]:
         kinds = {"dropped": self.dropped, "changed": self.changed - self.dropped}
-        return [(f"x-raygate-{kind}", ", ".join(sorted(names))) for kind, names in kinds.items() if names]
+        return [(f"x-raygate-{kind}", listed_names(names)) for kind, names in kinds.items() if names]
 
 
 @dataclass(slots=True)
@@ -34,6 +35,8 @@ class Draft:
     is_translated: bool
     patch: Mapping[str, Any]  # the operator's, which no rule may undo
     answer_tool: str | None = None  # its arguments are the reply's text
+    tool_names: dict[str, str] = field(default_factory=dict)  # the client's, by those that go up in their place
+    checks_schemas: bool = False  # the upstream is told only part of them, so the gateway checks the reply
 
     def get(self, path: str) -> Any:
         return next(_values(self.body, path.split(".")), None)
@@ -57,9 +60,23 @@ class Draft:
 
     def drop(self, path: str) -> None:
         if any(True for _ in _values(self.body, path.split("."))) and not self.is_patched(path):
-            if self.has(path) and "*" not in path and path != "stream_options":  # that one is mostly our own
+            if self._is_clients(path):
                 self.changes.dropped.add(path)
             self.put(path, None)
+
+    def replace(self, path: str, change: Callable[[Any], Any]) -> None:
+        """Changes each value at the path, for what the client will not notice."""
+        self.body = _replaced(self.body, path.split("."), change)
+
+    def _is_clients(self, path: str) -> bool:
+        """A translated history's fields are of our own making, and so `stream_options` mostly is."""
+        if "*" in path:
+            return not self.is_translated and any(values_at(self.body, path))
+        return self.has(path) and path != "stream_options"
+
+
+def values_at(body: Json, path: str) -> Iterator[Any]:
+    return _values(body, path.split("."))
 
 
 def _key(holder: Mapping[str, Any], name: str) -> str:
@@ -74,6 +91,16 @@ def _values(value: Any, steps: Sequence[str]) -> Iterator[Any]:
             yield from _values(each, steps[1:])
     elif isinstance(value, dict) and (key := _key(value, steps[0])) in value:
         yield from _values(value[key], steps[1:])
+
+
+def _replaced(value: Any, steps: Sequence[str], change: Callable[[Any], Any]) -> Any:
+    if not steps:
+        return change(value)
+    if steps[0] == "*" and isinstance(value, list):
+        return [_replaced(item, steps[1:], change) for item in value]
+    if isinstance(value, dict) and steps[0] in value:
+        return value | {steps[0]: _replaced(value[steps[0]], steps[1:], change)}
+    return value
 
 
 def _with(value: Any, steps: Sequence[str], new: Any) -> Any:

@@ -1,5 +1,6 @@
 """An upstream's errors, as the gateway's own."""
 
+import json
 import math
 import re
 from collections.abc import Mapping
@@ -7,12 +8,16 @@ from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from typing import Any
 
+import orjson
+
 from gateway.conversation import Json
 from gateway.errors import Blame, GatewayError
 from gateway.providers.table import table
 from gateway.sse.payloads import Payload, count_at, dump, encodable, load, object_at, objects_at, text_at
 
 _MAX_DELAY_S = 7 * 86400
+_MAX_OWN_FIELDS = 64 << 10
+_USUAL_FIELDS = ("message", "type", "code", "param", "status")
 # The key and the account at an upstream are the operator's, so these are no mistake of the client's.
 _OPERATORS_STATUSES = (401, 402, 403, 408, 429)
 _OPERATORS_CODES = ("model_not_found", "invalid_api_key", "insufficient_quota")
@@ -45,6 +50,11 @@ class ReportedFailure(Exception):
 
 def cut_off() -> GatewayError:
     return GatewayError("The upstream's reply stopped before its end.", 502, "upstream_cut_off")
+
+
+def ended_badly(reason: str) -> GatewayError:
+    message = f"The upstream ended its reply with the reason {reason[:64]!a}."
+    return GatewayError(message, 502, "upstream_bad_finish", blame=Blame.OUTPUT)
 
 
 def is_error(value: Any) -> bool:
@@ -84,7 +94,19 @@ def error_in(value: Any, status: int | None = None) -> GatewayError:
     blame = Blame.MODEL if status in _OPERATORS_STATUSES or code in _OPERATORS_CODES else None
     blame = Blame.OUTPUT if means == "output" else blame
     param = encodable(text_at(body, "param")) or None
-    return GatewayError(message, status, encodable(code), param, _delay_in(body), blame=blame)
+    is_about_account = status in (401, 402, 403) or code in ("invalid_api_key", "insufficient_quota")
+    own_fields = {} if is_about_account else _own_fields(object_at(value, "error"))
+    return GatewayError(message, status, encodable(code), param, _delay_in(body), blame=blame, own_fields=own_fields)
+
+
+def _own_fields(error: Json) -> Json:
+    """Returns the members that no protocol's error has, in a form that every writer of JSON can take."""
+    own = {name: value for name, value in error.items() if name not in _USUAL_FIELDS}
+    with suppress(orjson.JSONDecodeError, orjson.JSONEncodeError, RecursionError):
+        data = encodable(json.dumps(own, ensure_ascii=False))
+        if len(data) <= _MAX_OWN_FIELDS:
+            return dict(orjson.loads(orjson.dumps({"error": orjson.loads(data)}))["error"])
+    return {}
 
 
 def http_error(status: int, headers: Mapping[str, str], body: bytes, now: float) -> GatewayError:

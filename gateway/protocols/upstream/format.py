@@ -59,6 +59,13 @@ class RelayFormat:
     # With these two, it is translated to and from the other operations that have them.
     write_request: Callable[[Conversation, Dialogue, Target], Json] | None = None
     reader: type[Reader] | None = None
+    can_limit_calls: bool = True  # a request can ask for one call at most
+    call_id_path: str = ""  # where a request's history has its calls' ids
+    reasoning_paths: tuple[str, ...] = ()  # and where it has each turn's reasoning
+
+    # Between a request that counts tokens and the one that it counts. `wrap_count` also takes the model's name.
+    unwrap_count: Callable[[Json], Json] = lambda request: request
+    wrap_count: Callable[[Json, str], Json] = lambda body, _: body
 
     # What providers' rules can ask for, besides changes to single settings
     rewrites: Mapping[str, Callable[[Draft], None]] = field(default_factory=dict)

@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 
 from gateway.conversation import FREE_TEXT_KEY, Tool, arguments_object
 from gateway.events import Arguments, CallStart, End, Event, Finish, FinishReason, Reasoning, Start, Text, Usage
+from gateway.postprocess.stops import StopScanner
 from gateway.protocols.common.signed_reasoning import TEXT
+from gateway.protocols.upstream.calls import CallIds
 from gateway.protocols.upstream.errors import cut_off
 from gateway.protocols.upstream.plan import RelayPlan
 from gateway.protocols.upstream.request import plain_name
@@ -36,33 +38,47 @@ class _Call:
 
 
 class OrderedChoice:
-    def __init__(self, index: int, plan: RelayPlan, used_ids: set[str], events: list[Event]) -> None:
+    def __init__(self, index: int, plan: RelayPlan, ids: CallIds, events: list[Event]) -> None:
         self._index = index
         self._plan = plan
-        self._used_ids = used_ids
+        self._ids = ids
         self._events = events
         self._waiting: deque[Text | Reasoning | _Call] = deque()
         self._calls: dict[Hashable, _Call] = {}
         self._started_calls = 0
         self._characters = _Characters()
+        # Not every upstream has stop strings. Where it has obeyed them, none is left to find.
+        self._stops = StopScanner(plan.reply.delivery.stop, plan.reply.delivery.include_stop)
+        self._is_muted = plan.wants_no_output  # nothing more goes to the client
+        self._is_closing = False
         self._is_started = False
         self._is_unsigned = False  # its latest reasoning
         self.reason: FinishReason | None = None
         self.stop_string: str | None = None
+        self.has_unreadable_call = False
 
     def text(self, text: str) -> None:
-        if text := self._characters.of(text):
-            self._sign()
-            self._add(Text(self._index, text))
+        text = self._characters.of(text)
+        if not text or self._is_muted:
+            return
+        self._sign()
+        if released := self._stops.push(text):
+            self._add(Text(self._index, released))
+        self._is_muted = self._stops.matched is not None
 
     def reasoning(self, text: str, signature: str | None = None) -> None:
-        if (text := self._characters.of(text)) or signature:
+        text = self._characters.of(text)
+        if (text or signature) and not self._is_muted:
+            self._flush_text()
             self._is_unsigned = not signature
             self._add(Reasoning(self._index, text, signature))
 
     def call(self, key: Hashable, id: str = "", name: str = "", arguments: str = "") -> None:
         """Any piece of the call that `key` stands for."""
         if (call := self._calls.get(key)) is None:
+            if self._is_muted or (self._calls and self._plan.makes_one_call):
+                return
+            self._flush_text()
             self._sign()
             self._waiting.append(call := self._calls.setdefault(key, _Call()))
         if call.is_ended and arguments.strip():
@@ -80,6 +96,13 @@ class OrderedChoice:
     def close(self) -> None:
         if self.reason is None:
             raise cut_off()
+        if self._stops.matched:
+            self.reason = "stop"
+            self.stop_string = self._stops.matched
+        elif self._plan.wants_no_output:
+            self.reason = "length"
+        self._is_closing = True
+        self._flush_text()
         self._sign()
         for call in self._calls.values():
             call.is_ended = True
@@ -88,6 +111,10 @@ class OrderedChoice:
         self._emit(
             Finish(self._index, "stop" if reason == "tool_calls" and not self._calls else reason, self.stop_string)
         )
+
+    def _flush_text(self) -> None:
+        if held := self._stops.flush():
+            self._add(Text(self._index, held))
 
     def _sign(self) -> None:
         if self._is_unsigned and self._plan.signer.signs_text:
@@ -117,8 +144,12 @@ class OrderedChoice:
             call.is_ended = True
         if start.kind != "free_text":
             text = "".join(call.pieces[call.sent :])
-            if call.is_ended and not any(map(str.strip, call.pieces)) and self.reason != "length":
-                text = "{}"
+            if call.is_ended and arguments_object("".join(call.pieces)) is None:
+                is_last = len(self._waiting) == 1
+                if is_last and not self._is_closing:
+                    return False  # only the finish reason tells whether it was cut off
+                if not (is_last and self.reason in ("length", "content_filter")):
+                    text = self._settled(call, text)
         elif call.is_ended:
             whole = "".join(call.pieces)
             text = str((arguments_object(whole) or {}).get(FREE_TEXT_KEY, whole))
@@ -129,15 +160,18 @@ class OrderedChoice:
             self._emit(Arguments(self._index, start.index, text))
         return call.is_ended
 
+    def _settled(self, call: _Call, unsent: str) -> str:
+        """Returns the rest of a finished call whose arguments are no object."""
+        if not any(map(str.strip, call.pieces)):
+            return "{}"
+        self.has_unreadable_call = True
+        return unsent
+
     def _start(self, call: _Call) -> CallStart:
         tool = next((tool for tool in self._plan.tools if call.name in _names_of(tool)), Tool(call.name))
-        id, index = call.id, self._started_calls
-        # Claude Code loses a call whose id the conversation already has.
-        if not id or not id.isascii() or id in self._used_ids:
-            id = f"call_{self._plan.reply.id[:16]}{self._index:02x}{index:02x}"
-        self._used_ids.add(id)
+        id = self._ids.unique(call.id if call.id.isascii() else "")
+        start = CallStart(self._index, self._started_calls, id, tool.name, tool.kind, tool.namespace)
         self._started_calls += 1
-        start = CallStart(self._index, index, id, tool.name, tool.kind, tool.namespace)
         self._emit(start)
         return start
 
@@ -155,9 +189,8 @@ def _names_of(tool: Tool) -> tuple[str, str]:
 class OrderedReply:
     def __init__(self, plan: RelayPlan) -> None:
         self._events: list[Event] = []
-        used_ids = set(plan.used_call_ids)
-        self._choices = [OrderedChoice(index, plan, used_ids, self._events) for index in range(plan.reply.choices)]
-        self.usage = Usage(0, 0, 0)
+        ids = CallIds(plan)
+        self._choices = [OrderedChoice(index, plan, ids, self._events) for index in range(plan.reply.choices)]
         self.plan = plan
 
     def choice(self, index: int | None = None) -> OrderedChoice:
@@ -165,12 +198,16 @@ class OrderedReply:
             raise malformed("it has more choices than were asked for")
         return self._choices[index or 0]
 
+    @property
+    def has_unreadable_call(self) -> bool:
+        return any(choice.has_unreadable_call for choice in self._choices)
+
     def drain(self) -> list[Event]:
         events = self._events.copy()
         self._events.clear()
         return events
 
-    def close(self) -> list[Event]:
+    def close(self, usage: Usage) -> list[Event]:
         for choice in self._choices:
             choice.close()
-        return [*self.drain(), End(self.usage)]
+        return [*self.drain(), End(usage)]

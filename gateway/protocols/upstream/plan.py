@@ -25,10 +25,14 @@ class RelayPlan(Struct, frozen=True):
     signer: Signer = Signer()
     hides_usage: bool = False  # the gateway asked for it, and the client did not
     answer_tool: str | None = None  # its arguments are the reply's text
+    tool_names: dict[str, str] = {}  # the client's, by those that went up in their place
+    prompt_estimate: int | None = None  # in tokens, if the request is known
+    makes_one_call: bool = False  # the client wants no more, and the upstream could not be told
+    wants_no_output: bool = False  # the request only warms the cache
 
     def following(self, lineage: Json) -> "RelayPlan":
         if self.translates:  # the reader has noted it
             return self
-        # For a stream that is folded into a body.
+        # For the events that the repair supplies.
         delivery = replace(self.reply.delivery, repeated_fields=dump(lineage))
         return replace(self, reply=replace(self.reply, delivery=delivery), lineage=lineage)

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 
 from gateway.conversation import Json
-from gateway.errors import Blame, GatewayError
+from gateway.errors import GatewayError
 from gateway.protocols.upstream.ordering import OrderedReply
 
 
@@ -15,11 +15,6 @@ class Reader(ABC):
     @abstractmethod
     def take(self, event: Json) -> None:
         """Tells `self._reply` what one repaired event of the upstream says."""
-
-
-def ended_badly(reason: str) -> GatewayError:
-    message = f"The upstream ended its reply with the reason {reason[:64]!a}."
-    return GatewayError(message, 502, "upstream_bad_finish", blame=Blame.OUTPUT)
 
 
 def has_media() -> GatewayError:

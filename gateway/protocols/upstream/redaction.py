@@ -45,13 +45,16 @@ class Redactor(Struct, frozen=True):
                 data = data.replace(secret.encode(), _HIDDEN.encode())
         return data
 
-    def error(self, error: GatewayError) -> GatewayError:
+    def error(self, error: GatewayError, keeps_own_fields: bool = False) -> GatewayError:
         code, param = (each and self.text(each)[:256] for each in (error.code, error.param))
         message = self.text(error.message)[:_MAX_MESSAGE]
-        return GatewayError(message, error.status, code, param, error.retry_after_s, blame=error.blame)
+        own = self.error_value(error.own_fields, is_error=True) if keeps_own_fields else None
+        return GatewayError(message, error.status, code, param, error.retry_after_s, blame=error.blame, own_fields=own)
 
     def error_value(self, value: Any, is_error: bool = False) -> Any:
         """A failure event, with the texts of its error redacted."""
+        if is_error and isinstance(value, list):
+            return [self.error_value(item, is_error) for item in value]
         if not isinstance(value, dict):
             return self.text(value) if is_error and isinstance(value, str) else value
         return {

@@ -2,22 +2,33 @@
 
 from typing import Any
 
+from gateway.conversation import Json
 from gateway.errors import GatewayError
+from gateway.events import Usage
+from gateway.protocols.upstream.calls import CallIds, unreadable_call
 from gateway.protocols.upstream.errors import ReportedFailure, cut_off, error_in, is_error, may_be_quoted
 from gateway.protocols.upstream.plan import RelayPlan
+from gateway.relay.usage import UsageCounter
 from gateway.sse.payloads import Payload, object_at, text_at
 
 
 class Repair:
-    """Checks and corrects one reply of an upstream. This base class suits a route that has no stream."""
+    """Checks and corrects one reply of an upstream, event by event.
+
+    A body is repaired as the events that it stands for, so that one repair serves streamed and unstreamed replies.
+    This base class suits a route that generates no text, whose body stays a body.
+    """
 
     def __init__(self, plan: RelayPlan) -> None:
         self._plan = plan
+        self._call_ids = CallIds(plan)
+        self.meter = UsageCounter(plan.prompt_estimate or 0)
         self.has_output = False  # anything but opening events and heartbeats
         self.is_over = False  # the terminal event has come
 
     def take(self, payload: Payload) -> list[Payload]:
         if is_error(payload.value) or (payload.frame and payload.frame.name == b"error"):
+            self.meter.take(object_at(payload.value, "usage"))
             error = error_in(payload.value)
             raise ReportedFailure(error, [payload] if may_be_quoted(error) and self._is_own_error(payload) else [])
         return self._repair_event(payload)
@@ -33,10 +44,15 @@ class Repair:
         return False
 
     def repair_body(self, body: Payload) -> None:
-        """For an unstreamed reply that stays one."""
+        """Only a route that generates no text has its body repaired as it is."""
+        self.meter.take(object_at(body.value, "usage"))
 
     def as_stream(self, body: Any) -> list[Any]:
         """The events that an unstreamed reply stands for."""
+        raise cut_off()
+
+    def as_body(self, events: list[Json]) -> Json:
+        """The unstreamed reply that repaired events stand for, with every field that they have."""
         raise cut_off()
 
     def heartbeat(self) -> list[Payload] | None:
@@ -50,6 +66,16 @@ class Repair:
     def _repair_event(self, payload: Payload) -> list[Payload]:
         """The events to send for this one. It must set `has_output` at the first output, and `is_over` at the end."""
         raise cut_off()
+
+    def _refuse_call(self) -> None:
+        """Fails the reply for a finished call that cannot be read. A translation does so in its client's way."""
+        if not self._plan.translates:
+            raise unreadable_call()
+
+    def _estimate_if_uncounted(self) -> Usage | None:
+        if self.meter.reported or self._plan.prompt_estimate is None:
+            return None
+        return self.meter.estimate()
 
     def _is_own_error(self, payload: Payload) -> bool:
         """Whether the protocol's clients would raise it."""

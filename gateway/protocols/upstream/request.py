@@ -105,8 +105,12 @@ def sampling_fields(sampling: Sampling, target: Target, known: set[str] | None =
     return {name: value for name, value in fields.items() if name not in unknown}
 
 
-def output_limit(conversation: Conversation, target: Target) -> int | None:
-    asked, cap = conversation.sampling.max_tokens, target.max_output_tokens
+def output_limit(conversation: Conversation, target: Target, least: int = 1) -> int | None:
+    """A request for no output, which warms the cache, asks for the `least`. Its client gets none of that."""
+    asked = conversation.sampling.max_tokens
+    cap = target.max_output_tokens
+    if asked == 0:
+        return least
     if asked and cap and asked > cap:
         target.changes.changed.add("max_tokens")
     return min(filter(None, [asked, cap]), default=None)
@@ -139,6 +143,24 @@ def refuse_extensions(conversation: Conversation, dialogue: Dialogue) -> None:
         raise not_relayed("add_generation_prompt")
     if conversation.delivery.include_stop:
         raise not_relayed("include_stop_str_in_output")
+    if conversation.cache_salt:
+        raise not_relayed("cache_salt")
+
+
+def drop_details(dialogue: Dialogue, target: Target) -> None:
+    """For a protocol in which an image has no `detail`."""
+    images = (image for message in dialogue.messages for image in message.images)
+    target.changes.dropped.update(f"{image.param}.detail" for image in images if image.detail not in (None, "auto"))
+
+
+def effort_of(dialogue: Dialogue, target: Target) -> str | None:
+    """For a protocol that has no thinking budget."""
+    thinking = Thinking.of(dialogue)
+    if thinking.budget is not None and (thinking.effort or thinking.is_on is None):
+        target.changes.dropped.add("thinking budget")
+    elif thinking.budget is not None and thinking.is_on:
+        target.changes.changed.add("thinking budget")
+    return thinking.as_effort
 
 
 def leading_instructions(dialogue: Dialogue) -> list[Message]:

@@ -11,6 +11,12 @@ from gateway.sse.payloads import object_at, objects_at, text_at
 _COMBINING = ("allOf", "anyOf", "oneOf")
 _NAMING = ("properties", "$defs", "definitions")
 _MAX_PARTS = 1000
+_BOUNDS = {
+    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf", "minLength", "maxLength", "pattern"),
+    *("maxItems", "uniqueItems", "contains", "minContains", "maxContains", "minProperties", "maxProperties"),
+    *("propertyNames", "dependentRequired", "not"),
+}
+_CLAUDES_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "uri", "ipv4", "ipv6", "uuid")
 
 
 def cannot_keep_to(param: str, what: str) -> GatewayError:
@@ -68,3 +74,30 @@ def closed(schema: Any, param: str) -> Any:
     if schema.get("additionalProperties", False if "properties" in schema else None) is not False:
         raise cannot_keep_to(param, "an object with `additionalProperties`, or with no `properties`")
     return made | {"additionalProperties": False}
+
+
+def described_bounds(schema: Any) -> Any:
+    """Moves the keywords that Claude refuses into the description, where the model still reads them."""
+    if isinstance(schema, list):
+        return [described_bounds(part) for part in schema]
+    if not isinstance(schema, dict):
+        return schema
+    bounds = {name: value for name, value in schema.items() if _is_bound(name, value)}
+    made = {name: value for name, value in schema.items() if name not in bounds}
+    for name in made.keys() & {"items", *_COMBINING}:
+        made[name] = described_bounds(made[name])
+    for name in made.keys() & _NAMING:
+        made[name] = {key: described_bounds(part) for key, part in object_at(made, name).items()}
+    if "oneOf" in made and "anyOf" not in made:
+        made["anyOf"] = made.pop("oneOf")
+    if bounds:
+        made["description"] = f"{text_at(schema, 'description')}\n\nIt must keep to: {json_text(bounds)}".lstrip()
+    return made
+
+
+def _is_bound(name: str, value: Any) -> bool:
+    if name == "minItems":
+        return value not in (0, 1)
+    if name == "format":
+        return value not in _CLAUDES_FORMATS
+    return name in _BOUNDS

@@ -1,0 +1,18 @@
+"""A call's arguments for a protocol that has them as an object."""
+
+import re
+
+import orjson
+
+from gateway.conversation import Json
+from gateway.protocols.common.parts import Part
+
+_LONG_NUMBER = re.compile(r"\d{17}")
+
+
+def exact_arguments(part: Part) -> Json | orjson.Fragment | None:
+    """Returns None if they are no object. Parsing would round a long number, so such a call keeps its own text."""
+    arguments = part.arguments
+    if arguments is None or not _LONG_NUMBER.search(part.text):
+        return arguments
+    return orjson.Fragment(part.text.replace("\n", " ").replace("\r", " "))

@@ -1,0 +1,50 @@
+"""The output limit that an upstream takes, read from its refusal of a larger one."""
+
+import re
+
+from gateway.errors import GatewayError
+
+_TOO_LARGE = re.compile(
+    r"(?i)too large|at most|(?<!must be )greater than|less than|exceed|valid range|supported range|\d > \d|<= ?\d"
+    r"|maximum (allowed|value)|range of"
+)
+_NUMBER = re.compile(r"(?<![\w.-])(\d{1,3}(?:,\d{3}){1,3}|\d{1,12})(?![\w-]|\.\d)( \(exclusive\))?")
+_WINDOW = re.compile(r"(?i)(?:context length is|context length of|max_model_len=|max_total_tokens=) ?(\d{1,12})")
+_PROMPT = re.compile(r"(?i)(?<!at least )\b(\d{1,12}) (?:input tokens|in the messages|tokens from the input)")
+_LEAST_MAXIMUM = 2  # 0 and 1 are where a range begins
+
+
+def is_too_large(error: GatewayError, asked: int, names_limit: bool) -> bool:
+    """Returns whether a smaller limit could mend the request. A prompt that is too long is the client's to shorten."""
+    window = _number(_WINDOW, error.message)
+    if window and asked >= window:
+        return True
+    if error.code == "context_length_exceeded" and not (window and _number(_PROMPT, error.message)):
+        return False
+    return names_limit and bool(_TOO_LARGE.search(error.message))
+
+
+def stated_maximum(error: GatewayError, asked: int) -> int | None:
+    """Returns the largest limit that the error allows, if it says. It is not above 0 if the prompt leaves no room."""
+    window = _number(_WINDOW, error.message)
+    prompt = _number(_PROMPT, error.message)
+    if window and prompt:
+        return min(window - prompt, asked - 1)
+    if window:
+        return window if window < asked else None
+    bounds = []
+    for digits, exclusive in _NUMBER.findall(error.message[:2000]):
+        number = int(digits.replace(",", ""))
+        if number != error.status:
+            bounds.append(number - 1 if exclusive else number)
+    return max((bound for bound in bounds if _LEAST_MAXIMUM <= bound < asked), default=None)
+
+
+def is_whole_window(error: GatewayError, asked: int) -> bool:
+    """Such a limit limits nothing, so a request without it can write no more."""
+    return asked == _number(_WINDOW, error.message)
+
+
+def _number(pattern: re.Pattern[str], message: str) -> int | None:
+    found = pattern.search(message[:2000])
+    return int(found[1]) if found else None

@@ -1,0 +1,86 @@
+"""A client's conversation as a request of another protocol, with all that this loses on the way noted."""
+
+from collections.abc import Collection
+
+from msgspec.structs import replace
+
+from gateway.conversation import Conversation, Dialogue, Image, Json, Piece
+from gateway.errors import GatewayError
+from gateway.protocols import read_conversation
+from gateway.protocols.common.notes import note_for
+from gateway.protocols.common.old_images import with_images
+from gateway.protocols.common.protocol import Operation
+from gateway.protocols.upstream.draft import Changes
+from gateway.protocols.upstream.media import cannot_read
+from gateway.protocols.upstream.plan import RelayPlan
+from gateway.protocols.upstream.request import plain_name, refuse_local_options
+from gateway.relay.formats import relay_format
+
+
+def read_for(plan: RelayPlan, operation: Operation, fields: Json) -> tuple[Conversation, Dialogue]:
+    if operation.relay and operation.relay.write_request and relay_format(plan.operation).write_request:
+        conversation = read_conversation(operation, fields, keeps_pdfs=True)
+        if isinstance(conversation.input, Dialogue):
+            refuse_local_options(conversation, conversation.input)
+            return conversation, conversation.input
+    message = f"The model '{plan.reply.model}' is relayed to an upstream that does not have this route."
+    raise GatewayError(message, 400, "unsupported_route", "model")
+
+
+def left_behind(conversation: Conversation, dialogue: Dialogue) -> set[str]:
+    """Returns what reading left out, and what only a local model obeys."""
+    asked = {
+        "truncation": dialogue.drops_old_turns,
+        "skip_special_tokens": not conversation.delivery.skip_special_tokens,
+        "messages.*.name": any(message.name and message.role != "tool" for message in dialogue.messages),
+        "messages.*.role": any(message.custom_role for message in dialogue.messages),
+    }
+    return {name for name, is_asked in asked.items() if is_asked} | conversation.dropped
+
+
+def planned(plan: RelayPlan, conversation: Conversation, dialogue: Dialogue) -> RelayPlan:
+    delivery = replace(conversation.delivery, running_usage=False)
+    return replace(
+        plan,
+        reply=replace(plan.reply, delivery=delivery, n=conversation.n),
+        translates=True,
+        tools=[replace(tool, description=None, parameters=None, text_grammar=None) for tool in dialogue.tools],
+        used_call_ids=[call.id for message in dialogue.messages for call in message.tool_calls],
+        makes_one_call=not (dialogue.tool_choice.parallel or relay_format(plan.operation).can_limit_calls),
+        wants_no_output=conversation.sampling.max_tokens == 0,
+    )
+
+
+def with_readable_media(
+    dialogue: Dialogue, lacks: Collection[str], refused: Collection[str], changes: Changes
+) -> Dialogue:
+    """What the upstream lacks is refused if the user has just sent it, and otherwise becomes a note.
+
+    Of the kinds that the upstream has just `refused`, a new one stays, so that the client hears the upstream's reason.
+    """
+
+    def readable(image: Image) -> Piece:
+        kind = "pdf" if image.is_pdf else "image"
+        if kind in lacks and not image.is_old:
+            raise cannot_read(kind, image.param)
+        if kind in lacks or (kind in refused and image.is_old):
+            changes.dropped.update([kind, image.param])
+            return note_for(image)
+        return image
+
+    return with_images(dialogue, readable) if lacks or refused else dialogue
+
+
+def with_plain_tool_names(dialogue: Dialogue) -> Dialogue:
+    """Agents name an MCP server's tools with dots, or at greater length than providers allow."""
+    choice = dialogue.tool_choice
+    messages = [
+        replace(message, tool_calls=tuple(replace(call, name=plain_name(call.name)) for call in message.tool_calls))
+        for message in dialogue.messages
+    ]
+    return replace(
+        dialogue,
+        messages=messages,
+        tools=[replace(tool, name=plain_name(tool.full_name), namespace=None) for tool in dialogue.tools],
+        tool_choice=replace(choice, among=choice.among and [*map(plain_name, choice.among)]),
+    )
