@@ -194,6 +194,8 @@ class Endpoint:
         sent = translation.with_readable_media(dialogue, lacks, refused.keys() & {PDF}, target.changes)
         if self._provider:
             sent = translation.with_plain_tool_names(sent)
+        if object_at(incoming.fields, "chat_template_kwargs").get("verbosity"):
+            target.changes.dropped.add("chat_template_kwargs.verbosity")
         if "stop" in lacks:  # the gateway cuts the text
             conversation = replace(conversation, delivery=replace(conversation.delivery, stop=[]))
         draft = Draft(write(conversation, sent, target), target.changes, True, self._config.patch)

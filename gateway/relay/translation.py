@@ -40,13 +40,14 @@ def left_behind(conversation: Conversation, dialogue: Dialogue) -> set[str]:
 
 def planned(plan: RelayPlan, conversation: Conversation, dialogue: Dialogue) -> RelayPlan:
     delivery = replace(conversation.delivery, running_usage=False)
+    is_limit_unsaid = not (dialogue.tool_choice.parallel or relay_format(plan.operation).can_limit_calls)
     return replace(
         plan,
         reply=replace(plan.reply, delivery=delivery, n=conversation.n),
         translates=True,
         tools=[replace(tool, description=None, parameters=None, text_grammar=None) for tool in dialogue.tools],
         used_call_ids=[call.id for message in dialogue.messages for call in message.tool_calls],
-        makes_one_call=not (dialogue.tool_choice.parallel or relay_format(plan.operation).can_limit_calls),
+        makes_one_call=is_limit_unsaid or delivery.as_function_call,
         wants_no_output=conversation.sampling.max_tokens == 0,
     )
 

@@ -174,3 +174,10 @@ def test_the_gateway_cuts_the_text_for_an_upstream_that_refuses_stop_strings(ask
     assert answer.json()["content"][-1]["text"] == "Read"
     assert answer.json()["stop_sequence"] == "ing"
     assert "x-raygate-dropped" not in answer.headers
+
+
+def test_an_errors_own_fields_reach_the_client(http, mock, only):
+    only(protocol="openai-chat", base_url=mock.url("up"))
+    mock.answer_with("up", lambda _: ([{"error": {"message": "No.", "failed_generation": "{"}}], 400))
+    for streams in (False, True):
+        assert send(http, "chat", "up", {"messages": user("Hi")}, streams).json()["error"]["failed_generation"] == "{"

@@ -191,6 +191,7 @@ def test_the_other_routes_go_to_the_same_paths(sdk, http, mock):
     assert sdk.images.generate(model="fast", prompt="a").model == "fast"
     assert sdk.images.edit(model="fast", prompt="a", image=("a.png", b"\x89PNG\r\n--fast")).model == "fast"
     assert http.post("/v1/rerank", json={"model": "fast", "query": "a", "documents": ["b"]}).json()["model"] == "fast"
+    mock.answer("chat", {"model": MODEL, "choices": [{"text": "b", "finish_reason": "stop"}]})
     assert sdk.completions.create(model="fast", prompt="a").model == "fast"
     received = {each.path: each.body for each in mock.received["chat"]}
     assert list(received) == ["/embeddings", "/images/generations", "/images/edits", "/rerank", "/completions"]

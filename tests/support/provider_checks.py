@@ -167,7 +167,9 @@ def groq(provider, model, body):
 
 
 def mistral(provider, model, body):
-    yield from _unknown(body, _COMMON | {"random_seed", "top_k"}, "Extra inputs are not permitted: {}")
+    yield from _unknown(
+        body, _COMMON | {"random_seed", "top_k", "prompt_cache_key"}, "Extra inputs are not permitted: {}"
+    )
     yield from _strict_messages(body)
     roles = " ".join(each["role"] for each in body["messages"])
     if found := re.search(r"tool (user|system)|developer", roles):

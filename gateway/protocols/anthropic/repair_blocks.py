@@ -88,7 +88,7 @@ class Blocks:
         payload = payload or Payload({"type": "content_block_stop"})
         payload.set(payload.value, "index", block.index)
         ending = [payload]
-        rest = block.arguments.rest() if any(block.arguments.pieces) else ""
+        rest = "" if block.arguments.is_blank else block.arguments.rest()
         if rest:
             delta = {"type": "input_json_delta", "partial_json": rest}
             ending.insert(0, Payload({"type": "content_block_delta", "index": block.index, "delta": delta}))

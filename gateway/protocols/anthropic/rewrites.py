@@ -84,7 +84,7 @@ def _has_thinking(message: Json) -> bool:
 
 
 def flat_tool_schemas(draft: Draft) -> None:
-    draft.body = with_each(draft.body, "tools", lambda tool: with_flat_schema(tool, "input_schema"))
+    draft.body = with_each(draft.body, "tools", lambda tool: with_flat_schema(tool, "input_schema", draft.changes))
 
 
 def closed_schemas(draft: Draft) -> None:

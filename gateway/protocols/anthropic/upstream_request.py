@@ -4,6 +4,7 @@ from gateway.conversation import Conversation, Dialogue, Json, Message, Piece
 from gateway.protocols.anthropic.call_ids import with_unique_call_ids
 from gateway.protocols.common.images import base64_of
 from gateway.protocols.common.signed_reasoning import Signer
+from gateway.protocols.upstream.draft import Changes
 from gateway.protocols.upstream.request import (
     Target,
     Thinking,
@@ -35,7 +36,10 @@ def write(conversation: Conversation, dialogue: Dialogue, target: Target) -> Jso
     limit = output_limit(conversation, target) or target.usual_output_tokens or _DEFAULT_MAX_TOKENS
     thinking = Thinking.of(dialogue)
     sampling = sampling_fields(conversation.sampling, target, {"temperature", "top_p", "top_k"})
-    effort = "low" if thinking.effort == "minimal" else thinking.effort
+    effort = thinking.effort
+    if effort == "minimal":
+        effort = "low"
+        target.changes.changed.add("output_config.effort")
     format = None if schema is None else {"type": "json_schema", "schema": schema}
     body = {
         "model": target.model,
@@ -44,17 +48,22 @@ def write(conversation: Conversation, dialogue: Dialogue, target: Target) -> Jso
         "stream": conversation.delivery.stream,
         "max_tokens": limit,
         "stop_sequences": conversation.delivery.stop,
-        "thinking": _thinking(thinking, limit),
+        "thinking": _thinking(thinking, limit, target.changes),
         "output_config": present({"effort": effort, "format": format}),
     }
     return with_unique_call_ids(present(body | sampling | _tools(dialogue)), plain_id)
 
 
-def _thinking(thinking: Thinking, limit: int) -> Json | None:
+def _thinking(thinking: Thinking, limit: int, changes: Changes) -> Json | None:
     if not thinking.is_on:
         return None if thinking.is_on is None else {"type": "disabled"}
     if thinking.budget and limit > MIN_BUDGET:
-        return {"type": "enabled", "budget_tokens": min(max(thinking.budget, MIN_BUDGET), limit - 1)}
+        budget = min(max(thinking.budget, MIN_BUDGET), limit - 1)
+        if budget != thinking.budget:
+            changes.changed.add("thinking.budget_tokens")
+        return {"type": "enabled", "budget_tokens": budget}
+    if thinking.budget:
+        changes.dropped.add("thinking.budget_tokens")
     return {"type": "adaptive"}
 
 

@@ -10,6 +10,7 @@ from gateway.preprocess.history import with_images_after_results
 from gateway.protocols.common.fields import ANY_OBJECT
 from gateway.protocols.common.images import base64_of
 from gateway.protocols.common.signed_reasoning import UNSIGNED, Signer
+from gateway.protocols.upstream.draft import Changes
 from gateway.protocols.upstream.request import (
     Target,
     Thinking,
@@ -25,6 +26,7 @@ from gateway.protocols.upstream.request import (
 )
 
 _SAMPLING = {"temperature", "top_p", "top_k", "presence_penalty", "frequency_penalty", "seed"}
+_LEVEL = "generationConfig.thinkingConfig.thinkingLevel"
 
 
 def write(conversation: Conversation, dialogue: Dialogue, target: Target) -> Json:
@@ -37,7 +39,7 @@ def write(conversation: Conversation, dialogue: Dialogue, target: Target) -> Jso
         "maxOutputTokens": output_limit(conversation, target),
         "candidateCount": conversation.n if conversation.n > 1 else None,
         "stopSequences": conversation.delivery.stop,
-        "thinkingConfig": _thinking(Thinking.of(dialogue)),
+        "thinkingConfig": _thinking(Thinking.of(dialogue), target.changes),
     }
     body = {
         "systemInstruction": {"parts": [{"text": message.text} for message in system]} if system else None,
@@ -59,12 +61,18 @@ def _format(conversation: Conversation) -> Json:
     return {"responseMimeType": "application/json", "responseJsonSchema": schema}
 
 
-def _thinking(thinking: Thinking) -> Json | None:
+def _thinking(thinking: Thinking, changes: Changes) -> Json | None:
     if not thinking.is_on:
         return None if thinking.is_on is None else {"thinkingBudget": 0}
-    level = thinking.effort and (thinking.effort if thinking.effort in ("minimal", "low", "medium") else "high")
-    amount = {"thinkingBudget": thinking.budget} if thinking.budget else {"thinkingLevel": level and level.upper()}
-    return {"includeThoughts": True} | present(amount)
+    if thinking.budget:
+        if thinking.effort:
+            changes.dropped.add(_LEVEL)
+        return {"includeThoughts": True, "thinkingBudget": thinking.budget}
+    level = thinking.effort
+    if level not in (None, "minimal", "low", "medium", "high"):
+        level = "high"
+        changes.changed.add(_LEVEL)
+    return {"includeThoughts": True} | present({"thinkingLevel": level and level.upper()})
 
 
 def _contents(messages: list[Message], signer: Signer) -> list[Json]:

@@ -56,7 +56,7 @@ class ChatRepair(Repair):
 
     def may_repeat(self, taken: Payload) -> bool:
         deltas = (object_at(choice, "delta") for choice in objects_at(taken.value, "choices"))
-        is_plain = not any(delta.get("tool_calls") or delta.get("role") for delta in deltas)
+        is_plain = not any(delta.get(name) for delta in deltas for name in ("tool_calls", "function_call", "role"))
         return self.has_output and is_plain and not object_at(taken.value, "usage")
 
     def as_stream(self, body: Any) -> list[Any]:
@@ -176,8 +176,8 @@ class ChatRepair(Repair):
                     raise cut_off()
                 self._refuse_call()
             if not call.arguments.is_sent_whole:
-                piece = {"index": call.index, "function": {"arguments": call.arguments.rest(is_cut_off)}}
-                chunks.append({"index": index, "delta": {"tool_calls": [piece]}, "finish_reason": None})
+                delta = call.delta(call.arguments.rest(is_cut_off))
+                chunks.append({"index": index, "delta": delta, "finish_reason": None})
         if chunks or not choice.is_finished:
             blank: Json = {"delta": {}} if self._is_chat else {"text": ""}
             chunks.append({"index": index, **blank, "finish_reason": _reason_of(choice)})
@@ -195,11 +195,16 @@ def _repair_delta(delta: Json, state: _Choice, payload: Payload) -> None:
         repair_content(payload, delta)
     for piece in objects_at(delta, "tool_calls"):
         state.calls.repair(piece, payload)
+    function = object_at(delta, "function_call")
+    if any(function.values()):
+        state.calls.repair_legacy(function, payload)
 
 
 def _reason_of(choice: _Choice) -> str:
     reason = choice.reason or "stop"
-    return "tool_calls" if reason == "stop" and choice.calls.all else reason
+    if reason != "stop" or not choice.calls.all:
+        return reason
+    return "function_call" if choice.calls.all[0].is_legacy else "tool_calls"
 
 
 def _says_something(choice: Json) -> bool:

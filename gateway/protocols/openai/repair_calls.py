@@ -12,8 +12,14 @@ class Call:
     index: int
     given_id: str
     is_custom: bool  # its input is free text
+    is_legacy: bool = False  # it came as `function_call`, the form that Chat had before tools
     name: str = ""
     arguments: CallArguments = field(default_factory=CallArguments)
+
+    def delta(self, arguments: str) -> Json:
+        if self.is_legacy:
+            return {"function_call": {"arguments": arguments}}
+        return {"tool_calls": [{"index": self.index, "function": {"arguments": arguments}}]}
 
 
 class Calls:
@@ -54,6 +60,12 @@ class Calls:
             payload.set(function, "arguments", released)
         self._by_index[index] = self._by_index[None] = call
         payload.set(piece, "index", call.index)
+
+    def repair_legacy(self, function: Json, payload: Payload) -> None:
+        if not self.all:
+            self.all.append(Call(0, "", is_custom=False, is_legacy=True, name=text_at(function, "name")))
+        if self.all[0].is_legacy and function.get("arguments") is not None:
+            payload.set(function, "arguments", self.all[0].arguments.take(arguments_text(function["arguments"])))
 
     def _start(self, piece: Json, payload: Payload) -> Call:
         call = Call(len(self.all), text_at(piece, "id"), is_custom=bool(object_at(piece, "custom")))

@@ -57,7 +57,7 @@ def signed_calls(draft: Draft) -> None:
 def flat_tool_schemas(draft: Draft) -> None:
     def flat(tool: Json) -> Json:
         function = object_at(tool, "function")
-        return tool | {"function": with_flat_schema(function, "parameters")} if function else tool
+        return tool | {"function": with_flat_schema(function, "parameters", draft.changes)} if function else tool
 
     draft.body = with_each(draft.body, "tools", flat)
 

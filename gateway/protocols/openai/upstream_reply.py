@@ -48,7 +48,8 @@ class ChatReader(Reader):
     def take(self, event: Json) -> None:
         for given in objects_at(event, "choices"):
             choice, delta = self._reply.choice(count_at(given, "index")), object_at(given, "delta")
-            if delta.get("images") or object_at(delta, "audio").get("data"):
+            has_image = any("image_url" in part for part in objects_at(delta, "content_parts"))
+            if has_image or delta.get("images") or object_at(delta, "audio").get("data"):
                 raise has_media()
             self._unsigned[choice].take(delta)
             if thought := text_at(delta, "reasoning_content") or text_at(delta, "reasoning"):
@@ -57,6 +58,9 @@ class ChatReader(Reader):
             if text or delta.get("tool_calls") or given.get("finish_reason"):
                 self._sign(choice)
             choice.text(text)
+            function = object_at(delta, "function_call")
+            if any(function.values()) and not delta.get("tool_calls"):
+                choice.call("legacy", "", text_at(function, "name"), text_at(function, "arguments"))
             for piece in objects_at(delta, "tool_calls"):
                 function = object_at(piece, "function")
                 choice.call(

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from gateway.conversation import Json
 from gateway.protocols.responses.repair_fields import change_items
 from gateway.protocols.upstream.calls import CallArguments, CallIds, readable_arguments
-from gateway.sse.payloads import Payload, object_at, objects_at, text_at
+from gateway.sse.payloads import Payload, malformed, object_at, objects_at, text_at
 
 _DELTA = "response.function_call_arguments.delta"
 _DONE = "response.function_call_arguments.done"
@@ -60,6 +60,8 @@ class Calls:
         for item in output:
             if item.get("type") != "function_call":
                 continue
+            if not text_at(item, "name") and response.get("status") != "incomplete":
+                raise malformed("a tool call has no name")
             arguments = text_at(item, "arguments")
             readable = readable_arguments(arguments)
             if item is output[-1] and response.get("status") == "incomplete":

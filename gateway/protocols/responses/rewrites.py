@@ -67,7 +67,7 @@ def phases(draft: Draft) -> None:
 
 
 def flat_tool_schemas(draft: Draft) -> None:
-    draft.body = with_each(draft.body, "tools", lambda tool: with_flat_schema(tool, "parameters"))
+    draft.body = with_each(draft.body, "tools", lambda tool: with_flat_schema(tool, "parameters", draft.changes))
 
 
 _ALL = (no_developer_role, encrypted_reasoning_only, short_call_ids, phases, flat_tool_schemas, plain_tool_names)

@@ -55,11 +55,12 @@ class CallArguments:
         self.pieces.append(piece)
         if self._is_flowing:
             return piece
-        if self._held or (piece.strip() and not piece.lstrip().startswith("{")):
+        if not self._held and piece.lstrip().startswith("{"):
+            self._is_flowing = True
+            return piece
+        if self._held or piece.strip():  # Anthropic's SDK raises on arguments that are only spaces so far
             self._held.append(piece)
-            return ""
-        self._is_flowing = bool(piece.strip())
-        return piece
+        return ""
 
     @property
     def is_blank(self) -> bool:

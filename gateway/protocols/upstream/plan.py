@@ -27,7 +27,7 @@ class RelayPlan(Struct, frozen=True):
     answer_tool: str | None = None  # its arguments are the reply's text
     tool_names: dict[str, str] = {}  # the client's, by those that went up in their place
     prompt_estimate: int | None = None  # in tokens, if the request is known
-    makes_one_call: bool = False  # the client wants no more, and the upstream could not be told
+    makes_one_call: bool = False  # the client takes no more, and the upstream cannot be relied on for that
     wants_no_output: bool = False  # the request only warms the cache
 
     def following(self, lineage: Json) -> "RelayPlan":

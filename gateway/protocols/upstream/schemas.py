@@ -6,6 +6,7 @@ from gateway.conversation import Json
 from gateway.errors import GatewayError, unsupported
 from gateway.formats.schemas import referred
 from gateway.protocols.common.wire import json_text
+from gateway.protocols.upstream.draft import Changes
 from gateway.sse.payloads import object_at, objects_at, text_at
 
 _COMBINING = ("allOf", "anyOf", "oneOf")
@@ -23,13 +24,14 @@ def cannot_keep_to(param: str, what: str) -> GatewayError:
     return unsupported(param, f"This model's provider cannot keep to a schema that has {what}.")
 
 
-def with_flat_schema(tool: Json, name: str) -> Json:
+def with_flat_schema(tool: Json, name: str, changes: Changes) -> Json:
     """With no `allOf`, `anyOf` or `oneOf` at the top of `tool[name]`. The description then has the alternatives."""
     schema = object_at(tool, name)
     if not (combined := {each: schema[each] for each in _COMBINING if each in schema}):
         return tool | {name: {"type": "object"} | schema} if isinstance(tool.get(name), dict) else tool
     if tool.get("strict"):
         raise cannot_keep_to("tools", f"`{min(combined)}` at its top")
+    changes.changed.add("tools")
     properties: dict[str, list[Any]] = {}
     required = _gather(schema, schema, properties, [_MAX_PARTS])
     flat = {keyword: value for keyword, value in schema.items() if keyword not in _COMBINING} | {
