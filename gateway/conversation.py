@@ -324,7 +324,7 @@ class Parsing(Struct, frozen=True):
     reasons: bool  # whether the reply begins inside its reasoning
     opening: list[int]  # the prompt's last ids, which open the assistant's turn
     switches: dict[str, Any]  # the template's plain variables, which parsers also read
-    tools: list[Tool] = []  # of their schemas, only the arguments' types
+    tools: list[Tool] = []  # without their descriptions
     tool_choice: ToolChoice = ToolChoice()
     may_reason: bool = False  # whether the model may begin its reasoning itself
     grammar_has_reasoning: bool = False  # the request's grammar covers the whole reply, and knows its markers as text

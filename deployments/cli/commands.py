@@ -81,7 +81,8 @@ def usage(arguments: Namespace, signals: StopSignals) -> None:
 def serve(arguments: Namespace, signals: StopSignals) -> None:
     first, *others = words = arguments.words
     is_file = Path(first).is_file() and not first.lower().endswith((".gguf", *WEIGHT_FILES))
-    if not (is_file or (first.lower().endswith((".yaml", ".yml")) and not Path(first).is_dir())):
+    is_named_as_config = first.lower().endswith((".yaml", ".yml")) and not first.startswith("-")
+    if not (is_file or (is_named_as_config and not Path(first).is_dir())):
         _serve_model(words, signals)
         return
     if flag := next((word.partition("=")[0] for word in others if word.startswith("-")), None):

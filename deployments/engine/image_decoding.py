@@ -8,12 +8,13 @@ from PIL import Image, ImageCms, ImageDraw, ImageOps
 
 from gateway import conversation
 from gateway.errors import invalid
-from gateway.preprocess.images import DAMAGED, FORMATS
+from gateway.preprocess.image_files import loaded
+from gateway.preprocess.images import DAMAGED
 
 
 def decoded(image: conversation.Image) -> Image.Image:
     try:
-        return _as_shown(Image.open(BytesIO(image.data), formats=FORMATS))
+        return _as_shown(loaded(image.data))
     except (OSError, ValueError, SyntaxError, RuntimeError):  # Pillow raises the third for a broken PNG
         if not image.is_old:
             raise invalid(image.param, DAMAGED) from None
@@ -25,7 +26,6 @@ def decoded(image: conversation.Image) -> Image.Image:
 
 
 def _as_shown(image: Image.Image) -> Image.Image:
-    image.load()
     with suppress(ValueError, SyntaxError, TypeError, KeyError):  # a viewer passes over bad metadata
         ImageOps.exif_transpose(image, in_place=True)
     profile = image.info.get("icc_profile")

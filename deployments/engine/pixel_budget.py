@@ -3,9 +3,9 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from io import BytesIO
 
 from gateway.conversation import Image
+from gateway.preprocess.image_files import opened
 
 MAX_PIXELS = 64_000_000
 
@@ -35,9 +35,7 @@ class PixelBudget:
 
 def _pixels_of(image: Image) -> int:
     """It reads only the header."""
-    from PIL import Image as Pillow
-
     with suppress(OSError, ValueError):  # decoding it will say what is wrong
-        width, height = Pillow.open(BytesIO(image.data)).size
+        width, height = opened(image.data).size
         return int(width * height)
     return 0

@@ -22,7 +22,7 @@ from deployments.engine.remote_prefill import Fetches, PrefillPool
 from deployments.engine.settings import LOADED_LORAS, EnginePlan
 from deployments.engine.spare_capacity import SpareCapacity
 from deployments.engine.startup import reporting_progress, root_cause
-from deployments.engine.thinking_budget import Deliver, Thought
+from deployments.engine.thinking_budget import Deliver, GoOn, Thought
 from deployments.engine.uplink import Uplink, Uplinks
 from deployments.engine.vllm_spare_process import SpareProcess
 from deployments.link.messages import BATCH_PRIORITY, Entry, Fault, Job, PrefillJob
@@ -279,7 +279,10 @@ class EngineReplica:
             else:  # such as at a replica with a smaller window than the last one's
                 deliver(EngineChunk([], choice, "length"))
 
-        run = partial(self._spare.generate, go_on) if job.priority == BATCH_PRIORITY else go_on
+        run: GoOn = go_on
+        if job.priority == BATCH_PRIORITY:
+            repeats = "seed" in settings or any(map(settings.get, ("presence_penalty", "frequency_penalty")))
+            run = partial(self._spare.generate, go_on, repeats=repeats)
         if (budget := job.thinking_budget) and budget.tokens + len(budget.closing) <= settings["max_tokens"]:
             thought = Thought(budget, made, tokenizer_of(self._plan.model).decode)
             await thought.run(run, deliver, choice, has_logprobs=job.sampling.logprobs is not None)

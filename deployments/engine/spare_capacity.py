@@ -1,7 +1,8 @@
 """Batch work runs in the room that live requests leave.
 
 A priority is not enough: every sequence in a step makes the step longer, and a live request waits for whole steps. So
-while live requests come, most of the batch's sequences leave the engine. Each goes on later from its last token.
+while live requests come, most of the batch's sequences leave the engine. Each goes on later from its last token,
+or from its start if that is the only way to the same tokens.
 """
 
 import asyncio
@@ -10,6 +11,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 
+from deployments.engine.repeating import repeat_and_go_on
 from deployments.engine.thinking_budget import Deliver, GoOn
 from deployments.link.messages import BATCH_PLACES_PER_SLOT
 from gateway.errors import overloaded
@@ -58,7 +60,9 @@ class SpareCapacity:
             self._running.pop(place, None)
             self._adjust()
 
-    async def generate(self, go_on: GoOn, made: list[int], deliver: Deliver) -> None:
+    async def generate(self, go_on: GoOn, made: list[int], deliver: Deliver, repeats: bool = False) -> None:
+        """A reply that `repeats` is generated from its start again after a pause."""
+        start = made
         made, is_over, is_paused = list(made), False, False
 
         def note(chunk: EngineChunk) -> None:
@@ -67,9 +71,17 @@ class SpareCapacity:
             is_over = bool(chunk.finish_reason)
             deliver(chunk)
 
+        async def run() -> None:
+            nonlocal repeats
+            if repeats and len(made) > len(start):
+                repeats = await repeat_and_go_on(go_on, start, made[len(start) :], note)
+                if repeats:
+                    return
+            await go_on(list(made), note)
+
         while not is_over:
             async with self.place(is_first=is_paused) as place, asyncio.TaskGroup() as group:
-                place.take_back = (work := group.create_task(go_on(list(made), note))).cancel
+                place.take_back = (work := group.create_task(run())).cancel
             if not (is_paused := work.cancelled()):
                 return
 

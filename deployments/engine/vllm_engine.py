@@ -293,6 +293,8 @@ class Engine:
             async with aclosing(outputs):
                 is_first = True
                 async for output in outputs:
+                    if constraint and output.outputs[0].finish_reason == "error":
+                        self._check_stop_tokens(params, output.outputs[0])
                     chunk = await compute(not output.prompt_logprobs, partial(_chunk, output, choice, prompt, params))
                     if is_first:
                         chunk.queued_s = _queued_s(output)
@@ -310,6 +312,14 @@ class Engine:
         finally:
             self._fast_path.receivers.pop(id, None)
             self._unsent.release(id)
+
+    def _check_stop_tokens(self, params: Any, failed: Any) -> None:
+        """A grammar cannot use a stop token as text. The model's own are added tokens, which no grammar needs."""
+        if params.stop_token_ids and failed.stop_reason != OVER_BUDGET:
+            tokenizer = self._llm.renderer.tokenizer
+            added = {*tokenizer.get_added_vocab().values(), *tokenizer.all_special_ids}
+            if set(params.stop_token_ids) - added:
+                raise invalid("stop_token_ids", "it left the schema or grammar no token to go on with")
 
 
 def _queued_s(output: Any) -> float:

@@ -1,6 +1,7 @@
 """A `vllm serve` command line, split by vLLM's own parser. So `-tp 2`, dotted keys and `--config` all work."""
 
 import argparse
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NoReturn
 
@@ -32,13 +33,22 @@ def read_flags(words: list[str]) -> tuple[dict[str, Any], dict[str, Any]]:
     for action in parser._actions:
         action.type, action.choices, action.default = None, None, argparse.SUPPRESS
     try:
-        given = vars(parser.parse_args(["serve", *words]))
+        given = vars(parser.parse_args(["serve", *_with_config_apart(words)]))
     except ConfigError:
         raise
     except (ValueError, OSError, IndexError, AssertionError, AttributeError) as error:
         raise ConfigError(f"the flags cannot be read: {error}") from None
     del given["command"]
     return {name: _plain(value) for name, value in given.items()}, defaults
+
+
+def _with_config_apart(words: list[str]) -> Iterator[str]:
+    """vLLM takes `--config=FILE`, but reads the file only if its name is a word of its own."""
+    for word in words:
+        if word.startswith("--config="):
+            yield from word.split("=", 1)
+        else:
+            yield word
 
 
 def _plain(value: Any) -> Any:

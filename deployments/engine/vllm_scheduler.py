@@ -1,5 +1,6 @@
 """Adds a second grammar backend, lets a grammar go on in the middle of a reply, and ends one that is too slow.
 
+It makes penalties count a resumed reply's earlier tokens.
 It also tells a decoder how much of a prompt it has cached, and lets a prefiller drop a prompt that it has read.
 This runs in vLLM's engine process.
 """
@@ -33,7 +34,35 @@ def resuming_scheduler(vllm_config: Any, structured_output_manager: Any, **other
         add_cache_lookup()
         add_end_of_lease()
         use_all_cores()
-    return scheduler(vllm_config=vllm_config, structured_output_manager=structured_output_manager, **others)
+    made = scheduler(vllm_config=vllm_config, structured_output_manager=structured_output_manager, **others)
+    if made.use_v2_model_runner:
+        resume_penalties(made)
+    return made
+
+
+def penalized_tokens(params: Any) -> int:
+    """Returns how many of a resumed request's last prompt ids its penalties must count as output."""
+    if params is None or not (params.presence_penalty or params.frequency_penalty):
+        return 0
+    return int((params.extra_args or {}).get(MADE_TOKENS, 0))
+
+
+def resume_penalties(scheduler: Any) -> None:
+    """The V2 runner is told of such a request as of a preempted one, whose prompt ends before its known tokens do."""
+    schedule = scheduler.schedule
+
+    def schedule_with_earlier_output(*arguments: Any, **named: Any) -> Any:
+        step = schedule(*arguments, **named)
+        for request in step.scheduled_new_reqs:
+            if count := penalized_tokens(request.sampling_params):
+                request.prompt_token_ids = request.prompt_token_ids[:-count]
+                params = request.sampling_params = copy(request.sampling_params)
+                params.max_tokens += count  # the runner counts both limits from the prompt's end
+                if params.min_tokens:
+                    params.min_tokens += count
+        return step
+
+    scheduler.schedule = schedule_with_earlier_output
 
 
 def add_cache_lookup() -> None:

@@ -16,7 +16,7 @@ from gateway.validation import Section
 
 INGRESS = "ingress"
 PREFILL = ":prefill"  # after a model's name, the name of its prefill pool
-INGRESS_ONLY = {"schema_in_prompt", "chat_template_kwargs"}
+INGRESS_ONLY = {"schema_in_prompt", "chat_template_kwargs", "token_input"}
 _TEMPLATES = Path(__file__).parents[1] / "templates"
 _SHIPPED_TEMPLATE = "raygate:"
 _PARALLEL_SIZES = (
@@ -100,6 +100,7 @@ class ModelSpec(Section):
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] = {}
     schema_in_prompt: bool = False
+    token_input: bool = False  # any token ids are taken for its own
     tool_parser: str | None = Field(None, min_length=1)
     reasoning_parser: str | None = Field(None, min_length=1)
     device: Literal["auto", "cpu", "gpu"] = "auto"

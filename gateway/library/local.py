@@ -68,7 +68,10 @@ class Prepared:
     @property
     def dropped(self) -> list[str]:
         """What was left out of the request, as the server names it in `x-raygate-dropped`."""
-        return sorted(self._request.dropped)
+        names = set(self._request.dropped)
+        if self._request.thinking_budget:  # only the server's replicas can end a thought
+            names.add("thinking_budget")
+        return sorted(names)
 
     @property
     def reasons_first(self) -> bool:

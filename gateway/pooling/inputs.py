@@ -29,7 +29,8 @@ class PoolingInput(Struct, array_like=True, gc=False):
 class InputBuilder:
     """In a pair, a separator that the caller types stays text. A lone text is the caller's own to lay out."""
 
-    def __init__(self, tokenizer: Tokenizer, takes_pairs: bool) -> None:
+    def __init__(self, tokenizer: Tokenizer, takes_pairs: bool, takes_any_ids: bool = False) -> None:
+        self._takes_any_ids = takes_any_ids
         self._tokenizer = blind_copy(tokenizer.backend_tokenizer, special_ids(tokenizer) if takes_pairs else ())
         self._frames = {is_pair: _frame_of(self._tokenizer, is_pair) for is_pair in (False, takes_pairs)}
         probe = self._tokenizer.encode("a", "b" if takes_pairs else None)
@@ -50,12 +51,15 @@ class InputBuilder:
     def _inputs(self, batch: Batch, facts: ModelFacts) -> Iterator[PoolingInput]:
         query_of = cache(lambda query: self._encode(Item("query", query), facts) if query else [])
         for item in batch.items:
-            is_text = isinstance(item.content, str)
             if not item.content and item.query is None:
                 raise invalid(item.param, "it is empty")
-            before, between, after = self._frames[item.query is not None] if is_text else ([], [], [])
-            extra = len(before) + len(between) + len(after)
+            before, between, after = self._frames[item.query is not None]
+            if item.query is not None and not between:
+                raise _no_pairs()
             first, second = query_of(item.query), self._encode(item, facts)
+            if not isinstance(item.content, str):
+                before, second, after = self._unframed(second, item.param)
+            extra = len(before) + len(between) + len(after)
             if batch.truncation:
                 has_text = bool(second)
                 first, second = _truncated(first, second, batch.truncation, facts.window, extra)
@@ -76,22 +80,28 @@ class InputBuilder:
         if not isinstance(text := item.content, str):
             if min(text) < 0 or max(text) >= facts.vocab_size:
                 raise invalid(item.param, f"token ids of this model run from 0 to {facts.vocab_size - 1}. {_LANGCHAIN}")
-            if self._is_foreign(text):
-                raise invalid(item.param, f"these token ids are another tokenizer's. {_LANGCHAIN}")
             return text
         if len(text) > MAX_ITEM_CHARACTERS:
             raise invalid(item.param, f"it may have up to {MAX_ITEM_CHARACTERS} characters")
         return encode_all(self._tokenizer, [text.lower() if facts.lowercases else text])[0]
 
+    def _unframed(self, token_ids: list[int], param: str) -> tuple[list[int], list[int], list[int]]:
+        """Parts a caller's ids from the special tokens round them, which show that they are this tokenizer's."""
+        before, _, after = self._frames[False]
+        end = len(token_ids) - len(after)
+        text = token_ids[len(before) : end]
+        is_framed = bool(before or after) and before + text + after == token_ids
+        # One low id alone proves little: to tiktoken it is a punctuation mark.
+        is_own = is_framed and (bool(before and after) or not self._is_foreign(text))
+        if not (is_own or self._takes_any_ids):
+            problem = "these token ids lack this model's special tokens, so they may be another tokenizer's"
+            raise invalid(param, f"{problem}. {_LANGCHAIN}. If they are its own, give the model `token_input: true`")
+        if is_framed:
+            return before, text, after
+        return [], token_ids, []
+
     def _is_foreign(self, token_ids: list[int]) -> bool:
         """A tokenizer gives its own ids back for their text, but for a word that was cut at either end."""
-        before, _, after = self._frames[False]
-        if (
-            (before or after)
-            and token_ids[: len(before)] == before
-            and token_ids[len(token_ids) - len(after) :] == after
-        ):
-            return False
         sample = token_ids[:_SAMPLE_TOKENS]
         (again,) = encode_all(self._tokenizer, [text := self._tokenizer.decode(sample, skip_special_tokens=False)])
         changed = (Counter(sample[1:]) - Counter(again)).total()
@@ -117,6 +127,14 @@ def _truncated(
     room = max(min(window, how.max_tokens or window) - extra, 0)
     length = min(len(text), how.max_item_tokens or room, max(room - len(query), room // 2))
     return query[: room - length], text[:length] if how.keep == "start" else text[len(text) - length :]
+
+
+def _no_pairs() -> GatewayError:
+    message = (
+        "This model's tokenizer puts nothing between a query and a document, so its scores would be wrong. "
+        "Write the prompt that the model was trained on, and send it to /classify."
+    )
+    return GatewayError(message, 400, "unsupported_route", "model")
 
 
 def _too_long(batch: Batch, item: Item, length: int, window: int) -> GatewayError:

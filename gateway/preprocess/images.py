@@ -1,19 +1,18 @@
 """Which images the gateway takes, judged without decoding them."""
 
 from fnmatch import fnmatchcase
-from io import BytesIO
 from typing import Annotated
 
 from pydantic import Field, field_validator
 from yarl import URL
 
 from gateway.errors import invalid
+from gateway.preprocess.image_files import FORMATS, opened
 from gateway.protocols.common.images import media_type_of
 from gateway.validation import ONE_OR_MANY, Section
 
 _LARGEST_AT_ONCE = 8
 _PIXELS_BY_DEFAULT = 288_000_000  # of all of a request's images
-FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "TIFF", "BMP", "AVIF")
 DAMAGED = "the image is damaged or incomplete"
 
 
@@ -54,7 +53,7 @@ class ImageRules(Section):
         self.check_size(len(data), param)
         too_large = f"which is over the {self.max_pixels} of the gateway's `images.max_pixels`"
         try:
-            width, height = Image.open(BytesIO(data), formats=FORMATS).size
+            width, height = opened(data).size
         except Image.DecompressionBombError:
             raise invalid(
                 param, f"the image has over {2 * (Image.MAX_IMAGE_PIXELS or 0)} pixels, {too_large}"

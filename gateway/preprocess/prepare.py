@@ -1,6 +1,9 @@
 """A request as all that an engine needs. The server and the library both call this, and it waits for nothing."""
 
+import re
 from dataclasses import dataclass, replace
+
+from msgspec import structs
 
 from gateway.chat_model import ChatModel
 from gateway.conversation import (
@@ -15,13 +18,17 @@ from gateway.conversation import (
     ReplyPlan,
     ThinkingBudget,
 )
+from gateway.errors import invalid
 from gateway.formats.grammars import NO_ARGUMENTS
 from gateway.preprocess.limits import ModelFacts, check_fit, check_image_count, check_products
 from gateway.preprocess.prompts import ANY_WINDOW, Bound
 from gateway.preprocess.truncation import cut_to, without_old_turns
+from gateway.preprocess.unshown import unshown
 from gateway.protocols.common.old_images import not_shown
 from gateway.protocols.common.protocol import Operation
 from gateway.protocols.common.wire import json_text
+
+_BEGUN_JSON = re.compile(r"\s*(```\w*\s*)?[{\[]")
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,13 +91,33 @@ def with_prompts(
     model: ChatModel, operation: Operation, conversation: Conversation, facts: ModelFacts | None = None
 ) -> EngineRequest:
     """The first half of `prepare`."""
-    conversation = model.accept(conversation)
+    _check_prefill(conversation)
+    conversation = accepted(model, conversation)
     if facts is None:
         prompts = _cut(model, conversation, model.prompts.build(conversation.input, salt=conversation.cache_salt), None)
     else:
         prompts = _fitting_prompts(model, conversation, facts, operation.input_param)
     check_products(prompts, conversation, model.prompts.vocab_size)
     return EngineRequest(operation, conversation, prompts)
+
+
+def accepted(model: ChatModel, conversation: Conversation) -> Conversation:
+    """Returns the request as this model takes it. Its `dropped` also has what the model's template cannot show."""
+    dropped = conversation.dropped | unshown(model, conversation)
+    return model.accept(structs.replace(conversation, dropped=dropped))
+
+
+def _check_prefill(conversation: Conversation) -> None:
+    """The grammar writes a whole value, so a client that put the prefill ahead of it would have broken JSON."""
+    source = conversation.input
+    constraint = conversation.constraint
+    if not (constraint and constraint.kind == "json_schema"):
+        return
+    if isinstance(source, Dialogue) and source.ending == "continue":
+        prefill = source.messages[-1].text
+        if _BEGUN_JSON.match(prefill) or prefill.rstrip().endswith(("{", "[")):
+            problem = "the model writes a whole JSON value, so the last message cannot begin one. Remove that prefill"
+            raise invalid(conversation.constraint_param, problem)
 
 
 def with_grammar(model: ChatModel, request: EngineRequest) -> EngineRequest:

@@ -192,14 +192,8 @@ def test_score_and_classify(http):
 
 def test_another_tokenizers_ids_are_refused_and_the_models_own_are_not(http):
     text = "The quick brown fox jumps over the lazy dog."
-    for has_frame in (True, False):
-        assert post(
-            http,
-            "/v1/embeddings",
-            model="embed",
-            input=[tokenizer_of(EMBEDDER).encode(text, add_special_tokens=has_frame)],
-        )
-    for tiktoken_ids in ([791, 4062, 14198, 39935], [791, 4062, 374, 279, 5679, 13]):
+    assert post(http, "/v1/embeddings", model="embed", input=[tokenizer_of(EMBEDDER).encode(text)])
+    for tiktoken_ids in ([15339, 1917], [791, 4062, 374, 279, 5679, 13]):
         refused = http.post("/v1/embeddings", json={"model": "embed", "input": [tiktoken_ids]})
         assert (refused.status_code, "check_embedding_ctx_length=False" in refused.text) == (400, True)
 

@@ -2,11 +2,13 @@
 
 import re
 import shlex
+from argparse import Namespace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from deployments.cli import commands
 from deployments.cli.commands import _checked_flags
 from deployments.cli.flags import _without_vllm
 from deployments.cli.plain_settings import SWITCHES, VALUES, are_plain
@@ -110,3 +112,29 @@ def test_what_is_read_without_vllm_is_what_its_parser_reads(data):
     assert read == read_flags(words)[0]
     engine = {name: value for name, value in read.items() if name not in ("model_tag", "api_key")}
     assert (are_plain(engine), parse_settings(engine).keys()) == (True, engine.keys())
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--config={file}",
+        "--model=org/model --config={file} -tp=2",
+        "--served-model-name=a.b --api-key=k=1 --lora-modules=sql=org/sql --hf-overrides.a.b=1.5 --max_num_seqs=8",
+    ],
+)
+def test_a_value_may_follow_an_equals_sign(flags, tmp_path):
+    file = tmp_path / "vllm.yaml"
+    file.write_text("max-model-len: 512\n")
+    words = shlex.split(flags.format(file=file))
+    model = [] if "--model" in flags else ["org/model"]
+    apart = [half for word in words for half in word.split("=", 1)]
+    given, _ = read_flags([*model, *words])
+    assert given == read_flags([*model, *apart])[0]
+    assert ("max_model_len" in given) == ("--config" in flags)
+
+
+def test_a_first_flag_that_names_a_yaml_file_is_no_config_of_ours(monkeypatch):
+    started = []
+    monkeypatch.setattr(commands, "_serve_model", lambda words, _: started.append(words))
+    commands.serve(Namespace(words=["--config=vllm.yaml"]), None)
+    assert started == [["--config=vllm.yaml"]]

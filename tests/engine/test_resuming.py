@@ -32,6 +32,20 @@ def test_text(generate):
     assert same_from_every_cut(generate, family(), {})
 
 
+@pytest.mark.parametrize("penalty", ["presence_penalty", "frequency_penalty"])
+def test_a_penalty_counts_the_tokens_from_before_the_cut(generate, penalty):
+    few = {"allowed_token_ids": list(range(1000, 1040))}
+    assert same_from_every_cut(generate, family(), {}, **few, **{penalty: 2}) != same_from_every_cut(
+        generate, family(), {}, **few
+    )
+
+
+def test_a_stop_token_that_a_grammar_needs_is_named(generate):
+    prepared = family().prepare({"model": "m", "messages": user("Go"), "structured_outputs": {"regex": "123"}})
+    with pytest.raises(GatewayError, match="stop_token_ids"):
+        generate(prepared, stop_token_ids=marked_tokenizer().encode("2"))
+
+
 def test_json(generate):
     assert_is_forecast(json.loads(same_from_every_cut(generate, family(), AS_JSON)))
 

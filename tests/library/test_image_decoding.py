@@ -1,5 +1,7 @@
 """Files as cameras, scanners and editors save them look like a plain copy."""
 
+import random
+
 import numpy
 import pytest
 
@@ -8,7 +10,7 @@ from gateway import GatewayError
 from gateway.conversation import Image
 from gateway.preprocess.images import ImageRules
 from gateway.protocols.common.images import image_at
-from tests.support.pictures import SAVED, image_part, picture
+from tests.support.pictures import SAVED, image_part, noise, picture
 
 
 @pytest.mark.parametrize("name", SAVED)
@@ -37,3 +39,18 @@ def test_half_a_file_is_damaged_and_ends_no_conversation(format):
     with pytest.raises(GatewayError, match="damaged"):
         ImageRules().check(half, "") and decoded(Image("", half))
     assert decoded(Image("", half, is_old=True)).mode == "RGB"
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+def test_a_jpeg_that_lacks_more_than_its_end_marker_is_damaged(progressive):
+    whole = noise(progressive=progressive)
+    last_scan = whole.rindex(b"\xff\xda")
+    for length in random.Random(0).sample(range(last_scan + 20, len(whole) - 8), 30):
+        with pytest.raises(GatewayError, match="damaged"):
+            decoded(Image("", whole[:length]))
+
+
+def test_half_a_png_is_found_before_it_is_decoded():
+    whole = picture("red", (900, 900))
+    with pytest.raises(GatewayError, match="damaged"):
+        ImageRules().check(whole[: len(whole) // 2], "")

@@ -13,6 +13,7 @@ from gateway.pooling.inputs import InputBuilder
 from gateway.preprocess.limits import ModelFacts
 from gateway.protocols import operation_named
 from tests.support.retrieval import RERANKER, tokenizer_of
+from tests.support.tiny_model import SMOL
 
 FACTS = ModelFacts(window=16, vocab_size=30522, slots=1)
 words = st.lists(st.sampled_from(["Tea", "unfathomably", "é", "🦙", ","]), min_size=1, max_size=20).map(" ".join)
@@ -49,7 +50,38 @@ def test_a_truncated_text_is_transformers_own(text):
 def test_the_end_can_be_kept_and_the_length_chosen():
     (kept,) = inputs("embeddings", input="a b c d", truncate_prompt_tokens=4, truncation_side="left")
     assert kept.token_ids == tokenizer_of(RERANKER).encode("c d")
-    assert inputs("embeddings", input=list(range(2000, 2020)), truncate="START")[0].token_ids == [*range(2004, 2020)]
+    assert inputs("embeddings", input=[101, *range(2000, 2020), 102], truncate="START")[0].token_ids == [
+        101,
+        *range(2006, 2020),
+        102,
+    ]
+
+
+@pytest.mark.parametrize("token_ids", [[15339, 1917], [15339], [101, 7592], [7592, 2088, 102]])
+def test_token_ids_need_the_models_special_tokens_or_its_setting(token_ids):
+    with pytest.raises(GatewayError, match="check_embedding_ctx_length=False"):
+        inputs("embeddings", input=token_ids)
+    batch = operation_named("embeddings").read_batch({"model": "m", "input": token_ids})
+    ((taken,),) = InputBuilder(tokenizer_of(RERANKER), False, takes_any_ids=True).shards(batch, FACTS)
+    assert taken.token_ids == token_ids
+
+
+def test_the_tokenizers_own_ids_are_taken():
+    token_ids = tokenizer_of(RERANKER).encode("hello world")
+    assert inputs("embeddings", input=token_ids)[0].token_ids == token_ids
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields", "advice"),
+    [
+        ("embeddings", {"input": [15339, 1917]}, "token_input"),
+        ("rerank", {"query": "a", "documents": ["b"]}, "classify"),
+    ],
+)
+def test_a_tokenizer_that_adds_no_tokens_takes_neither_ids_nor_pairs(kind, fields, advice):
+    batch = operation_named(kind).read_batch({"model": "m", **fields})
+    with pytest.raises(GatewayError, match=advice):
+        InputBuilder(tokenizer_of(SMOL), kind == "rerank").shards(batch, FACTS)
 
 
 def test_a_typed_separator_does_not_split_a_pair():

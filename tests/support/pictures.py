@@ -4,7 +4,7 @@ import base64
 import io
 
 import numpy
-from PIL import Image, ImageCms
+from PIL import Image, ImageCms, PngImagePlugin
 
 
 def picture(colour, size=(64, 48), format="PNG"):
@@ -49,6 +49,23 @@ def _with_profile():
     return _saved(Image.merge("RGB", _scene().split()[::-1]), icc_profile=swapped), _saved(_scene())
 
 
+def _with_history(kind):
+    """An editor's record of its work, ahead of the metadata that says which way is up."""
+    info = PngImagePlugin.PngInfo()
+    getattr(info, kind)("history", "edit " * 500_000, zip=True)
+    info.add_itxt("XML:com.adobe.xmp", '<x tiff:Orientation="6"/>', zip=True)
+    return _saved(_scene().rotate(90, expand=True), pnginfo=info), _saved(_scene())
+
+
+def _unended(**options):
+    return _saved(_scene(), "JPEG", quality=100, **options).removesuffix(b"\xff\xd9"), _saved(_scene())
+
+
+def noise(**options):
+    pixels = numpy.random.default_rng(0).integers(0, 256, (48, 64, 3), "uint8")
+    return _saved(Image.fromarray(pixels), "JPEG", **options)
+
+
 # Each gives a file, and a plain PNG of what a viewer shows for it.
 SAVED = {
     "a photo taken sideways": lambda: _sideways("JPEG"),
@@ -67,6 +84,11 @@ SAVED = {
         _saved(_scene(), "WEBP", save_all=True, append_images=[_scene().rotate(9)], lossless=True),
         _saved(_scene()),
     ),
+    "an editor's compressed text": lambda: _with_history("add_text"),
+    "an editor's compressed XMP": lambda: _with_history("add_itxt"),
+    "a huge colour profile": lambda: (_saved(_scene(), icc_profile=bytes(2 << 20)), _saved(_scene())),
+    "a JPEG with no end marker": _unended,
+    "a progressive JPEG with no end marker": lambda: _unended(progressive=True),
     "BMP": lambda: (_saved(_scene(), "BMP"), _saved(_scene())),
 }
 

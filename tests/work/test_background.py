@@ -5,6 +5,7 @@ import itertools
 import openai
 import pytest
 
+from deployments.ingress.work.events import events_of
 from tests.support import upstream_replies as replies
 from tests.support.mock_upstream import HANG
 from tests.support.scripted import script
@@ -147,3 +148,17 @@ def test_a_restart_goes_on_from_the_last_stored_token(new_ingress, tmp_path):
         done, plain = ended(sdk := sdk_for(second), id), sdk.responses.create(model="scripted", input=script(COUNT))
         assert (done.output_text, text_in(events(sdk, id))) == (COUNT, COUNT)
         assert done.usage.output_tokens == plain.usage.output_tokens
+
+
+def test_a_version_that_writes_other_events_does_not_splice_them_in(new_ingress, tmp_path, monkeypatch):
+    async def other_events(reply):
+        async for event in events_of(reply):
+            yield event | {"delta": "other"} if "delta" in event else event
+
+    with new_ingress(tmp_path) as first:
+        id = until_text(start(sdk_for(first), stream=True, pace_s=0.02, then="stall"))[0]["response"]["id"]
+    monkeypatch.setattr("deployments.ingress.work.background_run.events_of", other_events)
+    with new_ingress(tmp_path) as second:
+        failed = ended(sdk_for(second), id)
+        assert failed.status == "failed"
+        assert "other events" in failed.error.message

@@ -129,7 +129,7 @@ class GenerativeModel(LocalModel):
 class PoolingModel(LocalModel):
     def _load(self, tokenizer: Tokenizer, grammars: GrammarChecker) -> None:
         self.prompts = PromptBuilder(tokenizer, jinja_template(tokenizer, None))
-        self.inputs = InputBuilder(tokenizer, takes_pairs=self.spec.task == "rerank")
+        self.inputs = InputBuilder(tokenizer, self.spec.task == "rerank", self.spec.token_input)
         self._batchers: dict[tuple[int, str | None], Batcher] = {}
 
     async def pool(self, shard: list[PoolingInput], to: Destination, failovers: int, key: str | None) -> list[bytes]:

@@ -23,7 +23,7 @@ from deployments.ingress.streams.adapter_supervisor import AdapterSupervisor
 from deployments.util.threads import compute
 from gateway.conversation import Conversation, Json, Opened, ReplyPlan, Task
 from gateway.errors import Blame, GatewayError
-from gateway.preprocess.prepare import prepare, with_grammar, with_prompts
+from gateway.preprocess.prepare import accepted, prepare, with_grammar, with_prompts
 from gateway.protocols import operations, read_batch, read_conversation
 from gateway.protocols.common.dropped import dropped_headers
 from gateway.protocols.common.old_images import images_in, not_shown
@@ -59,7 +59,7 @@ class Preparer:
         if isinstance(model, Upstream):
             return await self._count_at_upstream(request, model, fields)
         conversation = await compute(
-            is_small, partial(model.chat.accept, await _read(request, model, fields, is_small))
+            is_small, partial(accepted, model.chat, await _read(request, model, fields, is_small))
         )
         build = partial(model.prompts.build, conversation.input, salt=conversation.cache_salt)
         (prompt,) = await compute(is_small, build)

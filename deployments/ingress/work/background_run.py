@@ -35,6 +35,7 @@ REQUEST, RESPONSE, EVENTS, TOKENS = "request", "response", "events", "tokens"  #
 _OPENING_EVENTS = 2
 _WRITE_PERIOD_S = 0.1
 _MAX_TAKEOVERS = 5  # in a row with no new event, since it may be this very request that ends ingresses
+_OTHER_EVENTS = "and this version of raygate cuts its reply into other events"
 _OWN_FIELDS = ("id", "created_at", "model", "background", "store", "previous_response_id", "conversation")
 
 
@@ -76,6 +77,7 @@ class BackgroundRun:
         self._state = lease.held.state
         self._pending: list[Json] = []
         self._has_news = asyncio.Event()
+        self._last_stored: Json | None = None  # of the events that another ingress has made
 
     async def begin(self, request: RequestState, reply: Reply, whole: Json, response: Json) -> None:
         self._response = response
@@ -88,6 +90,9 @@ class BackgroundRun:
             return whole, response_of(connection, self._lease.held), objects.read_all(connection, self._id, TOKENS)
 
         whole, self._response, tokens = await self._lease.read(read)
+        after = self._state["events"] - 2
+        (part,) = await self._lease.read(partial(objects.read, id=self._id, series=EVENTS, after=after))
+        self._last_stored = (await asyncio.to_thread(load, part.data))[-1]
         self._state = state = self._state | {"takeovers": self._state["takeovers"] + 1}
         await self._lease.write(lambda at: objects.update(at, self._id, state=state))
         while True:
@@ -151,9 +156,17 @@ class BackgroundRun:
             async for event in events:
                 if event["type"] in ENDINGS:
                     last = event
-                elif event["type"] not in OPENINGS and (stored := stored - 1) < 0:
+                elif event["type"] in OPENINGS:
+                    continue
+                elif stored > 0:
+                    stored -= 1
+                    if not stored and not _is_same(event, self._last_stored):
+                        raise _lost(_OTHER_EVENTS)
+                else:
                     self._pending.append(event)
                     self._has_news.set()
+        if last and stored > 0:
+            raise _lost(_OTHER_EVENTS)
         if last is None:
             raise internal()
         return last
@@ -197,6 +210,10 @@ class BackgroundRun:
     async def _fail(self, error: GatewayError, output: list[Json] | None = None) -> None:
         events = [*self._pending, *failure_values(error, self._response | {"output": output or []}, 0)]
         await self._lease.write(partial(end, id=self._id, state=self._state, events=events))
+
+
+def _is_same(event: Json, stored: Json | None) -> bool:
+    return stored is not None and event | {"sequence_number": stored["sequence_number"]} == stored
 
 
 def _lost(why: str) -> GatewayError:

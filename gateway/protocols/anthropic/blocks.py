@@ -46,6 +46,7 @@ def read_blocks(role: Any, blocks: list[Json], param: str) -> list[Message]:
                 calls.append(_call(block, place))
             case "tool_addition" | "tool_removal" as kind:
                 account_for_rest(block, place, "tool")
+                account_for_rest(object_at(block, "tool"), f"{place}.tool", "name", "definition")
                 read.append(f"{_CHANGES[kind]}: {_changed_tool(block)}")
             case "compaction":
                 read.append(_summary(block, place))

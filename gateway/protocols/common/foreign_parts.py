@@ -64,9 +64,9 @@ def read_part(part: Json, param: str) -> list[Piece | Thought]:
             return [pdf_at(url, param)]
         case "file", {"file": dict(file)}:
             account_for_rest(part, param, "file")
-            return [_file(file, param)]
+            return _file(file, param)
         case "input_file" | "file", _:
-            return [_file(part, param)]
+            return _file(part, param)
         case "tool_reference", {"tool_name": str(name)}:
             account_for_rest(part, param, "tool_name")
             return [f"Tool found: {name}"]
@@ -155,11 +155,16 @@ def _document(part: Json, source: Json, param: str) -> list[Piece | Thought]:
     return [*_heading(part | {"title": None}), file]  # the file has the title as its name
 
 
-def _file(file: Json, param: str) -> Piece:
+def _file(file: Json, param: str) -> list[Piece | Thought]:
+    """A text follows its file's name, by which a question may refer to it."""
+    name = file.get("filename")
     if file.get("file_id") and not file.get("file_data"):
-        return _by_id(param, file.get("filename"))
+        return [_by_id(param, name)]
     account_for_rest(file, param, "file_data", "filename")
-    return inline_file(file.get("file_data"), None, file.get("filename"), param)
+    content = inline_file(file.get("file_data"), None, name, param)
+    if isinstance(content, str):
+        return [*_heading({"title": name}), content]
+    return [content]
 
 
 def _by_id(param: str, name: Any) -> Image:

@@ -85,9 +85,11 @@ class FunctionResponse(GeminiModel):
                 return text
         return json_text(self.response)
 
-    def neutral(self, param: str, call_id: str) -> Message:
+    def neutral(self, param: str, call: ToolCall | None) -> Message:
         images = [each for index, part in enumerate(self.parts) for each in part.images(f"{param}.parts[{index}]")]
-        return Message.of("tool", [self.text, *images], tool_call_id=call_id)
+        if call is None:
+            return Message.of("tool", [self.text, *images], tool_call_id=self.id or "", name=self.name or None)
+        return Message.of("tool", [self.text, *images], tool_call_id=call.id)
 
 
 class Part(MediaPart):
@@ -172,7 +174,7 @@ def read_contents(contents: list[_Content]) -> list[Message]:
             messages.append(_extended(turn, content, index))
             unanswered = list(messages[-1].tool_calls)
         results = [
-            result.neutral(f"{param}.parts[{place}].functionResponse", _call_id(result, unanswered))
+            result.neutral(f"{param}.parts[{place}].functionResponse", _call_of(result, unanswered))
             for place, part in enumerate(content.parts)
             if (result := part.function_response)
         ]
@@ -204,11 +206,11 @@ def _extended(turn: Message, content: _Content, index: int) -> Message:
     )
 
 
-def _call_id(result: FunctionResponse, unanswered: list[ToolCall]) -> str:
+def _call_of(result: FunctionResponse, unanswered: list[ToolCall]) -> ToolCall | None:
     """A result without a known id answers the first open call of its name."""
     by_id = (call for call in unanswered if call.id == result.id)
     by_name = (call for call in unanswered if call.name == result.name)
-    if (call := next(by_id, None) or next(by_name, None)) is None:
-        return result.id or ""
-    unanswered.remove(call)
-    return call.id
+    call = next(by_id, None) or next(by_name, None)
+    if call:
+        unanswered.remove(call)
+    return call

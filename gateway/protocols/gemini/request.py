@@ -100,6 +100,7 @@ class GenerationConfig(SamplingFields, GeminiModel):
     response_mime_type: Literal["", "text/plain", "application/json", "text/x.enum"] = ""
     response_schema: Schema | None = None
     response_json_schema: Schema | None = None
+    response_format: Any = None
     response_modalities: list[Annotated[str, Upper]] = []
     thinking_config: ThinkingConfig = ThinkingConfig()
 
@@ -118,9 +119,7 @@ class GenerationConfig(SamplingFields, GeminiModel):
 
 class GenerateRequest(GeminiModel):
     is_whole_request = True
-    unread = Unread(
-        no_effect=["labels", "service_tier", "store", "cache_control"], usual=USUAL_SETTINGS, refused=OTHER_SETTINGS
-    )
+    unread = Unread(no_effect=["labels", "service_tier", "store"], usual=USUAL_SETTINGS, refused=OTHER_SETTINGS)
 
     model: ModelName
     stream: bool = False
@@ -171,6 +170,8 @@ def read(body: dict[str, Any]) -> Conversation:
     config = request.generation_config
     if set(config.response_modalities) - {"TEXT"}:
         raise unsupported("generationConfig.responseModalities", "Only TEXT output is supported.")
+    if config.response_format:
+        raise unsupported("generationConfig.responseFormat", "Use 'responseMimeType' and 'responseJsonSchema'.")
     if config.logprobs and not config.response_logprobs:
         leave_out("generationConfig.logprobs")
     delivery = Delivery(

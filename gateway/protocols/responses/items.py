@@ -27,7 +27,7 @@ _KNOWN = {
     "function_call": {"call_id", "name", "namespace", "arguments"},
     "custom_tool_call": {"call_id", "name", "namespace", "input"},
     "tool_search_call": {"call_id", "arguments"},
-    "function_call_output": {"call_id", "output", "name", "namespace"},  # the call has the same name
+    "function_call_output": {"call_id", "output", "name", "namespace"},
     "custom_tool_call_output": {"call_id", "output", "name", "namespace"},
     "tool_search_output": {"call_id", "tools"},
     "additional_tools": {"role", "tools"},
@@ -172,7 +172,7 @@ def read_items(items: list[_Item], toolbox: Toolbox) -> list[Message]:
             toolbox.update(item.update.tools, f"{param}.tools")
             continue
         brought = _tools_in(item, f"{param}.tools")
-        toolbox.bring(brought)
+        toolbox.bring(brought, f"{param}.tools")
         if item.type == "additional_tools" or (item.type == "compaction_trigger" and index + 1 < len(items)):
             continue
         message = _message(item, param, brought)
@@ -216,7 +216,10 @@ def _message(item: _Item, param: str, tools: list[Tool]) -> Message:
         case "tool_search_call":
             return Message("assistant", "", tool_calls=(ToolCall(item.call_id, TOOL_SEARCH, item.arguments),))
         case "function_call_output" | "custom_tool_call_output":
-            return message_of("tool", item.output, f"{param}.output", tool_call_id=item.call_id)
+            name = None
+            if item.name and not item.call_id:  # nothing else says whose result it is
+                name = qualified(item.name, item.namespace)
+            return message_of("tool", item.output, f"{param}.output", tool_call_id=item.call_id, name=name)
         case "tool_search_output":
             found = ", ".join(tool.full_name for tool in tools) or "none"
             return Message("tool", f"Tools found: {found}", tool_call_id=item.call_id)

@@ -28,6 +28,7 @@ from gateway.protocols.responses.conversations import own_conversation
 from gateway.protocols.responses.items import Items, no_compaction, read_items
 from gateway.protocols.responses.tools import ChoiceObject, WireTool, WireToolChoice, runnable
 from gateway.protocols.responses.updates import TextFormat, Toolbox, Update
+from gateway.sse.payloads import object_at
 
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {"background": (False,), "prompt": (), "moderation": ()}
 _MAX_REPEATED_BYTES = 4 << 20
@@ -124,6 +125,8 @@ def read(body: dict[str, Any]) -> Conversation:
     if formatted and extra:
         raise invalid("structured_outputs", "a request can have only one output constraint, including 'text.format'")
     wants_logprobs = request.top_logprobs or _LOGPROBS in request.include
+    if object_at(body, "prompt_cache_options").get("prewarm"):
+        leave_out("prompt_cache_options.prewarm")
     for name in request.include:
         if name not in _INCLUDED:
             leave_out(f"include.{name}")

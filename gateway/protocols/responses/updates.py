@@ -6,6 +6,7 @@ from pydantic import Field
 
 from gateway.conversation import Constraint, Tool
 from gateway.errors import invalid, too_complex
+from gateway.protocols.common.dropped import leave_out
 from gateway.protocols.common.fields import ANY_OBJECT, Effort, schema_constraint
 from gateway.protocols.common.unread import Unread
 from gateway.protocols.common.wire import WireModel
@@ -63,7 +64,7 @@ class Toolbox:
 
     def __init__(self, declared: list[Tool]) -> None:
         self._declared = declared  # two of one name are kept, so that they are refused
-        self._declared_names = {tool.full_name for tool in declared}
+        self._declared_by_name = {tool.full_name: tool for tool in declared}
         self._brought: dict[str, Tool] = {}
         self._removed: set[str] = set()
         self._changes = 0
@@ -76,12 +77,14 @@ class Toolbox:
     def _known(self) -> list[Tool]:
         return [*self._declared, *self._brought.values()]
 
-    def bring(self, tools: list[Tool]) -> None:
+    def bring(self, tools: list[Tool], param: str) -> None:
         """A tool that the request itself declares wins over one of the same name."""
         for tool in tools:
             self._removed.discard(tool.full_name)
-            if tool.full_name not in self._declared_names:
+            if tool.full_name not in self._declared_by_name:
                 self._brought[tool.full_name] = tool
+            elif tool != self._declared_by_name[tool.full_name]:
+                leave_out(param)
 
     def update(self, changes: _ToolChanges, param: str) -> None:
         self._changes += len(changes.replace or ()) + len(changes.add) + len(changes.remove) + 1
@@ -93,15 +96,15 @@ class Toolbox:
             self._removed |= self._named_by(reference)
         for entry in [*(changes.replace or ()), *changes.add]:
             if entry.definition:
-                self._define(list(offered(entry.definition, param)))
+                self._define(list(offered(entry.definition, param)), param)
             if entry.reference:
                 self._removed -= self._named_by(entry.reference)
 
-    def _define(self, tools: list[Tool]) -> None:
+    def _define(self, tools: list[Tool], param: str) -> None:
         names = {tool.full_name for tool in tools}
         self._declared = [tool for tool in self._declared if tool.full_name not in names]
-        self._declared_names -= names
-        self.bring(tools)
+        self._declared_by_name = {tool.full_name: tool for tool in self._declared}
+        self.bring(tools, param)
 
     def _named_by(self, reference: WireTool) -> set[str]:
         return {tool.full_name for tool in self._known if is_meant(tool, reference)}
