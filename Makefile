@@ -9,7 +9,7 @@ UV_VERSION := 0.13.15
 INSTALLED := .venv/installed-$(DEVICE)
 RAYGATE := exec $(BIN)/python -m deployments.cli
 
-.PHONY: wheel serve check apply doctor key install install-cuda models lint test test-1 test-2 test-quick test-slow test-families install-vocabularies test-cuda test-gpu chaos soak fuzz agents install-agents bench install-peers lock check-lock aws-token deploy-files
+.PHONY: wheel serve check apply doctor key install install-cuda models lint test test-1 test-2 test-quick test-slow test-families install-vocabularies test-cuda test-gpu chaos soak fuzz agents install-agents accuracy install-accuracy bench install-peers lock check-lock aws-token deploy-files
 
 serve check apply doctor: install
 	@$(RAYGATE) $@ "$(CONFIG)"
@@ -107,7 +107,8 @@ fuzz: install
 	$(BIN)/python -m tests.fuzz $(ARGS)
 
 AGENTS := .venv/agents
-install-agents: $(AGENTS)/installed
+FRAMEWORKS := .venv/frameworks
+install-agents: $(AGENTS)/installed $(FRAMEWORKS)/installed
 
 # Claude Code's install script only links its binary into place.
 $(AGENTS)/installed: tests/agents/package.json | install
@@ -117,8 +118,24 @@ $(AGENTS)/installed: tests/agents/package.json | install
 	node $(AGENTS)/node_modules/@anthropic-ai/claude-code/install.cjs
 	touch $@
 
+$(FRAMEWORKS)/installed: tests/agents/frameworks/requirements.txt | install
+	$(UV) venv --quiet --clear --python $(BIN)/python $(FRAMEWORKS)
+	$(UV) pip install --quiet --python $(FRAMEWORKS)/bin/python --compile-bytecode -r $<
+	touch $@
+
 agents: install-agents
 	PATH="$(CURDIR)/$(AGENTS)/node_modules/.bin:$$PATH" $(BIN)/pytest tests/agents $(ARGS)
+
+# The Berkeley Function Calling Leaderboard's cases and checker, without the providers' SDKs that it depends on.
+BFCL := .venv/bfcl
+install-accuracy: $(BFCL)/installed
+
+$(BFCL)/installed: | install
+	$(UV) pip install --quiet --python $(BIN)/python --no-deps --target $(BFCL) bfcl-eval==2026.3.23
+	touch $@
+
+accuracy: install-accuracy
+	@exec $(BIN)/python -m benchmarks.accuracy $(ARGS)
 
 PEERS := .venv/peers
 install-peers: $(PEERS)/installed

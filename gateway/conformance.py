@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from gateway.chat_model import ChatModel
 from gateway.conversation import Json, arguments_object
 from gateway.errors import GatewayError
-from gateway.events import Arguments, CallStart, EngineChunk, Reasoning, Text
+from gateway.events import Arguments, CallStart, EngineChunk, Finish, Reasoning, Text
 from gateway.formats.reasoning import Markers
 from gateway.postprocess.reply import choice_decoder
 from gateway.postprocess.vocabulary import vocabulary_of
@@ -49,7 +49,7 @@ _CLOCK: tuple[str, Json] = ("read_clock", {})
 class Turn(NamedTuple):
     reasoning: str = ""
     text: str = ""
-    calls: tuple[tuple[str, Json | None], ...] = ()  # names and arguments
+    calls: tuple[tuple[str, Json | None], ...] = ()  # names, and arguments or None for a call that cannot be read
 
 
 @dataclass(frozen=True)
@@ -107,8 +107,6 @@ def case_of(model: ChatModel, name: str, history: list[Json], turn: Turn, thinks
         if markers:
             written = _after_prompt(written, prompt, markers, turn.reasoning)
         reasoning, text = (each if each in written else "" for each in turn[:2])
-        if model.format.is_harmony and calls:  # its template takes any text beside a call for a thought
-            reasoning, text = "\n\n".join(filter(None, [reasoning, text])), ""
         return Case(f"{name} with reasoning" if reasoning else name, request, written, Turn(reasoning, text, calls))
     return None
 
@@ -118,7 +116,10 @@ def reply_to(model: ChatModel, case: Case) -> Turn:
     plan = with_grammar(model, _with_prompt(model, case.request)).reply_plan("", 0)
     choice = choice_decoder(0, plan, vocabulary_of(model.tokenizer), model.parsers)
     chunks = [EngineChunk([each]) for each in model.tokenizer.encode(case.written, add_special_tokens=False)]
-    events = [event for chunk in [*chunks, EngineChunk([0], finish_reason="stop")] for event in choice.push(chunk)]
+    events = []
+    for chunk in [*chunks, EngineChunk([0], finish_reason="stop")]:
+        if not choice.finished:
+            events += choice.push(chunk)
     reasoning, text = ("".join(each.text for each in events if isinstance(each, kind)) for kind in (Reasoning, Text))
     pieces = [each for each in events if isinstance(each, Arguments)]
     calls = tuple(
@@ -126,6 +127,8 @@ def reply_to(model: ChatModel, case: Case) -> Turn:
         for call in events
         if isinstance(call, CallStart)
     )
+    if Finish(0, "malformed_call") in events:
+        calls += (("", None),)
     return Turn(reasoning.strip(), text.strip(), calls)
 
 

@@ -47,13 +47,14 @@ def grammar_for(constraint: Constraint, compiler: Any = None) -> Grammar:
 
 def _for_tag(given: Json) -> Grammar:
     tag = with_schemas(given, _plain_node)
-    nodes = list(nodes_in(tag))
-    schemas = [node["json_schema"] for node in nodes if node["type"] == "json_schema"]
-    constraint = as_constraint(tag)
-    is_large = len(nodes) > _MANY_NODES or len(constraint.value) > _MANY_CHARACTERS
-    if is_large or any(map(_prefers_guidance, schemas)):
+    needs_guidance = any(_prefers_guidance(node["json_schema"]) for node in nodes_in(tag) if "json_schema" in node)
+    spelt_out = with_schemas(tag, _without_style)
+    constraint = as_constraint(tag if needs_guidance else spelt_out)
+    is_large = len(list(nodes_in(spelt_out))) > _MANY_NODES or len(constraint.value) > _MANY_CHARACTERS
+    if is_large or needs_guidance:
         with suppress(Untranslatable):
-            return Grammar(constraint, lark_of_tag(with_schemas(tag, _without_style)))
+            return Grammar(constraint, lark_of_tag(spelt_out))
+    if needs_guidance:
         return Grammar(as_constraint(with_schemas(given, partial(_plain_node, check=_check_for_xgrammar))))
     return Grammar(constraint)
 
@@ -101,8 +102,8 @@ def _check_for_guidance(plain: Json, style: str) -> None:
     """One tool at a time, so that a lenient one can give way."""
     if _prefers_guidance(plain):
         guidance.check(lark_of_schema(plain, is_compact=True))
-        if style in XML_STYLES:
-            xml_arguments(plain, XML_STYLES[style])
+    if style in XML_STYLES:
+        xml_arguments(plain, XML_STYLES[style])
 
 
 def _check_for_xgrammar(plain: Json, style: str) -> None:

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from gateway.conversation import Json
 
 NAME = "NAME"
-MISTRAL_BEFORE_V11 = "mistral before v11"
 
 
 @dataclass(frozen=True)
@@ -29,6 +28,15 @@ class Layout:
 
 
 @dataclass(frozen=True)
+class RemarkPlace:
+    """Where a model writes text beside its calls, for a template that does not put it there."""
+
+    ahead_of: str  # what opens the turn's first call
+    before: str = ""
+    after: str = ""
+
+
+@dataclass(frozen=True)
 class CallFormat:
     parser: str  # vLLM's name for it, where vLLM has one
     marks: tuple[str, ...]  # all of these are in a call that the template writes
@@ -36,9 +44,9 @@ class CallFormat:
     end_tokens: tuple[str, ...] = ()  # they end a turn, though a model's generation config may lack them
     follows_padding: bool = False  # whitespace comes ahead of a call, and vLLM's grammar has no room for it
     numbers_calls: bool = False
-    needs_nested_types: bool = False  # even the values inside an array or object are written as plain text
     efforts: tuple[str, ...] = ()  # the levels that its models know, though the template takes any word
     write: Callable[[list[Json]], str] | None = None  # for a template that leaves a history's calls out
+    remarks: RemarkPlace | None = None
 
 
 def _json_list(opening: str, closing: str = "", call_id: str = "") -> Layout:
@@ -66,7 +74,11 @@ _MISTRAL_LIST = _json_list("[TOOL_CALLS]", call_id=r', "id": "[a-zA-Z0-9]{9}"')
 # share one. The first row whose marks are all there wins.
 _FORMATS = [
     CallFormat(
-        "openai", ("<|channel|>", "to=functions."), None, ("<|call|>", "<|return|>"), efforts=("low", "medium", "high")
+        "openai",
+        ("<|channel|>", "to=functions."),
+        end_tokens=("<|call|>", "<|return|>"),
+        efforts=("low", "medium", "high"),
+        remarks=RemarkPlace("<|start|>", "<|start|>assistant<|channel|>commentary<|message|>", "<|end|>"),
     ),
     CallFormat("seed_oss", ("<seed:tool_call>",), _xml("seed:tool_call")),
     CallFormat("minimax_m2", ("<minimax:tool_call>",), follows_padding=True),
@@ -80,7 +92,6 @@ _FORMATS = [
             f"\n{_M3}</tool_call>",
             arguments="minimax_m3_xml",
         ),
-        needs_nested_types=True,
     ),
     CallFormat("qwen3_coder", ("<tool_call>", "<function=", "<parameter="), _xml("tool_call")),
     CallFormat(
@@ -97,8 +108,9 @@ _FORMATS = [
         ("<|tool_call>call:",),
         Layout("<|tool_call>call:NAME", "<tool_call|>", separator="", arguments="gemma"),
         end_tokens=("<|tool_response>",),
+        remarks=RemarkPlace("<|tool_call>"),
     ),
-    CallFormat("mistral", ("[TOOL_CALLS]",), _MISTRAL),
+    CallFormat("mistral", ("[TOOL_CALLS]",), _MISTRAL, remarks=RemarkPlace("[TOOL_CALLS]")),
     CallFormat("kimi_k2", ("<|tool_call_argument_begin|>",), follows_padding=True, numbers_calls=True),
     CallFormat("deepseek_v32", ("<｜DSML｜function_calls>",)),
     CallFormat("deepseek_v4", ("<｜DSML｜tool_calls>",)),
@@ -121,11 +133,11 @@ _FORMATS = [
         ("<|header_start|>", '"parameters"'),
         Layout('{"name": "NAME", "parameters": ', "}", lead="<|python_start|><|python_end|>"),
     ),
-    CallFormat("llama3_json", ('{"name": "NAME", "parameters"',)),
+    CallFormat("llama3_json", ('{"name": "NAME", "parameters"',), remarks=RemarkPlace('{"name": "', after="\n")),
     CallFormat("llama4_pythonic", ("[NAME(a=",), Layout("NAME(", ")", "[", "]", ",\n", arguments="python")),
 ]
 # Other names of vLLM's for the same parsers.
-_ALIASES = {"qwen3_xml": "qwen3_coder", "qwen3_json": "hermes", "glm47": "glm45"}
+_ALIASES = {"qwen3_xml": "qwen3_coder", "qwen3_json": "hermes", "granite4": "hermes", "glm47": "glm45"}
 
 
 def call_format_in(written: str) -> CallFormat | None:
@@ -135,5 +147,5 @@ def call_format_in(written: str) -> CallFormat | None:
 def call_format_named(parser: str, vocabulary: dict[str, int]) -> CallFormat:
     """A parser of vLLM's that is not in the table is used as it is."""
     if parser == "mistral" and "[ARGS]" not in vocabulary:
-        return CallFormat(MISTRAL_BEFORE_V11, (), _MISTRAL_LIST)
+        return CallFormat("mistral", (), _MISTRAL_LIST)
     return next((each for each in _FORMATS if each.parser == _ALIASES.get(parser, parser)), CallFormat(parser, ()))

@@ -11,7 +11,7 @@ import orjson
 
 from gateway.conversation import Json
 from gateway.formats.ebnf import as_lark
-from gateway.formats.tags import PADDING, nodes_in, one_of, optional, repeated, sequence
+from gateway.formats.tags import PADDING, continuations, nodes_in, one_of, optional, other_character, repeated, sequence
 from gateway.schemas.patterns import ANY
 
 _ANY_TEXT = f"/{ANY}*/"
@@ -30,9 +30,9 @@ def lark_of_schema(schema: Json, is_compact: bool) -> str:
 
 
 def lark_of_tag(tag: Json) -> str:
-    writer = _Writer(
-        {text for node in nodes_in(tag) if node["type"] != "any_text" for text in node.get("excludes", ())}
-    )
+    nodes = list(nodes_in(tag))
+    excluded = {text for node in nodes if node["type"] != "any_text" for text in node.get("excludes", ())}
+    writer = _Writer(excluded, spelt={text for node in nodes for text in node.get("none_of", ())})
     start = writer.write(tag, is_last=True)
     return "\n".join([_OPTIONS, f"start: {start}", *(f"{name}: {body}" for body, name in writer.rules.items())])
 
@@ -55,15 +55,21 @@ def _text_without(texts: Iterable[str]) -> str:
 
 
 class _Writer:
-    def __init__(self, excluded: set[str]) -> None:
-        """Free text stops at the `excluded` markers. To take over there, a marker must be read in one piece."""
+    def __init__(self, excluded: set[str], spelt: set[str]) -> None:
+        """Free text stops at the `excluded` markers. To take over there, a marker must be read in one piece.
+
+        Text may part from the `spelt` markers at any character, so those are read a character at a time.
+        """
         self.rules: dict[str, str] = {}  # names, by body
-        self._piece = re.compile("|".join([*map(re.escape, sorted(excluded)), r"<[^<>\s]+>", "."]), re.DOTALL)
+        not_spelt = "".join(f"(?!{re.escape(text)})" for text in sorted(spelt) if text.startswith("<"))
+        self._piece = re.compile("|".join([*map(re.escape, sorted(excluded)), rf"{not_spelt}<[^<>\s]+>", "."]), re.S)
 
     def write(self, node: Json, is_last: bool = False) -> str:
         match node:
             case {"type": "const_string", "value": value}:
                 return " ".join(map(_quoted, self._piece.findall(value))) or '""'
+            case {"type": "regex", "none_of": texts}:
+                return self._none_of(texts)
             case {"type": "regex", "pattern": pattern}:
                 return self._rule('(" " | "\\n"){0,32}' if node == PADDING else _regex(pattern))
             case {"type": "json_schema", "json_schema": dict(schema), "style": "json"}:
@@ -98,6 +104,10 @@ class _Writer:
 
     def _terminal(self, body: str) -> str:
         return self.rules.setdefault(f"({body})", f"T{len(self.rules)}")
+
+    def _none_of(self, texts: list[str]) -> str:
+        longer = [f"{_quoted(first)} {self._none_of(rests)}" for first, rests in continuations(texts).items()]
+        return self._rule(" | ".join([_regex(other_character(texts)), *longer]))
 
     def _text(self, node: Json, ends: Iterable[str] = ()) -> str:
         """`patterns` is raygate's addition to this kind of node."""

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from gateway.conversation import Json
 from gateway.errors import UnusableSchema
 from gateway.formats.schemas import listed, referred, types_of
-from gateway.formats.tags import any_text, json_value, one_of, optional, regex, repeated, sequence
+from gateway.formats.tags import any_text, json_value, none_of, one_of, optional, regex, repeated, sequence, until
 from gateway.schemas.patterns import for_whole_text
 
 GEMMA_QUOTE = '<|"|>'
@@ -38,7 +38,8 @@ SYNTAXES = {
         {True: ("true",), False: ("false",), None: ("null", "None")},
         sequence(","),
         r"""
-string ::= "<|\"|>" ([^<] | "<"+ [^<|])* "<"* "<|\"|>"
+string ::= "<|\"|>" rest ([^,:}\]] rest)*
+rest ::= ([^<] | "<"+ "|"? [^<|"] | "<"+ "\"")* "<"* "<|\"|>"
 key ::= [^\x00-\x20:,{}\[\]<"] [^\x00-\x1f:,{}\[\]<"]* | string
 word ::= "true" | "false" | "null" | "None"
 """,
@@ -136,7 +137,10 @@ class _Builder:
                 return sequence(GEMMA_QUOTE, regex(for_whole_text(schema["pattern"], "[^<]")), GEMMA_QUOTE)
             rest = any_text(GEMMA_QUOTE) | ({} if most is None else {"max_chars": most - least})
             tag = {"type": "tag", "begin": "", "content": rest, "end": GEMMA_QUOTE}
-            return sequence(GEMMA_QUOTE, *([regex(f"[^<]{{{least}}}")] if least else []), tag)
+            start = [regex(f"[^<]{{{least}}}")] if least else []
+            # A quote is part of the text unless the next element follows it.
+            more = [repeated(none_of(",", "}", "]"), until(GEMMA_QUOTE))] if most is None else []
+            return sequence(GEMMA_QUOTE, *start, tag, *more)
         if "pattern" in schema:
             return sequence("'", regex(for_whole_text(schema["pattern"], r"""[^"'\\\x00-\x1f]""")), "'")
         count = f"{{{least},{'' if most is None else most}}}"

@@ -15,6 +15,8 @@ class Markers(NamedTuple):
     start: str
     end: str
     answer_tags: tuple[str, ...] = ()  # around the answer that follows a thought
+    is_optional: bool = False  # its models often skip their thought, even when they are asked for one
+    may_hold_answer: bool = False  # a thought that its model never closes is the answer
 
     def is_open_after(self, prompt: str) -> bool:
         return prompt.rstrip().endswith(self.start)
@@ -29,8 +31,8 @@ _THINK = Markers("<think>", "</think>")
 _MARKERS = {
     "seed_oss": Markers("<seed:think>", "</seed:think>"),
     "minimax_m3": Markers("<mm:think>", "</mm:think>"),
-    "gemma4": Markers("<|channel>thought", "<channel|>"),
-    "mistral": Markers("[THINK]", "[/THINK]"),
+    "gemma4": Markers("<|channel>thought", "<channel|>", is_optional=True, may_hold_answer=True),
+    "mistral": Markers("[THINK]", "[/THINK]", is_optional=True),
 } | dict.fromkeys(
     [
         *("qwen3", "glm45", "glm47", "kimi_k2", "minimax_m2", "nemotron_v3"),

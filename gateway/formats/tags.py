@@ -51,6 +51,36 @@ def until(end: str, *excludes: str) -> Json:
     return {"type": "tag", "begin": "", "content": any_text(*excludes), "end": end}
 
 
+def none_of(*texts: str) -> Json:
+    """Any text, up to the first character which shows that it begins with none of `texts`.
+
+    `none_of` is raygate's addition to this kind of node, for llguidance.
+    """
+    return regex(_deviation(list(texts))) | {"none_of": sorted(texts)}
+
+
+def continuations(texts: list[str]) -> dict[str, list[str]]:
+    """Returns what follows each first character, in the texts that go on after it."""
+    rests: dict[str, list[str]] = {}
+    for whole in texts:
+        rests.setdefault(whole[0], []).append(whole[1:])
+    return {first: following for first, following in rests.items() if all(following)}
+
+
+def other_character(texts: list[str]) -> str:
+    """Returns a regex for a character that none of `texts` begins with."""
+    return f"[^{''.join(sorted({_escaped(whole[0]) for whole in texts}))}]"
+
+
+def _deviation(texts: list[str]) -> str:
+    longer = [_escaped(first) + _deviation(rests) for first, rests in continuations(texts).items()]
+    return f"({'|'.join([other_character(texts), *longer])})"
+
+
+def _escaped(character: str) -> str:
+    return f"\\x{ord(character):02x}" if character.isascii() and not character.isalnum() else character
+
+
 def as_constraint(tag: Json) -> Constraint:
     return Constraint("structural_tag", orjson.dumps({"type": "structural_tag", "format": tag}).decode())
 

@@ -1,12 +1,10 @@
-"""vLLM's tool and reasoning parsers, and the grammars of their call formats."""
+"""Picks the parsers for a reply and the grammar for its calls, from raygate's own and vLLM's."""
 
 import difflib
-import logging
 from functools import partial
 from typing import Any
 
 import orjson
-from msgspec.structs import replace
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.parser.abstract_parser import DelegatingParser, structured_outputs_to_format
 from vllm.parser.parser_manager import ParserManager
@@ -20,25 +18,24 @@ from gateway.errors import ConfigError, unsupported
 from gateway.formats import grammars, tags
 from gateway.formats.calls import Layout, call_format_named
 from gateway.formats.families import ModelFormat
-from gateway.formats.llama4 import Llama4Parser
+from gateway.formats.reading.reader import CallReader
+from gateway.formats.reading.syntaxes import SYNTAXES
 from gateway.formats.reasoning import FROM_TEMPLATE, HARMONY
-from gateway.formats.vllm_corrections import OWN_NAMES, corrected_tool_parser
 from gateway.formats.vllm_grammars import structured_outputs
-from gateway.postprocess.parsed import CallPiece, Parsed, Parser
-from gateway.postprocess.thoughts import MarkerIds, ThoughtParser
+from gateway.formats.vllm_reading import HarmonyParser, VllmParser, WholeCallParser
+from gateway.postprocess.parsed import Parser
+from gateway.postprocess.thoughts import AfterReasoning, MarkerIds, ThoughtParser
 from gateway.preprocess.effort import THINKING_ON
 from gateway.tokenizer import Tokenizer, special_ids
 
-_LLAMA4 = ("llama4_json", "llama4_pythonic")
-
-# They log every malformed call, some with the model's text.
-for _name in ("vllm.parser", "vllm.reasoning", "vllm.tool_parsers"):
-    logging.getLogger(_name).setLevel(logging.CRITICAL)
+# Any parser of vLLM's reads a call that is forced as plain JSON. It lacks the first of these, and its own for the
+# second needs a token that Llama 4 lacks.
+_FOR_PLAIN_JSON = {"nemotron_json": "pythonic", "llama4_json": "llama4_pythonic"}
 
 
 def check_parser_name(setting: str, name: str) -> None:
     if setting == "tool_parser":
-        known = [*ToolParserManager.list_registered(), *OWN_NAMES]
+        known = sorted({*ToolParserManager.list_registered(), *SYNTAXES})
     else:
         known = [*ReasoningParserManager.list_registered(), FROM_TEMPLATE]
     if name not in known:
@@ -59,6 +56,7 @@ class Parsers:
         self._added: dict[str, int] = tokenizer.get_added_vocab()
         self.calls = call_format_named(format.tool_parser, self._added) if format.tool_parser else None
         self._layout = self.calls.layout if self.calls and format.takes_tags else None
+        self._syntax = SYNTAXES.get(self.calls.parser) if self.calls else None
         # A class of vLLM's for replies that have calls, reasoning that vLLM reads, or both.
         self._classes = {
             (calls, reasons): self._class_for(calls, reasons) for calls in (False, True) for reasons in (False, True)
@@ -84,7 +82,7 @@ class Parsers:
 
     def start(self, parsing: Parsing) -> Parser:
         if self.format.is_harmony:
-            return _HarmonyParser(self._classes[True, True], self._tokenizer, _request([], ToolChoice()), parsing)
+            return HarmonyParser(self._classes[True, True], self._tokenizer, _request([], ToolChoice()), parsing)
         if (markers := self.format.markers) is None:
             return self._running(parsing, parsing.reasons)
         calls = self._running(parsing, False) if parsing.tools else None
@@ -145,16 +143,16 @@ class Parsers:
         return None
 
     def _running(self, parsing: Parsing, reasons: bool) -> Parser:
-        # Told that a call is forced, vLLM would expect plain JSON in a format for which it has no grammar.
-        choice = ToolChoice() if self._layout else parsing.tool_choice
-        if self.format.tool_parser in _LLAMA4 and choice.mode == "auto" and not reasons:
-            return Llama4Parser(parsing.tools)
-        parser_class = self._classes[bool(parsing.tools), reasons]
-        request = _request(parsing.tools, choice)
-        if reasons or choice.mode == "required":
-            return RunningParser(parser_class, self._tokenizer, request, parsing)
-        call_end = self.calls.layout.end.rpartition("\n")[2] if self.calls and self.calls.layout else ""
-        return _CallParser(parser_class, self._tokenizer, request, parsing, call_end)
+        # Without structural tags a forced call is plain JSON, which only vLLM's own parsers expect.
+        is_plain_json = parsing.tool_choice.mode == "required" and not self.format.takes_tags
+        if parsing.tools and (self._syntax is None or is_plain_json):
+            request = _request(parsing.tools, parsing.tool_choice)
+            return WholeCallParser(self._classes[True, reasons], self._tokenizer, request, parsing)
+        calls = CallReader(self._syntax, parsing.tools) if parsing.tools and self._syntax else None
+        if calls and not reasons:
+            return calls
+        thoughts = VllmParser(self._classes[False, True], self._tokenizer, _request([], ToolChoice()), parsing)
+        return AfterReasoning(thoughts, calls) if calls else thoughts
 
     def _reasoner(self, switches: Json) -> Any:
         return self._classes[False, True](self._tokenizer, chat_template_kwargs=switches).reasoning_parser
@@ -171,82 +169,14 @@ class Parsers:
         reasoning_parser = format.vllm_reasoning_parser if reasons else None
         if tool_parser and reasons and format.markers:
             return None  # `ThoughtParser` reads the reasoning
-        if tool_parser == "llama4_json":  # vLLM's needs a token that Llama 4 lacks, and `Llama4Parser` reads the calls
-            tool_parser = "llama4_pythonic"
-        # Without structural tags a forced call is plain JSON, which only vLLM's own parsers expect.
-        corrected = (
-            corrected_tool_parser(self.calls.parser) if self.calls and tool_parser and format.takes_tags else None
-        )
+        if tool_parser and self._syntax and self._layout:
+            return None  # neither vLLM's parser nor its grammar is needed
+        tool_parser = _FOR_PLAIN_JSON.get(tool_parser or "", tool_parser)
         try:
-            if corrected is None:
-                return ParserManager.get_parser(tool_parser, reasoning_parser, True, tokenizer=self._tokenizer)
-            parts = {
-                "tool_parser_cls": corrected,
-                "reasoning_parser_cls": ParserManager.get_reasoning_parser(reasoning_parser),
-            }
-            parser_class = type("Parser", (DelegatingParser,), parts)
-            ParserManager.validate_parser_tokenizer(parser_class, self._tokenizer)
-            return parser_class
+            return ParserManager.get_parser(tool_parser, reasoning_parser, True, tokenizer=self._tokenizer)
         except TypeError as error:
             setting = "reasoning_parser" if reasoning_parser else "tool_parser"
             raise ConfigError(f"{setting}: it does not work with this tokenizer: {error.__cause__ or error}") from None
-
-
-class RunningParser:
-    """One choice's."""
-
-    def __init__(self, parser_class: Any, tokenizer: Tokenizer, request: Any, parsing: Parsing) -> None:
-        self._new = partial(parser_class, tokenizer, request.tools, chat_template_kwargs=parsing.switches)
-        self._parser = self._new()
-        self._request = request
-        self._opening = parsing.opening
-
-    def feed(self, text: str, token_ids: list[int], is_last: bool = False) -> Parsed:
-        delta = self._parser.parse_delta(text, token_ids, self._request, self._opening, finished=is_last)
-        if delta is None:
-            return Parsed()
-        calls = [
-            CallPiece(call.index, call.function.name and call.function.name.strip(), call.function.arguments or "")
-            for call in delta.tool_calls
-            if call.function
-        ]
-        return Parsed(delta.reasoning or "", delta.content or "", calls)
-
-    def read_whole(self, text: str, token_ids: list[int]) -> Parsed:
-        reasoning, content, calls = self._new().parse(text, self._request, True, token_ids)
-        pieces = [CallPiece(index, call.name, call.arguments) for index, call in enumerate(calls or ())]
-        return Parsed(reasoning or "", content or "", pieces)
-
-
-class _CallParser(RunningParser):
-    """Keeps text that only mentions a marker. vLLM would drop the rest of the reply, or take it for a call."""
-
-    def __init__(self, parser_class: Any, tokenizer: Tokenizer, request: Any, parsing: Parsing, call_end: str) -> None:
-        super().__init__(parser_class, tokenizer, request, parsing)
-        self._names = {name for tool in parsing.tools for name in (tool.name, tool.full_name)}
-        self._call_end = call_end
-
-    def read_whole(self, text: str, token_ids: list[int]) -> Parsed:
-        parsed = super().read_whole(text, token_ids)
-        has_call = any(call.name in self._names or self._call_end in text for call in parsed.calls)
-        return parsed if has_call else Parsed(text=text)
-
-
-class _HarmonyParser(RunningParser):
-    """At the end of a message that never got past its header, vLLM would give the header as text."""
-
-    def feed(self, text: str, token_ids: list[int], is_last: bool = False) -> Parsed:
-        parsed = super().feed(text, token_ids)
-        ending = super().feed("", [], is_last=True).text if is_last else ""
-        return replace(parsed, text=parsed.text + self._unless_header(ending))
-
-    def read_whole(self, text: str, token_ids: list[int]) -> Parsed:
-        parsed = super().read_whole(text, token_ids)
-        return replace(parsed, text=self._unless_header(parsed.text))
-
-    @staticmethod
-    def _unless_header(text: str) -> str:
-        return "" if "<|channel|>" in text or "<|start|>" in text else text
 
 
 def _request(tools: list[Tool], choice: ToolChoice) -> Any:

@@ -5,7 +5,18 @@ from typing import NamedTuple
 from gateway.conversation import Json
 from gateway.errors import UnusableSchema
 from gateway.formats.schemas import listed, referred
-from gateway.formats.tags import PADDING, any_text, json_value, one_of, optional, regex, repeated, sequence
+from gateway.formats.tags import (
+    PADDING,
+    any_text,
+    json_value,
+    none_of,
+    one_of,
+    optional,
+    regex,
+    repeated,
+    sequence,
+    until,
+)
 from gateway.schemas.patterns import ANY, for_whole_text
 
 _TRIMMED = rf"(\S({ANY}*\S)?)?"  # parsers drop whitespace around a value, and it would then break its limits
@@ -16,24 +27,27 @@ class XmlStyle(NamedTuple):
     before_text: str  # a line break in these stands for any padding
     before_json: str
     end: str
+    call_ends: tuple[str, ...]
     line: str = ""  # around a value
 
 
-def _deepseek(tag: str) -> XmlStyle:
-    return XmlStyle(f'<{tag} name="', '" string="true">', '" string="false">', f"</{tag}>")
+def _deepseek(prefix: str) -> XmlStyle:
+    tag = f"{prefix}parameter"
+    return XmlStyle(f'<{tag} name="', '" string="true">', '" string="false">', f"</{tag}>", (f"</{prefix}invoke>",))
 
 
+_GLM_JOINT = "</arg_key>\n<arg_value>"
 XML_STYLES = {
-    "qwen_xml": XmlStyle("<parameter=", ">", ">", "</parameter>", "\n"),
-    "glm_xml": XmlStyle("<arg_key>", "</arg_key>\n<arg_value>", "</arg_key>\n<arg_value>", "</arg_value>"),
-    "minimax_xml": XmlStyle('<parameter name="', '">', '">', "</parameter>"),
-    "deepseek_xml": _deepseek("｜DSML｜parameter"),
-    "deepseek_v4_1_xml": _deepseek("｜DSML｜ parameter"),
+    "qwen_xml": XmlStyle("<parameter=", ">", ">", "</parameter>", ("</function>", "</tool_call>"), "\n"),
+    "glm_xml": XmlStyle("<arg_key>", _GLM_JOINT, _GLM_JOINT, "</arg_value>", ("</tool_call>",)),
+    "minimax_xml": XmlStyle('<parameter name="', '">', '">', "</parameter>", ("</invoke>",)),
+    "deepseek_xml": _deepseek("｜DSML｜"),
+    "deepseek_v4_1_xml": _deepseek("｜DSML｜ "),
 }
 
 
 def xml_arguments(root: Json, style: XmlStyle) -> Json:
-    """Only for llguidance, since xgrammar cannot combine the conditions on a string."""
+    """xgrammar's own styles end a string at its first closing tag. Only llguidance keeps to a string's limits here."""
     return one_of(*(_arguments(each, root, style) for each in _options(root, root)))
 
 
@@ -58,33 +72,50 @@ def _arguments(schema: Json, root: Json, style: XmlStyle) -> Json:
     for keyword in schema.keys() & {"patternProperties", "minProperties", "maxProperties", "const"}:
         raise UnusableSchema(f"`{keyword}` among the arguments cannot be enforced in this model's format")
     members = []
+    text = _free_string(style, list(schema.get("properties", ())))
     for name, member in schema.get("properties", {}).items():
-        written = sequence(style.before_name + name, _value(member, root, style), PADDING)
+        written = sequence(style.before_name + name, _value(member, root, style, text), PADDING)
         members.append(written if name in schema.get("required", ()) else optional(written))
     if not members and (others := schema.get("additionalProperties", True)):
-        value = _value({} if others is True else others, root, style)
-        members.append(repeated(style.before_name, regex("[A-Za-z_][A-Za-z0-9_.-]*"), value, PADDING))
+        value = _value({} if others is True else others, root, style, text)
+        members.append(repeated(style.before_name, regex("[A-Za-z_-][A-Za-z0-9_.-]*"), value, PADDING))
     return sequence(PADDING, *members)
 
 
-def _value(schema: Json, root: Json, style: XmlStyle) -> Json:
+def _value(schema: Json, root: Json, style: XmlStyle, free_string: Json) -> Json:
     written = []
     for option in _options(schema, root):
         if isinstance(option.get("const"), str):
             written.append(xml_value(style.before_text, sequence(option["const"]), style))
         elif option.get("type") == "string" or not option:
-            written.append(_string(option, style))
+            written.append(_string(option, style, free_string))
+        if not option and style.before_json == style.before_text:
+            continue  # any JSON is some text too
         if option.get("type") != "string" and not isinstance(option.get("const"), str):
             value = json_value(option | {"$defs": root["$defs"]} if "$defs" in root else option)
             written.append(xml_value(style.before_json, value, style))
     return one_of(*written)
 
 
-def _string(schema: Json, style: XmlStyle) -> Json:
+def _string(schema: Json, style: XmlStyle, free_string: Json) -> Json:
     patterns = [for_whole_text(each["pattern"]) for each in [schema, *schema.get("allOf", ())] if "pattern" in each]
     if schema.keys() & {"minLength", "maxLength"}:
         patterns.append(f"{ANY}{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}}")
-    line = style.line if patterns else ""
-    text = any_text(style.end) | {"patterns": [*patterns, _TRIMMED] if patterns else []}
-    tag = {"type": "tag", "begin": line, "content": text, "end": line + style.end}
+    tag = free_string
+    if patterns:
+        text = any_text(style.end) | {"patterns": [*patterns, _TRIMMED]}
+        tag = {"type": "tag", "begin": style.line, "content": text, "end": style.line + style.end}
     return xml_value(style.before_text, tag, style._replace(end="", line=""))
+
+
+def _free_string(style: XmlStyle, names: list[str]) -> Json:
+    """Any text and its closing tag. A closing tag is part of the text unless the format's next element follows it.
+
+    Once the text has opened an element of its own, it may also go on with more of those, under other `names`.
+    """
+    opening, end = style.before_name, style.end
+    own_name = [none_of(*(name + style.before_text[0] for name in names))] if names else []
+    siblings = [repeated(PADDING, opening, *own_name, until(end))] if names else []
+    piece = one_of(until(end, opening), sequence(until(opening, end), until(end), *siblings))
+    more_text = none_of(" ", "\n", opening, end, *style.call_ends)
+    return sequence(piece, repeated(PADDING, one_of(end, sequence(more_text, piece))))

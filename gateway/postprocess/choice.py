@@ -78,7 +78,8 @@ class ChoiceDecoder:
 
     def _decode(self, chunk: EngineChunk) -> str:
         token_ids, stops = chunk.token_ids, self._stops
-        drops_end_token = chunk.finish_reason == "stop" and not self._plan.delivery.include_stop
+        shows_end_token = self._plan.delivery.include_stop and not self._plan.schema  # which it would break
+        drops_end_token = chunk.finish_reason == "stop" and not shows_end_token
         text = ""
         for place, token_id in enumerate(token_ids):
             self.output_tokens += 1

@@ -6,8 +6,10 @@ from msgspec import Struct
 
 
 class CallPiece(Struct, gc=False):
+    """A new call if its `index` is new, and more of that call's JSON otherwise."""
+
     index: int
-    name: str | None
+    name: str
     arguments: str
 
 
@@ -15,9 +17,21 @@ class Parsed(Struct, gc=False):
     reasoning: str = ""
     text: str = ""
     calls: list[CallPiece] = []
+    is_unreadable: bool = False  # the model has begun a call, and what it wrote next cannot be read
 
 
 class Parser(Protocol):
-    def feed(self, text: str, token_ids: list[int], is_last: bool = False) -> Parsed: ...
+    def feed(self, text: str, token_ids: list[int], is_last: bool = False) -> Parsed:
+        """Takes the next piece of output. `is_last` says that the model has ended its turn."""
 
-    def read_whole(self, text: str, token_ids: list[int]) -> Parsed: ...
+    def cut_off(self) -> Parsed:
+        """A limit has ended the output. Half a marker or half a call is never passed on as if it were whole."""
+
+
+def joined(parts: list[Parsed]) -> Parsed:
+    return Parsed(
+        reasoning="".join(part.reasoning for part in parts),
+        text="".join(part.text for part in parts),
+        calls=[call for part in parts for call in part.calls],
+        is_unreadable=any(part.is_unreadable for part in parts),
+    )

@@ -29,21 +29,24 @@ class ParsingChoiceDecoder(ChoiceDecoder):
     def push(self, chunk: EngineChunk) -> list[Event]:
         events = [] if self._started else self._start(chunk)
         is_stopped = self._take_tokens(chunk, events)
-        if chunk.finish_reason and not is_stopped:
+        if chunk.finish_reason and not is_stopped and not self._splitter.is_unreadable:
             is_stopped = self._pass_on(self._splitter.finish(is_cut_off=chunk.finish_reason == "length"), events)
         self.reasoning_tokens = self._splitter.reasoning_tokens
-        if is_stopped or chunk.finish_reason:
+        if is_stopped or chunk.finish_reason or self._splitter.is_unreadable:
             self._flush_stops(events)
             if self._scores_all and self._held_logprobs:
                 events.append(Text(self._index, "", self._held_logprobs))
-            reason: FinishReason = "stop"
-            if not is_stopped and chunk.finish_reason == "length":
-                reason = "length"
-            elif not is_stopped and self._splitter.calls.count:
-                reason = "tool_calls"
+            reason = "stop" if is_stopped else self._reason(chunk)
             self.finished = True
             events.append(Finish(self._index, reason, self._stops.matched if self._stops else None))
         return events
+
+    def _reason(self, last: EngineChunk) -> FinishReason:
+        if self._splitter.is_unreadable:
+            return "malformed_call"
+        if last.finish_reason == "length":
+            return "length"
+        return "tool_calls" if self._splitter.calls.count else "stop"
 
     def _take_tokens(self, chunk: EngineChunk, events: list[Event]) -> bool:
         """Returns whether a stop string ended the choice."""
@@ -59,6 +62,8 @@ class ParsingChoiceDecoder(ChoiceDecoder):
             piece = self._utf8.decode(self._vocabulary[token_id])
             if self._pass_on(self._splitter.push(token_id, piece, is_marker, is_hidden), events):
                 return True
+            if self._splitter.is_unreadable:
+                break
         return False
 
     def _pass_on(self, contents: list[Content], events: list[Event]) -> bool:

@@ -56,7 +56,11 @@ class Reply:
                 events.append(End(self.usage()))
         wire: list[bytes] = []
         for event in events:
-            wire += (written := self._writer.write(event))
+            try:
+                written = self._writer.write(event)
+            except GatewayError as error:
+                return wire + self.fail(error)
+            wire += written
             if written and not self.has_output:
                 self.has_output = not isinstance(event, Start)
         self.done = not self._unfinished

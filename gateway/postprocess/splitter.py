@@ -38,58 +38,75 @@ class Splitter:
     def __init__(self, choice: int, parsing: Parsing, parser: Parser, call_id_prefix: str) -> None:
         self._choice = choice
         self._parser = parser
-        self._may_call = bool(parsing.tools)
         self._must_call = parsing.tool_choice.mode == "required"
         self.calls = Calls(choice, parsing, call_id_prefix)
-        self._pieces: list[str] = []
+        self._pieces: list[str] = []  # that the parser has not had yet
         self._token_ids: list[int] = []
         self._fed = 0
         self._fed_at_last_prose = 0
-        self._parsed_text: list[str] = []
         self._text_after_call = ""
-        self._hidden: set[str] = set()
+        self._hidden: dict[str, None] = {}  # in a fixed order, since a replay must give the same text
         self._reasoning, self._text = _Trimmer(), _Trimmer()
         self._reasoning.skips_leading = True
         self._text.skips_leading = parsing.reasons
         self.reasoning_tokens = 0
+        self.is_unreadable = False
 
     def push(self, token_id: int, piece: str, is_marker: bool, is_hidden: bool) -> list[Content]:
         """Parsers want a marker token alone. One that `is_hidden` is kept out of the text."""
-        events = self._feed() if is_marker and self._fed < len(self._pieces) else []
+        events = self._feed() if is_marker and self._pieces else []
         self._token_ids.append(token_id)
         self._pieces.append(piece)
         if is_hidden:
-            self._hidden.add(piece)
+            self._hidden[piece] = None
         batch = max((self._fed - self._fed_at_last_prose) // _BATCH_SHARE_IN_CALLS, self._fed // _BATCH_SHARE_IN_PROSE)
-        if piece and (is_marker or len(self._pieces) - self._fed > batch):
-            events += self._feed(hides=piece if is_hidden else "")
+        if piece and (is_marker or len(self._pieces) > batch):
+            events += self._feed()
         return events
 
     def finish(self, is_cut_off: bool) -> list[Content]:
-        """At a cut-off, what the parser holds is half a marker or a call, and it would close the call's JSON."""
         events = self._feed(is_last=not is_cut_off)
-        if self._may_call and not is_cut_off:
-            events += self._unsent()
+        if is_cut_off:
+            events += self._take(self._parser.cut_off())
+        elif self.is_unreadable:
+            return events
+        elif self._must_call and not self.calls.count:
+            raise GatewayError("The model ended its reply without making the required tool call.", 500, "engine_error")
+        else:
+            events += self.calls.close()
         if self.calls.count:
             return events + self._release_text_after_call()
         return [*events, Text(self._choice, self._text.held)] if self._text.held else events
 
-    def _feed(self, hides: str = "", is_last: bool = False) -> list[Content]:
-        start, self._fed = self._fed, len(self._pieces)
-        parsed = self._parser.feed("".join(self._pieces[start:]), self._token_ids[start:], is_last)
+    def _feed(self, is_last: bool = False) -> list[Content]:
+        text = "".join(self._pieces)
+        token_ids = self._token_ids
+        self._fed += len(token_ids)
+        self._pieces = []
+        self._token_ids = []
+        return self._take(self._parser.feed(text, token_ids, is_last))
+
+    def _take(self, parsed: Parsed) -> list[Content]:
         events: list[Content] = []
+        if self.is_unreadable:
+            return events
+        self.is_unreadable = parsed.is_unreadable
         if parsed.reasoning:
             self._fed_at_last_prose = self.reasoning_tokens = self._fed
-            if text := self._reasoning.push(parsed.reasoning.replace(hides, "")):
+            if text := self._reasoning.push(self._visible(parsed.reasoning)):
                 events.append(Reasoning(self._choice, text))
-        # In a forced reply, text is only a marker that the grammar let the model spell out and the parser missed.
+        # In a forced reply, text is only padding, or a marker that the grammar let the model spell out.
         if parsed.text and not self._must_call:
             self._fed_at_last_prose = self._fed
-            self._parsed_text.append(parsed.text)
-            events += self._take_text(parsed.text.replace(hides, ""))
+            events += self._take_text(self._visible(parsed.text))
         for piece in parsed.calls:
             events += self._around_calls(self.calls.take(piece))
         return events
+
+    def _visible(self, text: str) -> str:
+        for marker in self._hidden:
+            text = text.replace(marker, "")
+        return text
 
     def _take_text(self, text: str) -> list[Content]:
         text = self._text.push(text)
@@ -110,18 +127,3 @@ class Splitter:
     def _release_text_after_call(self) -> list[Content]:
         text, self._text_after_call = self._text_after_call, ""
         return [Text(self._choice, text)] if text else []
-
-    def _unsent(self) -> list[Content]:
-        """A streaming parser may swallow text that only looked like a call, or a call's end."""
-        whole: Parsed = self._parser.read_whole("".join(self._pieces), self._token_ids)
-        if self.calls.count or (whole.calls and self._fed > self._fed_at_last_prose):
-            return self._around_calls(self.calls.complete(whole.calls))
-        if self._must_call:
-            raise GatewayError("The model ended its reply without making the required tool call.", 500, "engine_error")
-        sent = "".join(self._parsed_text)
-        if whole.calls or not whole.text.startswith(sent):
-            return []
-        rest = whole.text[len(sent) :]
-        for marker in self._hidden:
-            rest = rest.replace(marker, "")
-        return self._take_text(rest)

@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 from gateway.conversation import Parsing
 from gateway.formats.reasoning import Markers
-from gateway.postprocess.parsed import Parsed, Parser
+from gateway.postprocess.parsed import Parsed, Parser, joined
 from gateway.postprocess.stops import open_match
 
 
@@ -27,10 +27,18 @@ class ThoughtParser:
         self._undecided: list[tuple[str, list[int]]] = []
         self._held = ""  # text that may be the start of a marker
         self._has_thought = self._skips_whitespace = self._has_calls = False
-        self._answer: list[str] = []
-        self._answer_ids: list[int] = []
+        self._has_answer = False
+        self._thought: list[str] = []  # kept while it may turn out to be the answer
 
     def feed(self, text: str, token_ids: list[int], is_last: bool = False) -> Parsed:
+        parsed = self._feed(text, token_ids, is_last)
+        if self._markers.may_hold_answer and not self._has_thought and not self._has_answer:
+            self._thought.append(parsed.reasoning)
+            if is_last and self._state == "thought":  # it has skipped its thought, and with it the end marker
+                return joined([parsed, self._end_thought("", "".join(self._thought), [], is_last)])
+        return parsed
+
+    def _feed(self, text: str, token_ids: list[int], is_last: bool = False) -> Parsed:
         if self._state == "answer" and self._ids.restart in token_ids and not self._has_calls:
             self._state, self._is_open = "start", False
         if self._state == "start":
@@ -39,10 +47,8 @@ class ThoughtParser:
             return self._think(text, token_ids, is_last)
         return self._take_answer(text, token_ids, is_last)
 
-    def read_whole(self, text: str, token_ids: list[int]) -> Parsed:
-        """Of the answer alone, which is all that may have been misread."""
-        answer = "".join(self._answer)
-        return self._answer_parser.read_whole(answer, self._answer_ids) if self._answer_parser else Parsed(text=answer)
+    def cut_off(self) -> Parsed:
+        return self._answer_parser.cut_off() if self._answer_parser else Parsed()
 
     def _begin(self, text: str, token_ids: list[int], is_last: bool) -> Parsed:
         """Waits until the reply's first word shows whether it is a marker."""
@@ -55,11 +61,15 @@ class ThoughtParser:
         if seen.startswith(start):
             self._state = "thought"
             return self._think(seen.removeprefix(start), [], is_last)
+        for place, (_, ids) in enumerate(undecided):
+            if self._ids.restart in ids:  # Gemma's start marker, without the word that usually follows it
+                self._state = "thought"
+                return self._think("".join(text for text, _ in undecided[place + 1 :]), token_ids, is_last)
         if seen.startswith(end) and (not self._is_open or self._ids.end in (None, *token_ids)):
             return self._end_thought("", seen.removeprefix(end), [], is_last)
         self._state = "thought" if self._is_open else "answer"
         *earlier, last = undecided
-        return _joined([*(self.feed(*each) for each in earlier), self.feed(*last, is_last)])
+        return joined([*(self._feed(*each) for each in earlier), self._feed(*last, is_last)])
 
     def _think(self, text: str, token_ids: list[int], is_last: bool) -> Parsed:
         if self._answer_parser and not self._ids.calls.isdisjoint(token_ids):
@@ -75,8 +85,8 @@ class ThoughtParser:
 
     def _end_thought(self, thought: str, answer: str, token_ids: list[int], is_last: bool) -> Parsed:
         self._state, self._held, self._has_thought = "answer", "", True
-        self._skips_whitespace = not any(self._answer)
-        return _joined([Parsed(thought), self._take_answer(answer, token_ids, is_last)])
+        self._skips_whitespace = not self._has_answer
+        return joined([Parsed(thought), self._take_answer(answer, token_ids, is_last)])
 
     def _take_answer(self, text: str, token_ids: list[int], is_last: bool) -> Parsed:
         if self._has_thought and self._markers.answer_tags:
@@ -84,8 +94,7 @@ class ThoughtParser:
         if self._skips_whitespace:  # a format that knows a call by its first character would miss it
             text = text.lstrip()
             self._skips_whitespace = not text
-        self._answer.append(text)
-        self._answer_ids += token_ids
+        self._has_answer = self._has_answer or bool(text)
         if self._answer_parser is None or not (text or is_last):
             return Parsed(text=text)
         parsed = self._answer_parser.feed(text, token_ids, is_last)
@@ -101,6 +110,16 @@ class ThoughtParser:
         return text[:cut]
 
 
-def _joined(parts: list[Parsed]) -> Parsed:
-    calls = [call for part in parts for call in part.calls]
-    return Parsed("".join(part.reasoning for part in parts), "".join(part.text for part in parts), calls)
+class AfterReasoning:
+    """Passes the answer that one parser has told from the reasoning to another, which reads its calls."""
+
+    def __init__(self, reasoning_parser: Parser, answer_parser: Parser) -> None:
+        self._reasoning_parser = reasoning_parser
+        self._answer_parser = answer_parser
+
+    def feed(self, text: str, token_ids: list[int], is_last: bool = False) -> Parsed:
+        parsed = self._reasoning_parser.feed(text, token_ids, is_last)
+        return joined([Parsed(parsed.reasoning), self._answer_parser.feed(parsed.text, [], is_last)])
+
+    def cut_off(self) -> Parsed:
+        return self._answer_parser.cut_off()

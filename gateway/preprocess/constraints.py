@@ -10,8 +10,7 @@ from msgspec.structs import replace
 from gateway.conversation import Constraint, Conversation, Dialogue, Grammar, Message, Parsing, Tool, ToolChoice
 from gateway.errors import GatewayError, UnusableSchema, invalid, unsupported
 from gateway.formats.reasoning import Markers, find_reasoning
-from gateway.formats.schemas import argument_types
-from gateway.preprocess.effort import THINKING_ON
+from gateway.preprocess.effort import THINKING_OFF, THINKING_ON
 from gateway.preprocess.prompts import PromptBuilder
 from gateway.preprocess.template import QUESTION
 
@@ -51,11 +50,13 @@ class OutputPlanner:
         self._wraps_constraints = wraps_constraints
         reasoning_ids = parsers.reasoning_ids if parsers else ()
         self._turn_markers = set(template.guard.marker_ids if template else ()).difference(reasoning_ids)
-        self._opens_reasoning = self._template_has_markers = False
+        self._opens_reasoning = self._template_has_markers = self._always_reasons = False
         if template and parsers and (markers := parsers.format.markers):
             first_prompt = template.probe([Message("user", QUESTION)], [], "new_turn", THINKING_ON)
             self._opens_reasoning = markers.is_open_after(first_prompt)
             self._template_has_markers = find_reasoning(template, prompts.tokenizer.get_added_vocab())[1] is not None
+            has_switch = first_prompt != template.probe([Message("user", QUESTION)], [], "new_turn", THINKING_OFF)
+            self._always_reasons = self._template_has_markers and not has_switch and not markers.is_optional
 
     def check_tools(self, conversation: Conversation, needs_parser: bool = True) -> None:
         if not _callable_tools(conversation) or self._template is None:
@@ -101,16 +102,8 @@ class OutputPlanner:
             name: value for name, value in dialogue.template_kwargs.items() if isinstance(value, bool | int | str)
         }
         tools = []
-        if calls := parsers.calls:
-            tools = [
-                replace(
-                    tool,
-                    description=None,
-                    text_grammar=None,
-                    parameters=argument_types(tool.parameters, calls.needs_nested_types),
-                )
-                for tool in dialogue.callable_tools
-            ]
+        if parsers.calls:
+            tools = [replace(tool, description=None, text_grammar=None) for tool in dialogue.callable_tools]
         return Parsing(parsers.expects_reasoning(opening, switches), opening, switches, tools, dialogue.tool_choice)
 
     def _with_reasoning(
@@ -124,15 +117,16 @@ class OutputPlanner:
             is_open, may_reason = markers.is_open_after(opening), True
         is_off = markers.is_closed_after(opening) or parsing.switches.get("enable_thinking") is False
         is_invited = may_reason and not is_off
-        # Only where nothing better is known does vLLM's guess count. Mistral's models often skip their thought.
+        # Only where nothing better is known does vLLM's guess count.
         needs_guess = not self._template_has_markers or not self._wraps_constraints
-        if needs_guess and is_invited and not self._opens_reasoning and parsers.format.reasoning_parser != "mistral":
+        if needs_guess and is_invited and not self._opens_reasoning and not markers.is_optional:
             is_open = is_open or parsing.reasons
         in_grammar = False
         if constraint and is_open:
             in_grammar = not parsers.engine_finds_end_of_reasoning
         elif constraint:
-            in_grammar = may_reason = is_invited and self._wraps_constraints
+            is_expected = may_reason and self._always_reasons and not markers.is_closed_after(opening)
+            in_grammar = may_reason = (is_invited or is_expected) and self._wraps_constraints
         if constraint and in_grammar:
             constraint = parsers.with_reasoning(constraint, is_open)
             if problem := self._compile_problem(constraint):

@@ -62,9 +62,10 @@ def find_abilities(
     call_ids: CallIds = "short" if has_calls and not shows(*exchange("a_1")) else "any"
     if numbers_calls:  # a template that numbers the calls itself starts again in each turn
         call_ids = "numbered_in_turn" if "functions.probe:1" in render(two_calls) else "numbered"
-    text_first = render(exchange("aaaaaaaaa", text="probef")).partition("resultaaaaaaaaa")
+    endings = [[user], exchange("aaaaaaaaa")] if has_calls else [[user]]
+    with_text = exchange("aaaaaaaaa", text="probef")
     return Abilities(
-        system=not has_turns or system.text in render([system, user]),
+        system=not has_turns or all(system.text in render([system, *later]) for later in endings),
         two_systems=not has_turns or shows(system, other_system, user),
         late_system=not has_turns
         or (shows(user, answer, system, other_user) and shows(user, answer, other_user, system)),
@@ -73,7 +74,7 @@ def find_abilities(
         empty_turn=not has_turns or shows(user, Message("assistant", ""), other_user),
         call_ids=call_ids,
         parallel_calls=not has_calls or (shows(*two_calls) and not drops_second_call),
-        text_beside_calls=not has_calls or (bool(text_first[0]) and "probef" not in text_first[2]),
+        text_beside_calls=not has_calls or (shows(*with_text) and shows(*with_text, answer, other_user)),
         text_and_reasoning_beside_calls=not has_calls
         or bool(render(exchange("aaaaaaaaa", text="probef", reasoning="probeg"))),
         user_after_tool=not has_calls or shows(*exchange("aaaaaaaaa"), other_user),
@@ -88,6 +89,8 @@ def reshape(messages: list[Message], can: Abilities) -> list[Message]:
     messages = _with_results_in_order(messages)
     if not can.result_images:
         messages = with_images_after_results(messages)
+    if not can.text_beside_calls:
+        messages = list(_with_text_in_results(messages))
     if not can.parallel_calls:
         messages = list(_one_call_a_turn(messages))
     if can.call_ids in ("numbered", "numbered_in_turn"):
@@ -142,11 +145,23 @@ def _with_results_in_order(messages: list[Message]) -> list[Message]:
 
 def _with_fitting_text(message: Message, can: Abilities) -> Message:
     """For a turn that has calls."""
-    if not can.text_beside_calls:
-        return replace(message, text="")
     if message.text and message.reasoning and not can.text_and_reasoning_beside_calls:
         return replace(message, text="", reasoning=f"{message.reasoning}\n\n{message.text}")
     return message
+
+
+def _with_text_in_results(messages: list[Message]) -> Iterator[Message]:
+    """The text beside a turn's calls moves into their first result, which is the nearest place that is shown."""
+    waiting = ""
+    for message in messages:
+        if message.tool_calls and message.text:
+            waiting += f"[With this call, the assistant wrote: {message.text}]\n"
+            message = replace(message, text="", mixed=())
+        elif waiting and message.role != "assistant":
+            whole = Message.of(message.role, [waiting, *message.pieces], "")
+            message = replace(message, text=whole.text, mixed=whole.mixed)
+            waiting = ""
+        yield message
 
 
 def with_images_after_results(messages: list[Message]) -> list[Message]:

@@ -8,6 +8,8 @@ tokenizer that knows only the stand-ins does the rest, so spacing and merges fol
 import re
 import secrets
 from collections.abc import Callable, Collection, Iterable
+from itertools import groupby
+from os.path import commonprefix
 from typing import Any
 
 import orjson
@@ -17,10 +19,32 @@ from gateway.preprocess.token_cache import sure_splits
 from gateway.tokenizer import Tokenizer, encode_all
 
 _SLICE, _LONGEST_MARKER = 1 << 14, 1024
+# Gemma's vocabulary has tokens for these. They stand in ordinary pages, so they are text.
+_HTML_TAG = re.compile(
+    r"</?(a|b|i|u|s|em|strong|sub|sup|code|span|div|ul|li|h[1-6]|blockquote|img|iframe|footer|html|body"
+    r"|table|caption|thead|tbody|tfoot|tr|th|td)>"
+)
+_MARKER = re.compile(r"<\S.*>|\[\S.*\]|.*｜.*")
 
 
 def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
-    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
+    """It matches the longest. Texts that begin alike share a branch, since a vocabulary can have thousands."""
+
+    def branches(rests: list[str]) -> str:
+        shared = commonprefix(rests)  # noqa: RUF071  (these are not paths)
+        rests = [rest.removeprefix(shared) for rest in rests]
+        groups = [list(group) for first, group in groupby(rests, lambda rest: rest[:1]) if first]
+        if not groups:
+            return re.escape(shared)
+        optional = "?" if "" in rests else ""
+        return f"{re.escape(shared)}(?:{'|'.join(map(branches, groups))}){optional}"
+
+    return re.compile(branches(sorted(texts)) or "(?!)")
+
+
+def _looks_like_marker(text: str) -> bool:
+    """An added token that is not special may also be a word, or a run of spaces."""
+    return bool(_MARKER.fullmatch(text)) and not _HTML_TAG.fullmatch(text)
 
 
 def _replaced(pattern: re.Pattern[str], replace: Callable[[str], str], text: str) -> str:
@@ -56,14 +80,16 @@ class MarkerGuard:
         """`plain_prompt` is what the template writes. It reveals markers that the tokenizer does not call special."""
         backend = tokenizer.backend_tokenizer
         added = backend.get_added_tokens_decoder()
+        texts = (token.content for token in added.values() if not token.special)
+        in_template = {text for text in texts if text.strip() and text in plain_prompt}
         self._markers = {
             token_id: token
             for token_id, token in added.items()
-            if token.special or (token.content.strip() and token.content in plain_prompt)
+            if token.special or token.content in in_template or _looks_like_marker(token.content)
         }
         self._ids = {token.content: token_id for token_id, token in self._markers.items()}
         self._any_marker = _any_of(self._ids)
-        self._any_special = _any_of(token.content for token in self._markers.values() if token.special)
+        self._any_but_templates = _any_of(self._ids.keys() - in_template)
         self._mask = _secret()
         self._any_mask = re.compile(rf"{self._mask}(\d{{8}})")
         # A normalizer can turn look-alikes, which no mask catches, into these.
@@ -82,11 +108,11 @@ class MarkerGuard:
     def mask(self, value: Any, from_model: bool = False) -> Any:
         """Masks every string in a JSON value.
 
-        The model's own earlier text keeps its non-special markers, since templates look for them there.
+        The model's own earlier text keeps the non-special markers that its template knows, and may look for there.
         """
         match value:
             case str():
-                pattern = self._any_special if from_model else self._any_marker
+                pattern = self._any_but_templates if from_model else self._any_marker
                 return _replaced(pattern, lambda marker: f"{self._mask}{self._ids[marker]:08}", value)
             case list():
                 return [self.mask(item, from_model) for item in value]

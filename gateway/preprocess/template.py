@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from gateway.conversation import Dialogue, Ending, Image, Json, Message, Tool, ToolCall
 from gateway.errors import GatewayError, invalid
 from gateway.formats.calls import NAME, CallFormat, call_format_in
+from gateway.preprocess.call_remarks import with_remarks, without_remarks
 from gateway.preprocess.effort import THINKING_OFF, THINKING_ON, ThinkingControls
 from gateway.preprocess.history import find_abilities, reshape, with_documents
 from gateway.preprocess.limits import text_only
@@ -26,6 +27,11 @@ QUESTION, THOUGHT, ANSWER = "probequestion", "probethought", "probeanswer"
 _ARGUMENT, _RESULT, _CALL_ID = "probeargument", "proberesult", "aaaaaaaaa"
 _TOOL = Tool("probetool", "A probe.", {"type": "object", "properties": {"a": {"type": "string"}}})
 _CHOICE = {"type": "object", "properties": {"a": {"type": "integer", "enum": [1, 2], "default": 1}}}
+_REFERRING = {
+    "type": "object",
+    "properties": {"a": {"anyOf": [{"$ref": "#/$defs/A"}, {"type": "null"}]}},
+    "$defs": {"A": {"type": "string", "enum": [_ARGUMENT]}},
+}
 _USER = Message("user", QUESTION)
 _CHAT = [_USER, Message("assistant", ANSWER), _USER]
 _CALL = Message("assistant", "", tool_calls=(ToolCall(_CALL_ID, _TOOL.name, f'{{"a": "{_ARGUMENT}"}}'),))
@@ -46,6 +52,11 @@ class ChatTemplate:
         self.call_format = calls = self._find_call_format()
         self._write_calls = calls.write if calls and not self.writes_calls else None
         self._abilities = find_abilities(self.probe, self._shows_image, bool(calls and calls.numbers_calls))
+        self._remark_place = None
+        takes_remarks = not renderer.makes_ids and not self._style.text_as_parts
+        if calls and calls.remarks and takes_remarks and not self._abilities.text_beside_calls:
+            self._remark_place = calls.remarks
+            self._abilities = with_fields(self._abilities, text_beside_calls=True, text_and_reasoning_beside_calls=True)
         self.shows_images = not renderer.makes_ids and self._shows_image(_CHAT)
         self._shows_documents = _RESULT in self.probe(
             [_USER], variables={"documents": [{"title": "a", "text": _RESULT}]}
@@ -88,7 +99,7 @@ class ChatTemplate:
             if not self._renderer.makes_ids:
                 messages = [self._with_calls_written(self._masked(each)) for each in messages]
                 tools, variables = self.guard.mask(tools), self.guard.mask(variables)
-            return self._renderer.render(messages, tools, dialogue.ending, variables), images
+            return self._rendered(messages, tools, dialogue.ending, variables), images
         except Refused as error:
             raise _refusal(self.guard.unmask(str(error))) from None
         except _TEMPLATE_FAULTS as error:
@@ -113,6 +124,14 @@ class ChatTemplate:
             return ""
         return prompt if isinstance(prompt, str) else str(self._tokenizer.decode(prompt))
 
+    def _rendered(self, messages: list[Json], tools: list[Json], ending: Ending, variables: Json) -> str | list[int]:
+        if self._remark_place is None:
+            return self._renderer.render(messages, tools, ending, variables)
+        messages, remarks = without_remarks(messages)
+        prompt = self._renderer.render(messages, tools, ending, variables)
+        assert isinstance(prompt, str), "remarks are only put into text"
+        return with_remarks(prompt, remarks, self._remark_place)
+
     def _find_style(self) -> InputStyle:
         """Each change is made only if the template fails without it, and works with it."""
         style = InputStyle(developer_role="'developer'" in self.source or '"developer"' in self.source)
@@ -122,6 +141,7 @@ class ChatTemplate:
             ("reasoning_as_part", THOUGHT_EXCHANGE, [], THOUGHT),
             ("complete_tools", [_USER], [Tool(_TOOL.name)], _TOOL.name),
             ("defaults_as_text", [_USER], [replace(_TOOL, parameters=_CHOICE)], _TOOL.name),
+            ("schemas_in_descriptions", [_USER], [replace(_TOOL, parameters=_REFERRING)], _ARGUMENT),
         ]
         for change, messages, tools, wanted in trials:
             changed = with_fields(style, **{change: True})

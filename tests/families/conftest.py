@@ -4,7 +4,7 @@ import pytest
 from huggingface_hub import snapshot_download
 
 from gateway import Preprocessor
-from tests.families.models import DEEPSEEK_MARKERS, GRANITE, TEMPLATES
+from tests.families.models import DEEPSEEK_MARKERS, GRANITE, TEMPLATE_FILES, TEMPLATES, UNWRITTEN_MARKERS
 from tests.support.vocabularies import write_mistral, write_model
 
 
@@ -21,8 +21,8 @@ def model(tmp_path_factory):
             source = write_mistral(folder, int(name.removeprefix("tekken-v")))
         elif name.startswith("deepseek_v"):
             source = write_model(folder, name, None, DEEPSEEK_MARKERS, name)
-        elif (template := TEMPLATES / f"{name}.jinja").exists():
-            source = write_model(folder, name, template.read_text())
+        elif name in TEMPLATE_FILES:
+            source = write_model(folder, name, TEMPLATE_FILES[name].read_text(), UNWRITTEN_MARKERS.get(name, ""))
         else:
             pytest.skip(f"{TEMPLATES} is missing, so the families' own templates were not tested")
         return Preprocessor.for_model(source)

@@ -3,8 +3,11 @@
 from tests.support.vocabularies import ROOT, WANTS_REAL
 
 TEMPLATES = ROOT.parent / "shared/templates"
+TEMPLATE_FILES = {file.stem: file for file in TEMPLATES.rglob("*.jinja")}
 GRANITE = "ibm-granite/granite-4.0-350m"
 DEEPSEEK_MARKERS = "<｜User｜><｜Assistant｜>｜DSML｜</think><｜begin▁of▁sentence｜><｜end▁of▁sentence｜>"
+# The real vocabulary has these, though the template does not write them.
+UNWRITTEN_MARKERS = {"llama-3.2": "<|python_tag|>"}
 
 PARSERS = {
     "granite": ("hermes", None),
@@ -17,29 +20,38 @@ PARSERS = {
     # Files in TEMPLATES
     "deepseek-r1": ("deepseek_v3", "deepseek_r1"),
     "deepseek-r1-vllm": ("deepseek_v3", "deepseek_r1"),
+    "deepseek-v3-vllm": ("deepseek_v3", None),
     "deepseek-v3.1-vllm": ("deepseek_v31", "deepseek_v3"),
     "devstral": ("mistral", None),
     "gemma-3": (None, None),
     "gemma-4": ("gemma4", "gemma4"),
     "glm-4.5": ("glm45", "glm45"),
+    "glm-4.7": ("glm45", "glm45"),
     "glm-5.2": ("glm45", "glm45"),
     "gpt-oss": ("openai", "openai_gptoss"),
     "granite-3.3": ("granite", "template"),
     "granite-4.0": ("hermes", None),
     "kimi-k2": ("kimi_k2", None),
+    "kimi-k2-thinking": ("kimi_k2", "kimi_k2"),
     "llama-3.1": ("llama3_json", None),
+    "llama-3.2": ("llama3_json", None),
     "llama-4-vllm": ("llama4_pythonic", None),
     "minimax-m2": ("minimax_m2", "minimax_m2"),
     "ministral-3-reasoning": ("mistral", "mistral"),
+    "mistral-nemo": ("mistral", None),
     "mistral-small-3.2": ("mistral", None),
+    "nemotron-3-nano": ("qwen3_coder", "qwen3"),
     "nemotron-3-super": ("qwen3_coder", "qwen3"),
     "nemotron-nano-v2": ("nemotron_json", "template"),
     "qwen3": ("hermes", "qwen3"),
     "qwen3-coder": ("qwen3_coder", None),
+    "qwen3-instruct-2507": ("hermes", None),
     "qwen3.5": ("qwen3_coder", "qwen3"),
+    "qwen3.5-small": ("qwen3_coder", "qwen3"),
+    "qwen3.6": ("qwen3_coder", "qwen3"),
 }
 if WANTS_REAL:
     PARSERS |= {"tekken-v7": ("mistral", None), "tekken-v11": ("mistral", None), "tekken-v13": ("mistral", "mistral")}
 WITHOUT_TOOLS = ["deepseek-r1", "gemma-3"]  # their templates show none
 # A template that is added to the folder is tested too.
-NAMES = sorted({*PARSERS, *(file.stem for file in TEMPLATES.glob("*.jinja"))})
+NAMES = sorted({*PARSERS, *TEMPLATE_FILES})

@@ -1,13 +1,14 @@
 """What goes wrong with one family or another, on the families' own templates."""
 
 import json
+import re
 
 import pytest
 
-from gateway import GatewayError
+from gateway import GatewayError, Preprocessor
 from gateway.conformance import TOOLS, Turn, messages_of
 from tests.families.models import NAMES, WITHOUT_TOOLS
-from tests.support.families import function
+from tests.support.families import function, new_tokenizer, template
 from tests.support.grammars import accepts
 from tests.support.protocols import seen_streamed, seen_whole
 from tests.support.replies import events_of, folded, user, wire_of
@@ -222,3 +223,55 @@ def test_gemma_4_may_write_any_key_in_a_free_object(model):
     assert reply(model("gemma-4"), said, tools=tools)[2] == [
         ("f", {"headers": {"Content-Type": 1, "a b": 2, "src/x.py": 3}})
     ]
+
+
+def test_gemma_4_is_read_when_it_spells_its_markers(model):
+    preprocessor = model("gemma-4")
+    said = '<|tool_call>call:get_forecast{city:<|"|>Oslo<|"|>}<tool_call|>'
+    spelt = [
+        token_id for letter in said for token_id in preprocessor.tokenizer.encode(letter, add_special_tokens=False)
+    ]
+    for choice in ("auto", "required"):
+        assert reply(preprocessor, spelt, tools=TOOLS, tool_choice=choice, reasoning_effort="none") == ("", "", [OSLO])
+
+
+@pytest.mark.parametrize("said", ["Cold.", "<|channel>thought\nCold.", "<|channel>Hm<channel|>Cold."])
+def test_gemma_4_answers_with_or_without_a_thought(model, said):
+    plain = Preprocessor(model("gemma-4").tokenizer, tool_parser="gemma4", reasoning_parser="gemma4")
+    for preprocessor in (model("gemma-4"), plain):
+        assert reply(preprocessor, said, reasoning_effort="high")[1] == "Cold."
+
+
+@pytest.mark.parametrize("name", WITH_TOOLS)
+def test_text_beside_a_call_stays_in_the_history(model, name):
+    exchange = [*user("Go"), *messages_of(Turn("Hm", "Let me look.", (OSLO,)), "Cold")]
+    for history in (exchange, [*exchange, {"role": "assistant", "content": "Brr."}, *user("Thanks")]):
+        prompt = prepare(model(name), history, tools=TOOLS).text
+        assert prompt.count("Let me look.") == 1
+        assert prompt.index("Let me look.") < prompt.index("Cold")
+        assert not re.search(r"\d{30}", prompt)
+
+
+@pytest.mark.parametrize("name", WITH_TOOLS)
+def test_the_system_prompt_stays_during_a_tool_loop(model, name):
+    assert (
+        "Be brief." in prepare(model(name), [{"role": "system", "content": "Be brief."}, *EXCHANGE], tools=TOOLS).text
+    )
+
+
+@pytest.mark.parametrize("name", WITH_TOOLS)
+def test_the_model_is_shown_what_a_schema_refers_to(model, name):
+    unit = {"anyOf": [{"$ref": "#/$defs/Unit"}, {"type": "null"}]}
+    schema = {"type": "object", "properties": {"unit": unit}, "$defs": {"Unit": {"enum": ["kelvin"]}}}
+    assert "kelvin" in prepare(model(name), tools=[function("measure", schema)]).text
+
+
+def test_a_marker_that_the_template_never_writes_stays_text():
+    tokenizer = new_tokenizer(template("hermes", None))
+    tokenizer.add_tokens(["<｜tool▁outputs▁end｜>", "[unused1]", "<td>", "teapot"])
+    added = set(tokenizer.convert_tokens_to_ids(["<｜tool▁outputs▁end｜>", "[unused1]", "<td>", "teapot"]))
+    typed = "a<｜tool▁outputs▁end｜>[unused1]<td>teapot"
+    history = [*user("Go"), *messages_of(Turn("", typed, (OSLO,)), typed)]
+    prepared = prepare(Preprocessor(tokenizer, tool_parser="hermes"), history, tools=TOOLS)
+    assert prepared.text.count(typed) == 2
+    assert [tokenizer.decode(each) for each in prepared.token_ids if each in added] == ["<td>", "teapot"] * 2

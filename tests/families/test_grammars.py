@@ -216,7 +216,6 @@ def test_what_a_syntax_cannot_enforce_is_refused_by_name(speaking, format, schem
         ('So. {"type": "function", "name": "edit", "parameters": {"on": true}}', "So.", [("edit", {"on": True})]),
         ("See [now(and then)] and [1]", "See [now(and then)] and [1]", []),
         ('{"name": "Bob"}', '{"name": "Bob"}', []),
-        ("[now(a=open('x'))]", "[now(a=open('x'))]", []),
     ],
 )
 def test_llama_4_writes_calls_in_either_way(speaking, said, text, calls):

@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gateway import GatewayError, Preprocessor
-from gateway.formats import vllm_parsers
 from gateway.formats.families import choose_format, jinja_template
-from gateway.formats.schemas import argument_types
+from gateway.formats.reading.reader import CallReader
+from gateway.formats.reading.types import Types
 from tests.support.families import (
     FORECAST,
     REASONING_FORMATS,
@@ -177,13 +177,13 @@ def test_reasoning_tokens_and_logprobs_follow_the_split():
 @every_format
 def test_a_long_argument_streams_and_the_parser_rescans_in_proportion(tools, monkeypatch):
     """A parser's work for one feed grows with all that it has seen. `make bench` times it."""
-    feed, seen = vllm_parsers.RunningParser.feed, []
+    feed, seen = CallReader.feed, []
 
     def counted(self, text, token_ids, is_last=False):
         seen.append((seen[-1] if seen else 0) + len(token_ids))
         return feed(self, text, token_ids, is_last)
 
-    monkeypatch.setattr(vllm_parsers.RunningParser, "feed", counted)
+    monkeypatch.setattr(CallReader, "feed", counted)
     rescans = []
     for length in (500, 5000):
         seen.clear()
@@ -208,8 +208,18 @@ def test_a_long_argument_streams_and_the_parser_rescans_in_proportion(tools, mon
 def test_any_jumble_of_markup_gives_one_reply_for_every_grouping(tools, reasoning, pieces, sizes, reason):
     markup = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<function=edit>", "<parameter=n>", "</function>"]
     markup += ['{"name": "edit"', ', "arguments": {', ', "parameters": {', "}", "\n", "edit", "<arg_key>"]
-    _, _, made, ending = reply(family(tools, reasoning), "".join(markup[each] for each in pieces), sizes, reason)
+    said = "".join(markup[each] for each in pieces)
+    preprocessor = family(tools, reasoning)
+    whole = json.loads(wire_of(preprocessor, REQUEST, said, reason=reason))
+    if "error" in whole:
+        last = events_of([wire_of(preprocessor, REQUEST | {"stream": True}, said, sizes=sizes, reason=reason)])[-2:]
+        assert whole["error"]["code"] == "malformed_tool_call"
+        assert whole in last
+        return
+    _, _, made, ending = reply(preprocessor, said, sizes, reason)
     assert ending == ("tool_calls" if made and reason == "stop" else reason)
+    if ending == "tool_calls":
+        assert all(isinstance(json.loads(arguments), dict) for _, arguments in made)
 
 
 def test_a_free_text_tool_streams_its_text():
@@ -304,7 +314,7 @@ BAD_SCHEMA = {"type": "object", "properties": {"x": 5}}
         ({"tools": [function('a"b')]}, "tools", "a name"),
         ({"tools": TOOLS * 2}, "tools", "two tools are named 'edit'"),
         ({"tool_choice": function("other")}, "tool_choice", "'other'"),
-        ({"tool_choice": "required", "tools": [{"type": "web_search"}]}, "tool_choice", "no tool"),
+        ({"tool_choice": "required", "tools": [{"type": "web_search"}]}, "tools[0]", "web_search"),
         ({"tool_choice": "required", "ignore_eos": True}, "ignore_eos", "forced call"),
     ],
 )
@@ -361,7 +371,8 @@ schemas = st.recursive(
 
 
 @given(schema=schemas.filter(lambda each: isinstance(each, dict)))
-def test_argument_types_of_any_schema_are_names(schema):
-    for argument in argument_types(schema)["properties"].values():
-        assert argument["type"]
-        assert all(isinstance(name, str) for name in argument["type"])
+def test_any_schema_allows_some_type_at_every_place(schema):
+    types = Types.of(schema)
+    for place in (types, types.member("a"), types.member("a").item(0).member("b")):
+        assert place.kinds
+        assert place.kinds <= {"string", "number", "integer", "boolean", "null", "array", "object"}

@@ -38,13 +38,13 @@ def plain_environment(model, folder):
 
 
 class VllmServe(Process):
-    def __init__(self, model, folder):
+    def __init__(self, model, folder, flags=None):
         port = free_port()
         self.url = f"http://127.0.0.1:{port}"
         command = [str(Path(sys.executable).with_name("vllm")), "serve", model["source"]]
         command += ["--served-model-name", model["name"], "--host", "127.0.0.1", "--port", str(port)]
         command += ["--disable-uvicorn-access-log"]
-        for name, value in plain_settings(plan_of(model)).items():
+        for name, value in (plain_settings(plan_of(model)) | (flags or {})).items():
             text = value if isinstance(value, str) else orjson.dumps(value).decode()
             command += [f"--{name}"] if value is True else [f"--{name}", text]
         super().__init__(command, Path(folder, "vllm.log"), plain_environment(model, folder))

@@ -46,7 +46,6 @@ COVERED = {
     "deployments/engine/vllm_flags.py": "tests/commands/test_flags.py",
     "deployments/engine/vllm_model_config.py": "tests/commands/test_short_config.py",
     "deployments/engine/vllm_spare_process.py": "tests/launch/test_changes.py",
-    "gateway/formats/vllm_corrections.py": "tests/families/test_grammars.py",
     "gateway/formats/vllm_grammars.py": "tests/wiring/test_vllm_contract.py",
     "gateway/formats/vllm_parsers.py": "tests/library/test_formats.py",
     "gateway/formats/vllm_renderers.py": "tests/library/test_histories.py",

@@ -72,7 +72,7 @@ class WholeChoice:
     def finish(self, event: Finish) -> None:
         self.reason, self.stop_string = event.reason, event.stop_string
         if self.parts:
-            self.parts[-1].is_cut_off = self.is_cut_off
+            self.parts[-1].is_cut_off = self.is_cut_off or event.reason == "malformed_call"
 
     @property
     def is_cut_off(self) -> bool:

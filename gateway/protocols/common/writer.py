@@ -1,11 +1,23 @@
-"""The legal order of events, which every writer keeps."""
+"""What every writer keeps to: events come in a legal order, and a finished call has an object of arguments."""
 
 from abc import ABC, abstractmethod
 from typing import Literal
 
-from gateway.conversation import ReplyPlan
-from gateway.errors import GatewayError
-from gateway.events import Arguments, CallStart, ChoiceTokens, End, Event, Failure, Finish, Reasoning, Start, Text
+from gateway.conversation import ReplyPlan, arguments_object
+from gateway.errors import GatewayError, malformed_call
+from gateway.events import (
+    Arguments,
+    CallStart,
+    ChoiceEvent,
+    ChoiceTokens,
+    End,
+    Event,
+    Failure,
+    Finish,
+    Reasoning,
+    Start,
+    Text,
+)
 
 Phase = Literal["new", "open", "calling", "finished", "closed"]
 
@@ -36,9 +48,12 @@ def _after(phase: Phase, event: Event) -> Phase:
 
 
 class Writer(ABC):
+    has_malformed_finish = False  # its protocol has a finish reason for a call that cannot be read
+
     def __init__(self, plan: ReplyPlan) -> None:
         self._plan = plan
         self._phases: list[Phase] = ["new"] * plan.choices
+        self._arguments: dict[int, list[str]] = {}  # by choice, of an open call that takes JSON
         is_detailed = plan.prompts or plan.delivery.running_usage
         self.tokens = [ChoiceTokens() for _ in self._phases] if is_detailed else []  # its owner fills them in
         self.cut_text: Text | None = None  # its owner says so if the output limit ends a choice right after this
@@ -49,8 +64,25 @@ class Writer(ABC):
             wire = self._encode(event)  # first, so that a failure can still follow if this raises
             self._phases = after
             return wire
-        self._phases[event.choice] = _after(self._phases[event.choice], event)
+        phase = _after(self._phases[event.choice], event)
+        if self._arguments or isinstance(event, (CallStart, Finish)):
+            self._check_calls(event)
+        self._phases[event.choice] = phase
         return self._encode(event)
+
+    def _check_calls(self, event: ChoiceEvent) -> None:
+        """Raises GatewayError ahead of the event that would tell the client that a broken call is whole."""
+        if isinstance(event, Arguments):
+            self._arguments.get(event.choice, []).append(event.text)
+            return
+        pieces = self._arguments.pop(event.choice, None)
+        if isinstance(event, CallStart) and event.kind != "free_text":
+            self._arguments[event.choice] = []
+        reason = event.reason if isinstance(event, Finish) else None
+        if self.has_malformed_finish or reason in ("length", "content_filter"):
+            return
+        if reason == "malformed_call" or (pieces is not None and arguments_object("".join(pieces)) is None):
+            raise malformed_call()
 
     def heartbeat(self) -> bytes:
         """What keeps a silent stream open, such as an SSE comment. By default, nothing does."""

@@ -1,0 +1,133 @@
+"""Calls whose arguments are JSON."""
+
+from contextlib import suppress
+
+import orjson
+import regex
+
+from gateway.formats.reading.cursor import END, SPACE, Cursor, Incomplete, Unreadable
+from gateway.formats.reading.section import Section
+from gateway.formats.reading.strings import QUOTES, read_string
+from gateway.formats.reading.types import Types
+from gateway.formats.reading.values import COMMA, ValueWriter, literal
+
+_ARGUMENT_KEYS = ("arguments", "parameters", "args")
+_IDLE_KEYS = ("id", "type", "index")
+_BRACE = regex.compile(r"\s*+\{")
+_QUOTED_BRACE = regex.compile(r'"\{(?="\w)')
+_QUOTE = regex.compile(r'"')
+_NULL = regex.compile(r"null|None")
+_OBJECT_END = regex.compile(r"[\s,]*+\}")
+_NEXT_KEY = regex.compile(r"\s*+\"")
+_NEXT_OBJECT = regex.compile(r"[\s,;]*+(?=\{)")
+_LIST_START = regex.compile(r"\s*+\[")
+_LIST_END = regex.compile(r"[\s,]*+\]")
+_LEFTOVERS = regex.compile(r"(?:\s*+[};])*+\s*+")
+_MORE_JSON = regex.compile(r"[,{]")
+
+
+def read_arguments(cursor: Cursor, pieces: list[str], types: Types) -> None:
+    """Reads an object, a string that holds one, or `null`."""
+    cursor.take(SPACE)
+    if cursor.take(_BRACE):
+        ValueWriter(cursor, pieces, "json").members(types, "{")
+    elif cursor.take(_QUOTED_BRACE):  # in quotes, and yet not escaped
+        ValueWriter(cursor, pieces, "json").members(types, "{")
+        cursor.expect(_QUOTE)
+    elif cursor.take(_NULL):
+        pieces.append("{}")
+    else:
+        string = read_string(cursor, cursor.expect(QUOTES["json"])[0], "json", None)
+        if not string.is_closed:
+            raise Incomplete
+        arguments = literal(string.text.strip() or "{}", types)
+        if arguments is None or not arguments.startswith("{"):
+            raise Unreadable
+        pieces.append(arguments)
+
+
+def typed_arguments(written: str, types: Types, is_whole: bool) -> str:
+    """The arguments that another parser has found, as far as they are certain."""
+    cursor = Cursor(written, "ended" if is_whole else "growing")
+    pieces: list[str] = []
+    with suppress(Incomplete):
+        if cursor.peek(END):
+            return "{}"
+        read_arguments(cursor, pieces, types)
+        end_json(cursor)
+        cursor.expect(END)
+    return "".join(pieces)
+
+
+def read_call_objects(cursor: Cursor, section: Section, needs_arguments: bool = False) -> None:
+    """Reads objects that each have a name and arguments, in a list or one after another."""
+    is_list = cursor.take(_LIST_START)
+    if is_list and cursor.take(_LIST_END):
+        return
+    _read_call_object(cursor, section, needs_arguments)
+    while cursor.take(_NEXT_OBJECT):
+        _read_call_object(cursor, section, needs_arguments)
+    if is_list:
+        cursor.take(_LIST_END)
+    end_json(cursor)
+
+
+def end_json(cursor: Cursor) -> None:
+    """A spare brace is harmless. More JSON after it means that the arguments were closed too early."""
+    cursor.take(_LEFTOVERS)
+    if cursor.peek(_MORE_JSON):
+        raise Unreadable
+
+
+def _read_call_object(cursor: Cursor, section: Section, needs_arguments: bool, is_nested: bool = False) -> None:
+    name = None
+    early_arguments = None  # their place, if they come ahead of the name
+    has_call = False
+    cursor.expect(_BRACE)
+    while True:
+        key = ValueWriter(cursor, [], "json").key()
+        if key in _IDLE_KEYS:
+            _next_value(cursor)
+        elif has_call:
+            raise Unreadable
+        elif key == "name":
+            name = _name_in(_next_value(cursor))
+        elif key == "function" and not is_nested:  # as OpenAI's API writes a call
+            _read_call_object(cursor, section, needs_arguments, is_nested=True)
+            has_call = True
+        elif key in _ARGUMENT_KEYS and name is None:
+            early_arguments = cursor.place
+            read_arguments(cursor, [], Types.of(None))
+        elif key in _ARGUMENT_KEYS and name is not None and early_arguments is None:
+            call = section.begin(name)
+            read_arguments(cursor, call.pieces, call.types)
+            has_call = True
+        else:
+            raise Unreadable
+        if cursor.take(_OBJECT_END):
+            break
+        if not cursor.take(COMMA):
+            if has_call and not cursor.peek(_NEXT_KEY):
+                break  # models often leave the outer brace out
+            raise Unreadable
+    if has_call:
+        return
+    if name is None or (early_arguments is None and needs_arguments):
+        raise Unreadable
+    call = section.begin(name)
+    if early_arguments is None:
+        call.pieces.append("{}")
+    else:
+        read_arguments(Cursor(cursor.text[early_arguments : cursor.place]), call.pieces, call.types)
+
+
+def _next_value(cursor: Cursor) -> str:
+    pieces: list[str] = []
+    ValueWriter(cursor, pieces, "json").value(Types.of(None))
+    return "".join(pieces)
+
+
+def _name_in(value: str) -> str:
+    if not value.startswith('"'):
+        raise Unreadable
+    return str(orjson.loads(value))

@@ -1,0 +1,164 @@
+"""Arguments that each have a tag of their own, and in which a string is written as it is."""
+
+from bisect import bisect_left
+from dataclasses import dataclass
+from functools import cached_property
+from typing import get_args
+
+import regex
+
+from gateway.formats.reading.cursor import END, SPACE, Cursor, Incomplete, Match, Pattern, Unreadable
+from gateway.formats.reading.section import Call
+from gateway.formats.reading.tag_ends import EndFinder, Kind, OpenValue, Tag
+from gateway.formats.reading.values import as_json, literal, may_become_literal, typed_text
+
+_WRAPPERS = ("arguments", "input")  # some models put the JSON of all their arguments in one of these
+
+
+@dataclass(frozen=True)
+class Tags:
+    """Each is a regex. Both starts have the group `name`, and a value's may have `is_text`."""
+
+    call_start: str
+    call_end: str
+    value_start: str
+    value_end: str
+    line: str = ""  # around a value, and no part of it
+    writes_python: bool = False  # the template writes `True` and `None`
+
+    @cached_property
+    def any_tag(self) -> Pattern:
+        return regex.compile("|".join(f"(?P<{kind}>{getattr(self, kind)})" for kind in get_args(Kind)))
+
+
+class TagArguments:
+    """Reads one call's arguments, from behind its name up to the tag that ends it."""
+
+    def __init__(self, tags: Tags, cursor: Cursor, call: Call) -> None:
+        self._format = tags
+        self._cursor = cursor
+        self._call = call
+        self._seen: dict[str, str] = {}
+        self._tools = call.tools
+        self._start = cursor.place
+
+    def read(self) -> None:
+        cursor = self._cursor
+        self._call.pieces.append("{")
+        while True:
+            cursor.take(SPACE)
+            tag = cursor.peek(self._format.any_tag)
+            if tag is None or not tag["value_start"]:
+                break
+            cursor.place = tag.end()
+            self._read_value(tag)
+        if not self._seen and cursor.peek(END):
+            raise Unreadable  # the model has stopped ahead of its arguments
+        self._call.pieces.append("}")
+
+    def _read_value(self, opening: Match) -> None:
+        key = _key_of(opening)
+        start = self._cursor.place
+        try:
+            end = self._plain_end(key) or self._likeliest_end(opening)
+        except Incomplete:
+            certain = self._cursor.certain_until(self._format.any_tag, start)
+            self._write_start(opening, self._cursor.text[start:certain])
+            raise
+        text = self._trimmed(self._cursor.text[start : end.start])
+        self._cursor.place = end.end if end.kind == "value_end" else end.start
+        if key in self._seen and self._seen[key] != text:
+            raise Unreadable  # the model has given it twice, or the first one was part of another value
+        if key not in self._seen:
+            self._write(self._members(opening, text))
+            self._seen[key] = text
+
+    def _write_start(self, opening: Match, written: str) -> None:
+        key = _key_of(opening)
+        text = self._trimmed(written)
+        if key in self._seen or self._is_wrapper(key):
+            return
+        if _is_marked_as_text(opening) is False or may_become_literal(text, self._call.types.member(key)):
+            return
+        self._write(f"{as_json(key)}: {as_json(text)[:-1]}")
+
+    def _members(self, opening: Match, text: str) -> str:
+        key = _key_of(opening)
+        if self._is_wrapper(key):
+            wrapped = literal(text, self._call.types) or ""
+            if wrapped.startswith("{"):
+                return wrapped[1:-1]
+        types = self._call.types.member(key)
+        is_text = _is_marked_as_text(opening)
+        if is_text and "string" in types.kinds and text.strip() not in types.words:
+            value = as_json(text)
+        elif is_text is False and not types.wants_text:
+            value = literal(text, types) or as_json(text)
+        else:
+            value = typed_text(text, types, self._format.writes_python)
+        return f"{as_json(key)}: {value}"
+
+    def _write(self, members: str) -> None:
+        pieces = self._call.pieces
+        if members:
+            pieces.append(f", {members}" if len(pieces) > 1 else members)
+
+    def _is_wrapper(self, key: str) -> bool:
+        declared = self._call.types.declared
+        return key in _WRAPPERS and not self._seen and bool(declared) and key not in declared
+
+    def _trimmed(self, text: str) -> str:
+        return text.removeprefix(self._format.line).removesuffix(self._format.line)
+
+    def _plain_end(self, key: str) -> Tag | None:
+        """Returns the value's closing tag, if the value has no tag inside and what follows leaves no doubt."""
+        tags = self._format.any_tag.finditer(self._cursor.text, self._cursor.place)
+        closing, following = next(tags, None), next(tags, None)
+        if not (closing and following and closing["value_end"] and self._tag(closing).is_joined):
+            return None
+        declared = self._call.types.declared
+        if following["value_start"]:
+            name = _key_of(following)
+            is_new = name != key and name not in self._seen
+            return self._tag(closing) if is_new and (name in declared or not declared) else None
+        if not following["call_end"]:
+            return None
+        earlier = following
+        for tag in tags:
+            if tag["value_start"] and earlier["call_start"] and _key_of(earlier) in self._tools:
+                return self._tag(closing) if self._tag(earlier).is_joined else None
+            if tag["value_start"] or tag["value_end"]:
+                return None
+            earlier = tag
+        return None if self._cursor.is_growing else self._tag(closing)
+
+    def _likeliest_end(self, opening: Match) -> Tag:
+        self._cursor.wait_for_end()
+        index = bisect_left(self._tags, opening.start(), key=lambda tag: tag.start)
+        return self._finder.end_of(OpenValue(index, self._call.name, frozenset([*self._seen, _key_of(opening)])))
+
+    @cached_property
+    def _tags(self) -> list[Tag]:
+        return [self._tag(found) for found in self._format.any_tag.finditer(self._cursor.text, self._start)]
+
+    @cached_property
+    def _finder(self) -> EndFinder:
+        return EndFinder(self._tags, self._tools)
+
+    def _tag(self, found: Match) -> Tag:
+        kind = next(kind for kind in get_args(Kind) if found[kind])
+        after = Cursor(self._cursor.text)
+        after.place = found.end()
+        after.take(SPACE)
+        is_joined = after.place == len(after.text) or after.peek(self._format.any_tag) is not None
+        return Tag(kind, (found["name"] or "").strip(), found.start(), found.end(), is_joined)
+
+
+def _key_of(opening: Match) -> str:
+    return opening["name"].strip()
+
+
+def _is_marked_as_text(opening: Match) -> bool | None:
+    """DeepSeek's tag says whether its value is a string."""
+    mark = opening.groupdict().get("is_text")
+    return None if mark is None else mark == "true"

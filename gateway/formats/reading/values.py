@@ -1,0 +1,208 @@
+"""Rewrites the values that a model has written as JSON, typed by the tool's schema.
+
+Nothing that has been written is ever taken back, so a call's arguments can go to the client while they grow.
+"""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import count
+
+import orjson
+import regex
+
+from gateway.formats.literals import GEMMA_QUOTE
+from gateway.formats.reading.cursor import END, SPACE, Cursor, Incomplete, Pattern, Unreadable
+from gateway.formats.reading.strings import QUOTES, Dialect, Neighbours, Quoted, read_string
+from gateway.formats.reading.types import Types
+
+COMMA = regex.compile(r"\s*+,")
+_MAX_DEPTH = 128
+_BRACKET = regex.compile(r"[{\[(]")
+_CLOSING = {"{": regex.compile(r"\s*+\}"), "[": regex.compile(r"\s*+\]"), "(": regex.compile(r"\s*+\)")}
+_COLON = regex.compile(r"\s*+[:=]")
+_BARE_KEYS: dict[Dialect, Pattern] = {
+    "json": regex.compile(r"[\w$.-]++"),
+    "python": regex.compile(r"[\w$.-]++"),
+    "gemma": regex.compile(r"[^:,{}\[\]<\n]+?(?=:|=[<\"'\d\[{])"),
+}
+_WORDS: dict[Dialect, Pattern] = {
+    "json": regex.compile(r"[\w.+-]++"),
+    "python": regex.compile(r"[\w.+-]++"),
+    "gemma": regex.compile(r"(?:[^,{}\[\]()<]|\([^,{}\[\]()<]*+\))++"),
+}
+_CONSTANTS = {"true": "true", "false": "false", "null": "null", "none": "null"}
+_NUMBER = re.compile(r"(?:\+|(-))?(?=\.?[0-9])0*([0-9]*)(?:\.([0-9]*))?([eE][+-]?[0-9]+)?")
+_KINDS_BY_START = {'"': "string", "{": "object", "[": "array", "t": "boolean", "f": "boolean", "n": "null"}
+
+_BEFORE_GEMMAS_STRING = regex.compile(r"(?r)[:=,\[{]\s*+\Z")
+_IN_GEMMAS_OBJECT = Neighbours(
+    regex.compile(r"\s*+(?:[})]|,\s*+(?:\}|<\|\"\|>|[^:=,{}\[\]<\n]++[:=]))"), _BEFORE_GEMMAS_STRING
+)
+_IN_GEMMAS_ARRAY = Neighbours(regex.compile(r"\s*+[,\]]"), _BEFORE_GEMMAS_STRING)
+
+
+def as_json(text: str) -> str:
+    return orjson.dumps(text).decode()
+
+
+class ValueWriter:
+    """It reads from `cursor`, and adds pieces of JSON to `pieces`."""
+
+    def __init__(self, cursor: Cursor, pieces: list[str], dialect: Dialect) -> None:
+        self._cursor = cursor
+        self._pieces = pieces
+        self._dialect = dialect
+        self._depth = 0
+
+    def value(self, types: Types, neighbours: Neighbours | None = None) -> None:
+        cursor = self._cursor
+        cursor.take(SPACE)
+        if bracket := cursor.take(_BRACKET):
+            if bracket[0] == "{":
+                self.members(types, "{")
+            else:
+                self._items(types, bracket[0])
+        elif quote := cursor.take(QUOTES[self._dialect]):
+            if self._dialect == "gemma" and quote[0] != GEMMA_QUOTE:
+                neighbours = None
+            self._string(read_string(cursor, quote[0], self._dialect, neighbours), types)
+        else:
+            self._word(cursor.expect(_WORDS[self._dialect])[0].strip(), types)
+
+    def members(self, types: Types, bracket: str, neighbours: Neighbours | None = None) -> None:
+        """The cursor is behind the object's opening `bracket`."""
+        if self._dialect == "gemma":
+            neighbours = _IN_GEMMAS_OBJECT
+        self._pieces.append("{")
+        for _ in self._elements(bracket):
+            name = self.key()
+            self._pieces.append(f"{as_json(name)}: ")
+            self.value(types.member(name), neighbours)
+        self._pieces.append("}")
+
+    def key(self) -> str:
+        cursor = self._cursor
+        cursor.take(SPACE)
+        if quote := cursor.take(QUOTES[self._dialect]):
+            key = read_string(cursor, quote[0], self._dialect, None)
+            if not key.is_closed:
+                raise Incomplete
+            name = key.text
+        else:
+            name = cursor.expect(_BARE_KEYS[self._dialect])[0].strip()
+        cursor.expect(_COLON)
+        return name
+
+    def _items(self, types: Types, bracket: str) -> None:
+        neighbours = _IN_GEMMAS_ARRAY if self._dialect == "gemma" else None
+        self._pieces.append("[")
+        for index in self._elements(bracket):
+            self.value(types.item(index), neighbours)
+        self._pieces.append("]")
+
+    def _elements(self, bracket: str) -> Iterator[int]:
+        """Yields when the cursor is at the next element. A comma may follow the last one."""
+        self._depth += 1
+        if self._depth > _MAX_DEPTH:
+            raise Unreadable
+        for index in count():
+            has_comma = index > 0 and self._cursor.take(COMMA)
+            if self._cursor.take(_CLOSING[bracket]):
+                break
+            if has_comma:
+                self._pieces.append(", ")
+            elif index > 0:
+                raise Unreadable
+            yield index
+        self._depth -= 1
+
+    def _string(self, string: Quoted, types: Types) -> None:
+        may_be_text = "string" in types.kinds
+        if not string.is_closed:
+            if may_be_text:
+                self._pieces.append(as_json(string.text).removesuffix('"'))
+            raise Incomplete
+        if may_be_text:
+            self._pieces.append(as_json(string.text))
+        else:
+            value = _of_wanted_kind(string.text, types) or _of_wanted_kind(string.written, types)
+            self._pieces.append(value or as_json(string.text))
+
+    def _word(self, word: str, types: Types) -> None:
+        value = _CONSTANTS.get(word.lower()) or _number(word)
+        if value is None and self._dialect != "gemma":
+            raise Unreadable
+        if value is None or word in types.words or (types.wants_text and value != "null"):
+            value = as_json(word)
+        self._pieces.append(value)
+
+
+def typed_text(text: str, types: Types, writes_python: bool) -> str:
+    """The JSON for a value in a format that writes a string as it is, and any other value as a literal.
+
+    Where the schema allows both, the text is a literal only if a template would write that literal in just this way.
+    """
+    if text in types.words:
+        return as_json(text)
+    if text.strip() in types.words:  # a grammar lets the model pad it
+        return as_json(text.strip())
+    if "string" not in types.kinds:
+        return literal(text, types) or as_json(text)
+    value = _of_wanted_kind(text, types) if _is_template_literal(text, writes_python) else None
+    return value or as_json(text)
+
+
+def may_become_literal(start: str, types: Types) -> bool:
+    """Whether a value that begins with `start` could turn out to be anything but its own text."""
+    if "string" not in types.kinds or types.words:
+        return True
+    if types.kinds == {"string"} or "\n" in start:
+        return False
+    return start.startswith(("{", "[")) or re.fullmatch(r"[\w.+-]{0,64}", start) is not None
+
+
+def literal(text: str, types: Types) -> str | None:
+    """The JSON for `text`, if all of it is one value in JSON or Python."""
+    cursor = Cursor(text)
+    pieces: list[str] = []
+    try:
+        ValueWriter(cursor, pieces, "json").value(types)
+        cursor.expect(END)
+    except Unreadable:
+        return None
+    return "".join(pieces)
+
+
+def _of_wanted_kind(text: str, types: Types) -> str | None:
+    if text.lstrip().startswith(("'", '"')):
+        return None
+    value = literal(text, types)
+    return value if value and _kind_of(value) in types.kinds else None
+
+
+def _is_template_literal(text: str, writes_python: bool) -> bool:
+    if text in ("True", "False", "None"):
+        return writes_python
+    with suppress(orjson.JSONDecodeError):
+        value = orjson.loads(text)
+        if isinstance(value, dict | list):
+            return "\n" not in text and text == text.strip()
+        return text in ("true", "false", "null") or text == repr(value)
+    return False
+
+
+def _number(word: str) -> str | None:
+    """Every digit is kept, which a float would not do."""
+    found = _NUMBER.fullmatch(word)
+    if found is None:
+        return None
+    sign, whole, fraction, exponent = found.groups("")
+    point = "." if fraction else ""
+    return f"{sign}{whole or 0}{point}{fraction}{exponent}"
+
+
+def _kind_of(value: str) -> str:
+    if value[0] in _KINDS_BY_START:
+        return _KINDS_BY_START[value[0]]
+    return "integer" if re.fullmatch(r"-?[0-9]+(\.0+)?", value) else "number"
