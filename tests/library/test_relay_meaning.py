@@ -9,10 +9,11 @@ from gateway.protocols.upstream.errors import http_error
 from gateway.relay.multipart import Form
 from gateway.relay.reply import RelayedReply
 from gateway.usage.prices import Price
+from tests.support import families
 from tests.support.pictures import PDF_URL
 from tests.support.protocols import NAMES, asking
 from tests.support.relaying import KEY, across, prepared, pushed
-from tests.support.replies import user
+from tests.support.replies import user, wire_of
 from tests.support.strict_types import checked
 from tests.support.upstream_replies import (
     CALLS,
@@ -286,3 +287,14 @@ def test_a_call_in_chats_old_form_is_held_to_the_same_rule(arguments, code):
     assert (error and error.code) == code
     if error is None:
         assert json.loads(output)["choices"][0]["message"]["function_call"]["arguments"] == '{"a": 1}'
+
+
+@streamed_or_not
+def test_a_local_models_reasoning_is_the_summary_that_was_asked_for(streams):
+    request = asking("responses", "Go") | {"stream": streams, "reasoning": {"summary": "auto"}}
+    said = families.output("hermes", "qwen3", "Hm", "Sure", ())
+    wire = wire_of(families.family("hermes", "qwen3"), request, said, "responses")
+    response = response_by_sdk(wire).model_dump() if streams else json.loads(wire)
+    assert checked("responses", wire, streams).text == "Sure"
+    assert response["output"][0]["summary"] == [{"type": "summary_text", "text": "Hm"}]
+    assert b"reasoning_text" not in wire
