@@ -61,6 +61,9 @@ def test_dropping_any_lifecycle_events_still_gives_a_stream_that_the_sdk_accepts
     kept = [event for event in events if event["type"].endswith(".delta") or data.draw(st.booleans())]
     ids, indexes = data.draw(st.sampled_from([("kept", True), ("kept", False), ("drifting", True), ("missing", True)]))
     is_numbered, is_output_empty = data.draw(st.booleans()), data.draw(st.booleans())
+    named = {event["output_index"] for event in kept if "name" in event.get("item", event)}
+    has_final_output = kept[-1:] == events[-1:] and not is_output_empty
+    calls = {index for index, (kind, _, _) in enumerate(items) if kind == "function_call"}
     for number, event in enumerate(kept):
         holders = [event.get("item"), event.get("response"), *event.get("response", {}).get("output", ())]
         for holder, key in [(event, "item_id"), *((each, "id") for each in holders if each)]:
@@ -72,6 +75,9 @@ def test_dropping_any_lifecycle_events_still_gives_a_stream_that_the_sdk_accepts
             event["response"]["output"] = []
     wire = sse(*kept, named=data.draw(st.booleans())) + DONE
     output = repaired("responses", wire, sizes)
+    if calls - named and not has_final_output:
+        assert b"a tool call has no name" in output
+        return
     assert (output == repaired("responses", wire), output.endswith(DONE)) == (True, True)
     assert [said_in(item) for item in checked(output)] == [text for _, text, _ in items]
 
