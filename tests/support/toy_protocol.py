@@ -8,7 +8,7 @@ Without `stream`, the body is the last event with all of the text.
 """
 
 from gateway.conversation import Conversation, Delivery, Dialogue, Message, Sampling
-from gateway.events import End, Failure, Finish, Text, Usage
+from gateway.events import End, Failure, Finish, Text
 from gateway.protocols.common.fields import ModelName
 from gateway.protocols.common.protocol import ModelList, Operation, Protocol, TokenCounting
 from gateway.protocols.common.reply_format import ReplyFormat
@@ -70,6 +70,7 @@ def write_request(conversation, dialogue, target):
 
 class ToyRepair(Repair):
     def _repair_event(self, payload):
+        self.meter.take({"output_tokens": payload.value.get("tokens")})
         self.has_output, self.is_over = True, "why" in payload.value
         return [payload]
 
@@ -82,7 +83,7 @@ class ToyReader(Reader):
         choice = self._reply.choice()
         choice.text(event["piece"])
         if "why" in event:
-            choice.reason, self._reply.usage = event["why"], Usage(0, 0, event["tokens"])
+            choice.reason = event["why"]
 
 
 def upstream_url(base, call):
