@@ -97,6 +97,13 @@ def test_a_hosted_tool_is_refused_alone_and_named_beside_others(protocol):
     assert both.text == prepared(protocol, tools=[own]).text
 
 
+def test_a_hosted_tool_that_is_forced_is_named():
+    tools = [HOSTED["anthropic"][0]]
+    error = refusal("anthropic", tools=tools, tool_choice={"type": "tool", "name": "web_search"})
+    assert error.param == "tool_choice"
+    assert "web_search" in error.message
+
+
 def test_a_lone_hosted_tool_that_may_not_be_called_is_only_named():
     assert prepared("responses", tools=[{"type": "web_search"}], tool_choice="none").dropped == ["tools.web_search"]
 

@@ -119,7 +119,7 @@ def test_final_assistant_message_is_continued_on_request(preprocessor, smol):
 def test_history_with_cut_off_arguments_renders():
     call = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": '{"city": "Os'}}
     messages = [*user("Hi"), {"role": "assistant", "content": None, "tool_calls": [call]}]
-    assert "weather{}" in chat(preprocessor_of("sentencepiece"), messages).text
+    assert """weather{'_raw_arguments': '{"city": "Os'}""" in chat(preprocessor_of("sentencepiece"), messages).text
 
 
 def test_own_template_and_its_kwargs(smol):

@@ -8,8 +8,9 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from gateway.errors import GatewayError, unsupported
+from gateway.errors import GatewayError
 
 DROPPED_HEADER = "x-raygate-dropped"
 _TELLING = (DROPPED_HEADER, "x-raygate-changed")
@@ -19,13 +20,18 @@ _LONGEST_LIST = 1000  # proxies refuse a reply whose headers have a few KiB
 _MOST_NAMES = 1000  # far more than a header can show
 
 
+class LeftOutTool(NamedTuple):
+    kind: str
+    param: str
+
+
 @dataclass(slots=True)
 class Reading:
     """What has been left out of the request that is being read."""
 
     refuses: bool
     dropped: set[str] = field(default_factory=set)
-    tool_refusal: GatewayError | None = None  # it names the first tool that was left out
+    first_tool: LeftOutTool | None = None
 
 
 _current: ContextVar[Reading | None] = ContextVar("reading", default=None)
@@ -61,16 +67,13 @@ def leave_out_tool(kind: str, param: str) -> None:
     kind = kind[:_LONGEST_NAME]
     leave_out(f"tools.{kind}")
     current = _current.get()
-    if current and current.tool_refusal is None:
-        detail = f"This model cannot use a tool of type '{kind}', and the request offers it no other."
-        current.tool_refusal = unsupported(param, detail)
+    if current and current.first_tool is None:
+        current.first_tool = LeftOutTool(kind, param)
 
 
-def refuse_left_out_tools() -> None:
-    """For a request that has no tool left. Its model would answer from memory, as if it had used one."""
+def first_left_out_tool() -> LeftOutTool | None:
     current = _current.get()
-    if current and current.tool_refusal:
-        refuse(current.tool_refusal)
+    return current.first_tool if current else None
 
 
 def listed_names(names: Collection[str]) -> str:

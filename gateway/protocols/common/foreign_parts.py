@@ -112,7 +112,7 @@ def _text(part: Json, param: str) -> str:
         raise invalid(f"{param}.text", "it is required")
     if not isinstance(part[name], str | None):
         raise invalid(f"{param}.text", "it should be a string")
-    if part.keys() - {"type", name}:
+    if not part.keys() <= {"type", name}:
         account_for_rest(part, param, name, "thought")
     return part[name] or ""
 

@@ -6,7 +6,7 @@ from pydantic import BeforeValidator
 
 from gateway.conversation import FREE_TEXT_KEY, Tool, ToolChoice, ToolMode, unquoted
 from gateway.errors import invalid, unsupported
-from gateway.protocols.common.dropped import leave_out_tool, refuse, refuse_left_out_tools
+from gateway.protocols.common.dropped import first_left_out_tool, leave_out_tool, refuse
 from gateway.protocols.common.json_limits import check_shape
 from gateway.protocols.common.wire import WireModel, json_text
 
@@ -52,6 +52,14 @@ def without_hosted_tool(kind: str, param: str) -> None:
     leave_out_tool(kind, param)
 
 
+def _refuse_lone_hosted_tool(mode: ToolMode, choice_param: str) -> None:
+    """With no tool left, the model would answer from memory as if it had used one."""
+    tool = first_left_out_tool()
+    if tool:
+        detail = f"This gateway cannot run a tool of type '{tool.kind}', which leaves the model no tool."
+        refuse(unsupported(choice_param if mode == "required" else tool.param, detail))
+
+
 def choose_tools(
     tools: list[Tool],
     mode: ToolMode,
@@ -61,7 +69,7 @@ def choose_tools(
 ) -> ToolChoice:
     """`among` holds full names, or bare ones."""
     if mode != "none" and (not tools or among == []):
-        refuse_left_out_tools()
+        _refuse_lone_hosted_tool(mode, param)
     if mode == "none" or (mode == "auto" and (not tools or among == [])):
         return ToolChoice("none") if tools else ToolChoice()
     if not tools or among == []:

@@ -4,7 +4,7 @@ import codecs
 import re
 from collections.abc import Mapping
 from functools import cache
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, get_args
 
 import orjson
 from pydantic import AliasChoices, BaseModel, ConfigDict, GetCoreSchemaHandler, ValidationError, model_validator
@@ -70,21 +70,24 @@ class WireModel(BaseModel):
 
     def account_for(self, param: str) -> None:
         """Refuses or names what this object and those within it have besides their declared fields."""
-        if self.model_extra:
-            others = {name: value for name, value in self.model_extra.items() if not self._repeats(name, value)}
+        if self.__pydantic_extra__:
+            others = {name: value for name, value in self.__pydantic_extra__.items() if not self._repeats(name, value)}
             self.unread.account_for(others, param)
-        for name, value in self.__dict__.items():
-            if isinstance(value, list) and value and isinstance(value[0], WireModel):
-                place = self._place_of(name, param)
+        for name in _nesting_fields(type(self)):
+            if name not in self.__pydantic_fields_set__:
+                continue
+            value = self.__dict__[name]
+            place = self._place_of(name, param)
+            if isinstance(value, list):
                 for index, item in enumerate(value):
                     item.account_for(f"{place}[{index}]")
-            elif name in self.model_fields_set and isinstance(value, WireModel):
-                value.account_for(self._place_of(name, param))
+            elif isinstance(value, WireModel):
+                value.account_for(place)
 
     def account_for_unused(self, param: str, *names: str) -> None:
         """For declared fields that this one object has no use for, such as those of another type of item."""
-        given = {self._place_of(name, ""): self.__dict__[name] for name in names if name in self.model_fields_set}
-        self.unread.account_for(given, param)
+        for name in sorted(self.__pydantic_fields_set__.intersection(names)):
+            self.unread.account_for({self._place_of(name, ""): self.__dict__[name]}, param)
 
     def _repeats(self, name: str, value: Any) -> bool:
         """Whether it is a second spelling of a field that was read, with the same value."""
@@ -92,7 +95,19 @@ class WireModel(BaseModel):
         return field is not None and self.__dict__[field] == value
 
     def _place_of(self, name: str, param: str) -> str:
-        return place_in(param, type(self).model_fields[name].alias or name)
+        return place_in(param, self.__pydantic_fields__[name].alias or name)
+
+
+@cache
+def _nesting_fields(model: type[WireModel]) -> list[str]:
+    """Returns the fields that can hold other models."""
+
+    def holds_model(kind: Any) -> bool:
+        if get_args(kind):
+            return any(map(holds_model, get_args(kind)))
+        return isinstance(kind, type) and issubclass(kind, WireModel)
+
+    return [name for name, field in model.model_fields.items() if holds_model(field.annotation)]
 
 
 @cache

@@ -9,7 +9,8 @@ from gateway.errors import invalid
 from gateway.events import ChoiceEvent, Finish, FinishReason, Logprob, Text, Usage
 from gateway.protocols.common.fields import Batch, Count, output_limit_field, refuse_unsupported
 from gateway.protocols.common.parts import WholeChoice
-from gateway.protocols.openai.options import MAX_CHOICES, UNSUPPORTED, Alternatives, Options
+from gateway.protocols.common.unread import OTHER_SETTINGS, Unread
+from gateway.protocols.openai.options import MAX_CHOICES, NO_EFFECT, UNSUPPORTED, USUAL, Alternatives, Options
 from gateway.protocols.openai.stream import ChunkStream, choice_details, envelope, prompt_details, usage_body
 
 _USUAL_LIMIT = 16
@@ -20,6 +21,9 @@ def _false_as_absent(logprobs: Any) -> Any:
 
 
 class CompletionRequest(Options):
+    # A client that has written the prompt from its messages may send those too.
+    unread = Unread(NO_EFFECT, USUAL, refused=set(OTHER_SETTINGS) - {"messages"})
+
     prompt: Batch
     suffix: str = ""
     max_tokens: Count | None = output_limit_field("max_tokens")

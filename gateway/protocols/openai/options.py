@@ -37,6 +37,7 @@ NO_EFFECT = (
     *("user", "safety_identifier", "metadata", "store", "service_tier", "prediction"),
     *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "cache_control", "cache_prompt"),
 )
+USUAL = {**USUAL_SETTINGS, **UNSUPPORTED, "modalities": (["text"],), "separate_reasoning": (True,)}
 Alternatives = Annotated[int, Field(ge=-1, lt=2**31)]  # -1 is all. The engine's `max_logprobs` is the limit.
 
 
@@ -49,11 +50,7 @@ class StreamOptions(WireModel):
 
 class Options(SamplingFields, ConstraintFields):
     is_whole_request = True
-    unread = Unread(
-        no_effect=NO_EFFECT,
-        usual={**USUAL_SETTINGS, **UNSUPPORTED, "modalities": (["text"],), "separate_reasoning": (True,)},
-        refused=OTHER_SETTINGS,
-    )
+    unread = Unread(NO_EFFECT, USUAL, refused=OTHER_SETTINGS)
 
     model: ModelName
     stream: bool = False
