@@ -159,7 +159,8 @@ def test_error_survives_pickling():
 @pytest.mark.parametrize("protocol", [each.name for each in operations() if each.read])
 def test_writer_accepts_only_legal_orders(protocol):
     events = {"s": Start(0), "t": Text(0, "a"), "f": Finish(0, "stop"), "e": End(Usage(1, 0, 1))}
-    events |= {"r": Reasoning(0, "a"), "c": CallStart(0, 0, "1", "f"), "a": Arguments(0, 0, "{}")}
+    call = CallStart(0, 0, "1", "f", kind="free_text")  # any other must also have an object as its arguments
+    events |= {"r": Reasoning(0, "a"), "c": call, "a": Arguments(0, 0, "{}")}
     events["x"] = Failure(GatewayError("no"))
     legal = re.compile(r"x|s(t|r|ca*)*(x|f[ex]?)?")
     for letters in itertools.product(events, repeat=4):
