@@ -39,8 +39,8 @@ def load_model(spec: ModelSpec, chat_template: str | None, compile: Compile | No
     format = replace(choose_format(tokenizer, template, tool_parser, reasoning_parser), takes_tags=uses_xgrammar(spec))
     model = ChatModel(tokenizer, template, format, compile)
     replies = [(case, reply_to(model, case)) for case in cases_of(model)]
-    reads_no_call = not any(case.turn.calls and reply.calls == case.turn.calls for case, reply in replies)
-    if tool_parser is None and reads_no_call and any(case.turn.calls for case, _ in replies) and not format.is_harmony:
+    misreads_calls = any(case.has_tools and reply.calls != case.turn.calls for case, reply in replies)
+    if tool_parser is None and misreads_calls and not format.is_harmony:
         model = ChatModel(tokenizer, template, replace(format, tool_parser=None), compile)
         replies = [(case, reply) for case, reply in replies if not case.has_tools]
     if tool_parser is None and template and template.shows_tools and model.format.tool_parser is None:

@@ -66,7 +66,7 @@ def main():
     parser = argparse.ArgumentParser(prog="make accuracy ARGS=")
     parser.add_argument("--cases", type=int, default=300)
     parser.add_argument("--seed", type=int, default=0, help="of the sample")
-    parser.add_argument("--only", nargs="+", choices=[VLLM, RAYGATE, HELD], default=[VLLM, RAYGATE, HELD])
+    parser.add_argument("--only", nargs="+", choices=[VLLM, RAYGATE, HELD], default=[VLLM, RAYGATE])
     parser.add_argument("--out", type=Path, default="build/accuracy", help="for every reply and its outcome")
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)

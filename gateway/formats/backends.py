@@ -48,12 +48,13 @@ def grammar_for(constraint: Constraint, compiler: Any = None) -> Grammar:
 def _for_tag(given: Json) -> Grammar:
     tag = with_schemas(given, _plain_node)
     needs_guidance = any(_prefers_guidance(node["json_schema"]) for node in nodes_in(tag) if "json_schema" in node)
-    spelt_out = with_schemas(tag, _without_style)
-    constraint = as_constraint(tag if needs_guidance else spelt_out)
-    is_large = len(list(nodes_in(spelt_out))) > _MANY_NODES or len(constraint.value) > _MANY_CHARACTERS
+    constraint = as_constraint(tag)
+    is_large = len(list(nodes_in(tag))) > _MANY_NODES or len(constraint.value) > _MANY_CHARACTERS
+    if not needs_guidance:
+        constraint = as_constraint(with_schemas(tag, partial(_without_style, for_guidance=False)))
     if is_large or needs_guidance:
         with suppress(Untranslatable):
-            return Grammar(constraint, lark_of_tag(spelt_out))
+            return Grammar(constraint, lark_of_tag(with_schemas(tag, partial(_without_style, for_guidance=True))))
     if needs_guidance:
         return Grammar(as_constraint(with_schemas(given, partial(_plain_node, check=_check_for_xgrammar))))
     return Grammar(constraint)
@@ -81,9 +82,9 @@ def _plain_node(node: Json, check: Callable[[Json, str], None] | None = None) ->
         return written(ANY_ARGUMENTS)
 
 
-def _without_style(node: Json) -> Json:
+def _without_style(node: Json, for_guidance: bool) -> Json:
     style = XML_STYLES.get(node["style"])
-    return xml_arguments(node["json_schema"], style) if style else node
+    return xml_arguments(node["json_schema"], style, for_guidance) if style else node
 
 
 def _prefers_guidance(plain: Json) -> bool:
@@ -103,7 +104,7 @@ def _check_for_guidance(plain: Json, style: str) -> None:
     if _prefers_guidance(plain):
         guidance.check(lark_of_schema(plain, is_compact=True))
     if style in XML_STYLES:
-        xml_arguments(plain, XML_STYLES[style])
+        xml_arguments(plain, XML_STYLES[style], for_guidance=True)
 
 
 def _check_for_xgrammar(plain: Json, style: str) -> None:

@@ -1,7 +1,7 @@
 """The formats in which model families write tool calls."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from gateway.conversation import Json
@@ -47,6 +47,12 @@ class CallFormat:
     efforts: tuple[str, ...] = ()  # the levels that its models know, though the template takes any word
     write: Callable[[list[Json]], str] | None = None  # for a template that leaves a history's calls out
     remarks: RemarkPlace | None = None
+    has_own_token: bool = True  # a token in its first mark is used for calls alone
+
+    def opening_tokens(self, added: Iterable[str]) -> list[str]:
+        """Returns the added tokens without which the model cannot begin a call."""
+        mark = self.marks[0] if self.marks and self.has_own_token else ""
+        return [token for token in added if token.strip() and token in mark]
 
 
 def _json_list(opening: str, closing: str = "", call_id: str = "") -> Layout:
@@ -78,6 +84,7 @@ _FORMATS = [
         ("<|channel|>", "to=functions."),
         end_tokens=("<|call|>", "<|return|>"),
         efforts=("low", "medium", "high"),
+        has_own_token=False,
         remarks=RemarkPlace("<|start|>", "<|start|>assistant<|channel|>commentary<|message|>", "<|end|>"),
     ),
     CallFormat("seed_oss", ("<seed:tool_call>",), _xml("seed:tool_call")),
@@ -132,6 +139,7 @@ _FORMATS = [
         "llama4_json",
         ("<|header_start|>", '"parameters"'),
         Layout('{"name": "NAME", "parameters": ', "}", lead="<|python_start|><|python_end|>"),
+        has_own_token=False,
     ),
     CallFormat("llama3_json", ('{"name": "NAME", "parameters"',), remarks=RemarkPlace('{"name": "', after="\n")),
     CallFormat("llama4_pythonic", ("[NAME(a=",), Layout("NAME(", ")", "[", "]", ",\n", arguments="python")),
@@ -147,5 +155,5 @@ def call_format_in(written: str) -> CallFormat | None:
 def call_format_named(parser: str, vocabulary: dict[str, int]) -> CallFormat:
     """A parser of vLLM's that is not in the table is used as it is."""
     if parser == "mistral" and "[ARGS]" not in vocabulary:
-        return CallFormat("mistral", (), _MISTRAL_LIST)
+        return CallFormat("mistral", ("[TOOL_CALLS]",), _MISTRAL_LIST)
     return next((each for each in _FORMATS if each.parser == _ALIASES.get(parser, parser)), CallFormat(parser, ()))

@@ -46,9 +46,9 @@ XML_STYLES = {
 }
 
 
-def xml_arguments(root: Json, style: XmlStyle) -> Json:
+def xml_arguments(root: Json, style: XmlStyle, for_guidance: bool) -> Json:
     """xgrammar's own styles end a string at its first closing tag. Only llguidance keeps to a string's limits here."""
-    return one_of(*(_arguments(each, root, style) for each in _options(root, root)))
+    return one_of(*(_arguments(each, root, style, for_guidance) for each in _options(root, root)))
 
 
 def xml_value(before: str, value: Json, style: XmlStyle) -> Json:
@@ -68,17 +68,20 @@ def _options(schema: Json, root: Json, depth: int = 0) -> list[Json]:
     return [schema | {"type": each} for each in listed(schema.get("type"))] or [schema]
 
 
-def _arguments(schema: Json, root: Json, style: XmlStyle) -> Json:
+def _arguments(schema: Json, root: Json, style: XmlStyle, for_guidance: bool) -> Json:
     for keyword in schema.keys() & {"patternProperties", "minProperties", "maxProperties", "const"}:
         raise UnusableSchema(f"`{keyword}` among the arguments cannot be enforced in this model's format")
     members = []
-    text = _free_string(style, list(schema.get("properties", ())))
+    text = (
+        _string_for_guidance(style, list(schema.get("properties", ()))) if for_guidance else _string_for_xgrammar(style)
+    )
+    joint = PADDING if for_guidance else optional("\n")
     for name, member in schema.get("properties", {}).items():
-        written = sequence(style.before_name + name, _value(member, root, style, text), PADDING)
+        written = sequence(style.before_name + name, _value(member, root, style, text), joint)
         members.append(written if name in schema.get("required", ()) else optional(written))
     if not members and (others := schema.get("additionalProperties", True)):
         value = _value({} if others is True else others, root, style, text)
-        members.append(repeated(style.before_name, regex("[A-Za-z_-][A-Za-z0-9_.-]*"), value, PADDING))
+        members.append(repeated(style.before_name, regex("[A-Za-z_-][A-Za-z0-9_.-]*"), value, joint))
     return sequence(PADDING, *members)
 
 
@@ -108,11 +111,20 @@ def _string(schema: Json, style: XmlStyle, free_string: Json) -> Json:
     return xml_value(style.before_text, tag, style._replace(end="", line=""))
 
 
-def _free_string(style: XmlStyle, names: list[str]) -> Json:
+def _string_for_xgrammar(style: XmlStyle) -> Json:
     """Any text and its closing tag. A closing tag is part of the text unless the format's next element follows it.
 
-    Once the text has opened an element of its own, it may also go on with more of those, under other `names`.
+    Once the text has opened an element of its own, it may also go on with more of those.
     """
+    closings = [style.end, f"{style.end}\n"]
+    call_ends = [closing + call_end for closing in closings for call_end in style.call_ends]
+    next_values = [closing + style.before_name for closing in closings]
+    with_elements = sequence(until(style.before_name, style.end), any_text(*call_ends))
+    return sequence(one_of(any_text(*call_ends, *next_values), with_elements), style.end)
+
+
+def _string_for_guidance(style: XmlStyle, names: list[str]) -> Json:
+    """The same for a lexer that never goes back. The text's own elements must have other `names` than the tool's."""
     opening, end = style.before_name, style.end
     own_name = [none_of(*(name + style.before_text[0] for name in names))] if names else []
     siblings = [repeated(PADDING, opening, *own_name, until(end))] if names else []

@@ -149,9 +149,8 @@ class _Rewriter:
             bounds[name] = max(min(bound, _EXACT), -_EXACT)
         if listing := _multiples(plain, bounds):
             return listing
-        if "multipleOf" in plain and (bounds.get("maximum", 0) < 0 or bounds.get("exclusiveMaximum", 1) <= 0):
-            self.refuse("multipleOf")
-            del plain["multipleOf"]
+        if "multipleOf" in plain and max(bounds.get("minimum", -1), bounds.get("exclusiveMinimum", -1)) < 0:
+            return _split_at_zero(plain, bounds)
         return _clear_of_whole_bound(bounds)
 
     def _array(self, left: Json, branches: list[Json]) -> Json:
@@ -250,6 +249,21 @@ def _pattern_in(names: Any) -> str | None:
     if keywords <= {"minLength", "maxLength"}:
         return f"^{ANY}{{{names.get('minLength', 0)},{names.get('maxLength', '')}}}$"
     return str(names["pattern"]) if keywords == {"pattern"} else None
+
+
+def _split_at_zero(plain: Json, bounds: Json) -> Json:
+    """llguidance writes no negative multiple, and a model must not be made to drop a sign.
+
+    So the grammar allows any negative number in the range, and the finished text is validated.
+    """
+    kind = {"type": plain.pop("type", "number")}
+    step = {"multipleOf": plain.pop("multipleOf")}
+    lower = {name: bound for name, bound in bounds.items() if "inimum" in name}
+    upper = {name: bound for name, bound in bounds.items() if name not in lower}
+    if upper.get("maximum", 0) < 0 or upper.get("exclusiveMaximum", 1) <= 0:
+        return kind | _clear_of_whole_bound(bounds)
+    negative = _clear_of_whole_bound(lower | {"exclusiveMaximum": 0})
+    return {"anyOf": [kind | step | upper | {"minimum": 0}, kind | negative]}
 
 
 def _multiples(plain: Json, bounds: Json) -> Json | None:

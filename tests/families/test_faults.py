@@ -275,3 +275,12 @@ def test_a_marker_that_the_template_never_writes_stays_text():
     prepared = prepare(Preprocessor(tokenizer, tool_parser="hermes"), history, tools=TOOLS)
     assert prepared.text.count(typed) == 2
     assert [tokenizer.decode(each) for each in prepared.token_ids if each in added] == ["<td>", "teapot"] * 2
+
+
+@pytest.mark.parametrize(
+    ("name", "banned"),
+    [("granite", ["<tool_call>"]), ("deepseek_v4", ["｜DSML｜"]), ("gpt-oss", None)],
+)
+def test_with_tool_choice_none_the_model_cannot_begin_a_call(model, name, banned):
+    assert prepare(model(name), tools=TOOLS, tool_choice="none").sampling.bad_words == banned
+    assert prepare(model(name), tools=TOOLS).sampling.bad_words is None

@@ -314,7 +314,7 @@ BAD_SCHEMA = {"type": "object", "properties": {"x": 5}}
         ({"tools": [function('a"b')]}, "tools", "a name"),
         ({"tools": TOOLS * 2}, "tools", "two tools are named 'edit'"),
         ({"tool_choice": function("other")}, "tool_choice", "'other'"),
-        ({"tool_choice": "required", "tools": [{"type": "web_search"}]}, "tools[0]", "web_search"),
+        ({"tool_choice": "required", "tools": [{"type": "web_search"}]}, "tool_choice", "no tool"),
         ({"tool_choice": "required", "ignore_eos": True}, "ignore_eos", "forced call"),
     ],
 )

@@ -23,11 +23,11 @@ NAMES = st.sampled_from(["a", "b", 'c"'])
 LEAVES = st.one_of(
     st.fixed_dictionaries(
         {"type": st.sampled_from(["integer", "number"])},
-        optional={
-            "minimum": st.integers(-9, 9),
-            "exclusiveMaximum": st.integers(-9, 99),
-            "multipleOf": st.integers(1, 7),
-        },
+        optional={"minimum": st.integers(-9, 9), "exclusiveMaximum": st.integers(-9, 99)},
+    ),
+    st.fixed_dictionaries(
+        {"type": st.sampled_from(["integer", "number"]), "multipleOf": st.integers(1, 7), "minimum": st.integers(0, 9)},
+        optional={"exclusiveMaximum": st.integers(-9, 99)},
     ),
     st.fixed_dictionaries(
         {"type": st.sampled_from(["string", ["string", "null"]])},
@@ -204,6 +204,13 @@ def test_an_option_with_more_properties_than_another_can_be_written():
     assert Matcher(grammar_for(Constraint("json_schema", json.dumps(schema)))).accepts('[{"a":1},{"a":1,"b":2}]')
 
 
-def test_only_negative_multiples_are_refused():
-    with pytest.raises(UnusableSchema, match="multipleOf"):
-        grammar_for(Constraint("json_schema", '{"type": "integer", "multipleOf": 5, "maximum": -1}'))
+@pytest.mark.parametrize(
+    ("schema", "valid", "invalid"),
+    [
+        ({"type": "number", "multipleOf": 0.25}, [-5.25, 0, 5.25], [5.2]),
+        ({"type": "integer", "multipleOf": 5, "minimum": -99_999, "maximum": 10}, [-99_995, 10], [7, 15, -100_000]),
+        ({"type": "integer", "multipleOf": 5, "maximum": -1}, [-5], [0, 5]),
+    ],
+)
+def test_a_negative_multiple_can_be_written(schema, valid, invalid):
+    assert judge(schema, valid, invalid, walks=0)[:3] == (None, (), ())

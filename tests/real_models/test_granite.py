@@ -85,3 +85,9 @@ def test_a_required_call_is_made_for_both_cities(sdk, stream):
     messages = [{"role": "user", "content": "What is the weather in Oslo and in Lima?"}]
     calls = chat(sdk, stream, messages=messages, tool_choice="required").message.tool_calls
     assert [json.loads(call.function.arguments) for call in calls] == [{"city": "Oslo"}, {"city": "Lima"}]
+
+
+def test_with_tool_choice_none_it_answers_in_words(sdk):
+    choice = chat(sdk, False, messages=[{"role": "user", "content": QUESTION}], tool_choice="none")
+    assert choice.message.tool_calls is None
+    assert "get_weather" not in choice.message.content
