@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 
 from gateway import EngineChunk, GatewayError, Postprocessor
 from gateway.conversation import Constraint
-from gateway.errors import UnusableSchema
 from gateway.formats.backends import grammar_for
 from gateway.schemas.patterns import for_whole_text, plain_patterns
 from gateway.schemas.validation import violation
