@@ -35,7 +35,7 @@ class ChatModel:
         self.shows_schema = False
         added = tokenizer.get_added_vocab()
         calls = self.parsers.calls if self.parsers else None
-        self._call_tokens = calls.opening_tokens(added) if calls else []
+        self._call_words = calls.words_that_open(added) if calls else []
         self._end_ids = [added[token] for token in (calls.end_tokens if calls else ()) if token in added]
 
     def accept(self, conversation: Conversation) -> Conversation:
@@ -49,9 +49,9 @@ class ChatModel:
         if self.shows_schema and isinstance(dialogue := conversation.input, Dialogue):
             conversation = replace(conversation, input=_with_schema(dialogue, conversation.constraint))
         self.output.check_tools(conversation, self._needs_parser)
-        if isinstance(source, Dialogue) and source.tools and source.tool_choice.mode == "none" and self._call_tokens:
+        if isinstance(source, Dialogue) and source.tools and source.tool_choice.mode == "none" and self._call_words:
             # The tools stay in the prompt, so the model would otherwise write a call, which would come back as text.
-            sampling = replace(sampling, bad_words=[*(sampling.bad_words or ()), *self._call_tokens])
+            sampling = replace(sampling, bad_words=[*(sampling.bad_words or ()), *self._call_words])
             conversation = replace(conversation, sampling=sampling)
         end_ids = self._end_ids if isinstance(source, Dialogue) else []
         if isinstance(source, Infill) and self.prompts.infill:

@@ -47,12 +47,13 @@ class CallFormat:
     efforts: tuple[str, ...] = ()  # the levels that its models know, though the template takes any word
     write: Callable[[list[Json]], str] | None = None  # for a template that leaves a history's calls out
     remarks: RemarkPlace | None = None
-    has_own_token: bool = True  # a token in its first mark is used for calls alone
+    opening_words: tuple[str, ...] | None = None  # given where the tokens of its first mark have other uses too
 
-    def opening_tokens(self, added: Iterable[str]) -> list[str]:
-        """Returns the added tokens without which the model cannot begin a call."""
-        mark = self.marks[0] if self.marks and self.has_own_token else ""
-        return [token for token in added if token.strip() and token in mark]
+    def words_that_open(self, added: Iterable[str]) -> list[str]:
+        """Returns what the model cannot begin a call without. `added` are its tokenizer's added tokens."""
+        if self.opening_words is not None:
+            return list(self.opening_words)
+        return [token for token in added if self.marks and token.strip() and token in self.marks[0]]
 
 
 def _json_list(opening: str, closing: str = "", call_id: str = "") -> Layout:
@@ -84,7 +85,7 @@ _FORMATS = [
         ("<|channel|>", "to=functions."),
         end_tokens=("<|call|>", "<|return|>"),
         efforts=("low", "medium", "high"),
-        has_own_token=False,
+        opening_words=("to=functions",),
         remarks=RemarkPlace("<|start|>", "<|start|>assistant<|channel|>commentary<|message|>", "<|end|>"),
     ),
     CallFormat("seed_oss", ("<seed:tool_call>",), _xml("seed:tool_call")),
@@ -139,7 +140,7 @@ _FORMATS = [
         "llama4_json",
         ("<|header_start|>", '"parameters"'),
         Layout('{"name": "NAME", "parameters": ', "}", lead="<|python_start|><|python_end|>"),
-        has_own_token=False,
+        opening_words=(),
     ),
     CallFormat("llama3_json", ('{"name": "NAME", "parameters"',), remarks=RemarkPlace('{"name": "', after="\n")),
     CallFormat("llama4_pythonic", ("[NAME(a=",), Layout("NAME(", ")", "[", "]", ",\n", arguments="python")),

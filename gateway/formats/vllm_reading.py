@@ -5,7 +5,8 @@ from functools import partial
 from typing import Any
 
 from gateway.conversation import Parsing
-from gateway.formats.reading.cursor import Unreadable
+from gateway.errors import Blame, GatewayError
+from gateway.formats.reading.cursor import Memory, Unreadable
 from gateway.formats.reading.json_calls import typed_arguments
 from gateway.formats.reading.types import Types
 from gateway.postprocess.calls import by_name
@@ -38,12 +39,9 @@ class VllmParser:
         ]
         return Parsed(delta.reasoning or "", delta.content or "", calls)
 
-    def cut_off(self) -> Parsed:
-        return Parsed()
-
-    def _typed(self, name: str, written: str, is_whole: bool) -> str:
+    def _typed(self, name: str, written: str, is_whole: bool, memory: Memory | None = None) -> str:
         tool = self._tools.get(name)
-        return typed_arguments(written, Types.of(tool.parameters if tool else None), is_whole)
+        return typed_arguments(written, Types.of(tool.parameters if tool else None), is_whole, memory)
 
 
 class WholeCallParser(VllmParser):
@@ -86,11 +84,15 @@ class HarmonyParser(VllmParser):
         super().__init__(parser_class, tokenizer, request, parsing)
         self._call: CallPiece | None = None  # with all of its arguments so far, as they were written
         self._sent = 0
+        self._memory = Memory()
 
     def feed(self, text: str, token_ids: list[int], is_last: bool = False) -> Parsed:
         parsed = super().feed(text, token_ids)
         if is_last:
             parsed.text += self._ending()
+        if parsed.calls and not self._tools:
+            message = "The model called a tool, though the request allows no call."
+            raise GatewayError(message, 500, "engine_error", blame=Blame.OUTPUT)
         try:
             parsed.calls = [typed for piece in parsed.calls for typed in self._take(piece)]
             if is_last:
@@ -111,11 +113,12 @@ class HarmonyParser(VllmParser):
         rest_of_earlier = self._unsent(is_whole=True)
         self._call = piece
         self._sent = 0
+        self._memory = Memory()
         return rest_of_earlier + self._unsent(is_whole=False)
 
     def _unsent(self, is_whole: bool) -> list[CallPiece]:
         if self._call is None:
             return []
-        more = self._typed(self._call.name, self._call.arguments, is_whole)[self._sent :]
+        more = self._typed(self._call.name, self._call.arguments, is_whole, self._memory)[self._sent :]
         self._sent += len(more)
         return [CallPiece(self._call.index, self._call.name, more)]

@@ -22,10 +22,7 @@ class Parsed(Struct, gc=False):
 
 class Parser(Protocol):
     def feed(self, text: str, token_ids: list[int], is_last: bool = False) -> Parsed:
-        """Takes the next piece of output. `is_last` says that the model has ended its turn."""
-
-    def cut_off(self) -> Parsed:
-        """A limit has ended the output. Half a marker or half a call is never passed on as if it were whole."""
+        """Takes the next piece of output. `is_last` says that the model has ended its turn, and was not cut off."""
 
 
 def joined(parts: list[Parsed]) -> Parsed:

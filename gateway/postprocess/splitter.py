@@ -65,14 +65,14 @@ class Splitter:
         return events
 
     def finish(self, is_cut_off: bool) -> list[Content]:
+        """At a cut-off, what the parser still holds is half a marker or half a call, and stays out of the reply."""
         events = self._feed(is_last=not is_cut_off)
-        if is_cut_off:
-            events += self._take(self._parser.cut_off())
-        elif self.is_unreadable:
+        if self.is_unreadable:
             return events
-        elif self._must_call and not self.calls.count:
-            raise GatewayError("The model ended its reply without making the required tool call.", 500, "engine_error")
-        else:
+        if not is_cut_off:
+            if self._must_call and not self.calls.count:
+                message = "The model ended its reply without making the required tool call."
+                raise GatewayError(message, 500, "engine_error")
             events += self.calls.close()
         if self.calls.count:
             return events + self._release_text_after_call()

@@ -47,9 +47,6 @@ class ThoughtParser:
             return self._think(text, token_ids, is_last)
         return self._take_answer(text, token_ids, is_last)
 
-    def cut_off(self) -> Parsed:
-        return self._answer_parser.cut_off() if self._answer_parser else Parsed()
-
     def _begin(self, text: str, token_ids: list[int], is_last: bool) -> Parsed:
         """Waits until the reply's first word shows whether it is a marker."""
         self._undecided.append((text, token_ids))
@@ -120,6 +117,3 @@ class AfterReasoning:
     def feed(self, text: str, token_ids: list[int], is_last: bool = False) -> Parsed:
         parsed = self._reasoning_parser.feed(text, token_ids, is_last)
         return joined([Parsed(parsed.reasoning), self._answer_parser.feed(parsed.text, [], is_last)])
-
-    def cut_off(self) -> Parsed:
-        return self._answer_parser.cut_off()

@@ -279,8 +279,14 @@ def test_a_marker_that_the_template_never_writes_stays_text():
 
 @pytest.mark.parametrize(
     ("name", "banned"),
-    [("granite", ["<tool_call>"]), ("deepseek_v4", ["｜DSML｜"]), ("gpt-oss", None)],
+    [("granite", ["<tool_call>"]), ("deepseek_v4", ["｜DSML｜"]), ("gpt-oss", ["to=functions"])],
 )
 def test_with_tool_choice_none_the_model_cannot_begin_a_call(model, name, banned):
     assert prepare(model(name), tools=TOOLS, tool_choice="none").sampling.bad_words == banned
     assert prepare(model(name), tools=TOOLS).sampling.bad_words is None
+
+
+def test_gpt_oss_makes_no_call_where_none_is_allowed(model):
+    said = '<|channel|>commentary to=functions.get_forecast<|message|>{"city":"Oslo"}'
+    request = {"messages": user("Go"), "tools": TOOLS, "tool_choice": "none"}
+    assert "allows no call" in json.loads(wire_of(model("gpt-oss"), request, said))["error"]["message"]

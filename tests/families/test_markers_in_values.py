@@ -8,11 +8,11 @@ import pytest
 
 from gateway.conformance import QUESTION, Turn, case_of, reply_to
 from gateway.formats.backends import accepts
-from tests.families.models import NAMES, WITHOUT_TOOLS
+from tests.families.models import NAMES, TEMPLATE_FILES, WITHOUT_TOOLS
 from tests.support.families import function
 from tests.support.replies import user
 
-pytestmark = pytest.mark.parametrize("name", [name for name in NAMES if name not in WITHOUT_TOOLS])
+every_family = pytest.mark.parametrize("name", [name for name in NAMES if name not in WITHOUT_TOOLS])
 
 TEXT = {"type": "string"}
 WRITE = {
@@ -45,6 +45,7 @@ def without_space(text):
     return "".join(text.split())
 
 
+@every_family
 def test_a_value_made_of_markers_is_read_back(model, name):
     chat_model = model(name)._model
     rng = random.Random(name)
@@ -63,6 +64,7 @@ def test_a_value_made_of_markers_is_read_back(model, name):
     assert exact >= 50
 
 
+@every_family
 def test_each_marker_alone_is_read_back(model, name):
     chat_model = model(name)._model
     for marker in markers_of(chat_model):
@@ -71,12 +73,14 @@ def test_each_marker_alone_is_read_back(model, name):
             assert reply_to(chat_model, case).calls == case.turn.calls
 
 
+@every_family
 def test_a_file_of_xml_is_read_back(model, name):
     chat_model = model(name)._model
     case = case_with(chat_model, ("write", {"old": JOB, "text": JOB[:-12]}))
     assert reply_to(chat_model, case).calls == case.turn.calls
 
 
+@every_family
 def test_a_file_that_shows_a_whole_call_is_read_back(model, name):
     chat_model = model(name)._model
     if chat_model.format.is_harmony or chat_model.format.tool_parser in ("gemma4", "llama4_pythonic"):
@@ -87,6 +91,7 @@ def test_a_file_that_shows_a_whole_call_is_read_back(model, name):
 
 
 @pytest.mark.parametrize("has_limit", [False, True], ids=["xgrammar", "llguidance"])
+@every_family
 def test_a_grammar_lets_a_value_hold_the_markers(model, name, has_limit):
     """A grammar that took a tag for the value's end would make the model cut its file there."""
     preprocessor = model(name)
@@ -102,3 +107,15 @@ def test_a_grammar_lets_a_value_hold_the_markers(model, name, has_limit):
         if prepared.reasons_first:
             written = written.partition(preprocessor._model.format.markers.end)[2]
         assert accepts(prepared._request.grammar, written), value
+
+
+@pytest.mark.parametrize("name", ["qwen3-coder", "glm-4.7", "minimax-m2"])
+def test_real_files_that_are_full_of_markers_are_read_back(model, name):
+    """Each is a template that writes calls, and the last has only closing tags of the formats."""
+    chat_model = model(name)._model
+    texts = [TEMPLATE_FILES[other].read_text() for other in ("qwen3", "qwen3-coder", "glm-4.7", "minimax-m2")]
+    texts.append('<function name="a">x</function>\n<invoke id="b">y</invoke>\n</tool_call>\n' * 3)
+    for text in texts:
+        text = re.sub(r"<\|\w+\|>|\[e~\[", "", text)  # those would end the turn
+        case = case_with(chat_model, ("write", {"old": "a", "text": text}))
+        assert reply_to(chat_model, case).calls == case.turn.calls

@@ -32,7 +32,7 @@ def read_in_pieces(format, said, schema, size, is_cut_off=False):
         parts.append(reader.feed(said[start : start + size], []))
         if parts[-1].is_unreadable:
             return UNREADABLE
-    parsed = joined([*parts, reader.cut_off() if is_cut_off else reader.feed("", [], is_last=True)])
+    parsed = joined([*parts, reader.feed("", [], is_last=not is_cut_off)])
     if parsed.is_unreadable:
         return UNREADABLE
     calls = {}
@@ -86,6 +86,17 @@ FORMS = [
     ("llama4_pythonic", "[weather(city='''Paris''', days=02)]", TWO_DAYS),
     ("llama4_pythonic", '[now(-n=True, from="say "hi" now")]', [("now", {"-n": True, "from": 'say "hi" now'})]),
     ("llama4_pythonic", r"[now(a=(1, -.5), b='it\'s\x21')]", [("now", {"a": [1, -0.5], "b": "it's!"})]),
+    ("llama4_pythonic", '[weather(city="get(a="b", c="d")")]', [("weather", {"city": 'get(a="b", c="d")'})]),
+    (
+        "qwen3_coder",
+        qwen("<parameter=city>\na\n</parameter>\n</function>\n</tool_call>\nb\n</parameter>"),
+        [("weather", {"city": "a\n</parameter>\n</function>\n</tool_call>\nb"})],
+    ),
+    (
+        "hermes",
+        hermes('{"name": "now", "arguments": {"a": [{"b": [1, 2]}, {}]}}'),
+        [("now", {"a": [{"b": [1, 2]}, {}]})],
+    ),
     ("kimi_k2", '<|tool_call_begin|> weather <|tool_call_argument_begin|> {"city": "Paris"} <|tool_call_end|>', PARIS),
     ("deepseek_v31", "<｜tool▁call▁begin｜>now<｜tool▁sep｜><｜tool▁call▁end｜>", [("now", {})]),
     ("gemma4", '<|tool_call>:weather{<|"|>city<|"|>: Paris}<tool_call|>', PARIS),
@@ -141,7 +152,18 @@ def test_a_form_that_models_write_is_read(format, said, calls):
         ("qwen3_coder", "<tool_call>\n<function=weather>\n<parameter=city>\nPar"),
         ("qwen3_coder", qwen('{"city": "Paris"}')),
         ("qwen3_coder", qwen("<parameter=city>Paris</parameter><parameter=city>Rome</parameter>")),
+        ("qwen3_coder", qwen("<parameter=city>\nParis\n</parameter>,\n<parameter=days>\n2\n</parameter>")),
+        ("qwen3_coder", qwen('<parameter=city>\nParis\n</parameter>\n<parameter name="days">\n2\n</parameter>')),
+        ("qwen3_coder", "<tool_call><function=weather></function><parameter=city>Paris</parameter></tool_call>"),
         ("glm45", "<tool_call>weather<arg_key>city</arg_key>Paris</tool_call>"),
+        (
+            "glm45",
+            "<tool_call>weather<arg_key>city</arg_key><arg_value>a</arg_value><arg_key>days</arg_key>2</arg_value>",
+        ),
+        ("mistral", '[TOOL_CALLS]weather[ARGS]{"city": "x = {"}\n rest of file"}'),
+        ("llama4_pythonic", r'[weather(city="print("a\n")")]'),
+        ("llama4_pythonic", '[weather(city="a\nb\\nc")]'),
+        ("hermes", "It`s easy.\n" + hermes('{"name": "weather", "city": "Paris"}')),
     ],
     ids=lambda value: value[:60],
 )
@@ -157,6 +179,11 @@ def test_a_call_that_cannot_be_read_is_never_guessed(format, said):
         ("qwen3_coder", "A tag such as <function=other> opens it."),
         ("llama3_json", '{"name": "weather", "kind": "sunny"}'),
         ("llama4_pythonic", "Use [len(x) for x in rows]."),
+        ("llama4_pythonic", "[random.random() for _ in range(3)]"),
+        ("llama3_json", 'A config:\n{"name": "sweep", "parameters": {"lr": 0.1}}\nSave it.'),
+        ("llama3_json", 'Its definition:\n```json\n{"name": "weather", "parameters": {"type": "object"}}\n```'),
+        ("hermes", "The tags are:\n<tool_call> opens a call, and </tool_call> closes it."),
+        ("hermes", "Write <tool_call>{...}</tool_call> to call."),
     ],
 )
 def test_text_about_calls_stays_text(format, said):
@@ -216,14 +243,6 @@ def test_a_call_that_is_cut_off_is_a_start_of_the_whole_one(format, said, calls)
         _, begun = read_in_pieces(format, said[:length], WEATHER, 7, is_cut_off=True)
         for (_, so_far), (_, arguments) in zip(begun, whole, strict=False):
             assert arguments.startswith(so_far)
-
-
-def test_a_whole_call_stays_whole_when_later_text_is_cut_off():
-    said = qwen("<parameter=city>\nParis\n</parameter>") + "\nAnd so"
-    assert read_in_pieces("qwen3_coder", said, WEATHER, 1, is_cut_off=True) == (
-        "And so",
-        [("weather", '{"city": "Paris"}')],
-    )
 
 
 @settings(max_examples=400)

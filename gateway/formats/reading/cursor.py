@@ -1,13 +1,12 @@
 """A place in a model's output, which may still be growing."""
 
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import regex
 
 Pattern = regex.Pattern[str]
 Match = regex.Match[str]
-# Whether more output will come, the model has ended its turn, or a limit has ended it.
-Progress = Literal["growing", "ended", "cut_off"]
 
 SPACE = regex.compile(r"\s*+")
 END = regex.compile(r"\s*+\Z")
@@ -21,15 +20,30 @@ class Unreadable(Exception):
     """The output is not a call in its format, whatever follows."""
 
 
+class Checkpoint(NamedTuple):
+    """How far an array or an object has been read. Its elements' JSON is `pieces[start:end]`."""
+
+    place: int
+    elements: int
+    pieces: list[str]
+    start: int
+    end: int
+
+
+@dataclass(slots=True)
+class Memory:
+    """What earlier readings of a growing text have finished, by the place where each thing begins."""
+
+    checkpoints: dict[int, Checkpoint] = field(default_factory=dict)
+    values: dict[int, str] = field(default_factory=dict)
+
+
 class Cursor:
-    def __init__(self, text: str, progress: Progress = "ended") -> None:
+    def __init__(self, text: str, is_growing: bool = False, memory: Memory | None = None) -> None:
+        self.memory = memory or Memory()
         self.text = text
         self.place = 0
-        self.progress = progress
-
-    @property
-    def is_growing(self) -> bool:
-        return self.progress == "growing"
+        self.is_growing = is_growing  # the model has not ended its turn
 
     def peek(self, pattern: Pattern, place: int | None = None) -> Match | None:
         """Raises Incomplete if more text could change the answer. So a pattern must not end in an optional part."""
@@ -58,5 +72,5 @@ class Cursor:
 
     def wait_for_end(self) -> None:
         """Raises Incomplete unless the model has ended its turn. A guess must never complete a call that was cut."""
-        if self.progress != "ended":
+        if self.is_growing:
             raise Incomplete

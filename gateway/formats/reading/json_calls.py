@@ -5,7 +5,7 @@ from contextlib import suppress
 import orjson
 import regex
 
-from gateway.formats.reading.cursor import END, SPACE, Cursor, Incomplete, Unreadable
+from gateway.formats.reading.cursor import END, SPACE, Cursor, Incomplete, Memory, Unreadable
 from gateway.formats.reading.section import Section
 from gateway.formats.reading.strings import QUOTES, read_string
 from gateway.formats.reading.types import Types
@@ -23,6 +23,7 @@ _NEXT_OBJECT = regex.compile(r"[\s,;]*+(?=\{)")
 _LIST_START = regex.compile(r"\s*+\[")
 _LIST_END = regex.compile(r"[\s,]*+\]")
 _LEFTOVERS = regex.compile(r"(?:\s*+[};])*+\s*+")
+NO_JSON = regex.compile(r"\s*+(?:<|```|\[TOOL_CALLS\]|\Z)")  # a marker, or the end
 _MORE_JSON = regex.compile(r"[,{]")
 
 
@@ -46,15 +47,15 @@ def read_arguments(cursor: Cursor, pieces: list[str], types: Types) -> None:
         pieces.append(arguments)
 
 
-def typed_arguments(written: str, types: Types, is_whole: bool) -> str:
+def typed_arguments(written: str, types: Types, is_whole: bool, memory: Memory | None = None) -> str:
     """The arguments that another parser has found, as far as they are certain."""
-    cursor = Cursor(written, "ended" if is_whole else "growing")
+    cursor = Cursor(written, not is_whole, memory)
     pieces: list[str] = []
     with suppress(Incomplete):
         if cursor.peek(END):
             return "{}"
         read_arguments(cursor, pieces, types)
-        end_json(cursor)
+        cursor.take(_LEFTOVERS)
         cursor.expect(END)
     return "".join(pieces)
 
@@ -73,10 +74,15 @@ def read_call_objects(cursor: Cursor, section: Section, needs_arguments: bool = 
 
 
 def end_json(cursor: Cursor) -> None:
-    """A spare brace is harmless. More JSON after it means that the arguments were closed too early."""
+    """A spare brace is harmless. More JSON, or a brace after some text, means that a quote was not escaped."""
     cursor.take(_LEFTOVERS)
     if cursor.peek(_MORE_JSON):
         raise Unreadable
+    if not cursor.peek(NO_JSON):
+        cursor.wait_for_end()
+        rest = cursor.text[cursor.place :]
+        if rest.count("}") > rest.count("{"):
+            raise Unreadable
 
 
 def _read_call_object(cursor: Cursor, section: Section, needs_arguments: bool, is_nested: bool = False) -> None:

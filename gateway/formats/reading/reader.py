@@ -5,13 +5,44 @@ from contextlib import suppress
 import regex
 
 from gateway.conversation import Tool
-from gateway.formats.reading.cursor import Cursor, Incomplete, Match, Progress, Unreadable
+from gateway.formats.reading.cursor import Cursor, Incomplete, Match, Memory, Unreadable
 from gateway.formats.reading.section import Section, Syntax
 from gateway.formats.reading.types import Types
 from gateway.postprocess.calls import by_name
 from gateway.postprocess.parsed import CallPiece, Parsed
 
-_STRUCTURE = regex.compile(r"\s*+(?:[{\[<]|call:)")
+# What follows a marker that is meant as a call, and what follows one that a sentence is about.
+_STRUCTURE = regex.compile(r"""\s*+(?:(?:\[\s*+)?\{\s*+["']|<[^/]|call:)""")
+_SENTENCE = regex.compile(r"[,.:;)] | \w++[ ,.]")
+_WORD = regex.compile(r"[\w.-]++")
+
+
+class _Prose:
+    """Follows the text so far, as far as it tells whether a call that comes next is only an example."""
+
+    def __init__(self) -> None:
+        self.is_empty = True
+        self._is_in_fence = False
+        self._line_start = ""  # its first visible characters
+        self._backticks = 0  # in the line
+
+    @property
+    def is_at_line_start(self) -> bool:
+        return not self._line_start
+
+    @property
+    def is_in_code(self) -> bool:
+        return self._is_in_fence or self._backticks % 2 == 1
+
+    def add(self, text: str) -> None:
+        self.is_empty = self.is_empty and not text.strip()
+        for number, line in enumerate(text.split("\n")):
+            if number > 0:
+                self._is_in_fence ^= self._line_start == "```" and self._backticks % 2 == 1
+                self._line_start = ""
+                self._backticks = 0
+            self._line_start = (self._line_start + line).lstrip()[:3]
+            self._backticks += line.count("`")
 
 
 class CallReader:
@@ -23,71 +54,65 @@ class CallReader:
         self._held = ""  # from an opening on, or from what may become one
         self._earlier_calls = 0
         self._sent: list[int] = []  # for each call in the held text, how much of its arguments
-        self._backticks = 0
-        self._is_at_line_start = True
+        self._memory = Memory()
+        self._prose = _Prose()  # since the last call
 
     def feed(self, text: str, token_ids: list[int], is_last: bool = False) -> Parsed:
         self._held += text
         parsed = Parsed()
-        self._read(parsed, "ended" if is_last else "growing")
+        self._read(parsed, is_growing=not is_last)
         return parsed
 
-    def cut_off(self) -> Parsed:
-        """Closes the calls that were only waiting to see what follows them."""
-        parsed = Parsed()
-        calls, end, rest = self._held.rpartition(self._syntax.call_end or "\0")
-        if self._sent and end:
-            self._held = calls + end
-            self._read(parsed, "cut_off")
-            self._held += rest
-        if not self._sent:
-            self._read(parsed, "growing")
-        parsed.is_unreadable = False  # the finish reason says that the reply is not whole
-        return parsed
-
-    def _read(self, parsed: Parsed, progress: Progress) -> None:
+    def _read(self, parsed: Parsed, is_growing: bool) -> None:
         with suppress(Incomplete):
             while self._held and not parsed.is_unreadable:
-                opening = self._syntax.opening.search(self._held, partial=progress == "growing")
+                opening = self._syntax.opening.search(self._held, partial=is_growing)
                 if opening is None or opening.start() > 0:
                     self._release(parsed, opening.start() if opening else len(self._held))
                 elif opening.partial:
                     return
                 else:
-                    self._read_from(opening, parsed, progress)
+                    self._read_from(opening, parsed, is_growing)
 
-    def _read_from(self, opening: Match, parsed: Parsed, progress: Progress) -> None:
-        is_in_code = self._backticks % 2 == 1
-        if opening["closing"]:
-            if self._earlier_calls:
-                self._held = self._held[opening.end() :]
-            else:
-                self._release(parsed, opening.end())
+    def _read_from(self, opening: Match, parsed: Parsed, is_growing: bool) -> None:
+        is_bare = bool(opening["bare"])
+        if opening["closing"] and self._earlier_calls:
+            self._drop(opening.end())
             return
-        is_clear = self._is_at_line_start or not opening["bare"]
-        section = Section(self._tools, takes_any_name=is_clear and not is_in_code)
-        cursor = Cursor(self._held, progress)
+        if opening["closing"] or (is_bare and self._prose.is_in_code):
+            self._release(parsed, opening.end())
+            return
+        section = Section(self._tools, takes_any_name=self._prose.is_empty if is_bare else not self._prose.is_in_code)
+        cursor = Cursor(self._held, is_growing, self._memory)
         try:
             self._syntax.read(cursor, section)
         except Unreadable:
-            parsed.is_unreadable = bool(section.calls) or (not is_in_code and self._was_meant_as_call(opening, cursor))
+            parsed.is_unreadable = self._is_sure(section, is_bare) or self._was_meant_as_call(opening, cursor)
             if not parsed.is_unreadable:
                 self._release(parsed, opening.end())
             return
         except Incomplete:
-            self._send(section, parsed)
+            if self._is_sure(section, is_bare):
+                self._send(section, parsed)
             raise
         self._send(section, parsed)
-        self._held = self._held[cursor.place :]
+        self._drop(cursor.place)
         self._earlier_calls += len(section.calls)
         self._sent = []
-        self._is_at_line_start = True
+        self._prose = _Prose()
+
+    def _is_sure(self, section: Section, is_bare: bool) -> bool:
+        """With no marker and no name that was offered, only a whole call counts as one."""
+        return any(not is_bare or call.name in self._tools for call in section.calls)
 
     def _was_meant_as_call(self, opening: Match, cursor: Cursor) -> bool:
         """If not, the text only mentions a marker, or only looks like a call."""
-        if opening["bare"]:
+        if opening["bare"] or self._prose.is_in_code:
             return False
-        return self._is_at_line_start or cursor.peek(_STRUCTURE, opening.end()) is not None
+        if self._prose.is_at_line_start:
+            return not cursor.peek(_SENTENCE, opening.end())
+        word = cursor.peek(_WORD, opening.end())
+        return bool(cursor.peek(_STRUCTURE, opening.end()) or (word and word[0] in self._tools))
 
     def _send(self, section: Section, parsed: Parsed) -> None:
         for place, call in enumerate(section.calls):
@@ -101,8 +126,10 @@ class CallReader:
 
     def _release(self, parsed: Parsed, length: int) -> None:
         text = self._held[:length]
-        self._held = self._held[length:]
         parsed.text += text
-        self._backticks += text.count("`")
-        if visible := text.rstrip(" \t"):
-            self._is_at_line_start = visible.endswith("\n")
+        self._prose.add(text)
+        self._drop(length)
+
+    def _drop(self, length: int) -> None:
+        self._held = self._held[length:]
+        self._memory = Memory()

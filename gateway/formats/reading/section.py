@@ -18,7 +18,7 @@ class Call:
 @dataclass(slots=True)
 class Section:
     tools: Mapping[str, Types]
-    takes_any_name: bool  # if not, a call of a tool that was not offered is taken for an example
+    takes_any_name: bool  # if not, a call of a tool that was not offered is taken for text
     calls: list[Call] = field(default_factory=list)
 
     def begin(self, name: str) -> Call:
@@ -39,4 +39,3 @@ class Syntax:
 
     opening: Pattern
     read: Callable[[Cursor, Section], None]
-    call_end: str = ""  # where the output is cut off, the calls up to the last of these are whole

@@ -33,6 +33,7 @@ class Neighbours(NamedTuple):
 
     after: Pattern  # the start of what follows its closing quote
     before_next: Pattern  # the end of what comes ahead of the next string's quote
+    after_quotes: Pattern | None = None  # in place of `after`, once the string has had a quote inside
 
 
 class Quoted(NamedTuple):
@@ -51,19 +52,32 @@ def read_string(cursor: Cursor, quote: str, dialect: Dialect, neighbours: Neighb
         return Quoted(_unescaped(written, quote, dialect, is_closed=False), written, is_closed=False)
     cursor.place = end + len(quote)
     written = cursor.text[start:end]
+    if dialect == "python" and _is_half_escaped(written, quote):
+        raise Unreadable
     return Quoted(_unescaped(written, quote, dialect, is_closed=True), written, is_closed=True)
+
+
+def _is_half_escaped(written: str, quote: str) -> bool:
+    """Where a string has a bare quote or line break, nothing tells whether its backslashes are escapes."""
+    has_both_line_breaks = len(quote) == 1 and "\n" in written and "\\n" in written
+    has_bare_quote = _next_quote(written, quote, 0) is not None
+    return has_both_line_breaks or (has_bare_quote and "\\" in written)
 
 
 def _closing_quote(cursor: Cursor, quote: str, neighbours: Neighbours | None) -> int:
     """A quote closes a string only where the format's next element follows."""
     place = _next_quote(cursor.text, quote, cursor.place)
-    if place is not None and neighbours is None:
+    if neighbours is None:
+        if place is None:
+            cursor.wait_for_end()
+            raise Unreadable
         return place
     first_plausible = None
-    while place is not None and neighbours:
+    expected = neighbours.after
+    while place is not None:
         after = place + len(quote)
         following = _next_quote(cursor.text, quote, after)
-        if cursor.peek(neighbours.after, after):
+        if cursor.peek(expected, after):
             if following is None and cursor.is_growing:
                 raise Incomplete
             if following is None or neighbours.before_next.search(cursor.text, after, following):
@@ -71,6 +85,7 @@ def _closing_quote(cursor: Cursor, quote: str, neighbours: Neighbours | None) ->
             if first_plausible is None:
                 first_plausible = place  # the later quotes may be in text that follows the call
         place = following
+        expected = neighbours.after_quotes or expected
     cursor.wait_for_end()
     if first_plausible is None:
         raise Unreadable

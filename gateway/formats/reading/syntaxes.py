@@ -8,7 +8,7 @@ import regex
 
 from gateway.formats.reading.cursor import END, Cursor, Pattern, Unreadable
 from gateway.formats.reading.element_calls import MARK, read_elements
-from gateway.formats.reading.json_calls import end_json, read_arguments, read_call_objects
+from gateway.formats.reading.json_calls import NO_JSON, end_json, read_arguments, read_call_objects
 from gateway.formats.reading.section import Call, Section, Syntax
 from gateway.formats.reading.strings import Neighbours
 from gateway.formats.reading.tag_calls import TagArguments, Tags
@@ -46,7 +46,7 @@ def _objects_between(start: str, end: str = "") -> Syntax:
         if end and not cursor.peek(end_marker):
             raise Unreadable
 
-    return Syntax(_opening(start, regex.escape(end) if end else _NEVER), read, end)
+    return Syntax(_opening(start, regex.escape(end) if end else _NEVER), read)
 
 
 # Formats in which a call's name comes ahead of its arguments
@@ -78,19 +78,17 @@ def _named(
     block: tuple[str, str],
     call: tuple[str, str],
     read_arguments: Callable[[Cursor, Call], None],
-    call_end: str,
 ) -> Syntax:
     block_start, block_end = map(_next, block)
     start, end = map(_next, call)
-    return Syntax(opening, _Named(block_start, block_end, start, end, read_arguments).read, call_end)
+    return Syntax(opening, _Named(block_start, block_end, start, end, read_arguments).read)
 
 
 _NO_BLOCK = (_NEVER, _NEVER)
-_NO_JSON = _next(r"<|```|\[TOOL_CALLS\]|\Z")
 
 
 def _json_arguments(cursor: Cursor, call: Call) -> None:
-    if cursor.peek(_NO_JSON) and not call.types.required:
+    if cursor.peek(NO_JSON) and not call.types.required:
         call.pieces.append("{}")
         return
     read_arguments(cursor, call.pieces, call.types)
@@ -105,7 +103,7 @@ def _deepseek_json() -> Syntax:
         rf"{start}\s*+(?:function{separator}\s*+{_NAME}\s*+```(?:json)?(?=[\s{{])|{_NAME}\s*+{separator}(?=\s*+\W))"
     )
     opening = _opening(f"{block[0]}|{start}", block[1])
-    return _named(opening, block, (header, rf"(?:```\s*+)?{end}"), _json_arguments, end)
+    return _named(opening, block, (header, rf"(?:```\s*+)?{end}"), _json_arguments)
 
 
 def _kimi() -> Syntax:
@@ -113,7 +111,7 @@ def _kimi() -> Syntax:
     block = (_either("<|tool_calls_section_begin|>"), _either("<|tool_calls_section_end|>"))
     header = rf"{_either(start)}\s*+(?:functions\.)?{_NAME}(?::\d++)?\s*+{_either('<|tool_call_argument_begin|>')}"
     opening = _opening(f"{block[0]}|{_either(start)}", block[1])
-    return _named(opening, block, (header, _either(end)), _json_arguments, end)
+    return _named(opening, block, (header, _either(end)), _json_arguments)
 
 
 _MISTRAL_START = _either("[TOOL_CALLS]")
@@ -142,7 +140,7 @@ def _gemma_arguments(cursor: Cursor, call: Call) -> None:
 def _gemma() -> Syntax:
     start, end = "<|tool_call>", "<tool_call|>"
     header = rf"{_either(start)}\s*+(?:call)?:(?P<name>[^{{(<\n]{{1,256}}+)(?=[{{(])"
-    return _named(_opening(_either(start)), _NO_BLOCK, (header, _either(end)), _gemma_arguments, end)
+    return _named(_opening(_either(start)), _NO_BLOCK, (header, _either(end)), _gemma_arguments)
 
 
 def _tag_arguments(tags: Tags, cursor: Cursor, call: Call) -> None:
@@ -151,7 +149,7 @@ def _tag_arguments(tags: Tags, cursor: Cursor, call: Call) -> None:
 
 def _tags_in_block(block: tuple[str, str], tags: Tags, call_end: str) -> Syntax:
     opening = _opening(block[0], block[1], bare=tags.call_start)
-    return _named(opening, block, (tags.call_start, call_end), partial(_tag_arguments, tags), call_end)
+    return _named(opening, block, (tags.call_start, call_end), partial(_tag_arguments, tags))
 
 
 def _qwen(block: str) -> Syntax:
@@ -170,7 +168,7 @@ def _minimax_m2() -> Syntax:
     tags = Tags(
         call_start=f"<invoke name={_QUOTED_NAME}>",
         call_end="</invoke>|</minimax:tool_call>",
-        value_start=rf"<\s?parameter\s+name\s?=\s?{_QUOTED_NAME}\s?>",
+        value_start=rf"<\s?parameter\s+name\s?=\s?{_QUOTED_NAME}(?: type=\S\w++\S)?\s?>",
         value_end=r"<\s?/\s?parameter\s?>",
     )
     return _tags_in_block(("<minimax:tool_call>", "</minimax:tool_call>"), tags, "</invoke>")
@@ -196,7 +194,7 @@ def _glm() -> Syntax:
         value_end="</arg_value>",
     )
     call = (tags.call_start, tags.call_end)
-    return _named(_opening("<tool_call>"), _NO_BLOCK, call, partial(_tag_arguments, tags), tags.call_end)
+    return _named(_opening("<tool_call>"), _NO_BLOCK, call, partial(_tag_arguments, tags))
 
 
 def _element_arguments(cursor: Cursor, call: Call) -> None:
@@ -206,7 +204,7 @@ def _element_arguments(cursor: Cursor, call: Call) -> None:
 def _minimax_m3() -> Syntax:
     block = (f"{MARK}<tool_call>", f"{MARK}</tool_call>")
     call = (f"{MARK}<invoke name={_QUOTED_NAME}>", f"{MARK}</invoke>")
-    return _named(_opening(block[0], block[1], bare=call[0]), block, call, _element_arguments, "")
+    return _named(_opening(block[0], block[1], bare=call[0]), block, call, _element_arguments)
 
 
 # Llama's formats, in which no marker is needed
@@ -219,11 +217,15 @@ _PYTHON_CALL = _next(rf"{_PYTHON_NAME}(?=\s*+(?:\)|{_PYTHON_KEY}|[\"'\d]))")
 _LEAD = regex.compile(rf"{_LLAMA_LEAD}(?=[\[{{])")
 _PYTHON_LIST = regex.compile(rf"\[(?=\s*+{_PYTHON_NAME})")
 _LIST_END = _next(r"\]|\Z")
-# Llama 4's template puts quotes around each value, and escapes none inside it.
-_AROUND_PYTHON_STRING = Neighbours(
-    _next(rf",\s*+{_PYTHON_KEY}|(?:,\s*+)?\)\s*+(?:,\s*+{_PYTHON_NAME}|(?:,\s*+)?\]|\Z)"),
-    regex.compile(r"(?r)[=:,\[({]\s*+\Z"),
-)
+_AFTER_PYTHON_STRING = _next(rf",\s*+{_PYTHON_KEY}|(?:,\s*+)?\)\s*+(?:,\s*+{_PYTHON_NAME}|(?:,\s*+)?\]|\Z)")
+_BEFORE_PYTHON_STRING = regex.compile(r"(?r)[=:,\[({]\s*+\Z")
+
+
+def _around_python_string(call: Call) -> Neighbours:
+    """Llama 4's template escapes no quote in a value. Such a value may be code, which has calls of its own."""
+    key = rf"(?:{_either(*sorted(call.types.declared))})\s?=" if call.types.declared else _PYTHON_KEY
+    after_quotes = _next(rf",\s*+{key}|\)(?:,\s*+(?:{_either(*call.tools)})\(|\]\s*+(?:<\|python_end\|>)?\Z)")
+    return Neighbours(_AFTER_PYTHON_STRING, _BEFORE_PYTHON_STRING, after_quotes)
 
 
 def _read_llama(cursor: Cursor, section: Section) -> None:
@@ -233,7 +235,7 @@ def _read_llama(cursor: Cursor, section: Section) -> None:
         return
     while True:
         call = section.begin(cursor.expect(_PYTHON_CALL)["name"])
-        ValueWriter(cursor, call.pieces, "python").members(call.types, "(", _AROUND_PYTHON_STRING)
+        ValueWriter(cursor, call.pieces, "python").members(call.types, "(", _around_python_string(call))
         has_comma = cursor.take(COMMA)
         if cursor.take(_LIST_END):
             return

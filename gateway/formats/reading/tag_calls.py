@@ -13,6 +13,7 @@ from gateway.formats.reading.tag_ends import EndFinder, Kind, OpenValue, Tag
 from gateway.formats.reading.values import as_json, literal, may_become_literal, typed_text
 
 _WRAPPERS = ("arguments", "input")  # some models put the JSON of all their arguments in one of these
+_NEXT_TAG = regex.compile(r"[\s,;]*+<(?:arg_key>)?[^<>]{1,256}")
 
 
 @dataclass(frozen=True)
@@ -52,9 +53,22 @@ class TagArguments:
                 break
             cursor.place = tag.end()
             self._read_value(tag)
-        if not self._seen and cursor.peek(END):
-            raise Unreadable  # the model has stopped ahead of its arguments
+        if not self._seen:
+            self._check_has_no_arguments()
         self._call.pieces.append("}")
+
+    def _check_has_no_arguments(self) -> None:
+        """The model may have stopped ahead of its arguments, or have put them behind the call."""
+        cursor = self._cursor
+        if cursor.peek(END):
+            raise Unreadable
+        for tag in self._format.any_tag.finditer(cursor.text, cursor.place):
+            if tag["call_start"]:
+                return
+            if not tag["call_end"]:
+                raise Unreadable
+        if cursor.is_growing:
+            raise Incomplete
 
     def _read_value(self, opening: Match) -> None:
         key = _key_of(opening)
@@ -70,7 +84,9 @@ class TagArguments:
         if key in self._seen and self._seen[key] != text:
             raise Unreadable  # the model has given it twice, or the first one was part of another value
         if key not in self._seen:
-            self._write(self._members(opening, text))
+            if start not in self._cursor.memory.values:
+                self._cursor.memory.values[start] = self._members(opening, text)
+            self._write(self._cursor.memory.values[start])
             self._seen[key] = text
 
     def _write_start(self, opening: Match, written: str) -> None:
@@ -135,7 +151,24 @@ class TagArguments:
     def _likeliest_end(self, opening: Match) -> Tag:
         self._cursor.wait_for_end()
         index = bisect_left(self._tags, opening.start(), key=lambda tag: tag.start)
-        return self._finder.end_of(OpenValue(index, self._call.name, frozenset([*self._seen, _key_of(opening)])))
+        names = frozenset([*self._seen, _key_of(opening)])
+        end = self._finder.end_of(OpenValue(index, self._call.name, names))
+        later_names = {tag.name for tag in self._tags if tag.kind == "value_start" and tag.start >= end.start}
+        self._check_holds_no_argument(index, end, self._call.types.declared - names - later_names)
+        return end
+
+    def _check_holds_no_argument(self, opening: int, end: Tag, lacking: set[str]) -> None:
+        """After a spare closing tag, a tag with the name of a `lacking` argument is that argument, written badly."""
+        open_values = 0
+        for tag in self._tags[opening + 1 : self._tags.index(end, opening)]:
+            if tag.kind == "value_start":
+                open_values += 1
+            elif tag.kind == "value_end" and open_values:
+                open_values -= 1
+            elif tag.kind == "value_end":
+                following = _NEXT_TAG.match(self._cursor.text, tag.end, end.start)
+                if following and not lacking.isdisjoint(regex.findall(r"[\w.-]+", following[0])):
+                    raise Unreadable
 
     @cached_property
     def _tags(self) -> list[Tag]:

@@ -96,7 +96,7 @@ class EndFinder:
         index += 1 if is_closed else 0
         following = self._tags[index] if index < len(self._tags) else None
         if following is None or following.kind == "call_end":
-            yield from self._after_call(index, value, cost, takes_any_tool=is_closed)
+            yield from self._after_call(index, value, cost, is_closed)
         elif following.kind == "value_start":
             declared = self._types(value.tool).declared
             is_awaited = following.name not in value.names and (following.name in declared or not declared)
@@ -104,16 +104,16 @@ class EndFinder:
                 cost += 0 if is_awaited or self._is_plain(index) else _UNKNOWN_NAME
                 yield cost, OpenValue(index, value.tool, value.names | {following.name})
 
-    def _after_call(
-        self, start: int, value: OpenValue, cost: int, takes_any_tool: bool
-    ) -> Iterator[tuple[int, OpenValue]]:
+    def _after_call(self, start: int, value: OpenValue, cost: int, is_closed: bool) -> Iterator[tuple[int, OpenValue]]:
         cost += _MISSING_ARGUMENT * len(self._types(value.tool).required - value.names)
         for index in self._indexes_from(start):
             tag = self._tags[index]
             if tag.kind in ("value_start", "value_end"):
-                cost += 2 * _STRAY_TAG  # outside any call, it is less likely than inside a value
-            elif tag.kind == "call_start" and tag.is_joined:
-                if tag.name not in self._tools and not takes_any_tool:
+                return  # it would be outside any call, so the value or the call has not ended here
+            if not is_closed and not tag.is_joined and index + 1 < len(self._tags):
+                return  # a missing tag is believed only if the rest is in order
+            if tag.kind == "call_start" and tag.is_joined:
+                if tag.name not in self._tools and not is_closed:
                     return
                 first = self._tags[index + 1 : index + 2]
                 if first and first[0].kind == "value_start":

@@ -23,6 +23,8 @@ class Types:
     def __init__(self, schemas: list[Any], root: Json) -> None:
         self._schemas = schemas
         self._root = root
+        self._members: dict[str, Types] = {}
+        self._items: dict[int, Types] = {}
 
     @classmethod
     def of(cls, schema: Json | None) -> "Types":
@@ -54,11 +56,23 @@ class Types:
         return {name for name in names if isinstance(name, str)}
 
     def member(self, name: str) -> "Types":
-        schemas = [schema for branch in self._branches for schema in _schemas_of_member(branch, name)]
-        return Types(schemas, self._root)
+        if name not in self._members:
+            schemas = [schema for branch in self._branches for schema in _schemas_of_member(branch, name)]
+            self._members[name] = Types(schemas, self._root)
+        return self._members[name]
 
     def item(self, index: int) -> "Types":
-        return Types([_schema_of_item(branch, index) for branch in self._branches], self._root)
+        index = min(index, self._tuple_length)  # all later items have the same schema
+        if index not in self._items:
+            self._items[index] = Types([_schema_of_item(branch, index) for branch in self._branches], self._root)
+        return self._items[index]
+
+    @cached_property
+    def _tuple_length(self) -> int:
+        lengths = (
+            len(listed(branch.get(keyword))) for branch in self._branches for keyword in ("prefixItems", "items")
+        )
+        return max(lengths, default=0)
 
     @cached_property
     def _branches(self) -> list[Json]:

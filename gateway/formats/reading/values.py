@@ -12,7 +12,7 @@ import orjson
 import regex
 
 from gateway.formats.literals import GEMMA_QUOTE
-from gateway.formats.reading.cursor import END, SPACE, Cursor, Incomplete, Pattern, Unreadable
+from gateway.formats.reading.cursor import END, SPACE, Checkpoint, Cursor, Incomplete, Pattern, Unreadable
 from gateway.formats.reading.strings import QUOTES, Dialect, Neighbours, Quoted, read_string
 from gateway.formats.reading.types import Types
 
@@ -106,15 +106,26 @@ class ValueWriter:
         self._depth += 1
         if self._depth > _MAX_DEPTH:
             raise Unreadable
-        for index in count():
-            has_comma = index > 0 and self._cursor.take(COMMA)
-            if self._cursor.take(_CLOSING[bracket]):
+        cursor, pieces = self._cursor, self._pieces
+        opening = cursor.place
+        start = len(pieces)
+        done = 0
+        if earlier := cursor.memory.checkpoints.get(opening):
+            pieces.append("".join(earlier.pieces[earlier.start : earlier.end]))
+            cursor.place = earlier.place
+            done = earlier.elements
+        for index in count(done):
+            cursor.memory.checkpoints[opening] = Checkpoint(cursor.place, index, pieces, start, len(pieces))
+            has_comma = index > 0 and cursor.take(COMMA)
+            if cursor.take(_CLOSING[bracket]):
                 break
             if has_comma:
-                self._pieces.append(", ")
+                pieces.append(", ")
             elif index > 0:
                 raise Unreadable
             yield index
+        if self._depth > 1:  # the checkpoint of the outer one covers it
+            del cursor.memory.checkpoints[opening]
         self._depth -= 1
 
     def _string(self, string: Quoted, types: Types) -> None:
