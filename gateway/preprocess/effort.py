@@ -1,6 +1,7 @@
 """A request's thinking switch and effort, in the terms that one template reads."""
 
 from collections.abc import Callable, Iterable
+from functools import cached_property
 
 from msgspec.structs import replace
 
@@ -30,6 +31,12 @@ class ThinkingControls:
         self._has_modes = "thinking_mode" in source and self._quotes("disabled")
         self._has_switch = self._has_modes or self._prompt(THINKING_ON) != self._prompt(THINKING_OFF)
         self._obeys_no_think = _NO_THINK in source and not self._has_switch
+
+    @cached_property
+    def has_effect(self) -> bool:
+        """Whether a request can make the model think more or less."""
+        shows_effort = self._prompt(THINKING_ON | {_EFFORT: "probeeffort"}) != self._prompt(THINKING_ON)
+        return bool(self._levels) or self._has_switch or self._obeys_no_think or shows_effort
 
     def variables(self, given: Json) -> Json:
         """The template's variables, with the effort moved to the nearest level that it has."""

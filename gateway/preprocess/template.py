@@ -61,7 +61,7 @@ class ChatTemplate:
         self._shows_documents = _RESULT in self.probe(
             [_USER], variables={"documents": [{"title": "a", "text": _RESULT}]}
         )
-        self._thinking = ThinkingControls(
+        self.thinking = ThinkingControls(
             self.source,
             lambda messages, variables: self.probe(messages, [], "new_turn", variables),
             renderer.efforts or (calls.efforts if calls else ()),
@@ -87,13 +87,13 @@ class ChatTemplate:
             dialogue = with_at_most(dialogue, 0)
         if dialogue.documents and not self._shows_documents:
             dialogue = replace(dialogue, messages=with_documents(dialogue.messages, dialogue.documents), documents=[])
-        shaped = reshape(self._thinking.messages(dialogue.messages, dialogue.template_kwargs), self._abilities)
+        shaped = reshape(self.thinking.messages(dialogue.messages, dialogue.template_kwargs), self._abilities)
         images = [image for message in shaped for image in message.images]
         if images and not self.shows_images:
             raise text_only(images[0].param)
         messages = [self._style.message(message) for message in shaped]
         tools = [self._style.tool(tool) for tool in dialogue.tools]
-        variables = self._thinking.variables(dialogue.template_kwargs)
+        variables = self.thinking.variables(dialogue.template_kwargs)
         variables = variables | {"documents": dialogue.documents} if dialogue.documents else variables
         try:
             if not self._renderer.makes_ids:

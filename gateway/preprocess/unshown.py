@@ -20,6 +20,12 @@ def unshown(model: ChatModel, conversation: Conversation) -> set[str]:
     has_speakers = any(message.name and message.role != "tool" for message in dialogue.messages)
     if has_speakers and _NAME not in template.probe([Message("user", QUESTION, name=_NAME)]):
         names.add("messages[].name")
+    if not template.thinking.has_effect:
+        always_reasons = model.parsers and model.parsers.reasoning_markers
+        if dialogue.template_kwargs.get("reasoning_effort"):
+            names.add("reasoning_effort")
+        elif dialogue.template_kwargs.get("enable_thinking") and not always_reasons:
+            names.add("thinking")
     if template.source:  # a model that has a renderer in place of a template has none
         variables = [name for name in dialogue.template_kwargs if name not in _THINKING_VARIABLES]
         for name in variables[:_MOST_VARIABLES]:

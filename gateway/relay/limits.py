@@ -8,10 +8,18 @@ _TOO_LARGE = re.compile(
     r"(?i)too large|at most|(?<!must be )greater than|less than|exceed|valid range|supported range|\d > \d|<= ?\d"
     r"|maximum (allowed|value)|range of"
 )
-_NUMBER = re.compile(r"(?<![\w.-])(\d{1,3}(?:,\d{3}){1,3}|\d{1,12})(?![\w-]|\.\d)( \(exclusive\))?")
+_WORDS_FOR_MAXIMUM = (
+    r"at most|up to|less than or equal to|(?:no|not|not be) (?:more|greater|larger|higher) than|exceeds?|<=|≤|\d >"
+    r"|(?P<below>less than|<)|\b(?:maximum|max|limit)\b(?:[ \w'`-]{0,60}? (?:is|of)|(?: allowed| value)?:?)"
+    r"|[\[(][01], ?|(?:between|from|range of|range is) [01](?: \(inclusive\))? (?:and|to)"
+)
+_MAXIMUM = re.compile(
+    rf"(?i)(?:{_WORDS_FOR_MAXIMUM}) ?[`'\"(]?(?P<digits>\d{{1,3}}(?:,\d{{3}}){{1,3}}|\d{{1,12}})(?P<thousands>k)?"
+    r"(?![\w-]|[.,]\d)(?P<exclusive> \(exclusive\))?"
+)
 _WINDOW = re.compile(r"(?i)(?:context length is|context length of|max_model_len=|max_total_tokens=) ?(\d{1,12})")
 _PROMPT = re.compile(r"(?i)(?<!at least )\b(\d{1,12}) (?:input tokens|in the messages|tokens from the input)")
-_LEAST_MAXIMUM = 2  # 0 and 1 are where a range begins
+_LEAST_MAXIMUM = 256  # no model has a lower one, so such a number is about something else
 
 
 def is_too_large(error: GatewayError, asked: int, names_limit: bool) -> bool:
@@ -33,10 +41,13 @@ def stated_maximum(error: GatewayError, asked: int) -> int | None:
     if window:
         return window if window < asked else None
     bounds = []
-    for digits, exclusive in _NUMBER.findall(error.message[:2000]):
-        number = int(digits.replace(",", ""))
-        if number != error.status:
-            bounds.append(number - 1 if exclusive else number)
+    for found in _MAXIMUM.finditer(error.message[:2000]):
+        bound = int(found["digits"].replace(",", ""))
+        if found["thousands"]:
+            bound *= 1000
+        if found["below"] or found["exclusive"]:
+            bound -= 1
+        bounds.append(bound)
     return max((bound for bound in bounds if _LEAST_MAXIMUM <= bound < asked), default=None)
 
 

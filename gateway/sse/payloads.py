@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from gateway.conversation import Json
+from gateway.conversation import Json, arguments_object
 from gateway.errors import GatewayError
 from gateway.sse.framing import Frame, frames_of
 
@@ -81,10 +81,12 @@ def is_whole_object(pieces: list[str]) -> bool:
     """Whether a call's arguments have all come."""
     if not next((piece for piece in reversed(pieces) if piece.strip()), "").rstrip().endswith("}"):
         return False
-    try:
-        return isinstance(_decode("".join(pieces)), dict)
-    except (ValueError, RecursionError):
-        return False
+    return arguments_object(joined(pieces)) is not None
+
+
+def joined(pieces: list[str]) -> str:
+    """An upstream may cut a surrogate pair in two."""
+    return "".join(pieces).encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
 
 
 def encodable(text: str) -> str:

@@ -23,6 +23,7 @@ from tests.support.tiny_model import SMOL
 
 NOTE = "Left out, since the model cannot read it"
 FIELD = {"chat": "messages", "responses": "input", "anthropic": "messages", "gemini": "contents"}
+LATER = [{"role": "assistant", "content": "Well"}, *user("Next")]
 
 
 def example(kind, depth=0):
@@ -55,7 +56,8 @@ ITEMS = [each for each in examples(ResponseInputItemParam) if each["type"] != "i
 @pytest.mark.parametrize("role", ["user", "assistant", "system"])
 def test_any_protocols_part_in_any_turn(protocol, role):
     for part in PARTS:
-        assert "Next" in prompt(protocol, **{FIELD[protocol]: [{"role": role, "content": [part]}, *user("Next")]}), part
+        history = [{"role": role, "content": [part]}, *LATER]
+        assert "Next" in prompt(protocol, **{FIELD[protocol]: history}), part
 
 
 @pytest.mark.parametrize("item", [*ITEMS, {"type": "from_next_year", "role": 5}], ids=lambda each: each["type"])
@@ -68,7 +70,7 @@ def test_every_gemini_part(role):
     given = {"text": "a", "thought": True, "thought_signature": "YQ==", "media_processing": "STATIC"}
     for name in [*gemini.Part.model_fields, "from_next_year"]:
         part = {name: given.get(name, {"name": "f", "mime_type": "video/mp4", "data": "YQ==", "file_uri": "gs://a/b"})}
-        assert "Next" in prompt("gemini", contents=[{"role": role, "parts": [part]}, "Next"])
+        assert "Next" in prompt("gemini", contents=[{"role": role, "parts": [part]}, "Hi", "Next"])
 
 
 def test_what_can_be_read_is_shown_and_the_rest_is_noted():
@@ -203,7 +205,7 @@ def test_a_custom_role_reaches_a_template_that_takes_it():
 )
 def test_a_part_is_known_by_its_shape(protocol, turn, seen):
     last = {"parts": [{"text": "Next"}]} if protocol == "gemini" else user("Next")[0]
-    assert seen in prompt(protocol, **{FIELD[protocol]: [last, turn, last]})
+    assert seen in prompt(protocol, **{FIELD[protocol]: [last, turn, last, last]})
 
 
 def test_half_an_emoji_becomes_a_replacement_character():

@@ -13,6 +13,7 @@ from gateway.protocols import operation_named, read_conversation
 from gateway.protocols.common.dropped import listed_names
 from tests.support.families import family, function
 from tests.support.pictures import PDF_URL, image_part, picture
+from tests.support.relaying import prepared as relayed
 from tests.support.replies import user
 from tests.support.tiny_model import SMOL
 
@@ -68,6 +69,60 @@ def test_a_part_that_cannot_be_read_is_refused_while_it_is_new_and_named_later(p
     later = prepared(protocol, turn(protocol, part), turn(protocol))
     assert later.dropped == [place]
     assert NOTE in later.text
+
+
+@pytest.mark.parametrize(("protocol", "part"), UNREADABLE)
+def test_a_part_in_a_message_of_its_own_belongs_to_the_question_after_it(protocol, part):
+    parts = "parts" if protocol == "gemini" else "content"
+    bare = {"role": "user", parts: [part]}
+    place = f"{FIELD[protocol]}[0].{parts}[0]"
+    assert refusal(protocol, bare, turn(protocol)).param == place
+    assert prepared(protocol, bare, turn(protocol), turn(protocol)).dropped == [place]
+
+
+@pytest.mark.parametrize("upstream", ["chat", "anthropic"])
+def test_an_upstream_that_lacks_pdfs_has_the_same_newest_turn(upstream):
+    history = [*user([UNREADABLE[0][1]]), *user("Summarize")]
+    with pytest.raises(GatewayError, match=r"messages\[0\].content\[0\]"):
+        relayed("chat", upstream, {"messages": history}, provider="vllm")
+    sent, _ = relayed("chat", upstream, {"messages": [*history, *user("Hello?")]}, provider="vllm")
+    assert NOTE.encode() in sent.body
+
+
+@pytest.mark.parametrize("protocol", FIELD)
+def test_another_protocols_content_is_refused_only_in_the_newest_turn(protocol):
+    images = {"images": ["YQ=="]}
+    answer = turn(protocol) | {"role": "assistant"}
+    later = prepared(protocol, turn(protocol) | images, answer | images, turn(protocol))
+    assert later.dropped == [f"{FIELD[protocol]}[].images"]
+    assert refusal(protocol, answer, turn(protocol) | images).param == f"{FIELD[protocol]}[1].images"
+
+
+def test_parts_beside_content_are_refused_only_if_they_are_new_and_say_more():
+    repeated = {"role": "user", "content": "Hi", "parts": [{"type": "text", "text": "Hi"}]}
+    more = repeated | {"content": "Look"}
+    assert prepared("chat", more, repeated).dropped == ["messages[].parts"]
+    assert refusal("chat", more).param == "messages[0].parts"
+
+
+def test_thinking_that_a_model_cannot_do_is_named():
+    request = {"model": "m", "messages": user("Hi"), "reasoning_effort": "high"}
+    assert Preprocessor(SMOL).prepare(request).dropped == ["reasoning_effort"]
+    assert Preprocessor(SMOL).prepare(request | {"reasoning_effort": "none"}).dropped == []
+    assert Preprocessor(SMOL).prepare(request | {"reasoning_effort": None, "think": True}).dropped == ["thinking"]
+    for start in ("{{ reasoning_effort }}", "{% if enable_thinking %}Think{% endif %}"):
+        assert Preprocessor(SMOL, start + "{{ messages[0].content }}").prepare(request).dropped == []
+
+
+@pytest.mark.parametrize("data", ["The secret is tea", "data:text/plain;base64,a b!", "data:text/plain;charset=no,YQ"])
+def test_a_text_file_that_cannot_be_decoded_is_refused(data):
+    part = {"type": "file", "file": {"filename": "a.txt", "file_data": data}}
+    assert refusal("chat", turn("chat", part)).param == "messages[0].content[1]"
+
+
+@pytest.mark.parametrize("url", ["data:text/plain;charset=windows-1251;base64,1+Dp", "data:text/plain,%D0%A7ай"])
+def test_a_data_url_is_read_as_it_says(url):
+    assert "Чай" in prepared("chat", turn("chat", {"type": "file", "file": {"file_data": url}})).text
 
 
 def test_a_prefill_does_not_make_a_part_old():

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from tests.support.protocols import NAMES, Seen, asking, seen_by_client, seen_whole
 from tests.support.relaying import KEY, across, new_relay, pushed, repaired
+from tests.support.strict_types import Found, checked
 from tests.support.upstream_replies import (
     CALLS,
     DONE,
@@ -63,10 +64,11 @@ def test_a_payload_that_is_not_json_fails_the_stream_for_good(protocol):
 
 @every_protocol
 @pytest.mark.parametrize("unknown", [b'data: {"new": {"a": 1}}\n\n', b"data: 42\n\n", b"data: null\n\n"])
-def test_json_of_an_unknown_shape_passes(protocol, unknown):
+def test_json_of_an_unknown_shape_breaks_no_client(protocol, unknown):
     first, _, rest = stream(protocol).partition(b"\n\n")
-    wire = first + b"\n\n" + unknown + rest
-    assert repaired(protocol, wire) == wire.replace(b"big-7", b"fast")
+    output = repaired(protocol, first + b"\n\n" + unknown + rest)
+    assert checked(protocol, output, streams=True) == Found(TEXT, CALLS)
+    assert (b'"new"' in output) == (b"new" in unknown and protocol in ("chat", "gemini"))
 
 
 @every_protocol

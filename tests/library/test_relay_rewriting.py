@@ -122,7 +122,8 @@ def test_any_mix_of_line_endings_is_cut_alike(pieces, sizes):
 
 @pytest.mark.parametrize("line_end", LINE_ENDS)
 def test_an_event_goes_out_with_its_last_byte_and_no_sooner(line_end):
-    event, relay = b'data: {"x":1}' + 2 * line_end, new_relay("chat")
+    event = b'data: {"id":"c","object":"chat.completion.chunk","created":1,"model":"fast","choices":[]}' + 2 * line_end
+    relay = new_relay("chat")
     assert [relay.push(bytes([byte])) for byte in event] == [b""] * (len(event) - 1) + [event]
 
 

@@ -114,7 +114,7 @@ _NEEDED: dict[str, dict[str, Any]] = {
     "ResponseReasoningItemParam": {"summary": [{"text": "A summary"}]},
 }
 _NAMES = ("word", "other", "third")
-_TURNS = [{"role": "user", "content": "Next"}]
+_TURNS = [{"role": "user", "content": "Before"}, {"role": "user", "content": "Next"}]
 
 
 class Api(NamedTuple):

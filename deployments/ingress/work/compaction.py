@@ -37,6 +37,7 @@ _ASSUMED_WINDOW = 128_000  # of an upstream
 _MOST_SUMMARY_TOKENS, _MAX_CALLS = 8192, 64
 _TOKENS_A_WORD = (2, 6)  # the room that each request for a summary leaves: the second follows one that was cut off
 _NEWEST_TURN_SHARE = 1 / 4  # of the window
+_LATER_TURNS = [{"role": "user", "content": "."}, {"role": "user", "content": ""}]
 _NOT_FOR_MODEL = ("context_management", "previous_response_id", "conversation")
 
 
@@ -149,8 +150,8 @@ class Compaction:
         return await asyncio.to_thread(compaction.newest_turn, history, room)
 
     def _fields_of(self, history: list[Json]) -> Json:
-        """The empty message makes all the others old, so that none is refused for what a model cannot read."""
-        return {"model": self._request.asked, "input": [*history, {"role": "user", "content": ""}]}
+        """The added messages make all the others old, so that none is refused for what a model cannot read."""
+        return {"model": self._request.asked, "input": [*history, *_LATER_TURNS]}
 
     async def _left_out_of(self, history: list[Json]) -> list[tuple[str, str]]:
         conversation = await asyncio.to_thread(read_conversation, CREATE_RESPONSE, self._fields_of(history))
@@ -162,7 +163,7 @@ class Compaction:
         fields = self._fields_of(history)
         dialogue = (await asyncio.to_thread(read_conversation, CREATE_RESPONSE, fields)).input
         assert isinstance(dialogue, Dialogue)
-        text, window = compaction.transcript(dialogue.messages), await self._window()
+        text, window = compaction.transcript(dialogue.messages[: -len(_LATER_TURNS)]), await self._window()
         length = await self._tokens(fields | {"input": text})
         tokens = min(length, await self._tokens(fields), window)
         budget = min(int(_SUMMARY_SHARE * tokens), _MOST_SUMMARY_TOKENS)

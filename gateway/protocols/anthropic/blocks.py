@@ -90,6 +90,7 @@ class TurnConfig(WireModel):
 
 
 class WireMessage(WireModel):
+    is_message = True
     # A client may send a reply back as it came.
     unread = Unread(
         no_effect=["id", "type", "model", "stop_reason", "stop_sequence", "usage", "cache_control"],

@@ -5,6 +5,7 @@ from typing import Any
 from gateway.conversation import Json
 from gateway.protocols.anthropic.repair_blocks import Blocks
 from gateway.protocols.anthropic.repair_body import CUTS, body_of, events_of
+from gateway.protocols.upstream.endings import outcome_of
 from gateway.protocols.upstream.errors import cut_off
 from gateway.protocols.upstream.plan import RelayPlan
 from gateway.protocols.upstream.repair import Repair
@@ -12,14 +13,14 @@ from gateway.sse.framing import Frame
 from gateway.sse.payloads import Payload, count_at, object_at, text_at
 
 _BLOCK_EVENTS = ("content_block_start", "content_block_delta", "content_block_stop")
-# Servers that translate from Chat let its words through.
+_OWN_REASONS = (*CUTS, "end_turn", "stop_sequence", "tool_use", "pause_turn", "compaction")
 _REASONS = {"stop": "end_turn", "tool_calls": "tool_use", "length": "max_tokens", "content_filter": "refusal"}
 
 
 class AnthropicRepair(Repair):
     def __init__(self, plan: RelayPlan) -> None:
         super().__init__(plan)
-        self._blocks = Blocks(self._call_ids, plan.tool_names)
+        self._blocks = Blocks(self._call_ids, plan)
         self._has_started = False
         self._has_stop_reason = False
 
@@ -40,6 +41,8 @@ class AnthropicRepair(Repair):
     def _repair_event(self, payload: Payload) -> list[Payload]:
         kind = text_at(payload.value, "type")
         frame = payload.frame
+        if not (kind or (frame and frame.name)):
+            return []
         if frame and not frame.name and kind.isascii() and kind.isidentifier():
             # Clients do not see an event that has no name.
             payload.frame = Frame(b"event: %b%b%b" % (kind.encode(), frame.line_end, frame.raw.lstrip(b"\r\n")))
@@ -83,7 +86,8 @@ class AnthropicRepair(Repair):
             payload.set(delta, "stop_reason", None)
             return [payload]
         self._has_stop_reason = True
-        reason = _REASONS.get(reason, reason)
+        if reason not in _OWN_REASONS:
+            reason = _REASONS[outcome_of(reason)]
         if reason == "end_turn" and self._blocks.has_calls:
             reason = "tool_use"
         payload.set(delta, "stop_reason", reason)

@@ -1,10 +1,11 @@
 """Takes each block of a Messages stream from its start to its stop, adding what the upstream left out."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from gateway.conversation import Json
-from gateway.protocols.upstream.calls import CallArguments, CallIds, arguments_text
-from gateway.sse.payloads import Payload, count_at, dump, malformed, object_at, text_at
+from gateway.protocols.upstream.calls import CallArguments, CallIds, arguments_text, rename_arguments
+from gateway.protocols.upstream.plan import RelayPlan
+from gateway.sse.payloads import Payload, count_at, malformed, object_at, text_at
 
 _BLANKS: dict[str, Json] = {"text": {"text": ""}, "thinking": {"thinking": "", "signature": ""}}
 _BLOCK_OF_DELTA = {"text_delta": "text", "thinking_delta": "thinking", "signature_delta": "thinking"}
@@ -14,13 +15,13 @@ _BLOCK_OF_DELTA = {"text_delta": "text", "thinking_delta": "thinking", "signatur
 class _Block:
     index: int  # the client's
     is_call: bool
-    arguments: CallArguments = field(default_factory=CallArguments)
+    arguments: CallArguments
 
 
 class Blocks:
-    def __init__(self, ids: CallIds, tool_names: dict[str, str]) -> None:
+    def __init__(self, ids: CallIds, plan: RelayPlan) -> None:
         self._ids = ids
-        self._tool_names = tool_names
+        self._plan = plan
         self._open: dict[int | None, _Block] = {}  # by the upstream's index
         self._count = 0
         self.has_calls = False
@@ -42,7 +43,8 @@ class Blocks:
 
     def _start(self, given: int | None, payload: Payload) -> Payload:
         body = object_at(payload.value, "content_block")
-        block = _Block(self._count, is_call=body.get("type") == "tool_use")
+        arguments = CallArguments(self._plan, text_at(body, "name"))
+        block = _Block(self._count, is_call=body.get("type") == "tool_use", arguments=arguments)
         self._open[given] = block
         self._count += 1
         payload.set(payload.value, "index", block.index)
@@ -57,11 +59,12 @@ class Blocks:
         if not name:
             raise malformed("a tool call has no name")
         self.has_calls = True
-        payload.set(body, "name", self._tool_names.get(name, name))
+        payload.set(body, "name", self._plan.tool_names.get(name, name))
         payload.set(body, "id", self._ids.unique(text_at(body, "id")))
+        rename_arguments(payload, body, "input")
         if not isinstance(body.get("input"), dict):
             if body.get("input") not in (None, ""):
-                block.arguments.take(dump(body["input"]).decode())
+                block.arguments.hold(arguments_text(body["input"]))
             payload.set(body, "input", {})
 
     def _extend(self, given: int | None, payload: Payload) -> list[Payload]:

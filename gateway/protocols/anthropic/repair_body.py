@@ -4,18 +4,18 @@ from collections import defaultdict
 from typing import Any
 
 from gateway.conversation import Json
-from gateway.protocols.upstream.calls import readable_arguments
+from gateway.protocols.upstream.content import typed_parts_in
 from gateway.protocols.upstream.errors import cut_off
-from gateway.sse.payloads import dump, load, object_at, objects_at, text_at
+from gateway.sse.payloads import dump, is_whole_object, joined, load, object_at, objects_at, text_at
 
 CUTS = ("max_tokens", "model_context_window_exceeded", "refusal")
 _STOP_FIELDS = ("stop_reason", "stop_sequence", "stop_details")
 
 
 def events_of(body: Any) -> list[Json]:
-    blocks = objects_at(body, "content")
-    if text_at(body, "content"):
-        blocks = [{"type": "text", "text": body["content"]}]
+    if not isinstance(body, dict):
+        raise cut_off()
+    blocks = typed_parts_in(body.get("content"))
     if not (blocks or text_at(body, "stop_reason")):
         raise cut_off()
     if blocks and blocks[-1].get("type") == "tool_use" and body.get("stop_reason") in CUTS:
@@ -76,7 +76,7 @@ def _whole_block(start: Json, deltas: list[Json]) -> Json:
             block[name] = text_at(start, name) + more
     if citations := [delta["citation"] for delta in deltas if "citation" in delta]:
         block["citations"] = objects_at(start, "citations") + citations
-    arguments = "".join(text_at(delta, "partial_json") for delta in deltas)
-    if arguments and (readable := readable_arguments(arguments)):
-        block["input"] = load(readable.encode(errors="replace"))
+    arguments = [text_at(delta, "partial_json") for delta in deltas]
+    if is_whole_object(arguments):
+        block["input"] = load(joined(arguments).encode())
     return block

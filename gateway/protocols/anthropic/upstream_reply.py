@@ -2,7 +2,6 @@
 
 from gateway.conversation import Json
 from gateway.events import FinishReason
-from gateway.protocols.upstream.errors import ended_badly
 from gateway.protocols.upstream.ordering import OrderedReply
 from gateway.protocols.upstream.reader import Reader
 from gateway.sse.payloads import count_at, dump, encodable, object_at, text_at
@@ -40,8 +39,6 @@ class AnthropicReader(Reader):
                 self._close(index)
             case "message_delta":
                 if reason := text_at(object_at(event, "delta"), "stop_reason"):
-                    if reason == "schema_enforcement_failed":
-                        raise ended_badly(reason)
                     self._choice.reason = _REASONS.get(reason, "stop")
                     stop = text_at(object_at(event, "delta"), "stop_sequence")
                     self._choice.stop_string = encodable(stop) or None

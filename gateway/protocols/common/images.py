@@ -45,11 +45,12 @@ def inline_image(encoded: str, media_type: str, param: str, detail: str | None =
         data = b"".join(decoded_slices(encoded))
     except ValueError:
         data = b""
-    media_type = media_type_of(data) or media_type[:256].lower()
+    stated_type = media_type[:256].lower()
+    media_type = media_type_of(data) or stated_type.partition(";")[0]
     if data.startswith(b"%PDF") or (data and media_type == PDF):
         return Image(param, data, PDF)
     if not media_type.startswith("image/") and media_type not in ("", "application/octet-stream"):
-        return file_as_text(encoded, media_type, None, param)
+        return file_as_text(encoded, stated_type, None, param)
     if not data:
         return Image(param, problem="the image's data is empty or not base64")
     return Image(param, data, media_type.replace("/jpg", "/jpeg"), detail=detail)
@@ -58,7 +59,7 @@ def inline_image(encoded: str, media_type: str, param: str, detail: str | None =
 def image_at(url: str, param: str, detail: str | None = None) -> Piece:
     head, _, rest = (url := url.strip()).partition(",")
     if (head := head[:256].lower()).startswith("data:") and head.endswith(";base64"):
-        return inline_image(rest, head.removeprefix("data:").partition(";")[0], param, detail)
+        return inline_image(rest, head.removeprefix("data:"), param, detail)
     if not head.startswith(("http://", "https://")):
         return Image(param, problem="an image needs an http or https URL, or one of the form data:image/png;base64,…")
     return Image(param, url=url, detail=detail)

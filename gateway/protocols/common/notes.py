@@ -1,9 +1,12 @@
 """Text in place of what a model cannot read. A client resends its history, so a refusal would end the conversation."""
 
 import base64
+import codecs
 import mimetypes
+import re
 from contextlib import suppress
 from typing import Any
+from urllib.parse import unquote_to_bytes
 
 from gateway.conversation import Image, Json, Piece
 from gateway.protocols.common.dropped import leave_out
@@ -12,6 +15,9 @@ from gateway.protocols.common.wire import json_text
 _LONGEST_RECORD = 20_000
 _ENVELOPE = {"type", "id", "call_id", "tool_use_id", "caller", "signature", "fingerprint"}
 _TEXT_TYPES = ("text/", "application/json", "application/xml", "application/x-yaml", "application/yaml")
+_CHARSET = re.compile(r'(?i); *charset="?([^;" ]{1,40})')
+_NO_CHARSETS = ("idna", "punycode", "unicode-escape", "raw-unicode-escape", "utf-7")  # Python has them as codecs
+_TO_STANDARD_BASE64 = bytes.maketrans(b"-_", b"+/")
 
 
 def note(what: Any, name: Any = None) -> str:
@@ -40,22 +46,45 @@ def unreadable(what: str, param: str, name: Any = None) -> Image:
 
 def file_as_text(encoded: Any, media_type: Any, name: Any, param: str) -> Piece:
     """Returns a text file's content. Any other is unreadable. `encoded` is base64, or a data URL."""
+    is_base64 = True
     if isinstance(encoded, str) and encoded[:5].lower() == "data:":
         media_type, _, encoded = encoded[5:].partition(",")
+        is_base64 = media_type.lower().endswith("base64")
     elif isinstance(name, str) and not media_type:
         media_type = mimetypes.guess_type(name[-200:])[0]
     if isinstance(encoded, str) and str(media_type).lower().startswith(_TEXT_TYPES):
-        with suppress(ValueError):
-            return _decoded(base64.urlsafe_b64decode(encoded + "=="))
+        try:
+            data = _from_base64(encoded) if is_base64 else unquote_to_bytes(encoded)
+        except ValueError:
+            return unreadable("a file whose data is not base64", param, name)
+        with suppress(LookupError, ValueError):
+            return _decoded(data, _charset_of(str(media_type)))
+        return unreadable("a file in an unknown charset", param, name)
     if media_type and isinstance(media_type, str):
         return unreadable(f"a file of type {media_type.partition(';')[0]}", param, name)
     return unreadable("a file", param, name)
 
 
-def _decoded(data: bytes) -> str:
-    """Windows saves text as UTF-16, or in its own code page."""
-    if data.startswith((b"\xff\xfe", b"\xfe\xff")):
+def _from_base64(encoded: str) -> bytes:
+    """It takes both alphabets, line breaks and missing padding. Plain text would decode to noise, so it raises."""
+    digits = encoded.strip().encode("ascii").translate(_TO_STANDARD_BASE64, b"\r\n").rstrip(b"=")
+    return base64.b64decode(digits + b"=" * (-len(digits) % 4), validate=True)
+
+
+def _charset_of(media_type: str) -> str:
+    stated = _CHARSET.search(media_type[:256])
+    charset = codecs.lookup(stated[1]).name if stated else "utf-8"
+    if charset in _NO_CHARSETS:
+        raise LookupError(charset)
+    return charset
+
+
+def _decoded(data: bytes, charset: str) -> str:
+    """Windows saves text as UTF-16, or in its own code page, and clients call either UTF-8."""
+    if data.startswith((b"\xff\xfe", b"\xfe\xff")) and charset != "utf-32":
         return data.decode("utf-16", errors="replace")
+    if charset not in ("utf-8", "ascii"):
+        return data.decode(charset, errors="replace")
     text = data.decode(errors="replace")
     has_utf_8_letters = not text.replace("\ufffd", "").isascii()
     if has_utf_8_letters or data.isascii():

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from gateway.conversation import INSTRUCTING_ROLES, Dialogue, Image, Input, Message, Piece
 from gateway.errors import invalid
 from gateway.protocols.common.dropped import refuse
+from gateway.protocols.common.newest import Said, newest_places
 from gateway.protocols.common.notes import note, noted
 
 NOTE = note("an image")
@@ -23,14 +24,12 @@ def with_images(dialogue: Dialogue, change: Callable[[Image], Piece]) -> Dialogu
 
 
 def with_ages(dialogue: Dialogue, keeps_pdfs: bool = False) -> Dialogue:
-    """Marks the images of the history. Some clients send a tool's image as the user's, just after its result."""
+    """Marks the images of the history."""
     turns = [message for message in dialogue.messages if message.role not in INSTRUCTING_ROLES]
     if dialogue.ending == "continue":
         turns = turns[:-1]
-    roles = [message.role for message in turns[-2:]]
-    new = set()
-    if roles[-1:] == ["user"] and roles[0] != "tool":
-        new = {image.param for image in turns[-1].images}
+    newest = newest_places([Said(message.role, bool(message.text.strip())) for message in turns])
+    new = {image.param for place in newest for image in turns[place].images}
 
     def aged(image: Image) -> Piece:
         problem = image.problem

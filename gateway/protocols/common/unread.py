@@ -24,7 +24,8 @@ OTHER_SETTINGS = (
     *("mcp_servers", "web_search_options"),
     *("reasoning", "reasoning_effort", "thinking", "thinking_config"),
 )
-OTHER_MESSAGE_FIELDS = ("content", "parts", "images", "tool_calls", "function_call")
+OTHER_CONTENT_FIELDS: tuple[str, ...] = ("content", "parts", "images")  # in an earlier turn, these are only left out
+OTHER_MESSAGE_FIELDS = (*OTHER_CONTENT_FIELDS, "tool_calls", "function_call")
 OTHER_TOOL_FIELDS = ("function", "parameters", "input_schema", "parameters_json_schema", "function_declarations")
 # At these values, those settings ask for what every protocol does anyway.
 USUAL_SETTINGS: Mapping[str, tuple[Any, ...]] = {

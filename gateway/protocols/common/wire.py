@@ -13,7 +13,9 @@ from gateway.conversation import MAX_CHARACTERS, check_characters
 from gateway.errors import GatewayError, invalid
 from gateway.protocols.common.json_limits import check_shape
 from gateway.protocols.common.json_slices import load_in_slices
-from gateway.protocols.common.unread import Unread, place_in
+from gateway.protocols.common.newest import newest_places, said_in
+from gateway.protocols.common.unread import OTHER_CONTENT_FIELDS, Unread, place_in
+from gateway.sse.payloads import objects_at, text_at
 from gateway.validation import dotted, first_problem
 
 DONE = b"data: [DONE]\n\n"
@@ -43,6 +45,7 @@ class WireModel(BaseModel):
 
     model_config = ConfigDict(allow_inf_nan=False, extra="allow")
     unread: ClassVar[Unread] = Unread()
+    is_message: ClassVar[bool] = False
     is_whole_request: ClassVar[bool] = False  # any other model may be read from a body to look at a few of its fields
 
     @model_validator(mode="before")
@@ -79,6 +82,7 @@ class WireModel(BaseModel):
             value = self.__dict__[name]
             place = self._place_of(name, param)
             if isinstance(value, list):
+                _leave_out_old_content(value, place)
                 for index, item in enumerate(value):
                     item.account_for(f"{place}[{index}]")
             elif isinstance(value, WireModel):
@@ -96,6 +100,27 @@ class WireModel(BaseModel):
 
     def _place_of(self, name: str, param: str) -> str:
         return place_in(param, self.__pydantic_fields__[name].alias or name)
+
+
+def _leave_out_old_content(items: list[WireModel], param: str) -> None:
+    """Takes another protocol's content out of each message that must not be refused for it, and tells the caller."""
+    extras = [item.__pydantic_extra__ or {} for item in items if item.is_message]
+    if not any(name in extra for extra in extras for name in OTHER_CONTENT_FIELDS):
+        return
+    messages = [item.model_dump(warnings=False) for item in items]
+    newest = newest_places([said_in(message) for message in messages])
+    for index, extra in enumerate(extras):
+        names = OTHER_CONTENT_FIELDS
+        if index in newest:
+            names = ("parts",) if _parts_repeat_content(messages[index]) else ()
+        Unread().account_for({name: extra.pop(name, None) for name in names}, f"{param}[{index}]")
+
+
+def _parts_repeat_content(message: dict[str, Any]) -> bool:
+    """Some chat clients keep every message's text in both."""
+    texts = [text_at(part, "text") for part in objects_at(message, "parts")]
+    content = "".join(text_at(part, "text") for part in objects_at(message, "content"))
+    return bool(texts) and all(texts) and "".join(texts) == content
 
 
 @cache

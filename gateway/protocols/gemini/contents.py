@@ -138,6 +138,7 @@ def _lower_role(role: Any) -> Any:
 
 
 class _Content(GeminiModel):
+    is_message = True
     unread = Unread(refused=OTHER_MESSAGE_FIELDS)
 
     role: Annotated[Literal["user", "model", "function", "tool", "system"], BeforeValidator(_lower_role)] = "user"

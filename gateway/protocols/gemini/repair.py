@@ -6,7 +6,8 @@ from typing import Any
 
 from gateway.conversation import Json
 from gateway.protocols.gemini.reply import usage_body
-from gateway.protocols.upstream.calls import arguments_text, readable_arguments
+from gateway.protocols.upstream.calls import arguments_text, readable_arguments, rename_arguments
+from gateway.protocols.upstream.content import parts_in
 from gateway.protocols.upstream.folding import merged
 from gateway.protocols.upstream.plan import RelayPlan
 from gateway.protocols.upstream.repair import Repair
@@ -72,17 +73,22 @@ class GeminiRepair(Repair):
 
     def _repair_candidate(self, candidate: Json, payload: Payload) -> None:
         state = self._candidates.setdefault(count_at(candidate, "index") or 0, _Candidate())
+        if not isinstance(candidate.get("content"), dict | None):
+            payload.set(candidate, "content", {"parts": candidate["content"]})
         content = object_at(candidate, "content")
-        parts = objects_at(content, "parts")
+        parts = parts_in(content.get("parts"))
         if parts:
+            payload.set(content, "parts", parts)
+            parts = content["parts"]
             state.has_parts = True
             payload.set(content, "role", "model")  # Google's chat sessions drop a turn that lacks it
             readable = [part for part in parts if self._repair_call(object_at(part, "functionCall"), payload)]
             if len(readable) < len(parts):
                 state.has_unreadable_call = True
                 payload.set(content, "parts", readable or [{"text": ""}])
-        reason = text_at(candidate, "finishReason")
+        reason = text_at(candidate, "finishReason").upper()
         if reason:
+            payload.set(candidate, "finishReason", reason)
             state.is_finished = True
         elif "finishReason" in candidate:
             del candidate["finishReason"]
@@ -96,9 +102,10 @@ class GeminiRepair(Repair):
             return True
         if "id" in call:
             payload.set(call, "id", self._call_ids.unique(text_at(call, "id")))
+        rename_arguments(payload, call, "args")
         if isinstance(call.get("args"), dict):
             return True
-        arguments = readable_arguments(arguments_text(call.get("args")))
+        arguments = readable_arguments(arguments_text(call.get("args")), self._plan, call["name"])
         if arguments:
             payload.set(call, "args", load(arguments.encode(errors="replace")))
         return bool(arguments)

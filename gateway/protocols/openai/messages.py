@@ -54,6 +54,7 @@ def _with_function(call: Any) -> Any:
 
 
 class WireMessage(WireModel):
+    is_message = True
     unread = Unread(
         no_effect=["id", "parsed", "cache_control"], usual={"type": ("message",)}, refused=OTHER_MESSAGE_FIELDS
     )

@@ -5,8 +5,16 @@ from typing import Any
 
 from gateway.conversation import Json
 from gateway.protocols.openai.repair_calls import Calls
-from gateway.protocols.openai.repair_fields import finish_reason, repair_content, repair_service_tier, repair_usage
+from gateway.protocols.openai.repair_fields import (
+    repair_annotations,
+    repair_content,
+    repair_logprobs,
+    repair_service_tier,
+    repair_usage,
+)
 from gateway.protocols.openai.stream import envelope, usage_body
+from gateway.protocols.upstream.content import objects_in, text_of
+from gateway.protocols.upstream.endings import outcome_of
 from gateway.protocols.upstream.errors import cut_off
 from gateway.protocols.upstream.folding import merged
 from gateway.protocols.upstream.plan import RelayPlan
@@ -21,6 +29,7 @@ _CUTS = ("length", "content_filter")
 class _Choice:
     calls: Calls
     has_role: bool = False
+    uses_delta: bool = False  # some of its output has come in the right place
     reason: str | None = None  # the upstream's
     is_finished: bool = False  # the client has been told the reason
     output_tokens: int = 0  # where each choice has a usage of its own
@@ -37,6 +46,7 @@ class ChatRepair(Repair):
         self._choices: dict[int, _Choice] = {}
         self._early_usage: list[Payload] = []  # it must follow the finish reason, which may be ours to supply
         self._usage: Json = {}
+        self._is_body = False
         self._body_numbers_calls = False
 
     def close(self, said_done: bool) -> list[Payload]:
@@ -55,7 +65,10 @@ class ChatRepair(Repair):
         return closing + self._early_usage
 
     def may_repeat(self, taken: Payload) -> bool:
-        deltas = (object_at(choice, "delta") for choice in objects_at(taken.value, "choices"))
+        choices = objects_at(taken.value, "choices")
+        if self._is_chat and not all(_has_output(choice["delta"]) for choice in choices):
+            return False
+        deltas = (object_at(choice, "delta") for choice in choices)
         is_plain = not any(delta.get(name) for delta in deltas for name in ("tool_calls", "function_call", "role"))
         return self.has_output and is_plain and not object_at(taken.value, "usage")
 
@@ -63,10 +76,11 @@ class ChatRepair(Repair):
         choices = objects_at(body, "choices")
         if not choices:
             raise cut_off()
+        self._is_body = True
         for index, choice in enumerate(choices):
             choice.setdefault("index", index)
             if self._is_chat:
-                choice["delta"] = choice.pop("message", None)
+                choice["delta"] = choice.pop("message", None) or choice.get("delta")
             if choice.get("finish_reason") is None and not _says_something(choice):
                 raise cut_off()
             for place, call in enumerate(objects_at(choice.get("delta"), "tool_calls")):
@@ -88,11 +102,8 @@ class ChatRepair(Repair):
 
     def _repair_event(self, payload: Payload) -> list[Payload]:
         value = payload.value
-        if not isinstance(value, dict) or not ("choices" in value or "usage" in value):
-            self.has_output = True
-            return [payload]
         self._repair_head(payload)
-        choices = objects_at(value, "choices")
+        choices = objects_in(value, "choices")
         payload.set(value, "choices", choices)
         for choice in choices:
             self._repair_choice(choice, payload)
@@ -113,6 +124,8 @@ class ChatRepair(Repair):
             else:
                 payload.set(value, name, self._head[name])
         repair_service_tier(payload, value)
+        if not isinstance(value.get("system_fingerprint"), str | None):
+            payload.set(value, "system_fingerprint", None)
 
     def _take_usage(self, payload: Payload) -> bool:
         """Returns whether the chunk has one in the usual place."""
@@ -145,16 +158,24 @@ class ChatRepair(Repair):
         index = count_at(choice, "index") or 0
         payload.set(choice, "index", index)
         if index not in self._choices:
-            self._choices[index] = _Choice(Calls(self._call_ids, self._plan.tool_names))
+            self._choices[index] = _Choice(Calls(self._call_ids, self._plan))
         state = self._choices[index]
         if self._is_chat:
-            payload.set(choice, "delta", object_at(choice, "delta"))
+            payload.set(choice, "delta", _delta_of(choice, state))
             _repair_delta(choice["delta"], state, payload)
+            repair_logprobs(payload, object_at(choice, "logprobs"))
         else:
-            payload.set(choice, "text", text_at(choice, "text"))
+            message = object_at(choice, "message") or object_at(choice, "delta")
+            payload.set(choice, "text", text_of(choice.get("text")) or text_of(message.get("content")))
         given = text_at(choice, "finish_reason")
+        if given == "null":  # DashScope's word for none
+            given = ""
         if given:
-            state.reason = finish_reason(given)
+            state.reason = outcome_of(given)
+            if state.reason == "tool_calls":
+                if not (self.has_output or _says_something(choice)):
+                    raise malformed("it ends for a tool call, and has none")
+                state.reason = "stop"
             # A call that needs more keeps the choice open until the stream's end.
             state.is_finished = all(call.arguments.is_sent_whole for call in state.calls.of_functions)
         if given and state.is_finished:
@@ -171,6 +192,8 @@ class ChatRepair(Repair):
         chunks = []
         for call in choice.calls.of_functions:
             is_cut_off = choice.reason in _CUTS and call is choice.calls.all[-1]
+            if call.arguments.is_blank and choice.reason is None and not self._is_body:
+                raise cut_off()
             if not (is_cut_off or call.arguments.is_readable):
                 if choice.reason is None:
                     raise cut_off()
@@ -184,6 +207,25 @@ class ChatRepair(Repair):
         return [Payload(self._head | {"choices": [chunk]}) for chunk in chunks]
 
 
+def _delta_of(choice: Json, state: _Choice) -> Json:
+    """Some servers put the output in `message` or `text`. Others repeat it there, and then it must not count twice."""
+    delta = _as_message(choice.get("delta"))
+    if _has_output(delta):
+        state.uses_delta = True
+    if state.uses_delta or (delta and not choice.get("finish_reason")):
+        return delta
+    for name in ("message", "text"):
+        if _has_output(_as_message(choice.get(name))):
+            return delta | _as_message(choice.pop(name))
+    return delta
+
+
+def _as_message(given: Any) -> Json:
+    if isinstance(given, dict):
+        return given
+    return {"content": given} if given else {}
+
+
 def _repair_delta(delta: Json, state: _Choice, payload: Payload) -> None:
     if not state.has_role:
         payload.set(delta, "role", "assistant")
@@ -191,8 +233,11 @@ def _repair_delta(delta: Json, state: _Choice, payload: Payload) -> None:
     elif delta.get("role") is not None:  # SDKs would join the two
         del delta["role"]
         payload.is_changed = True
-    if isinstance(delta.get("content"), list):
+    if not isinstance(delta.get("content"), str | None):
         repair_content(payload, delta)
+    repair_annotations(payload, delta)
+    if delta.get("tool_calls") is not None:
+        payload.set(delta, "tool_calls", objects_in(delta, "tool_calls"))
     for piece in objects_at(delta, "tool_calls"):
         state.calls.repair(piece, payload)
     function = object_at(delta, "function_call")
@@ -208,5 +253,8 @@ def _reason_of(choice: _Choice) -> str:
 
 
 def _says_something(choice: Json) -> bool:
-    delta = object_at(choice, "delta")
-    return bool(choice.get("text")) or any(delta[name] for name in delta if name != "role")
+    return bool(choice.get("text")) or _has_output(_as_message(choice.get("delta")))
+
+
+def _has_output(delta: Json) -> bool:
+    return any(delta[name] or type(delta[name]) is int for name in delta if name not in ("role", "index"))

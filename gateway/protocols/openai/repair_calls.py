@@ -1,10 +1,11 @@
 """The calls of one Chat choice, whose pieces an upstream may number and name in any way."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from gateway.conversation import Json
-from gateway.protocols.upstream.calls import CallArguments, CallIds, arguments_text
-from gateway.sse.payloads import Payload, count_at, is_whole_object, object_at, text_at
+from gateway.protocols.upstream.calls import CallArguments, CallIds, arguments_text, rename_arguments
+from gateway.protocols.upstream.plan import RelayPlan
+from gateway.sse.payloads import Payload, count_at, is_whole_object, malformed, object_at, text_at
 
 
 @dataclass(slots=True)
@@ -12,9 +13,22 @@ class Call:
     index: int
     given_id: str
     is_custom: bool  # its input is free text
+    arguments: CallArguments
     is_legacy: bool = False  # it came as `function_call`, the form that Chat had before tools
-    name: str = ""
-    arguments: CallArguments = field(default_factory=CallArguments)
+
+    @property
+    def name(self) -> str:
+        return self.arguments.name
+
+    def take_name(self, named: Json, payload: Payload) -> None:
+        """A name may come in pieces, or again in every chunk. SDKs join all that they get."""
+        name = text_at(named, "name")
+        if name and name == self.name:
+            payload.set(named, "name", None)
+        elif name and self.name and not self.arguments.is_blank:
+            raise malformed("a tool call changed its name")
+        else:
+            self.arguments.name += name
 
     def delta(self, arguments: str) -> Json:
         if self.is_legacy:
@@ -23,9 +37,9 @@ class Call:
 
 
 class Calls:
-    def __init__(self, ids: CallIds, tool_names: dict[str, str]) -> None:
+    def __init__(self, ids: CallIds, plan: RelayPlan) -> None:
         self._ids = ids
-        self._tool_names = tool_names
+        self._plan = plan
         self._by_index: dict[int | None, Call] = {}
         self._by_id: dict[str, Call] = {}
         self.all: list[Call] = []
@@ -37,6 +51,7 @@ class Calls:
     def repair(self, piece: Json, payload: Payload) -> None:
         """Some upstreams give every call index 0, or none. Others repeat its id and name, which SDKs would join."""
         function = object_at(piece, "function")
+        rename_arguments(payload, function, "arguments")
         named = function or object_at(piece, "custom")
         index = count_at(piece, "index")
         id = text_at(piece, "id")
@@ -50,11 +65,9 @@ class Calls:
                 payload.set(piece, "id", None)
             if piece.get("type") == "":
                 payload.set(piece, "type", None)
-        if name and name == call.name:
-            payload.set(named, "name", None)
-        elif name in self._tool_names:
-            payload.set(named, "name", self._tool_names[name])
-        call.name = call.name or name
+        call.take_name(named, payload)
+        if text_at(named, "name") in self._plan.tool_names:
+            payload.set(named, "name", self._plan.tool_names[name])
         released = call.arguments.take(arguments)
         if function.get("arguments") is not None:
             payload.set(function, "arguments", released)
@@ -63,12 +76,17 @@ class Calls:
 
     def repair_legacy(self, function: Json, payload: Payload) -> None:
         if not self.all:
-            self.all.append(Call(0, "", is_custom=False, is_legacy=True, name=text_at(function, "name")))
-        if self.all[0].is_legacy and function.get("arguments") is not None:
+            self.all.append(Call(0, "", is_custom=False, arguments=CallArguments(self._plan), is_legacy=True))
+        if not self.all[0].is_legacy:
+            return
+        self.all[0].take_name(function, payload)
+        rename_arguments(payload, function, "arguments")
+        if function.get("arguments") is not None:
             payload.set(function, "arguments", self.all[0].arguments.take(arguments_text(function["arguments"])))
 
     def _start(self, piece: Json, payload: Payload) -> Call:
-        call = Call(len(self.all), text_at(piece, "id"), is_custom=bool(object_at(piece, "custom")))
+        is_custom = bool(object_at(piece, "custom"))
+        call = Call(len(self.all), text_at(piece, "id"), is_custom, CallArguments(self._plan))
         self.all.append(call)
         if call.given_id:
             self._by_id.setdefault(call.given_id, call)

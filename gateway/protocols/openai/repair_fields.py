@@ -1,29 +1,11 @@
 """Gives single fields of a Chat chunk the values and types that OpenAI's schema has."""
 
 from gateway.conversation import Json
-from gateway.protocols.upstream.calls import unreadable_call
-from gateway.protocols.upstream.errors import ended_badly
+from gateway.protocols.upstream.content import parts_in, typed_parts_in
 from gateway.sse.payloads import Payload, count_at, object_at, objects_at, text_at
 
 SERVICE_TIERS = ("auto", "default", "flex", "scale", "priority", "fast")
 _USUAL_TIERS = ("on_demand", "standard")
-_FAILURES = ("error", "abort", "insufficient_system_resource", "network_error")
-_REASONS = {
-    **dict.fromkeys(["length", "model_length", "max_tokens", "model_context_window_exceeded"], "length"),
-    **dict.fromkeys(["content_filter", "content_filtered", "refusal", "safety", "sensitive"], "content_filter"),
-    **dict.fromkeys(["recitation", "prohibited_content", "guardrail_intervened"], "content_filter"),
-    "function_call": "function_call",
-}
-
-
-def finish_reason(given: str) -> str:
-    """Returns OpenAI's word for it, with `stop` also where there are calls. Raises for one that means a failure."""
-    word = given.lower()
-    if "malformed_function_call" in word:
-        raise unreadable_call()
-    if word in _FAILURES:
-        raise ended_badly(given)
-    return _REASONS.get(word.partition(":")[0], "stop")  # Gemini adds the filter's name after a colon
 
 
 def repair_service_tier(payload: Payload, holder: Json, known: tuple[str, ...] = SERVICE_TIERS) -> None:
@@ -34,14 +16,29 @@ def repair_service_tier(payload: Payload, holder: Json, known: tuple[str, ...] =
 
 def repair_content(payload: Payload, delta: Json) -> None:
     """Mistral's content is a list of parts, with its reasoning among them."""
-    parts = objects_at(delta, "content")
-    payload.set(delta, "content", "".join(text_at(part, "text") for part in parts))
-    thought = "".join(text_at(piece, "text") for part in parts for piece in objects_at(part, "thinking"))
+    parts = typed_parts_in(delta["content"])
+    payload.set(delta, "content", "".join(text_at(part, "text") or text_at(part, "refusal") for part in parts))
+    thought = "".join(text_at(piece, "text") for part in parts for piece in parts_in(part.get("thinking")))
     if thought:
         payload.set(delta, "reasoning_content", thought)
     others = [part for part in parts if part.get("type") not in ("text", "thinking")]
     if others:
         payload.set(delta, "content_parts", others)
+
+
+def repair_logprobs(payload: Payload, logprobs: Json) -> None:
+    for name in ("content", "refusal"):
+        for token in objects_at(logprobs, name):
+            payload.set(token, "top_logprobs", objects_at(token, "top_logprobs"))
+
+
+def repair_annotations(payload: Payload, delta: Json) -> None:
+    """OpenAI's schema has only one type of them. OpenRouter adds one for each file that it has parsed."""
+    annotations = objects_at(delta, "annotations")
+    others = [annotation for annotation in annotations if annotation.get("type") != "url_citation"]
+    if others:
+        payload.set(delta, "annotations", [annotation for annotation in annotations if annotation not in others])
+        payload.set(delta, "other_annotations", others)
 
 
 def repair_usage(payload: Payload, usage: Json) -> None:

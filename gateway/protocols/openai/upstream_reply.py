@@ -6,7 +6,7 @@ from gateway.conversation import Json
 from gateway.events import FinishReason
 from gateway.protocols.upstream.ordering import OrderedChoice, OrderedReply
 from gateway.protocols.upstream.reader import Reader, has_media
-from gateway.sse.payloads import count_at, encodable, object_at, objects_at, text_at
+from gateway.sse.payloads import count_at, encodable, malformed, object_at, objects_at, text_at
 
 _DETAIL_TEXTS = {"text", "summary"}
 _REASONS: dict[str, FinishReason] = {"length": "length", "content_filter": "content_filter"}
@@ -44,6 +44,8 @@ class ChatReader(Reader):
     def __init__(self, reply: OrderedReply) -> None:
         super().__init__(reply)
         self._unsigned: defaultdict[OrderedChoice, _Unsigned] = defaultdict(_Unsigned)
+        self._with_other_parts: set[OrderedChoice] = set()
+        self._with_answer: set[OrderedChoice] = set()
 
     def take(self, event: Json) -> None:
         for given in objects_at(event, "choices"):
@@ -58,6 +60,10 @@ class ChatReader(Reader):
             if text or delta.get("tool_calls") or given.get("finish_reason"):
                 self._sign(choice)
             choice.text(text)
+            if text or delta.get("tool_calls"):
+                self._with_answer.add(choice)
+            elif delta.get("content_parts"):
+                self._with_other_parts.add(choice)
             function = object_at(delta, "function_call")
             if any(function.values()) and not delta.get("tool_calls"):
                 choice.call("legacy", "", text_at(function, "name"), text_at(function, "arguments"))
@@ -67,6 +73,8 @@ class ChatReader(Reader):
                     piece["index"], text_at(piece, "id"), text_at(function, "name"), text_at(function, "arguments")
                 )
             if reason := text_at(given, "finish_reason"):
+                if choice in self._with_other_parts - self._with_answer:
+                    raise malformed("its content cannot be read")
                 choice.reason = _REASONS.get(reason, "stop")
             choice.stop_string = choice.stop_string or _stop_string(given)
 

@@ -119,6 +119,7 @@ def message_of(role: Role, parts: list[Json], param: str, **others: Any) -> Mess
 
 
 class _Item(WireModel):
+    is_message = True
     unread = Unread(
         no_effect=["id", "status", "execution", "parsed_arguments", "created_by"],
         usual={"async": (False,), "caller": ({"type": "direct"},), "phase": ("final_answer",)},

@@ -7,11 +7,16 @@ from gateway.errors import GatewayError
 from gateway.protocols.openai.repair_fields import SERVICE_TIERS, repair_service_tier
 from gateway.protocols.responses.body import open_body, usage_body
 from gateway.protocols.responses.repair_calls import Calls
-from gateway.protocols.responses.repair_fields import repair_arguments, whole_usage, with_required_fields
+from gateway.protocols.responses.repair_fields import (
+    repair_arguments,
+    repair_contents,
+    whole_usage,
+    with_required_fields,
+)
 from gateway.protocols.responses.repair_lifecycle import ITEM_EVENTS, Lifecycle
 from gateway.protocols.responses.repair_summaries import Summaries
 from gateway.protocols.responses.stream import failure_values
-from gateway.protocols.upstream.errors import ReportedFailure, cut_off, error_in, is_error, may_be_quoted
+from gateway.protocols.upstream.errors import ReportedFailure, cut_off, ended_badly, error_in, is_error, may_be_quoted
 from gateway.protocols.upstream.plan import RelayPlan
 from gateway.protocols.upstream.repair import Repair
 from gateway.sse.payloads import Payload, count_at, object_at, objects_at, text_at
@@ -28,7 +33,7 @@ class ResponsesRepair(Repair):
     def __init__(self, plan: RelayPlan) -> None:
         super().__init__(plan)
         self._lifecycle = Lifecycle(plan.reply.id)
-        self._calls = Calls(self._call_ids, plan.tool_names, self._refuse_call)
+        self._calls = Calls(self._call_ids, plan, self._refuse_call)
         self._summaries = Summaries(plan.signer) if plan.reply.delivery.reasoning_as_summary else None
         opened = plan.reply.opened
         self._response: Json | None = open_body(plan.reply) if opened else None  # as the client was first told of it
@@ -43,7 +48,6 @@ class ResponsesRepair(Repair):
             payload.set(value, "type", name)
         response = object_at(value, "response")
         self.meter.take(object_at(response, "usage"))
-        repair_arguments(payload)
         if name == "response.failed" or (name in _ENDINGS and response.get("status") == "failed"):
             raise self._failed(payload, response)
         if self._reported:
@@ -51,6 +55,10 @@ class ResponsesRepair(Repair):
         if name == "error" or (name not in _NUMBERED and not name.startswith("response.") and is_error(value)):
             self._reported, self.is_over = payload, True  # its `response.failed` may follow
             return []
+        if not text_at(value, "type"):
+            return []  # no client could tell what it is
+        repair_contents(payload)
+        repair_arguments(payload)
         if self.is_over:
             return [] if name in _NUMBERED else [payload]
         if name in _OPENINGS:
@@ -66,7 +74,7 @@ class ResponsesRepair(Repair):
     def close(self, said_done: bool) -> list[Payload]:
         if self._reported:
             raise self._failed()
-        if said_done and not self.is_over:
+        if said_done and not self.is_over and not self._lifecycle.awaits_arguments:
             return self.take(Payload({"type": "response.completed"}))
         return super().close(said_done)
 
@@ -117,6 +125,8 @@ class ResponsesRepair(Repair):
         return [*created, payload]
 
     def _take_ending(self, name: str, payload: Payload, response: Json) -> list[Payload]:
+        if response.get("status") not in (None, "", "in_progress", "completed", "incomplete"):
+            raise ended_badly(str(response["status"]))
         self.is_over = True
         response = self._identify(payload, response)
         if response.get("status") in (None, "", "in_progress"):

@@ -5,8 +5,9 @@ from collections.abc import Callable
 
 from gateway.conversation import Json
 from gateway.protocols.responses.repair_fields import change_items
-from gateway.protocols.upstream.calls import CallArguments, CallIds, readable_arguments
-from gateway.sse.payloads import Payload, malformed, object_at, objects_at, text_at
+from gateway.protocols.upstream.calls import CallArguments, CallIds
+from gateway.protocols.upstream.plan import RelayPlan
+from gateway.sse.payloads import Payload, is_whole_object, malformed, object_at, objects_at, text_at
 
 _DELTA = "response.function_call_arguments.delta"
 _DONE = "response.function_call_arguments.done"
@@ -21,12 +22,12 @@ class Calls:
     are not an object, events wait for that.
     """
 
-    def __init__(self, ids: CallIds, tool_names: dict[str, str], refuse: Callable[[], None]) -> None:
+    def __init__(self, ids: CallIds, plan: RelayPlan, refuse: Callable[[], None]) -> None:
         self._ids = ids
-        self._tool_names = tool_names
+        self._tool_names = plan.tool_names
         self._refuse = refuse
         self._call_ids: dict[str, str] = {}  # this and the next are by item id
-        self._arguments: defaultdict[str, CallArguments] = defaultdict(CallArguments)
+        self._arguments: defaultdict[str, CallArguments] = defaultdict(lambda: CallArguments(plan))
         self._doubtful: set[str] = set()
         self._incomplete: set[str] = set()
         self._held: list[Payload] = []
@@ -40,9 +41,12 @@ class Calls:
     def take(self, payload: Payload) -> None:
         value = payload.value
         kind = text_at(value, "type")
-        if kind == _DELTA:
+        if kind == "response.output_item.added":
+            item = object_at(value, "item")
+            self._arguments[text_at(item, "id")].name = text_at(item, "name")
+        elif kind == _DELTA:
             payload.set(value, "delta", self._arguments[value["item_id"]].take(value["delta"]))
-        elif kind == _DONE and readable_arguments(value["arguments"]) != value["arguments"]:
+        elif kind == _DONE and not is_whole_object([value["arguments"]]):
             self._doubtful.add(value["item_id"])
         elif kind in _FAILURES:
             self._incomplete |= self._doubtful
@@ -63,7 +67,7 @@ class Calls:
             if not text_at(item, "name") and response.get("status") != "incomplete":
                 raise malformed("a tool call has no name")
             arguments = text_at(item, "arguments")
-            readable = readable_arguments(arguments)
+            readable = self._arguments[text_at(item, "id")].readable(arguments)
             if item is output[-1] and response.get("status") == "incomplete":
                 if readable is None or not arguments.strip():
                     self._incomplete.add(item["id"])
@@ -101,4 +105,4 @@ class Calls:
     def _settled(self, id: str, arguments: str) -> str:
         if id in self._incomplete:
             return arguments
-        return readable_arguments(arguments) or arguments
+        return self._arguments[id].readable(arguments) or arguments

@@ -3,8 +3,9 @@
 from collections.abc import Callable
 
 from gateway.conversation import Json
-from gateway.protocols.upstream.calls import arguments_text
-from gateway.sse.payloads import Payload, count_at, object_at, objects_at, text_at
+from gateway.protocols.upstream.calls import arguments_text, rename_arguments
+from gateway.protocols.upstream.content import objects_in, typed_parts_in
+from gateway.sse.payloads import Payload, count_at, malformed, object_at, objects_at, text_at
 
 _SCORED = ("response.output_text.delta", "response.output_text.done")
 _DETAILS = {
@@ -23,12 +24,31 @@ def change_items(payload: Payload, change: Callable[[Json], Json]) -> None:
         payload.set(value, "response", response | {"output": [change(item) for item in output]})
 
 
+def repair_contents(payload: Payload) -> None:
+    """Gives each message its text as `output_text` parts, which is all that the lifecycle reads."""
+    value = payload.value
+    response = object_at(value, "response")
+    if response.get("output"):
+        payload.set(response, "output", objects_in(response, "output"))
+    for item in filter(None, [object_at(value, "item"), *objects_at(response, "output")]):
+        if not text_at(item, "type"):
+            if "content" not in item:
+                raise malformed("an item of its output has no type")
+            payload.set(item, "type", "message")
+        if item["type"] == "message" and item.get("content") is not None:
+            payload.set(item, "content", typed_parts_in(item["content"], "output_text"))
+    if object_at(value, "part").get("type") == "text" and text_at(value, "type").startswith("response.content_part."):
+        payload.set(value["part"], "type", "output_text")
+
+
 def repair_arguments(payload: Payload) -> None:
     """Turns arguments that came as an object into its text, which is all that the lifecycle reads."""
     value = payload.value
     calls = [object_at(value, "item"), *objects_at(object_at(value, "response"), "output")]
     for holder in [value, *calls]:
         is_call = text_at(holder, "type") in ("function_call", "response.function_call_arguments.done")
+        if is_call:
+            rename_arguments(payload, holder, "arguments")
         if is_call and holder.get("arguments") is not None:
             payload.set(holder, "arguments", arguments_text(holder["arguments"]))
 
@@ -52,8 +72,6 @@ def _whole_item(item: Json, status: str) -> Json:
     if item.get("type") != "message":
         return item
     content = [_whole_part(part) for part in objects_at(item, "content")]
-    if text_at(item, "content"):
-        content = [_whole_part({"type": "output_text", "text": item["content"]})]
     return item | {"role": "assistant", "status": item.get("status") or status, "content": content}
 
 

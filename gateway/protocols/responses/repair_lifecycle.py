@@ -84,6 +84,12 @@ class Lifecycle:
         if is_partial or not isinstance(response.get("output"), list):
             terminal.set(response, "output", [streamed.get(item) or item.whole for item in self._items.all])
 
+    @property
+    def awaits_arguments(self) -> bool:
+        """Whether a call has its name, and neither arguments nor an end."""
+        calls = [item for item in self._items.live if item.type == "function_call" and not item.prefilled]
+        return any(not any(part.text.strip() or part.heard > Stage.DELTA for part in call.parts) for call in calls)
+
     def output_so_far(self) -> list[Json]:
         return [item.whole or item.built("incomplete") for item in self._items.all]
 

@@ -2,7 +2,6 @@
 
 from gateway.conversation import Json
 from gateway.protocols.responses.phases import BREAK, boundary
-from gateway.protocols.upstream.errors import ended_badly
 from gateway.protocols.upstream.ordering import OrderedReply
 from gateway.protocols.upstream.reader import Reader, has_media
 from gateway.sse.payloads import count_at, object_at, text_at
@@ -55,10 +54,9 @@ class ResponsesReader(Reader):
         self._phase = phase
 
     def _finish(self, response: Json) -> None:
-        match response["status"], text_at(object_at(response, "incomplete_details"), "reason"):
-            case "completed", _:
-                self._choice.reason = "stop"
-            case "incomplete", reason:
-                self._choice.reason = "content_filter" if reason == "content_filter" else "length"
-            case status, _:
-                raise ended_badly(str(status))
+        if response["status"] == "completed":
+            self._choice.reason = "stop"
+        elif text_at(object_at(response, "incomplete_details"), "reason") == "content_filter":
+            self._choice.reason = "content_filter"
+        else:
+            self._choice.reason = "length"

@@ -3,36 +3,54 @@
 import json
 from typing import Any
 
+from gateway.conversation import Json, arguments_object, qualified
 from gateway.errors import GatewayError, malformed_call
+from gateway.formats.reading.cursor import Unreadable
+from gateway.formats.reading.json_calls import typed_arguments
+from gateway.formats.reading.types import Types
 from gateway.protocols.upstream.plan import RelayPlan
+from gateway.sse.payloads import Payload, is_whole_object, joined
+
+_ARGUMENT_NAMES = ("arguments", "input", "args", "parameters")
+_LONGEST_MENDED = 1 << 20  # other streams wait while it is read
 
 
 def unreadable_call() -> GatewayError:
     return malformed_call(502)
 
 
-def _refuse_constant(name: str) -> None:
-    raise ValueError(f"{name} is not JSON")
+def readable_arguments(text: str, plan: RelayPlan, name: str) -> str | None:
+    """Returns the text of the object that a finished call's arguments stand for, or None if there is none.
+
+    What is not yet an object is read as a local model's arguments are.
+    """
+    if is_whole_object([text]):
+        return text
+    if len(text) > _LONGEST_MENDED:
+        return None
+    try:
+        mended = typed_arguments(joined([text]), _types_of(plan, name), is_whole=True)
+    except Unreadable:
+        return None
+    return mended if is_whole_object([mended]) else None
 
 
-_decode = json.JSONDecoder(parse_constant=_refuse_constant).decode
+def _types_of(plan: RelayPlan, name: str) -> Types:
+    """A plan has only the schemas that the reply is checked against."""
+    for (namespace, own_name), schema in plan.reply.call_schemas.items():
+        if qualified(own_name, namespace) == name:
+            return Types.of(arguments_object(schema))
+    return Types.of(None)
 
 
-def readable_arguments(text: str) -> str | None:
-    """Returns the text of the object that a finished call's arguments stand for, or None if there is none."""
-    while text.strip():
-        try:
-            value = _decode(text)
-        except (ValueError, RecursionError):
-            return None
-        if isinstance(value, dict):
-            return text
-        if value is None:
-            break
-        if not isinstance(value, str):
-            return None
-        text = value  # it was encoded twice
-    return "{}"
+def rename_arguments(payload: Payload, call: Json, own_name: str) -> None:
+    """Moves arguments that came under another protocol's name for them."""
+    if call.get(own_name):
+        return
+    for name in _ARGUMENT_NAMES:
+        if call.get(name):
+            payload.set(call, own_name, call.pop(name))
+            return
 
 
 def arguments_text(given: Any) -> str:
@@ -43,9 +61,11 @@ def arguments_text(given: Any) -> str:
 
 
 class CallArguments:
-    """One call's arguments as they stream. Those that do not begin as an object wait until they can be read whole."""
+    """One call's arguments as they stream. What has gone out cannot be mended, so doubtful ones wait for their end."""
 
-    def __init__(self) -> None:
+    def __init__(self, plan: RelayPlan, name: str = "") -> None:
+        self._plan = plan
+        self.name = name  # the tool's
         self.pieces: list[str] = []
         self._held: list[str] = []
         self._is_flowing = False
@@ -55,12 +75,29 @@ class CallArguments:
         self.pieces.append(piece)
         if self._is_flowing:
             return piece
-        if not self._held and piece.lstrip().startswith("{"):
+        if not self._held and self._may_begin_with(piece):
             self._is_flowing = True
             return piece
         if self._held or piece.strip():  # Anthropic's SDK raises on arguments that are only spaces so far
             self._held.append(piece)
         return ""
+
+    def hold(self, whole: str) -> None:
+        """Takes arguments that came in a place from which they cannot go out."""
+        self.pieces.append(whole)
+        if whole.strip():
+            self._held.append(whole)
+
+    def _may_begin_with(self, piece: str) -> bool:
+        if piece.rstrip().endswith("}") or not self._plan.reply.delivery.stream:
+            return is_whole_object([piece])
+        return piece.lstrip().startswith("{")
+
+    def readable(self, whole: str) -> str | None:
+        """Returns the object's text, given all of the arguments, or None if the client can get no object."""
+        if self._is_flowing:
+            return whole if is_whole_object([whole]) else None
+        return readable_arguments(whole, self._plan, self.name)
 
     @property
     def is_blank(self) -> bool:
@@ -68,7 +105,7 @@ class CallArguments:
 
     @property
     def is_readable(self) -> bool:
-        return readable_arguments("".join(self.pieces)) is not None
+        return self.readable("".join(self.pieces)) is not None
 
     @property
     def is_sent_whole(self) -> bool:
@@ -79,7 +116,7 @@ class CallArguments:
         if self._is_flowing or (is_cut_off and self.is_blank):
             return ""
         held = "".join(self._held)
-        return readable_arguments(held) or held
+        return self.readable(held) or held
 
 
 class CallIds:

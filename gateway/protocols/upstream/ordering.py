@@ -83,7 +83,10 @@ class OrderedChoice:
             self._waiting.append(call := self._calls.setdefault(key, _Call()))
         if call.is_ended and arguments.strip():
             raise malformed("a tool call got more arguments after it had ended")
-        call.id, call.name = call.id or id, call.name or call.characters.of(name)
+        if name and call.start:
+            raise malformed("a tool call got more of its name after it had begun")
+        call.id = call.id or id
+        call.name += call.characters.of(name)
         if arguments := call.characters.of(arguments):
             call.pieces.append(arguments)
         self._release()
@@ -139,6 +142,8 @@ class OrderedChoice:
             if call.is_ended:
                 raise malformed("a tool call has no name")
             return False
+        if not (call.start or call.pieces or call.is_ended or self._is_whole_name(call.name)):
+            return False
         start = call.start = call.start or self._start(call)
         if len(self._waiting) > 1 and is_whole_object(call.pieces):
             call.is_ended = True
@@ -159,6 +164,11 @@ class OrderedChoice:
         if text:
             self._emit(Arguments(self._index, start.index, text))
         return call.is_ended
+
+    def _is_whole_name(self, name: str) -> bool:
+        """A name may come in pieces. It is whole if it is a tool's, and begins no other's."""
+        fitting = {known for tool in self._plan.tools for known in _names_of(tool) if known.startswith(name)}
+        return fitting == {name}
 
     def _settled(self, call: _Call, unsent: str) -> str:
         """Returns the rest of a finished call whose arguments are no object."""

@@ -31,6 +31,8 @@ class Repair:
             self.meter.take(object_at(payload.value, "usage"))
             error = error_in(payload.value)
             raise ReportedFailure(error, [payload] if may_be_quoted(error) and self._is_own_error(payload) else [])
+        if not isinstance(payload.value, dict):
+            return []  # no protocol has such an event, and SDKs raise on it
         return self._repair_event(payload)
 
     def close(self, said_done: bool) -> list[Payload]:
