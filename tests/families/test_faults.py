@@ -290,3 +290,10 @@ def test_gpt_oss_makes_no_call_where_none_is_allowed(model):
     said = '<|channel|>commentary to=functions.get_forecast<|message|>{"city":"Oslo"}'
     request = {"messages": user("Go"), "tools": TOOLS, "tool_choice": "none"}
     assert "allows no call" in json.loads(wire_of(model("gpt-oss"), request, said))["error"]["message"]
+
+
+def test_gpt_oss_may_spell_the_marker_that_ends_its_call(model):
+    encode = model("gpt-oss").tokenizer.encode
+    said = encode('<|channel|>commentary to=functions.get_forecast<|message|>{"city":"Oslo"}')
+    spelt = [token_id for letter in "<|end|>" for token_id in encode(letter)]
+    assert reply(model("gpt-oss"), said + spelt, tools=TOOLS) == ("", "", [OSLO])

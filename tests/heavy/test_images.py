@@ -23,11 +23,12 @@ PATHS = {
     "anthropic": "/v1/messages",
     "gemini": "/v1beta/models/{}:generateContent",
 }
-BRIEF = {"temperature": 0, "max_tokens": 2, "max_output_tokens": 2}
+BRIEF = {"temperature": 0, "max_tokens": 2}
 
 
 def ask(http, protocol, request, model="vision"):
-    return http.post(PATHS[protocol].format(model), json={"model": model, "generationConfig": BRIEF} | BRIEF | request)
+    settings = {"generationConfig": {"temperature": 0, "maxOutputTokens": 2}} if protocol == "gemini" else BRIEF
+    return http.post(PATHS[protocol].format(model), json={"model": model} | settings | request)
 
 
 @pytest.fixture(scope="module")

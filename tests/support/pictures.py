@@ -58,7 +58,8 @@ def _with_history(kind):
 
 
 def _unended(**options):
-    return _saved(_scene(), "JPEG", quality=100, **options).removesuffix(b"\xff\xd9"), _saved(_scene())
+    whole = _saved(_scene(), "JPEG", quality=100, **options)
+    return whole.removesuffix(b"\xff\xd9"), whole
 
 
 def noise(**options):

@@ -24,6 +24,7 @@ _LIST_START = regex.compile(r"\s*+\[")
 _LIST_END = regex.compile(r"[\s,]*+\]")
 _LEFTOVERS = regex.compile(r"(?:\s*+[};])*+\s*+")
 NO_JSON = regex.compile(r"\s*+(?:<|```|\[TOOL_CALLS\]|\Z)")  # a marker, or the end
+_SPELT_END = regex.compile(r"<\|(?:end|call)\|>")  # a grammar lets gpt-oss write these in ordinary tokens
 _MORE_JSON = regex.compile(r"[,{]")
 
 
@@ -56,6 +57,7 @@ def typed_arguments(written: str, types: Types, is_whole: bool, memory: Memory |
             return "{}"
         read_arguments(cursor, pieces, types)
         cursor.take(_LEFTOVERS)
+        cursor.take(_SPELT_END)
         cursor.expect(END)
     return "".join(pieces)
 
