@@ -5,12 +5,12 @@ by which that place is found.
 """
 
 import re
-import secrets
 
 from gateway.conversation import Json
 from gateway.formats.calls import RemarkPlace
+from gateway.preprocess.special_tokens import secret_digits
 
-_TAG = f"{secrets.randbelow(10**30):030}"  # digits survive whatever a template does to a name
+_TAG = secret_digits()
 _ANY_TAG = re.compile(rf"{_TAG}(\d{{6}})")
 
 

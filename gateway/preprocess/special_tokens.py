@@ -60,8 +60,8 @@ def _replaced(pattern: re.Pattern[str], replace: Callable[[str], str], text: str
     return "".join([*pieces, text[done:]])
 
 
-def _secret() -> str:
-    # Digits survive whatever a template does to text: JSON, repr, changes of case.
+def secret_digits() -> str:
+    """Digits survive whatever a template does to text: JSON, repr, changes of case."""
     return f"{secrets.randbelow(10**30):030}"
 
 
@@ -90,13 +90,13 @@ class MarkerGuard:
         self._ids = {token.content: token_id for token_id, token in self._markers.items()}
         self._any_marker = _any_of(self._ids)
         self._any_but_templates = _any_of(self._ids.keys() - in_template)
-        self._mask = _secret()
+        self._mask = secret_digits()
         self._any_mask = re.compile(rf"{self._mask}(\d{{8}})")
         # A normalizer can turn look-alikes, which no mask catches, into these.
         self._has_look_alikes = backend.normalizer is not None and any(
             token.normalized for token in self._markers.values()
         )
-        self._stand_in = _secret()
+        self._stand_in = secret_digits()
         self._blind = blind_copy(backend, self._markers.keys())
         self._real_ids = self._add_stand_ins(tokenizer.unk_token_id)
 

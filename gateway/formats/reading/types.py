@@ -8,6 +8,7 @@ from pydantic_core import SchemaError, SchemaValidator, core_schema
 
 from gateway.conversation import Json
 from gateway.formats.schemas import branches_of, listed, referred, types_of, values_of
+from gateway.sse.payloads import object_at
 
 _EVERY_KIND = frozenset({"string", "number", "integer", "boolean", "null", "array", "object"})
 # Schemas that people write by hand often have Python's names.
@@ -48,7 +49,7 @@ class Types:
 
     @cached_property
     def declared(self) -> set[str]:
-        return {name for branch in self._branches for name in _object_at(branch, "properties")}
+        return {name for branch in self._branches for name in object_at(branch, "properties")}
 
     @cached_property
     def required(self) -> set[str]:
@@ -103,10 +104,10 @@ def _own_kinds(schema: Json) -> frozenset[str]:
 
 
 def _schemas_of_member(schema: Json, name: str) -> list[Any]:
-    properties = _object_at(schema, "properties")
+    properties = object_at(schema, "properties")
     if name in properties:
         return [properties[name]]
-    patterns = list(_object_at(schema, "patternProperties").items())[:_MAX_PATTERNS]
+    patterns = list(object_at(schema, "patternProperties").items())[:_MAX_PATTERNS]
     matching = [member for pattern, member in patterns if _matcher(pattern).isinstance_python(name)]
     return matching or [schema.get("additionalProperties", schema.get("unevaluatedProperties"))]
 
@@ -127,8 +128,3 @@ def _matcher(pattern: str) -> SchemaValidator:
         return SchemaValidator(core_schema.str_schema(pattern=pattern))
     except SchemaError:
         return SchemaValidator(core_schema.none_schema())
-
-
-def _object_at(schema: Json, keyword: str) -> Json:
-    value = schema.get(keyword)
-    return value if isinstance(value, dict) else {}
