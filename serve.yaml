@@ -12,6 +12,10 @@ controller_options:
       RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "3600"
       # HAProxy would send each URL, which may hold a key, to syslog. This is the discard port.
       RAY_SERVE_HAPROXY_LOG_TARGET: 127.0.0.1:9
+      # The hook ends HAProxy with its node, so that the port is free for the next start.
+      RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH: deployments.cluster.controller_hook.install
+      # Ray would run replicas and their engines at a lower priority than its own dashboard.
+      RAY_worker_niceness: "0"
       # These replace frozen replicas and a dead HAProxy soon, and keep idle connections from locking callers out.
       RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS: "1"
       RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S: "1"

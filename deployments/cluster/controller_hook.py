@@ -1,9 +1,9 @@
-"""This hook runs in Serve's controller when `raygate serve` has started Ray, and holds proxies back until needed."""
+"""This hook runs in Serve's controller as it starts, and changes how that runs its proxies."""
 
 import os
 
 from deployments.cluster import shared_port
-from deployments.cluster.ray_patches import ControlStep, on_control_step
+from deployments.cluster.ray_patches import ControlStep, end_haproxy_with_its_actor, on_control_step
 
 
 class ProxyGate:
@@ -29,6 +29,7 @@ class ProxyGate:
 
 
 def install() -> None:
-    """Patch the controller if the port is lent. Otherwise Serve runs its proxies in the usual way."""
+    """Patch the controller. Proxies are held back only where `raygate serve` has lent the port."""
+    end_haproxy_with_its_actor()
     if shared_port.SOCKET_VARIABLE in os.environ:
         on_control_step(ProxyGate().needs_proxies)

@@ -3,10 +3,13 @@
 tests/cluster/test_ray_internals.py states what is assumed of each. Run it first when Ray's version changes.
 """
 
+import os
+from collections.abc import Awaitable
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
+import ray._private.state
 import ray._private.thirdparty.pynvml
 import ray._private.worker
 from ray import serve
@@ -14,12 +17,15 @@ from ray._common.utils import get_default_system_temp_dir
 from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
 from ray._private.authentication.http_token_authentication import get_auth_headers_if_auth_enabled
 from ray._private.resource_and_label_spec import ResourceAndLabelSpec
+from ray._private.services import canonicalize_bootstrap_address
 from ray._private.utils import estimate_available_memory
+from ray.core.generated.gcs_pb2 import WorkerTableData  # type: ignore[attr-defined]
 from ray.experimental.internal_kv import _internal_kv_del, _internal_kv_get, _internal_kv_put
 from ray.serve._private import constants
 from ray.serve._private.api import serve_start
 from ray.serve._private.deploy_utils import get_app_code_version
 from ray.serve._private.logging_utils import get_serve_logs_dir
+from ray.serve._private.usage import ServeUsageTag
 from ray.serve._private.utils import get_capacity_adjusted_num_replicas
 from ray.serve.config import gRPCOptions
 from ray.serve.context import _get_global_client, _get_serve_request_context
@@ -36,13 +42,43 @@ def is_on_fast_path() -> bool:
     return bool(constants.RAY_SERVE_ENABLE_HA_PROXY and constants.RAY_SERVE_THROUGHPUT_OPTIMIZED)
 
 
-def serve_details() -> dict[str, Any] | None:
-    """Return what `GET /api/serve/applications/` gives, or None if Serve is not running. This blocks."""
+def serve_details(timeout_s: float | None = None) -> dict[str, Any] | None:
+    """Return what `GET /api/serve/applications/` gives, or None if Serve is not running.
+
+    This blocks. It raises a TimeoutError if the controller takes too long, and a RayError if that has died.
+    """
     client = _get_global_client(raise_if_no_controller_running=False)
     if not client:
         return None
-    details: dict[str, Any] = client.get_serve_details()
+    details: dict[str, Any] = ray.get(client._controller.get_serve_instance_details.remote(), timeout=timeout_s)
     return details
+
+
+def head_address(address: str) -> str | None:
+    """Return the `host:port` that `ray.init` would connect to, or None for a new cluster or a Ray Client's URL."""
+    if address == "auto":
+        address = os.environ.get("RAY_ADDRESS") or address
+    if "://" in address:
+        return None
+    return canonicalize_bootstrap_address(address)
+
+
+def node_records() -> list[Any]:
+    """Return the head's `GcsNodeInfo` of each node. Unlike `ray.nodes()`, it says when one died. This blocks."""
+    worker: Any = ray._private.worker.global_worker
+    return list(worker.gcs_client.get_all_node_info().values())
+
+
+def dead_actors() -> list[dict[str, Any]]:
+    """Return the head's record of each actor that has ended. This blocks."""
+    return list(ray._private.state.actors(actor_state_name="DEAD").values())
+
+
+def is_process_alive(worker_id: str) -> bool:
+    """Return whether the head takes that driver or worker for alive. This blocks."""
+    accessor = ray._private.state.state._connect_and_get_accessor()
+    record = accessor.get_worker_info(ray.WorkerID(bytes.fromhex(worker_id)))
+    return bool(record) and WorkerTableData.FromString(record).is_alive
 
 
 def submit_config(schema: ServeDeploySchema) -> None:
@@ -63,7 +99,9 @@ def code_version(app: ServeApplicationSchema) -> str:
 
 
 def handle_ahead_of(deployment: str, app: str) -> Any:
-    """Return a handle of a deployment that need not exist yet. Calls wait for it."""
+    """Return a handle of a deployment that need not exist yet. Calls wait for it. This may block."""
+    # The first handle that a process uses tells the head so, with no deadline. That must not be on the event loop.
+    ServeUsageTag.DEPLOYMENT_HANDLE_API_USED.record("1")
     return serve.get_deployment_handle(deployment, app, _check_exists=False)
 
 
@@ -124,6 +162,11 @@ def able_to_carry(handle: Any, size: int) -> Any:
 async def until_replica_has_call(response: Any) -> None:
     """Wait until a replica has accepted the call for which a handle's `remote` returned `response`."""
     await response._fetch_future_result_async()
+
+
+async def calls_of_broadcast(response: Any) -> list[Awaitable[Any]]:
+    """Return each replica's own call. Serve's `results_async` drops all results if one replica is late."""
+    return [result.get_async() for result in await response._fetch_replica_results_async()]
 
 
 def resources_of_this_machine() -> dict[str, float]:

@@ -3,6 +3,7 @@
 tests/cluster/test_ray_internals.py states what is assumed of each.
 """
 
+import asyncio
 import importlib
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -17,9 +18,9 @@ from ray._private.node import Node
 from ray._private.ray_constants import DASHBOARD_ADDRESS, KV_NAMESPACE_DASHBOARD, PROCESS_TYPE_DASHBOARD
 from ray.experimental.internal_kv import _internal_kv_del, _internal_kv_put
 
+from deployments.cluster.tied_child import tied_to_this_thread
 from deployments.util.patching import replaced
 
-CONTROLLER_HOOK = "RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH"
 _OPTIONAL_PROCESSES = ("start_monitor", "start_log_monitor", "start_api_server")
 
 
@@ -103,6 +104,32 @@ def on_http_server(adapt: Callable[[Any], Awaitable[None]]) -> None:
         return task, server
 
     replica.start_asgi_http_server = start
+
+
+def end_haproxy_with_its_actor() -> None:
+    """Have Serve's controller start proxy actors whose HAProxy cannot outlive them. Call this in the controller.
+
+    Ray ends a node's actors abruptly when it loses the head. Their HAProxy would keep the port from the next start.
+    """
+    controller: Any = importlib.import_module("ray.serve._private.controller")
+    usual: Any = controller.HAProxyManager.__ray_actor_class__
+
+    class HAProxyManager(usual):  # type: ignore[misc]
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            tie_subprocesses()
+            super().__init__(*args, **kwargs)
+
+    controller.HAProxyManager = ray.remote(num_cpus=0)(HAProxyManager)
+
+
+def tie_subprocesses() -> None:
+    """Make each program that asyncio starts in this process end with its event loop's thread."""
+    usual = asyncio.create_subprocess_exec
+
+    async def start(*command: str, **options: Any) -> asyncio.subprocess.Process:
+        return await usual(*tied_to_this_thread(command), **options)
+
+    asyncio.create_subprocess_exec = start  # type: ignore[assignment]
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ from gateway.events import Usage
 Result = TypeVar("Result")
 
 _REPORT_PERIOD_S = 1
+_SILENT_S = 4
 _FROZEN_S = 15
 _LIMITER_WAIT_S = 30
 _RETRY_PAUSE_S = 0.05
@@ -42,12 +43,22 @@ class LimitsClient:
         self._held: dict[int, Allowance | None] = {}  # by ticket, and None until it is admitted
         self._limiter: Any = None
         self._reporting: asyncio.Task[None] | None = None
+        self._answered_at = 0.0
 
     def __len__(self) -> int:
         return len(self._tickets)
 
+    @property
+    def problem(self) -> str | None:
+        """Say for the status why requests of keys with limits cannot be counted, if they cannot."""
+        silent_s = time.monotonic() - self._answered_at
+        if self._reporting is None or silent_s < _SILENT_S:
+            return None
+        return f"it has not answered for {silent_s:.0f} s"
+
     def configure(self, keys: list[Key]) -> None:
         if self._reporting is None and any(key.is_limited for key in keys):
+            self._answered_at = time.monotonic()
             self._reporting = supervise(self._report(), "the reporter to the rate limiter")
 
     def stop(self) -> None:
@@ -118,6 +129,7 @@ class LimitsClient:
         while True:
             with suppress(GatewayError):
                 await self._ask(report)
+                self._answered_at = time.monotonic()
             await asyncio.sleep(_REPORT_PERIOD_S)
 
     async def _ask(self, call: Callable[[Any], Awaitable[Result]]) -> Result:

@@ -1,5 +1,8 @@
 """This module lists the variables that raygate gives to Serve's controller. It must not import Ray."""
 
+CONTROLLER_HOOK = "RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH"
+OUR_HOOK = "deployments.cluster.controller_hook.install"
+
 FAST_PATH = {
     "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
     "RAY_SERVE_ENABLE_HA_PROXY": "1",
@@ -10,6 +13,9 @@ FAST_PATH = {
 }
 # A rendered file has these, and a Serve file without them gets them from `raygate serve`.
 RECOVERY = {
+    CONTROLLER_HOOK: OUR_HOOK,
+    # Each Ray worker lowers its own priority by this as it starts, by default 15, and cannot raise it again.
+    "RAY_worker_niceness": "0",
     # Serve would let a frozen replica finish its requests, which it never does.
     "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",
     # A dead HAProxy is replaced after three checks, which are 10 s apart by default.

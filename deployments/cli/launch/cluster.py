@@ -2,7 +2,6 @@
 
 import ctypes
 import logging
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -17,7 +16,6 @@ from deployments.cli.signals import StopSignals
 from deployments.cli.start_note import start_in_progress
 from deployments.cluster.ray_internals import ensure_auth_token
 from deployments.cluster.ray_patches import (
-    CONTROLLER_HOOK,
     keep_ray_out_of_process_group,
     without_optional_processes,
     write_prometheus_targets,
@@ -42,7 +40,6 @@ def own_cluster(signals: StopSignals) -> Iterator[Any]:
     ensure_auth_token()  # first, so that the private home links to it
     avoid_busy_ports()
     keep_ray_out_of_process_group()
-    os.environ.setdefault(CONTROLLER_HOOK, "deployments.cluster.controller_hook.install")
     with private_home(), without_event_reports():
         try:
             with without_optional_processes():

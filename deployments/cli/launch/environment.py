@@ -28,8 +28,6 @@ _ONE_MACHINE = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "VLLM_HOST_IP": "127.0
 _BUSY_MACHINE = {
     # The proxy can take longer to start than Serve allows, which would fail the whole start.
     "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
-    # Ray would run replicas and their engines at a lower priority than its own dashboard.
-    "RAY_worker_niceness": "0",
     # Ray would keep a spare worker for each core, and each takes about 1% of one.
     "RAY_num_workers_soft_limit": "0",
 }

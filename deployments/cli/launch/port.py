@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from deployments.cli.config.serve_file import ServeFile
+from deployments.cli.config.serve_variables import CONTROLLER_HOOK, OUR_HOOK
 from deployments.cli.launch.environment import cannot_listen
 from deployments.cluster.applications import most_replicas, options_of
-from deployments.cluster.ray_patches import CONTROLLER_HOOK
 from deployments.cluster.shared_port import APP_VARIABLE, SOCKET_VARIABLE, Lender
 from deployments.util.ports import claim_port
 from gateway.config.models import INGRESS
@@ -29,7 +29,7 @@ def needs_proxy(file: ServeFile) -> bool:
 
     # Only HAProxy can take the port over later, and only our own hook in the controller can tell it to.
     has_haproxy = variables.get("RAY_SERVE_ENABLE_HA_PROXY") == "1" and schema.proxy_location != "Disabled"
-    if not has_haproxy or CONTROLLER_HOOK in variables:
+    if not has_haproxy or variables.get(CONTROLLER_HOOK, OUR_HOOK) != OUR_HOOK:
         return True
 
     has_grpc = bool(schema.grpc_options.grpc_servicer_functions)
