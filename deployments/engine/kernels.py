@@ -20,6 +20,7 @@ from typing import Any
 from deployments.engine.toolkit import CUDA_MAJOR, Toolkit
 from deployments.util.log import logger
 from gateway.errors import ConfigError
+from gateway.vllm_versions import may_patch
 
 WORKER_WITHOUT_FLASHINFER = "deployments.engine.vllm_worker.Worker"
 # The second of these is for FlashInfer's own copy of DeepGEMM.
@@ -50,7 +51,7 @@ def choose_kernels(args: Any, toolkit: Toolkit) -> None:
     if toolkit.cuda_home:
         return
 
-    if _has_flashinfer_kernels(toolkit) or _asks_for_flashinfer(args):
+    if _has_flashinfer_kernels(toolkit) or not may_patch() or _asks_for_flashinfer(args):
         logger.warning(
             "Nothing can be compiled with nvcc, because %s. DeepGEMM is off unless you set VLLM_USE_DEEP_GEMM, "
             "which may slow FP8 models, and FlashInfer has only the kernels that are already built. To get all, %s.",

@@ -8,6 +8,7 @@ import ray
 
 from deployments.util.ports import claim_port, try_listening
 from gateway.errors import ConfigError, at_setting
+from gateway.vllm_versions import may_patch, needs_patch
 
 _PORTS = range(5600, 5856)  # The first is vLLM's default.
 _claims = ExitStack()
@@ -16,6 +17,8 @@ _claims = ExitStack()
 def check_nixl() -> None:
     if find_spec("nixl") is None:
         raise ConfigError("NIXL is not installed: install raygate with the extra `nixl`", at_setting("prefill"))
+    if not may_patch():
+        raise ConfigError(needs_patch("a prefill pool"), at_setting("prefill"))
 
 
 def prepare_nixl(ranks: int) -> None:

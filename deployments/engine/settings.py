@@ -30,7 +30,7 @@ _NIXL = {"kv_connector": "NixlConnector", "kv_load_failure_policy": "recompute"}
 LOADED_LORAS = 16
 _LORAS_IN_A_STEP = 4
 _CPU_STEP_TOKENS = 256
-_GPU_MEMORY_SHARE = 0.92  # vLLM's default
+_GPU_MEMORY_SHARE = 0.92  # of a card, for all of the models that share it
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ class EnginePlan:
 
         if self.device == "cpu":
             settings |= self._cpu_settings()
-        elif self.model.gpus:
+        elif self.model.gpus and self.model.gpus < 1:
             settings["gpu_memory_utilization"] = round(_GPU_MEMORY_SHARE * self.model.gpus, 4)
 
         if self.model.engine.get("enable_lora"):
@@ -152,6 +152,8 @@ class EnginePlan:
         if self.settings["enforce_eager"] is True:
             # The sampler would still compile on first use, which stalls for 20 s, or crashes with no C++ compiler.
             environment["TORCH_COMPILE_DISABLE"] = "1"
+            # With only that variable, torch raises in a function that asks for a whole graph, as logprobs' do.
+            environment["TORCHDYNAMO_DISABLE"] = "1"
         return environment
 
 

@@ -2,7 +2,7 @@
 
 import argparse
 import dataclasses
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -13,6 +13,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 from deployments.util.patching import replaced
 from gateway.errors import ConfigError, at_setting
 from gateway.validation import NO_SUCH_ARGUMENT, unknown_setting
+from gateway.vllm_versions import may_patch
 
 
 @cache
@@ -74,6 +75,8 @@ def inspecting_in_process() -> AbstractContextManager[Any]:
 
     To keep CUDA out of the caller, vLLM would start a new process for it, which imports all of vLLM again.
     """
+    if not may_patch():
+        return nullcontext()
     from vllm.model_executor.models import registry
 
     return replaced(registry, "_run_in_subprocess", lambda inspect: inspect())

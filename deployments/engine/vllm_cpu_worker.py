@@ -1,17 +1,20 @@
-"""This is vLLM's CPU worker with two repairs: one for seeds, and one for the penalties of a resumed reply."""
+"""This is vLLM's CPU worker with two repairs: one for seeds, and one for the penalties of a resumed reply.
+
+Both are for the V1 model runner, which is gone from 0.34.
+"""
 
 from typing import Any
 
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from deployments.engine.vllm_scheduler import penalized_tokens
+from deployments.engine.vllm_scheduler import has_v2_runner, penalized_tokens
 
 
 class Worker(CPUWorker):  # type: ignore[misc]
     def load_model(self, *arguments: Any, **named: Any) -> None:
         super().load_model(*arguments, **named)
         # For the V2 runner, our scheduler makes this repair.
-        if not self.use_v2_model_runner:
+        if not has_v2_runner(self):
             _resume_penalties(self.model_runner)
 
     def sample_tokens(self, grammar_output: Any) -> Any:
@@ -20,7 +23,7 @@ class Worker(CPUWorker):  # type: ignore[misc]
         vLLM samples a token after each part of a long prompt, throws it away, and winds the request's random generator
         back. A CPU's generator cannot be wound back, and that error would end the engine.
         """
-        if self.use_v2_model_runner:
+        if has_v2_runner(self):
             return super().sample_tokens(grammar_output)
 
         generators = self.model_runner.input_batch.generators

@@ -27,12 +27,15 @@ from deployments.engine.vllm_scheduler import (
     has_our_scheduler,
 )
 from deployments.engine.vllm_transfers import Transfers
+from deployments.link.messages import Job
 from deployments.util.threads import compute
 from gateway.conversation import Constraint
-from gateway.errors import ConfigError, invalid, overloaded, unavailable
+from gateway.errors import ConfigError, GatewayError, invalid, overloaded, unavailable
 from gateway.events import EngineChunk
+from gateway.formats.backends import feature_beyond_xgrammar
 from gateway.formats.vllm_grammars import structured_outputs
 from gateway.preprocess.limits import ModelFacts
+from gateway.vllm_versions import installed_version, may_patch
 
 # This takes the place of a grammar for llguidance. It only makes vLLM ask the scheduler for a grammar.
 _STAND_IN = Constraint("regex", "a")
@@ -51,7 +54,9 @@ class Engine:
     def __init__(self, llm: Any, task: str = "generate") -> None:
         self._llm = llm
         self._task = task
-        self._fast_path = TokenFastPath(llm.output_processor)
+        self._fast_path: TokenFastPath | None = None
+        if may_patch():
+            self._fast_path = TokenFastPath(llm.output_processor)
         self._lora_ids = itertools.count(1)
         self.facts = _facts_of(llm, task)
         self.pooler = Pooler(llm, _VLLM_TASKS[task])
@@ -85,7 +90,10 @@ class Engine:
     async def ping(self) -> None:
         """Return once every rank has answered. This never raises, since a dead engine shows in `is_dead`."""
         with suppress(Exception):
-            await self._llm.engine_core.get_supported_tasks_async()
+            if may_patch():
+                await self._llm.engine_core.get_supported_tasks_async()
+            else:
+                await self._llm.is_paused()  # the public call that goes to the engine and changes nothing
 
     def shutdown(self) -> None:
         self._llm.shutdown()
@@ -130,21 +138,43 @@ class Engine:
         except GracefulHTTPError as error:
             raise overloaded(error.message) from None
         finally:
-            self._fast_path.receivers.pop(id, None)
+            if self._fast_path:
+                self._fast_path.receivers.pop(id, None)
             self.transfers.release_if_unsent(id)
+
+    def can_resume(self, job: Job, settings: dict[str, Any]) -> bool:
+        """Say whether a job's reply can go on from its tokens so far, as it must after a failover or a pause."""
+        has_penalty = settings.get("presence_penalty") or settings.get("frequency_penalty")
+        return has_our_scheduler(self._llm) or not (job.constraint or has_penalty)
 
     def _constraint_of(self, request: SequenceRequest) -> Constraint | None:
         """Return the constraint to give to vLLM."""
         job = request.job
-        if not job.constraint:
-            return None
-
-        if has_our_scheduler(self._llm):
-            if job.lark:
-                return _STAND_IN
-        elif request.made:
-            raise unavailable("The model's replica was lost, and its scheduler cannot resume a grammar.", "not_resumed")
+        if not has_our_scheduler(self._llm):
+            self._check_without_our_scheduler(request)
+        elif job.constraint and job.lark:
+            return _STAND_IN
         return job.constraint
+
+    def _check_without_our_scheduler(self, request: SequenceRequest) -> None:
+        """Refuse what vLLM's own scheduler would get wrong."""
+        job = request.job
+        reason = "this model does not run on raygate's scheduler"
+        if not may_patch():
+            reason = f"raygate was not tested on vLLM {installed_version()}"
+
+        can_resume = self.can_resume(job, request.settings)
+        if request.made and not can_resume:
+            message = f"The model's replica was lost, and a grammar or a penalty cannot be resumed, since {reason}."
+            raise unavailable(message, "not_resumed")
+        if job.thinking_budget and not can_resume:
+            message = f"A thinking budget cannot be used with a grammar, a forced call or a penalty, since {reason}."
+            raise GatewayError(message, 400, "unsupported_parameter")
+        if job.constraint and job.lark:
+            feature = feature_beyond_xgrammar(job.constraint)
+            if feature:
+                message = f"The schema has {feature}, which cannot be enforced, since {reason}."
+                raise GatewayError(message, 400, "unsupported_parameter")
 
     def _submit(self, id: str, request: SequenceRequest, prompt: list[int], params: Any) -> AsyncGenerator[Any, None]:
         job = request.job
@@ -173,7 +203,8 @@ class Engine:
         return outputs
 
     def _take_fast_path(self, id: str, choice: int, deliver: Deliver) -> None:
-        self._fast_path.receivers[id] = lambda token_ids: deliver(EngineChunk(token_ids, choice))
+        if self._fast_path:
+            self._fast_path.receivers[id] = lambda token_ids: deliver(EngineChunk(token_ids, choice))
 
     def _check_stop_tokens(self, params: Any, failed: Any) -> None:
         """Blame the request's stop tokens for a failed grammar, if one of them is text that the grammar may need.

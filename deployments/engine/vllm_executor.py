@@ -14,10 +14,7 @@ from vllm.v1.executor.ray_utils import get_bundles_sorted_by_node
 
 
 def prepare_for_ray(parallel_config: Any, usual_executor: type) -> type:
-    """Ready the replica and its config for workers on Ray, and return the executor to use."""
-    # The engine's processes are spawned, and would start a Ray of their own.
-    os.environ["RAY_ADDRESS"] = ray.get_runtime_context().gcs_address
-
+    """Ready a config for workers on Ray, and return the executor to use."""
     if parallel_config.data_parallel_size > 1:
         parallel_config.data_parallel_master_ip = ray.util.get_node_ip_address()
         # Otherwise vLLM looks for every rank's GPUs on this node. Ray gives each worker its true one later.

@@ -5,7 +5,11 @@ and only a reply's first and last outputs need it.
 """
 
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
+
+# vLLM passes over an output of a request that it does not know, as it does after an abort.
+_TAKEN = SimpleNamespace(request_id=None)
 
 
 class TokenFastPath:
@@ -19,6 +23,8 @@ class TokenFastPath:
 
     def _process_outputs(self, outputs: list[Any], timestamp: float, iteration_stats: Any, **named: Any) -> Any:
         states = self._processor.request_states
+        # From 0.36, a step's logprobs come in one table, in which vLLM finds an output's row by its place in the list.
+        keeps_places = named.get("packed_logprobs") is not None
         others = []
         for output in outputs:
             state = states.get(output.request_id)
@@ -30,6 +36,8 @@ class TokenFastPath:
             if receive:
                 self._processor._update_stats_from_output(state, output, timestamp, iteration_stats)
                 receive(output.new_token_ids)
+                if keeps_places:
+                    others.append(_TAKEN)
             else:
                 others.append(output)
         return self._process(others, timestamp, iteration_stats, **named)

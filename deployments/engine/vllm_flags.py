@@ -6,11 +6,15 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 import orjson
-from vllm.entrypoints.launchers.cli_args import make_arg_parser
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from gateway.errors import ConfigError, at_setting
 from gateway.validation import unknown_setting
+
+try:
+    from vllm.entrypoints.common.cli_args import make_arg_parser
+except ModuleNotFoundError:  # before 0.33
+    from vllm.entrypoints.launchers.cli_args import make_arg_parser
 
 _UNRECOGNIZED = "unrecognized arguments: "  # how argparse's message begins
 

@@ -4,6 +4,10 @@ from typing import Any
 
 from vllm.v1.metrics.ray_wrappers import RayPrometheusStatLogger
 
+from gateway.vllm_versions import may_patch
+
+_MAY_PATCH = may_patch()
+
 
 class EngineMetrics(RayPrometheusStatLogger):  # type: ignore[misc]
     latest: dict[int, Any] = {}  # by rank, the scheduler's figures after its last step
@@ -15,6 +19,6 @@ class EngineMetrics(RayPrometheusStatLogger):  # type: ignore[misc]
 
         # Only one of a step's latencies is recorded. Recording all takes over a tenth of the replica's CPU,
         # and the tokens of one step have all waited about as long.
-        if iteration_stats:
+        if iteration_stats and _MAY_PATCH:
             del iteration_stats.inter_token_latencies_iter[1:]
         super().record(scheduler_stats, iteration_stats, *others, **named)

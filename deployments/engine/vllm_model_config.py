@@ -1,12 +1,18 @@
 """This module checks a model's settings against its `config.json`, with the code that its engine would run first."""
 
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
 from pydantic import ValidationError
+from vllm import ModelRegistry
 from vllm.config import ModelConfig
 
 from deployments.engine.vllm_arguments import engine_args, inspecting_in_process
 from deployments.util.patching import replaced
 from gateway.config.models import ModelSpec
+from gateway.config.tasks import architecture_of
 from gateway.errors import ConfigError, at_setting
+from gateway.vllm_versions import NEWEST, installed_version, may_patch
 
 # Only these settings are checked. The others depend on the card, which the checking machine may not have.
 _CHECKED = {
@@ -25,6 +31,8 @@ _CHECKED = {
     "tokenizer",
     "tokenizer_revision",
 }
+# For a model that it lacks, vLLM tries transformers and then the model's own code, and the error may come from any.
+_SIGNS_OF_A_NEW_MODEL = ("are not supported for now", "does not recognize this architecture", "trust_remote_code")
 
 
 class NotChecked(Exception):
@@ -37,8 +45,7 @@ def check_against_config(model: ModelSpec) -> None:
     settings = {"runner": runner} | settings
 
     try:
-        # Quantization is left out, since vLLM asks what the card supports.
-        with replaced(ModelConfig, "_verify_quantization", lambda _: None), inspecting_in_process():
+        with _without_quantization(), inspecting_in_process():
             config = engine_args(model.source, settings).create_model_config()
     except ValidationError as error:
         message = error.errors()[0]["msg"].removeprefix("Value error, ")
@@ -56,13 +63,35 @@ def check_against_config(model: ModelSpec) -> None:
         raise ConfigError(problem, at_setting("engine", "tensor_parallel_size"))
 
 
+def _without_quantization() -> AbstractContextManager[Any]:
+    """Leave out the check of quantization, in which vLLM asks what the card supports."""
+    if not may_patch():
+        return nullcontext()
+    return replaced(ModelConfig, "_verify_quantization", lambda _: None)
+
+
+def _lacking(architecture: str, has_own_code: bool) -> str:
+    problem = (
+        f"vLLM {installed_version()} does not have the architecture {architecture}. "
+        f"A newer release may have it, and raygate is tested up to {NEWEST}"
+    )
+    if has_own_code:
+        problem += ". vLLM may also be able to run the model's own code, with `engine.trust_remote_code: true`"
+    return problem
+
+
 def _refusal(message: str, model: ModelSpec) -> Exception:
     """Return the error for vLLM's message, under the setting that the user should change."""
     message = " ".join(message.split())
-    if "failed to be inspected" in message:
+    is_about_the_card = "quantization" in message.lower() and not may_patch()
+    if "failed to be inspected" in message or is_about_the_card:
         return NotChecked(message)
     if "--runner" in message:
         return ConfigError(f"this model cannot `{model.task}`", at_setting("task"))
+    architecture = architecture_of(model)
+    is_lacking = architecture and architecture not in ModelRegistry.get_supported_archs()
+    if is_lacking and any(sign in message for sign in _SIGNS_OF_A_NEW_MODEL):
+        return ConfigError(_lacking(architecture, has_own_code="trust_remote_code" in message), at_setting("source"))
     if "are not supported for now" in message:
         return ConfigError(message.partition(" Supported architectures")[0], at_setting("source"))
 

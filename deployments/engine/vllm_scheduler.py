@@ -13,6 +13,8 @@ from copy import copy
 from functools import cache
 from typing import Any
 
+from gateway.vllm_versions import may_patch
+
 SCHEDULER = f"{__name__}.resuming_scheduler"
 
 # These are keys of a request's `extra_args`.
@@ -33,8 +35,26 @@ _SAVED_TOKENS = 25
 
 
 def has_our_scheduler(llm: Any) -> bool:
-    """Say whether the engine has these additions. It lacks them if the user has set `scheduler_cls`."""
+    """Say whether the engine has these additions."""
     return bool(llm.scheduler_config.scheduler_cls == SCHEDULER)
+
+
+def create_config(args: Any, usage_context: Any) -> Any:
+    """Make an engine's config. Our scheduler gives way on an untested release, and to one that the model needs."""
+    if args.scheduler_cls != SCHEDULER:
+        return args.create_engine_config(usage_context)
+
+    # Some models refuse to start if they find a scheduler named, and others would silently go without their own.
+    args.scheduler_cls = None
+    config = args.create_engine_config(usage_context)
+    if may_patch() and config.scheduler_config.scheduler_cls is None:
+        config.scheduler_config.scheduler_cls = SCHEDULER
+    return config
+
+
+def has_v2_runner(scheduler_or_worker: Any) -> bool:
+    """From 0.34 there is no other model runner, and so no attribute to tell them apart."""
+    return bool(getattr(scheduler_or_worker, "use_v2_model_runner", True))
 
 
 def resuming_scheduler(vllm_config: Any, structured_output_manager: Any, **others: Any) -> Any:
@@ -53,7 +73,7 @@ def resuming_scheduler(vllm_config: Any, structured_output_manager: Any, **other
         use_all_cores()
 
     scheduler = usual_class(vllm_config=vllm_config, structured_output_manager=structured_output_manager, **others)
-    if scheduler.use_v2_model_runner:
+    if has_v2_runner(scheduler):
         resume_penalties(scheduler)
     return scheduler
 
@@ -150,21 +170,26 @@ def use_all_cores() -> None:
 
 
 def add_guidance(manager: Any) -> None:
-    """Let a request choose llguidance. vLLM itself keeps the backend of its first request for all."""
+    """Let a request choose llguidance. vLLM's API has one backend for all of an engine's requests."""
+    from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
+
     from gateway.formats.guidance import GuidanceGrammar, GuidanceVocabulary
 
+    # vLLM asserts this of a grammar that waits for the end of a thought.
+    StructuredOutputGrammar.register(GuidanceGrammar)
     create = manager._create_grammar
 
     @cache
     def vocabulary() -> GuidanceVocabulary:
         return GuidanceVocabulary.of(manager.tokenizer, manager.vllm_config.model_config.get_vocab_size())
 
-    def create_with_either(request: Any) -> Any:
+    # From 0.35, vLLM also passes the request's backend, here and in the wrappers below.
+    def create_with_either(request: Any, *backend: Any) -> Any:
         params = request.sampling_params
         lark = _extra_arg(params, LARK)
         if lark:
             return GuidanceGrammar(lark, vocabulary(), params.all_stop_token_ids, params.extra_args[HAS_MARKERS])
-        return create(request)
+        return create(request, *backend)
 
     manager._create_grammar = create_with_either
 
@@ -173,8 +198,8 @@ def resume_grammars(manager: Any) -> None:
     """Advance a resumed request's grammar over the reply so far. vLLM would start it at the first new token."""
     create = manager._create_grammar
 
-    def create_and_advance(request: Any) -> Any:
-        grammar = create(request)
+    def create_and_advance(request: Any, *backend: Any) -> Any:
+        grammar = create(request, *backend)
         count = _extra_arg(request.sampling_params, MADE_TOKENS)
         if count:
             _advance(manager, grammar, request, count)
@@ -201,8 +226,8 @@ def limit_grammars(manager: Any) -> None:
     create = manager._create_grammar
     accept = manager.accept_tokens
 
-    def create_timed(request: Any) -> Any:
-        grammar = create(request)
+    def create_timed(request: Any, *backend: Any) -> Any:
+        grammar = create(request, *backend)
         budget_s = _extra_arg(request.sampling_params, TOKEN_BUDGET)
         if budget_s:
             grammar.fill_bitmask = _TimedFill(grammar, budget_s)

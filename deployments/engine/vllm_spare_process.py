@@ -16,15 +16,18 @@ from types import SimpleNamespace
 from typing import Any
 
 from deployments.util.patching import replaced
+from gateway.vllm_versions import may_patch
 
 # A running process cannot take up a change to these.
 _READ_AT_START = ("LD_PRELOAD", "OMP_", "GOMP_", "MALLOC_")
 
 
 class SpareProcess:
-    """This process imports vLLM, and then waits to be told to run an engine."""
+    """This process imports vLLM, and then waits to be told to run an engine. An untested release gets none."""
 
     def __init__(self) -> None:
+        if not may_patch():
+            return
         _preload_openmp()
         self._context = multiprocessing.get_context("spawn")
         self._started_with = _fixed_variables()
@@ -36,6 +39,9 @@ class SpareProcess:
     @contextmanager
     def offered(self) -> Iterator[None]:
         """Give vLLM this process for an engine that starts in the block. If it goes unused, it ends with the block."""
+        if not may_patch():
+            yield
+            return
         from vllm.v1.engine import utils
 
         context = SimpleNamespace(Process=self._process_for)

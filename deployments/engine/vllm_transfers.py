@@ -13,6 +13,7 @@ from deployments.engine.vllm_outputs import queued_s_of, refusal_of
 from deployments.engine.vllm_scheduler import CACHE_LOOKUP, END_LEASE, has_our_scheduler
 from deployments.link.messages import PrefillJob
 from gateway.conversation import Json
+from gateway.vllm_versions import may_patch
 
 _LEASE_S = 30  # After this, vLLM frees the blocks of a prompt that no decoder has fetched.
 _MOST_RELEASED = 10_000
@@ -23,7 +24,7 @@ class Transfers:
         self._llm = llm
         self._released: TTLCache[str, None] = TTLCache(_MOST_RELEASED, _LEASE_S)
         self._unsent: dict[str, Transfer] = {}  # by request id
-        if llm.vllm_config.kv_transfer_config:
+        if llm.vllm_config.kv_transfer_config and may_patch():
             self._send = llm.engine_core.add_request_async
             llm.engine_core.add_request_async = self._note_and_send
 

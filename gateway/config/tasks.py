@@ -12,7 +12,7 @@ from gateway.conversation import Task
 
 _RERANKERS = ("ForSequenceClassification", "ForRanking")
 # As in BertModel, a bare `Model` is an encoder. These are not.
-_GENERATORS = ("ChatModel", "LMHeadModel", "ChatGLMModel")
+_GENERATORS = ("ChatModel", "LMHeadModel", "ChatGLMModel", "DiffusionModel")
 
 
 def with_task(model: ModelSpec) -> ModelSpec:
@@ -28,8 +28,7 @@ def _task_of(model: ModelSpec) -> Task:
     if runner == "generate" or model.has_chat_settings:
         return "generate"
 
-    config = _object(_read(model, "config.json")) | _object(model.engine.get("hf_overrides"))
-    architecture = str(next(iter(config.get("architectures") or ()), ""))
+    architecture = architecture_of(model)
     if conversion == "classify" or architecture.endswith(_RERANKERS):
         return "rerank"
 
@@ -37,6 +36,12 @@ def _task_of(model: ModelSpec) -> Task:
     if runner == "pooling" or conversion == "embed" or is_encoder or b"Pooling" in _read(model, "modules.json"):
         return "embed"
     return "generate"
+
+
+def architecture_of(model: ModelSpec) -> str:
+    """Return the class that the model's config.json names, or "" if it names none."""
+    config = _object(_read(model, "config.json")) | _object(model.engine.get("hf_overrides"))
+    return str(next(iter(config.get("architectures") or ()), ""))
 
 
 def _read(model: ModelSpec, name: str) -> bytes:

@@ -129,18 +129,43 @@ def _without_xml_style(node: Json, for_guidance: bool) -> Json:
     return xml_arguments(node["json_schema"], style, for_guidance)
 
 
+def feature_beyond_xgrammar(constraint: Constraint) -> str | None:
+    """Name what makes a constraint from `grammar_for` need llguidance, or return None if it is only large."""
+    given = orjson.loads(constraint.value)
+    schemas = [given]
+    if constraint.kind == "structural_tag":
+        schemas = [node["json_schema"] for node in nodes_in(given["format"]) if "json_schema" in node]
+
+    for plain in schemas:
+        for schema in subschemas(plain):
+            feature = _hard_for_xgrammar(schema)
+            if feature:
+                return feature
+    return None
+
+
 def _prefers_guidance(plain: Json) -> bool:
-    return any(_is_hard_for_xgrammar(schema) for schema in subschemas(plain))
+    return any(_hard_for_xgrammar(schema) for schema in subschemas(plain))
 
 
-def _is_hard_for_xgrammar(schema: Json) -> bool:
-    has_hard_keyword = not _BETTER_IN_GUIDANCE.isdisjoint(schema)
-    has_range = schema.get("type") == "number" and len(schema) > 1
-    is_partly_open = bool(schema.get("properties") and schema["additionalProperties"])
+def _hard_for_xgrammar(schema: Json) -> str | None:
+    """Name what xgrammar would get wrong in a schema, without looking into the schemas that it holds."""
+    hard_keywords = _BETTER_IN_GUIDANCE.intersection(schema)
+    if hard_keywords:
+        return f"`{min(hard_keywords)}`"
+    if schema.get("type") == "number" and len(schema) > 1:
+        return "a `minimum` or `maximum` for a number"
+    if schema.get("properties") and schema["additionalProperties"]:
+        return "`additionalProperties` beside `properties`"
+
     longest_list = max(schema.get("minItems", 0), schema.get("maxItems", 0), len(schema.get("enum", ())))
+    if longest_list > _MANY_ITEMS:
+        return f"a `minItems`, `maxItems` or `enum` of over {_MANY_ITEMS}"
+
     fixed_texts = [*schema.get("properties", ()), *schema.get("enum", ()), schema.get("const")]
-    has_escapes = b"\\" in orjson.dumps(fixed_texts)
-    return has_hard_keyword or has_range or is_partly_open or longest_list > _MANY_ITEMS or has_escapes
+    if b"\\" in orjson.dumps(fixed_texts):
+        return "a name or a value that JSON must escape"
+    return None
 
 
 def _check_for_guidance(plain: Json, style: str) -> None:

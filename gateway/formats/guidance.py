@@ -98,16 +98,19 @@ class GuidanceGrammar:
         numpy.asarray(bitmask)[index] = allowed
 
     def accept_tokens(self, request_id: str, tokens: Sequence[int]) -> bool:
+        """Take all of the tokens or none. vLLM offers drafted tokens that may be wrong, and goes on after a refusal."""
         if self._has_ended:
             return True
         text_ids = self._before_end(tokens)
-        if text_ids and not self._matcher.consume_tokens(text_ids):
-            return False
+        taken = 0
+        if text_ids:
+            taken = self._matcher.try_consume_tokens(text_ids)
 
-        has_end_token = len(text_ids) < len(tokens)
-        if not has_end_token:
+        if taken == len(tokens):
             return True
-        self._has_ended = self._matcher.is_accepting()
+        self._has_ended = taken == len(text_ids) and self._matcher.is_accepting()
+        if taken and not self._has_ended:
+            self._matcher.rollback(taken)
         return self._has_ended
 
     def validate_tokens(self, tokens: list[int]) -> list[int]:

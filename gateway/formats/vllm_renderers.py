@@ -57,13 +57,16 @@ class _Mistral(Renderer):
             self._unknown_keys.add("reasoning")
 
     def render(self, messages: list[Json], tools: list[Json], ending: Ending, variables: Json) -> list[int]:
-        default_effort = "high" if variables.get("enable_thinking") else None
+        effort = None
+        if self.efforts:  # an older tokenizer refuses any
+            default_effort = "high" if variables.get("enable_thinking") else None
+            effort = variables.get("reasoning_effort", default_effort)
         try:
             token_ids: list[int] = self._tokenizer.apply_chat_template(
                 [self._message(message) for message in messages],
                 [_with_parameters(tool) for tool in tools] or None,
                 continue_final_message=ending == "continue",
-                reasoning_effort=variables.get("reasoning_effort", default_effort),
+                reasoning_effort=effort,
             )
         except (InvalidToolException, InvalidToolSchemaException) as error:
             if len(tools) > 1:

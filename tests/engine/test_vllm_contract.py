@@ -2,10 +2,9 @@
 
 import ast
 import inspect
-from types import SimpleNamespace
 
 import pytest
-from vllm.config import ModelConfig, SchedulerConfig, StructuredOutputsConfig
+from vllm.config import ModelConfig
 from vllm.exceptions import GracefulHTTPError, VLLMClientError
 from vllm.inputs import tokens_input
 from vllm.logprobs import Logprob
@@ -15,24 +14,17 @@ from vllm.outputs import CompletionOutput, RequestOutput
 from vllm.pooling_params import PoolingParams
 from vllm.renderers import BaseRenderer
 from vllm.sampling_params import RequestOutputKind, SamplingParams
-from vllm.v1.engine import EngineCoreOutput, EngineCoreRequest, FinishReason
 from vllm.v1.engine.async_llm import AsyncLLM
-from vllm.v1.engine.output_processor import OutputProcessor
 from vllm.v1.metrics.stats import IterationStats, RequestStateStats
-from vllm.v1.request import Request
-from vllm.v1.structured_output import StructuredOutputManager
 
-from deployments.engine.vllm_fast_path import TokenFastPath
 from deployments.engine.vllm_metrics import EngineMetrics
 from deployments.engine.vllm_outputs import chunk_of, refusal_of
-from deployments.engine.vllm_scheduler import MADE_TOKENS, SCHEDULER, resume_grammars
 from gateway import EngineChunk, TokenScore
 from gateway.conversation import Constraint, Sampling
 from gateway.errors import UnusableSchema
-from gateway.formats.vllm_grammars import check, compiler_for, structured_outputs
+from gateway.formats.vllm_grammars import check, compiler_for
 from gateway.preprocess.limits import ModelFacts, settle_sampling
 from tests.support.server import ROOT
-from tests.support.tiny_model import SMOL
 
 # Each file that imports vLLM, and the tests that hold it to its word.
 COVERED = {
@@ -41,7 +33,7 @@ COVERED = {
     "deployments/engine/vllm_pooling.py": "tests/end_to_end/serving/test_retrieval.py",
     "deployments/engine/vllm_images.py": "tests/end_to_end/replicas_and_images/test_images.py",
     "deployments/engine/vllm_transfers.py": "tests/end_to_end/launch/test_prefill.py",
-    "deployments/engine/vllm_scheduler.py": "tests/end_to_end/launch/test_prefill.py",
+    "deployments/engine/vllm_scheduler.py": "tests/engine/test_vllm_steps.py",
     "deployments/engine/vllm_metrics.py": "tests/engine/test_vllm_contract.py",
     "deployments/engine/vllm_executor.py": "tests/end_to_end/fleet/test_engines.py",
     "deployments/engine/vllm_worker.py": "tests/cuda/test_kernels.py",
@@ -93,24 +85,6 @@ def test_an_output():
     assert chunk_of(output, 1, [1], SamplingParams(logprobs=1)) == expected
 
 
-@pytest.mark.parametrize(("interval", "last", "expected"), [(1, [8], [[6, 7]]), (4, [6, 7, 8], [])])
-def test_the_fast_path_passes_tokens_in_order_and_keeps_vllms_counts(interval, last, expected):
-    processor, taken, stats = OutputProcessor(None, log_stats=True, stream_interval=interval), [], IterationStats()
-    params = SamplingParams(detokenize=False, output_kind=RequestOutputKind.DELTA)
-    request = EngineCoreRequest("inner", [1], None, params, None, 0.0, None, None, None, external_req_id="ours")
-    processor.add_request(request, None)
-    fast_path = TokenFastPath(processor)
-
-    def step(*tokens, reason=None):
-        outputs = [EngineCoreOutput("inner", list(tokens), finish_reason=reason), EngineCoreOutput("aborted", [9])]
-        return [each.outputs[0].token_ids for each in processor.process_outputs(outputs, 1.0, stats).request_outputs]
-
-    assert step(5) == [[5]]
-    fast_path.receivers["ours"] = taken.append
-    assert (step(6, 7), step(8, reason=FinishReason.LENGTH), taken) == ([], [last], expected)
-    assert (stats.num_generation_tokens, stats.finished_requests[0].num_generation_tokens) == (4, 4)
-
-
 def test_its_errors():
     with pytest.raises(VLLMClientError) as raised:
         SamplingParams(top_p=7)
@@ -150,35 +124,3 @@ def test_metrics():
         RequestStateStats().scheduled_ts,
         RequestStateStats().queued_ts,
     ) == ([], 0, 0)
-
-
-def test_the_scheduler_is_named_by_a_string_and_its_grammars_can_be_advanced(smol):
-    assert callable(SchedulerConfig.default_factory(scheduler_cls=SCHEDULER).get_scheduler_cls())
-    model = SimpleNamespace(
-        skip_tokenizer_init=False,
-        tokenizer=SMOL,
-        runner_type="generate",
-        tokenizer_mode="hf",
-        tokenizer_revision=None,
-        trust_remote_code=False,
-        is_diffusion=False,
-        hf_config=SimpleNamespace(model_type="llama"),
-        get_vocab_size=lambda: len(smol),
-    )
-    manager = StructuredOutputManager(
-        SimpleNamespace(
-            model_config=model,
-            parallel_config=SimpleNamespace(distributed_executor_backend="external_launcher"),  # so, in this thread
-            scheduler_config=SimpleNamespace(max_num_seqs=1),
-            structured_outputs_config=StructuredOutputsConfig(backend="xgrammar"),
-            speculative_config=None,
-            num_speculative_tokens=0,
-        )
-    )
-    resume_grammars(manager)
-    one, two, three = (smol.encode(digit) for digit in "123")
-    constraint = structured_outputs(Constraint("regex", "123"))
-    constraint._backend = "xgrammar"
-    params = SamplingParams(structured_outputs=constraint, extra_args={MADE_TOKENS: 2})
-    manager.grammar_init(request := Request("id", three + one + two, params, None))
-    assert [manager.validate_tokens(request, token) for token in (one, three)] == [[], three]

@@ -48,6 +48,7 @@ def examine_for(file: ServeFile) -> Iterator[Finding]:
 def _examine_gpus(driver: Driver, footprints: list[Footprint], nodes: Nodes) -> Iterator[Finding]:
     needs_gpu = uses_gpu(footprints)
     yield gpu.check_build(footprints)
+    yield from gpu.check_version()
     yield gpu.check_driver(driver, needs_gpu)
     yield from gpu.check_toolkit(Toolkit.find(), needs_gpu)
     yield from gpu.check_cards(driver, footprints)

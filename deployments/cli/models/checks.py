@@ -14,6 +14,7 @@ from gateway.config.weights import LORA_FILES, MODEL_FILES
 from gateway.errors import NOWHERE, ConfigError, Place, at_model, at_setting
 from gateway.formats.families import named_parsers
 from gateway.preprocess.renderer import check_template_syntax
+from gateway.vllm_versions import check_not_too_old
 
 
 def check_models(file: ServeFile, models: list[ModelSpec] | None = None) -> None:
@@ -67,6 +68,7 @@ def _check_tokenizer(model: ModelSpec) -> None:
 
 def _check_engine(model: ModelSpec) -> None:
     with importing_vllm():
+        check_not_too_old()
         _check_arguments(model.engine, NOWHERE)
         if model.prefill:
             check_nixl()

@@ -11,8 +11,7 @@ from deployments.ingress.http.transport import key_of, protocol_of, route
 from deployments.ingress.pipeline.tokenizing import Tokenizing
 from gateway.conversation import Json
 from gateway.protocols import PROTOCOLS
-
-_VLLM_VERSION = "0.32.0"  # whose server this one stands in for, even where vLLM is not installed
+from gateway.vllm_versions import OLDEST, installed_version
 
 
 def info_routes(listing: ModelListing, tokenizing: Tokenizing, bodies: Bodies) -> list[Route]:
@@ -53,4 +52,5 @@ def _model_list_paths() -> list[str]:
 
 
 async def _versions(_: Request) -> Json:
-    return {"version": _VLLM_VERSION, "raygate": version("raygate")}
+    # A relay stands in for vLLM's server too, though it has none installed.
+    return {"version": installed_version() or OLDEST, "raygate": version("raygate")}

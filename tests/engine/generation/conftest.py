@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from contextlib import contextmanager
 from unittest.mock import patch
 
 import pytest
@@ -24,7 +25,14 @@ from tests.support.tiny_model import write_tiny_model
 @pytest.fixture(scope="package")
 def generate(tmp_path_factory):
     """Returns the chunks for a prepared request, going on from the tokens `made`."""
-    source = write_tiny_model(tmp_path_factory.mktemp("marked"), marked_tokenizer())
+    with running_engine(tmp_path_factory.mktemp("marked")) as (_, generate):
+        yield generate
+
+
+@contextmanager
+def running_engine(folder):
+    """Give an engine, and the function of the fixture above."""
+    source = write_tiny_model(folder, marked_tokenizer())
     settings = {"max_model_len": 1024, "max_num_seqs": 4, "reasoning_parser": "qwen3", "dtype": "float32"}
     settings["kv_cache_memory_bytes"] = 1 << 26
     model = ModelSpec(**with_share({"name": "m", "source": source, "engine": settings}))
@@ -33,18 +41,19 @@ def generate(tmp_path_factory):
     async def start():
         return Engine(start_llm(engine_args(source, plan.settings), plan.device))
 
-    async def chunks(prepared, made=(), **settings):
+    async def chunks(prepared, made=(), thinking_budget=None, **settings):
         job = Job(None, 0, 0, [prepared.token_ids], "messages", 1, Sampling(), prepared.constraint, None)
         if prepared._request.constraint:
             job.constraint, job.lark = astuple(grammar_for(prepared._request.constraint))
         job.reasoning_switches = {} if prepared.reasons_first else None
+        job.thinking_budget = thinking_budget
         delivered = []
         await engine.generate(SequenceRequest(job, 0, {"max_tokens": 400, **settings}, list(made)), delivered.append)
-        assert not engine._fast_path.receivers
+        assert not (engine._fast_path and engine._fast_path.receivers)
         return delivered
 
     with asyncio.Runner() as runner:
         with patch.dict(os.environ, plan.environment()):
             engine = runner.run(start())
-        yield lambda *arguments, **settings: runner.run(chunks(*arguments, **settings))
+        yield engine, lambda *arguments, **settings: runner.run(chunks(*arguments, **settings))
         engine.shutdown()
