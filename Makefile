@@ -2,6 +2,12 @@ CONFIG ?= serve.yaml
 PYTHON ?= python3
 # Which build of vLLM to install: gpu or cpu. A cluster's head has no card, and must keep the build that it was given.
 DEVICE ?= $(shell test -e .venv/installed-gpu || nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo gpu || echo cpu)
+# Which release of vLLM to install. It is remembered, and empty stands for the one in requirements/.
+INSTALLED_VLLM := $(shell cat .venv/vllm-version 2>/dev/null)
+VLLM ?= $(INSTALLED_VLLM)
+TESTED_VLLM := $(shell sed -n '/^TESTED = /s/[^0-9. ]//gp' gateway/vllm_versions.py)
+OLDEST_VLLM := $(firstword $(TESTED_VLLM))
+NEWEST_VLLM := $(lastword $(TESTED_VLLM))
 
 BIN := .venv/bin
 UV := UV_SYSTEM_CERTS=1 $(BIN)/uv
@@ -9,7 +15,7 @@ UV_VERSION := 0.13.15
 INSTALLED := .venv/installed-$(DEVICE)
 RAYGATE := exec $(BIN)/python -m deployments.cli
 
-.PHONY: wheel serve check apply doctor key install install-cuda models lint test test-quick test-more group-gateway group-ingress group-rest group-families group-long-runs test-slow test-data test-families install-vocabularies test-cuda test-gpu chaos soak fuzz agents install-agents accuracy install-accuracy bench install-peers lock check-lock aws-token docs deploy-files
+.PHONY: wheel serve check apply doctor key install install-cuda models lint test test-quick test-more group-gateway group-ingress group-rest group-families group-long-runs test-slow test-data test-families install-vocabularies install-versions test-versions test-newest-engine another-vllm test-cuda test-gpu chaos soak fuzz agents install-agents accuracy install-accuracy bench install-peers lock check-lock aws-token docs deploy-files
 
 serve check doctor: install
 	@$(RAYGATE) $@ "$(CONFIG)"
@@ -41,13 +47,28 @@ aws-token: install
 
 install: $(INSTALLED)
 
-# The two builds of vLLM own the same files, so a change of build starts from an empty environment.
-$(INSTALLED): requirements/$(DEVICE).txt pyproject.toml
+LOCK := pip compile pyproject.toml --quiet --group dev --extra nixl --no-emit-package nixl-cu12 --python-version 3.11 --universal --no-header --no-annotate
+
+# Writes the file $(2): the pins of requirements/gpu.txt, moved only as far as vLLM $(1) needs.
+define lock_for_vllm
+cp requirements/gpu.txt $(2)
+echo vllm==$(1) > $(2).override
+$(UV) $(LOCK) --extra gpu --override $(2).override -o $(2)
+endef
+
+IS_SAME_VLLM := $(filter x$(VLLM),x$(INSTALLED_VLLM))
+PINS := $(if $(VLLM),.venv/requirements.txt,requirements/$(DEVICE).txt)
+
+# The builds and releases of vLLM own the same files, so a change of either starts from an empty environment.
+$(INSTALLED): requirements/$(DEVICE).txt pyproject.toml $(if $(IS_SAME_VLLM),,another-vllm)
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("raygate needs Python 3.11 or newer: make PYTHON=python3.12")'
+	@test $(DEVICE) = gpu -o -z "$(VLLM)" || { echo "error: the CPU build of vLLM has only one release here. Add DEVICE=gpu, or set VLLM to nothing." >&2; exit 1; }
 	@test $(DEVICE) = cpu || $(PYTHON) -m deployments.engine.driver
-	test -e $@ || $(PYTHON) -m venv --clear .venv
+	test -e $@ -a -n "$(IS_SAME_VLLM)" || $(PYTHON) -m venv --clear .venv
 	$(BIN)/python -m pip install --quiet uv==$(UV_VERSION)
-	$(UV) pip install --python $(BIN)/python --compile-bytecode --no-deps -r $< -e .
+	$(if $(VLLM),$(call lock_for_vllm,$(VLLM),$(PINS)))
+	$(UV) pip install --python $(BIN)/python --compile-bytecode --no-deps -r $(PINS) -e .
+	echo $(VLLM) > .venv/vllm-version
 	touch $@
 
 lint: install
@@ -119,13 +140,43 @@ test-data: install
 test-families: install-vocabularies
 	RAYGATE_REAL_VOCABULARIES=1 $(BIN)/pytest tests/gateway/families $(ARGS)
 
+# The contract and family tests on the Python of vLLM's official wheels, which stands ahead of the installed build.
+VERSIONS ?= $(OLDEST_VLLM) $(NEWEST_VLLM)
+WHEELS := .venv/wheels
+CONTRACT := tests/engine/test_vllm_contract.py tests/engine/test_vllm_steps.py tests/engine/test_engine_settings.py tests/cli/test_flags.py tests/cli/test_vllm_versions.py tests/gateway/formats \
+  tests/cli/test_short_config.py::test_no_architecture_that_vllm_generates_with_is_taken_for_another_task
+install-versions: $(VERSIONS:%=$(WHEELS)/%/installed)
+
+.PRECIOUS: $(WHEELS)/%/installed
+$(WHEELS)/%/installed: tests/versions/wheel.py | install
+	rm -rf $(@D)
+	$(BIN)/python -m tests.versions.wheel $* $(@D)
+	touch $@
+
+test-versions: install-versions
+	@$(MAKE) $(SIDE_BY_SIDE) --jobs=2 $(VERSIONS:%=on-vllm-%)
+
+on-vllm-%:
+	PYTHONPATH=$(CURDIR)/$(WHEELS)/$* VLLM_TARGET_DEVICE=cpu $(PYTEST) $(CONTRACT) $(FAMILIES) $(ARGS)
+
+# The newest release's engine itself, on an x86 CPU. It needs g++ and the CPU build.
+NEWEST_ENGINE := $(WHEELS)/engine-$(NEWEST_VLLM)
+$(NEWEST_ENGINE)/installed: $(WHEELS)/$(NEWEST_VLLM)/installed tests/versions/cpu_engine.py
+	$(BIN)/python -m tests.versions.cpu_engine $(NEWEST_VLLM) $(<D) $(@D)
+	touch $@
+
+test-newest-engine: $(NEWEST_ENGINE)/installed
+	PYTHONPATH=$(CURDIR)/$(NEWEST_ENGINE) $(PYTEST) $(or $(ARGS),tests/engine/generation $(MAIN_JOB))
+
 # The wheels that a GPU machine gets. They need no card and no driver to install.
-CUDA := .venv/cuda
+CUDA_VLLM ?= $(OLDEST_VLLM)
+CUDA := .venv/cuda-$(CUDA_VLLM)
 install-cuda: $(CUDA)/installed
 
 $(CUDA)/installed: requirements/gpu.txt pyproject.toml | install
 	test -e $@ || $(UV) venv --quiet --clear --python $(BIN)/python $(CUDA)
-	$(UV) pip install --quiet --python $(CUDA)/bin/python --compile-bytecode --no-deps -r $< -e .
+	$(call lock_for_vllm,$(CUDA_VLLM),$(CUDA)/requirements.txt)
+	$(UV) pip install --quiet --python $(CUDA)/bin/python --compile-bytecode --no-deps -r $(CUDA)/requirements.txt -e .
 	touch $@
 
 test-cuda: install-cuda
@@ -190,10 +241,12 @@ wheel: install
 	rm -rf build/lib
 	$(UV) build --quiet --wheel
 
-LOCK := $(UV) pip compile pyproject.toml --quiet --group dev --extra nixl --no-emit-package nixl-cu12 --python-version 3.11 --universal --no-header --no-annotate
+# The default release is the newest whose engine has run as it is published.
+DEFAULT_VLLM := 0.32.0
 lock:
-	$(LOCK) --extra cpu --override requirements/cpu-overrides.txt -o requirements/cpu.txt
-	$(LOCK) --extra gpu -o requirements/gpu.txt
+	$(UV) $(LOCK) --extra cpu --override requirements/cpu-overrides.txt -o requirements/cpu.txt
+	echo vllm==$(DEFAULT_VLLM) > .venv/default-vllm.txt
+	$(UV) $(LOCK) --extra gpu --constraint .venv/default-vllm.txt -o requirements/gpu.txt
 	@$(MAKE) --no-print-directory check-lock
 
 # A universal lock can still pin a version that has no wheel for some machine. This installs nothing.
