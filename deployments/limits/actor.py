@@ -9,17 +9,25 @@ import ray
 from gateway.access.rate_limits import Allowance, LimitRefusal, RateLimiter, TokenDemand
 
 _UNUSED_S = 300
+_ALONE_S = 60  # longer than it takes to replace an ingress
+_CHECK_PERIOD_S = 10
 
 
 class RateLimiterActor:
-    """No ingress owns this actor, so the counts outlive any one. It exits when all have been gone for a while."""
+    """No ingress owns this actor, so the counts outlive any one.
+
+    It exits when all have been gone for a while, or when its own node has none left. Another ingress then starts one.
+    """
 
     def __init__(self) -> None:
         self._limiter = RateLimiter()
-        self._reports = 0
+        self._node = ""
+        self._heard_at = time.monotonic()
+        self._heard_neighbour_at = self._heard_at
         has_own_process = ray.is_initialized() and ray.get_runtime_context().get_actor_id()
         if has_own_process:
-            threading.Thread(target=self._exit_when_unused, daemon=True).start()
+            self._node = ray.get_runtime_context().get_node_id()
+            threading.Thread(target=self._exit_when_left, daemon=True).start()
 
     def admit(self, ingress: str, ticket: int, allowance: Allowance, estimated_tokens: int) -> LimitRefusal | None:
         return self._limiter.admit(ingress, ticket, allowance, estimated_tokens, time.monotonic())
@@ -30,16 +38,22 @@ class RateLimiterActor:
     def settle(self, ingress: str, ticket: int, tokens: int, output_tokens: int) -> None:
         self._limiter.settle(ingress, ticket, tokens, time.monotonic(), output_tokens)
 
-    def report(self, ingress: str, held: dict[int, Allowance | None]) -> None:
-        self._reports += 1
-        self._limiter.report(ingress, held, time.monotonic())
+    def report(self, ingress: str, held: dict[int, Allowance | None]) -> str:
+        """Take an ingress's report, and return this actor's node. An ingress's name starts with its own node."""
+        now = time.monotonic()
+        self._heard_at = now
+        if ingress.startswith(self._node):
+            self._heard_neighbour_at = now
+        self._limiter.report(ingress, held, now)
+        return self._node
 
     def open_requests(self) -> int:
         return self._limiter.open_requests()
 
-    def _exit_when_unused(self) -> None:
+    def _exit_when_left(self) -> None:
         while True:
-            reports_before = self._reports
-            time.sleep(_UNUSED_S)
-            if self._reports == reports_before:
+            time.sleep(_CHECK_PERIOD_S)
+            is_unused = time.monotonic() - self._heard_at > _UNUSED_S
+            is_used_from_afar = self._heard_at - self._heard_neighbour_at > _ALONE_S
+            if is_unused or is_used_from_afar:
                 os._exit(0)

@@ -61,6 +61,9 @@ class _LocalActors:
     def kill(self, actor):
         pass  # an adapter ends when its socket does
 
+    def node_id(self):
+        return ""
+
     def node_address(self):
         return "127.0.0.1"
 
