@@ -12,7 +12,7 @@ controller_options:
       RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "3600"
       # HAProxy would send each URL, which may hold a key, to syslog. This is the discard port.
       RAY_SERVE_HAPROXY_LOG_TARGET: 127.0.0.1:9
-      # The hook ends HAProxy with its node, so that the port is free for the next start.
+      # The hook spares replicas that are only cut off, empties a drained node at once, and gives HAProxy deadlines.
       RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH: deployments.cluster.controller_hook.install
       # Ray would run replicas and their engines at a lower priority than its own dashboard.
       RAY_worker_niceness: "0"
@@ -20,6 +20,7 @@ controller_options:
       RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS: "1"
       RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S: "1"
       RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S: "5"
+      RAY_SERVE_HAPROXY_HEALTH_CHECK_INTER: 2s
       RAY_SERVE_HAPROXY_MAXCONN: "0"
       RAY_SERVE_HAPROXY_TIMEOUT_CLIENT_S: "90"
 

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, Literal, Self
 
 REPLICA_LOST = "replica_lost"
+REPLICA_LEAVING = "replica_leaving"
 MODEL_CHANGED = "model_changed"
 NO_QUOTA = "insufficient_quota"  # a 429 that no quick retry can mend
 UPSTREAM_CREDENTIALS = "upstream_credentials"  # a 502: the operator's key, credit or access was refused
@@ -199,6 +200,17 @@ def overloaded(message: str = "The model is overloaded: its queue is full.") -> 
 
 def replica_lost() -> GatewayError:
     return unavailable("The model's replica was lost.", REPLICA_LOST, retry=Retry.ON_ANOTHER_REPLICA)
+
+
+def replica_unreachable() -> GatewayError:
+    return unavailable(
+        "The host of the model's replica does not answer.", "link_failed", retry=Retry.ON_ANOTHER_REPLICA
+    )
+
+
+def replica_leaving() -> GatewayError:
+    """Return the error with which a replica sends a call elsewhere on purpose. No client sees it."""
+    return unavailable("The node of the model's replica is drained.", REPLICA_LEAVING, retry=Retry.ON_ANOTHER_REPLICA)
 
 
 def model_changed() -> GatewayError:

@@ -23,7 +23,7 @@ from deployments.link.messages import Abort, CallEnded, Entry, Open, Progress, R
 from deployments.util.log import logger
 from deployments.util.tasks import spawn
 from gateway.conversation import ReplyPlan
-from gateway.errors import GatewayError, Retry, internal, link_failed, replica_lost, too_complex
+from gateway.errors import REPLICA_LEAVING, GatewayError, Retry, internal, link_failed, replica_lost, too_complex
 from gateway.events import EngineChunk
 from gateway.postprocess.reply import LocalReply
 
@@ -49,6 +49,7 @@ class _Stream:
     failovers: int  # how many are allowed
     room_bytes: float  # how many more bytes of entries it may take
     work: int  # one for each tool in each choice, and one for each logprob so far
+    moves: int = 0  # the attempts that were planned, and so are no failovers
     started_at: float | None = None
     first_token_at: float | None = None
     # While a thread has the reply, whatever else happens to the stream waits here. At other times this is None.
@@ -62,7 +63,11 @@ class _Stream:
 
     @property
     def may_resume(self) -> bool:
-        return self.progress.error.retry is Retry.ON_ANOTHER_REPLICA and self.attempt < self.failovers
+        return self.progress.error.retry is Retry.ON_ANOTHER_REPLICA and self.attempt - self.moves < self.failovers
+
+    @property
+    def is_sent_away(self) -> bool:
+        return self.progress.error.code == REPLICA_LEAVING
 
     @property
     def has_used_engine(self) -> bool:
@@ -128,6 +133,7 @@ class LocalStreams:
     def _replay(self, stream: _Stream, replay: Replay) -> None:
         """Take again the entries that a lost adapter took, and then ask for a new call."""
         stream.attempt = replay.attempt
+        stream.moves = replay.moves
         for encoded in stream.output.replaying(replay):
             entry = msgpack.decode(encoded, type=Entry)
             self._take_entry(stream, entry, now=0, replayed=encoded)
@@ -269,7 +275,10 @@ class LocalStreams:
     def _call_ended(self, stream: _Stream, command: CallEnded) -> None:
         if command.attempt != stream.attempt:
             return
-        if command.fault:
+        if command.fault and command.fault.code == REPLICA_LEAVING:
+            # Tokens that are still on their way are made again, which is quicker than waiting to see if there are any.
+            self._signal(stream, Signal.BROKEN, command.fault.error())
+        elif command.fault:
             self._signal(stream, Signal.CALL_FAILED, command.fault.error())
         else:
             self._signal(stream, Signal.CALL_RETURNED)
@@ -296,6 +305,9 @@ class LocalStreams:
             case State.SUCCEEDED:
                 stream.output.end(last_data, None)
                 self._forget(stream)
+            case State.FAILED if stream.is_sent_away:
+                stream.moves += 1
+                self._resume(stream, is_planned=True)
             case State.FAILED if stream.may_resume:
                 self._resume(stream)
             case State.FAILED:
@@ -307,7 +319,7 @@ class LocalStreams:
             case State.DRAINING if stream.drain_timer is None:
                 stream.drain_timer = self._loop.call_later(DRAIN_S, self._signal, stream, Signal.DRAIN_OVER)
 
-    def _resume(self, stream: _Stream, is_replayed: bool = False) -> None:
+    def _resume(self, stream: _Stream, is_replayed: bool = False, is_planned: bool = False) -> None:
         """Ask the ingress for a new call. The reply keeps its state, so stop strings and parsers do not see the cut."""
         stream.begin_next_attempt()
         made: list[list[int] | None] = []
@@ -316,14 +328,15 @@ class LocalStreams:
                 made.append(None)
             else:
                 made.append(tokens.tolist())
-        self._outbox.lost(Resume(stream.id, stream.attempt, made, is_replayed))
+        self._outbox.lost(Resume(stream.id, stream.attempt, made, is_replayed, is_planned))
 
     def _forget(self, stream: _Stream) -> None:
         """Drop a stream, and send its stats."""
         del self._streams[stream.id]
 
+        failovers = stream.attempt - stream.moves
         stats = StreamStats(
-            stream.id, started_at=stream.started_at, first_token_at=stream.first_token_at, failovers=stream.attempt
+            stream.id, started_at=stream.started_at, first_token_at=stream.first_token_at, failovers=failovers
         )
         if stream.has_used_engine:
             stats.usage = stream.reply.usage()

@@ -96,6 +96,14 @@ COMMANDS = (
         options=(_switch("--json", description="Print JSON, as `GET /admin/status` gives it."),),
     ),
     Command(
+        "drain",
+        ("NODE",),
+        "Move a worker node's streams elsewhere, and return when it can be turned off.",
+        "Its GPUs are free within 10 seconds. An ingress there first finishes its open requests. "
+        "The node takes no more work until Ray is started there again.",
+        (Option(("node",), "Give its address, its host name or Ray's id for it.", {"metavar": "NODE"}),),
+    ),
+    Command(
         "usage",
         ("[--by FIELDS] [--since TIME] [--until TIME] [--json | --csv]",),
         "Show the requests, tokens and cost of each key, model, user or day.",

@@ -1,9 +1,14 @@
-"""This hook runs in Serve's controller as it starts, and changes how that runs its proxies."""
+"""This hook runs in Serve's controller as it starts, and changes how that judges replicas and runs its proxies."""
 
 import os
+import time
 
-from deployments.cluster import shared_port
-from deployments.cluster.ray_patches import ControlStep, end_haproxy_with_its_actor, on_control_step
+from deployments.cluster import controller_patches, shared_port
+from deployments.cluster.controller_patches import ControlStep
+from deployments.cluster.draining import LEAVES_AT_ONCE
+from deployments.cluster.host_watch import Endpoint, HostWatch
+from deployments.cluster.ray_internals import remote_node_endpoints
+from deployments.cluster.step_down import RestartableHead
 
 
 class ProxyGate:
@@ -28,8 +33,43 @@ class ProxyGate:
         return any(app != gateway or replicas != 1 for app, replicas in step.routes.items())
 
 
+class NodeContact:
+    """This tells a frozen replica, which must be killed, from one that the controller merely cannot reach.
+
+    The second may well be serving, as when it is the head that is cut off. Ray gives its node up if the silence lasts.
+    """
+
+    def __init__(self) -> None:
+        self._endpoints: dict[str, Endpoint] = {}  # by node
+        self._hosts = HostWatch(self._look)
+        self._head = RestartableHead.of_this_node()
+
+    def read_nodes(self) -> None:
+        self._endpoints = remote_node_endpoints()
+        if self._endpoints:
+            self._hosts.start()
+
+    def is_in_doubt(self, node: str | None) -> bool:
+        endpoint = self._endpoints.get(node or "")
+        if endpoint is None:
+            return False
+        return not self._hosts.contact(endpoint.address).is_settled(time.monotonic())
+
+    def _look(self) -> dict[str, int]:
+        """Return the hosts to watch, and let a head that is alone step down."""
+        hosts = dict(self._endpoints.values())
+        if self._head and hosts:
+            hosts[self._head.redis.address] = self._head.redis.port
+            self._head.step_down_if_alone([self._hosts.contact(address) for address in hosts])
+        return hosts
+
+
 def install() -> None:
     """Patch the controller. Proxies are held back only where `raygate serve` has lent the port."""
-    end_haproxy_with_its_actor()
+    nodes = NodeContact()
+    controller_patches.on_nodes_changed(nodes.read_nodes)
+    controller_patches.excuse_silence(nodes.is_in_doubt)
+    controller_patches.stop_at_once_on_drained_nodes(LEAVES_AT_ONCE)
+    controller_patches.use_own_haproxy()
     if shared_port.SOCKET_VARIABLE in os.environ:
-        on_control_step(ProxyGate().needs_proxies)
+        controller_patches.on_control_step(ProxyGate().needs_proxies)

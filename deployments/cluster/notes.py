@@ -1,6 +1,7 @@
 """Replicas leave notes in the cluster while Serve cannot call them: how far a start has come, and why one ended."""
 
 import time
+from contextlib import suppress
 from typing import Self
 
 import orjson
@@ -8,6 +9,8 @@ from ray import serve
 
 from deployments.cluster.ray_internals import read_shared, write_shared
 from gateway.results import LastFailure
+
+_WRITE_S = 2
 
 
 class ReplicaNotes:
@@ -24,11 +27,17 @@ class ReplicaNotes:
     def progress(self, stages: list[str] | None) -> None:
         """Note all the stages so far, so that a reader misses no short one. None removes the note."""
         note = orjson.dumps(stages) if stages else None
-        write_shared(f"progress/{self.replica}", note)
+        _write(f"progress/{self.replica}", note)
 
     def failure(self, cause: str) -> None:
         failure = LastFailure(time=time.time(), cause=cause)
-        write_shared(f"failure/{self.app}/{self._model}", orjson.dumps(failure))
+        _write(f"failure/{self.app}/{self._model}", orjson.dumps(failure))
+
+
+def _write(key: str, note: bytes | None) -> None:
+    # A replica must not wait for a head that is gone, least of all one that is exiting so that its calls fail over.
+    with suppress(TimeoutError):
+        write_shared(key, note, _WRITE_S)
 
 
 def progress_of(replica: str) -> list[str]:

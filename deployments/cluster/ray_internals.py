@@ -1,10 +1,13 @@
-"""This module wraps the names of Ray's that are not public. No other module but `ray_patches` may use one.
+"""This module wraps the names of Ray's that are not public. Only it and the two `_patches` modules may use one.
 
 tests/cluster/test_ray_internals.py states what is assumed of each. Run it first when Ray's version changes.
 """
 
+import math
 import os
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Iterator
+from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
@@ -19,8 +22,9 @@ from ray._private.authentication.http_token_authentication import get_auth_heade
 from ray._private.resource_and_label_spec import ResourceAndLabelSpec
 from ray._private.services import canonicalize_bootstrap_address
 from ray._private.utils import estimate_available_memory
-from ray.core.generated.gcs_pb2 import WorkerTableData  # type: ignore[attr-defined]
-from ray.experimental.internal_kv import _internal_kv_del, _internal_kv_get, _internal_kv_put
+from ray.core.generated.autoscaler_pb2 import DRAIN_NODE_REASON_PREEMPTION  # type: ignore[attr-defined]
+from ray.core.generated.gcs_pb2 import GcsNodeInfo, WorkerTableData  # type: ignore[attr-defined]
+from ray.exceptions import RayError, RpcError
 from ray.serve._private import constants
 from ray.serve._private.api import serve_start
 from ray.serve._private.deploy_utils import get_app_code_version
@@ -32,9 +36,12 @@ from ray.serve.context import _get_global_client, _get_serve_request_context
 from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
 from ray.serve.schema import ServeApplicationSchema, ServeDeploySchema
 
+from deployments.cluster.host_watch import Endpoint
+
 # This has no type, since the module makes its error classes on import.
 pynvml: Any = ray._private.thirdparty.pynvml
-_NAMESPACE = "raygate"
+_NAMESPACE = b"raygate"
+_HEAD_TIMEOUT_S = 10
 _MAX_GRPC_BYTES = 3 << 20  # Serve's gRPC calls take 4 MiB. Larger ones go as actor calls, through the object store.
 
 
@@ -63,10 +70,68 @@ def head_address(address: str) -> str | None:
     return canonicalize_bootstrap_address(address)
 
 
+@contextmanager
+def _head() -> Iterator[Any]:
+    """Give the client of the head's GCS. A call that the head does not answer in time raises a TimeoutError."""
+    worker: Any = ray._private.worker.global_worker
+    try:
+        yield worker.gcs_client
+    except (RpcError, TimeoutError) as error:
+        raise TimeoutError("Ray's head does not answer") from error
+
+
+def remote_node_endpoints() -> dict[str, Endpoint]:
+    """Return where the raylet of each live node on another host listens. This blocks."""
+    own_address = ray.util.get_node_ip_address()
+    endpoints = {}
+    for node in node_records():
+        if node.state == GcsNodeInfo.ALIVE and node.node_manager_address != own_address:
+            endpoints[node.node_id.hex()] = Endpoint(node.node_manager_address, node.node_manager_port)
+    return endpoints
+
+
+def remote_endpoint_of(replica: RunningReplica) -> Endpoint | None:
+    """Return where a replica takes Serve's calls, or None if that is on this host."""
+    info = replica._replica_info
+    if not info.node_ip or not info.port or info.node_ip == ray.util.get_node_ip_address():
+        return None
+    return Endpoint(info.node_ip, info.port)
+
+
+def draining_nodes() -> dict[str, float]:
+    """Return the Unix time at which each node that is being drained may be turned off. This blocks."""
+    with _head() as head:
+        deadlines_ms = head.get_draining_nodes(timeout=_HEAD_TIMEOUT_S)
+    return {node: deadline_ms / 1000 or math.inf for node, deadline_ms in deadlines_ms.items()}
+
+
+def drain_node(node: str, reason: str, deadline: float) -> None:
+    """Have Ray start nothing more on the node, as on a spot notice. This blocks, and cannot be undone."""
+    with _head() as head:
+        head.drain_node(node, DRAIN_NODE_REASON_PREEMPTION, reason, round(1000 * deadline))
+
+
+@lru_cache(1024)
+def nodes_of_group(group: Any) -> frozenset[str]:
+    """Return the nodes of a placement group that has been placed, or none for None. This blocks."""
+    if group is None:
+        return frozenset()
+    return frozenset(ray.util.placement_group_table(group)["bundles_to_node_id"].values())
+
+
+def proxy_has_requests(proxy: dict[str, Any]) -> bool:
+    """Return whether a proxy of `serve_details` may still carry a request. This blocks."""
+    try:
+        actor = ray.get_actor(proxy["actor_name"], namespace=constants.SERVE_NAMESPACE)
+        return bool(ray.get(actor.has_requests.remote(), timeout=_HEAD_TIMEOUT_S))
+    except (AttributeError, ValueError, RayError):  # Only our own proxy has the method, and any may be ending.
+        return True
+
+
 def node_records() -> list[Any]:
     """Return the head's `GcsNodeInfo` of each node. Unlike `ray.nodes()`, it says when one died. This blocks."""
-    worker: Any = ray._private.worker.global_worker
-    return list(worker.gcs_client.get_all_node_info().values())
+    with _head() as head:
+        return list(head.get_all_node_info(timeout=_HEAD_TIMEOUT_S).values())
 
 
 def dead_actors() -> list[dict[str, Any]]:
@@ -106,25 +171,32 @@ def handle_ahead_of(deployment: str, app: str) -> Any:
 
 
 def read_shared(key: str) -> bytes | None:
-    """Read from the cluster's own key-value store, which outlives any replica. This blocks."""
-    value: bytes | None = _internal_kv_get(key, namespace=_NAMESPACE)
+    """Read from the cluster's own key-value store, which outlives any replica.
+
+    This and the writes below block, and raise a TimeoutError if the head does not answer.
+    """
+    with _head() as head:
+        value: bytes | None = head.internal_kv_get(key.encode(), _NAMESPACE, timeout=_HEAD_TIMEOUT_S)
     return value
 
 
-def write_shared(key: str, value: bytes | None) -> None:
-    if value is None:
-        _internal_kv_del(key, namespace=_NAMESPACE)
-    else:
-        _internal_kv_put(key, value, namespace=_NAMESPACE)
+def write_shared(key: str, value: bytes | None, timeout_s: float = _HEAD_TIMEOUT_S) -> None:
+    with _head() as head:
+        if value is None:
+            head.internal_kv_del(key.encode(), False, _NAMESPACE, timeout=timeout_s)
+        else:
+            head.internal_kv_put(key.encode(), value, True, _NAMESPACE, timeout=timeout_s)
 
 
 def write_shared_once(key: str, value: bytes) -> None:
     """Write the value, unless the key already has one."""
-    _internal_kv_put(key, value, overwrite=False, namespace=_NAMESPACE)
+    with _head() as head:
+        head.internal_kv_put(key.encode(), value, False, _NAMESPACE, timeout=_HEAD_TIMEOUT_S)
 
 
 def delete_shared(prefix: str) -> None:
-    _internal_kv_del(prefix, del_by_prefix=True, namespace=_NAMESPACE)
+    with _head() as head:
+        head.internal_kv_del(prefix.encode(), True, _NAMESPACE, timeout=_HEAD_TIMEOUT_S)
 
 
 def serve_log_folder() -> Path:
@@ -202,6 +274,24 @@ class ExactRouter(RequestRouter):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._by_metadata: WeakValueDictionary[int, PendingRequest] = WeakValueDictionary()
+
+    @property
+    def deployment_id(self) -> object:
+        return self._deployment_id
+
+    async def reconnect(self, replica: RunningReplica) -> None:
+        """Give the replica's next calls a new connection. Any call on the old one ends."""
+        channel: Any = replica._channel
+        replica._channel = None
+        replica._stub = None
+        replica._grpc_replica_wrapper = None
+        if channel:
+            await channel.close()
+
+    def skip_asking_for_load(self, replica: RunningReplica) -> None:
+        """Let a call go to the replica with no question beforehand. A replica that is full still refuses it."""
+        if self.replica_queue_len_cache.get(replica.replica_id) is None:
+            self.on_new_queue_len_info(replica.replica_id, 0)
 
     def begin_choosing(self, request: PendingRequest) -> None:
         """Note the request that a replica is being chosen for. A subclass's `choose_replicas` must call this."""

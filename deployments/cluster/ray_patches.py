@@ -1,4 +1,4 @@
-"""This module has every change that raygate makes to Ray. Like `ray_internals`, it may use Ray's private names.
+"""This module has raygate's changes to Ray, but for those in `controller_patches`. It may use Ray's private names.
 
 tests/cluster/test_ray_internals.py states what is assumed of each.
 """
@@ -7,7 +7,6 @@ import asyncio
 import importlib
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from functools import partialmethod
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,6 @@ from ray._private.node import Node
 from ray._private.ray_constants import DASHBOARD_ADDRESS, KV_NAMESPACE_DASHBOARD, PROCESS_TYPE_DASHBOARD
 from ray.experimental.internal_kv import _internal_kv_del, _internal_kv_put
 
-from deployments.cluster.tied_child import tied_to_this_thread
 from deployments.util.patching import replaced
 
 _OPTIONAL_PROCESSES = ("start_monitor", "start_log_monitor", "start_api_server")
@@ -106,63 +104,16 @@ def on_http_server(adapt: Callable[[Any], Awaitable[None]]) -> None:
     replica.start_asgi_http_server = start
 
 
-def end_haproxy_with_its_actor() -> None:
-    """Have Serve's controller start proxy actors whose HAProxy cannot outlive them. Call this in the controller.
+async def told_to_stop() -> None:
+    """Wait until Serve begins to stop this replica. Serve itself tells a replica only after its last call has ended."""
+    replica: Any = importlib.import_module("ray.serve._private.replica").Replica
+    usual = replica.perform_graceful_shutdown
+    loop = asyncio.get_running_loop()
+    is_told = asyncio.Event()
 
-    Ray ends a node's actors abruptly when it loses the head. Their HAProxy would keep the port from the next start.
-    """
-    controller: Any = importlib.import_module("ray.serve._private.controller")
-    usual: Any = controller.HAProxyManager.__ray_actor_class__
+    async def stop(self: Any) -> None:
+        loop.call_soon_threadsafe(is_told.set)  # Off the fast path, Serve runs our code on another loop.
+        await usual(self)
 
-    class HAProxyManager(usual):  # type: ignore[misc]
-        def __init__(self, *args: Any, **kwargs: Any) -> None:
-            tie_subprocesses()
-            super().__init__(*args, **kwargs)
-
-    controller.HAProxyManager = ray.remote(num_cpus=0)(HAProxyManager)
-
-
-def tie_subprocesses() -> None:
-    """Make each program that asyncio starts in this process end with its event loop's thread."""
-    usual = asyncio.create_subprocess_exec
-
-    async def start(*command: str, **options: Any) -> asyncio.subprocess.Process:
-        return await usual(*tied_to_this_thread(command), **options)
-
-    asyncio.create_subprocess_exec = start  # type: ignore[assignment]
-
-
-@dataclass(frozen=True)
-class ControlStep:
-    """This shows what Serve's controller knows in one step of its loop."""
-
-    _controller: Any
-
-    @property
-    def routes(self) -> dict[str, int]:
-        """Return, for each application that has a route, how many replicas should answer its HTTP requests."""
-        states = self._controller.deployment_state_manager._deployment_states
-        endpoints = self._controller.endpoint_state.get_endpoints()
-        return {id.app_name: states[id].target_num_replicas for id in endpoints if id in states}
-
-    @property
-    def proxy_states(self) -> list[str]:
-        proxies = self._controller.proxy_state_manager.get_proxy_details()
-        return [proxy.status.value for proxy in proxies.values()]
-
-
-def on_control_step(needs_proxies: Callable[[ControlStep], bool]) -> None:
-    """Have Serve's controller ask the function in each step, and start no proxy while it says no.
-
-    Serve's `proxy_location` is no substitute, since it cannot be changed while Serve runs.
-    """
-    from ray.serve._private.proxy_state import ProxyStateManager
-
-    def target_nodes(manager: Any, proxy_nodes: Any) -> Any:
-        (controller,) = ray._private.worker.global_worker.actors.values()
-        if not needs_proxies(ControlStep(controller)):
-            return []
-        return usual(manager, proxy_nodes)
-
-    usual = ProxyStateManager._get_target_nodes
-    ProxyStateManager._get_target_nodes = target_nodes  # type: ignore[assignment,method-assign]
+    with replaced(replica, "perform_graceful_shutdown", stop):
+        await is_told.wait()

@@ -4,6 +4,7 @@ It goes by what replicas have been sent, and not by vLLM's cache events, which w
 In `make bench ARGS="--only cache_events"`, knowing every eviction gives 0.99 to 1.02 times as many cached tokens.
 """
 
+import time
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -12,8 +13,9 @@ from ray.serve.config import RequestRouterConfig
 from ray.serve.exceptions import RayServeException
 from ray.serve.request_router import PendingRequest, ReplicaID, RunningReplica
 
+from deployments.cluster import reach
 from deployments.cluster.destination import Destination, SameReplica
-from deployments.cluster.ray_internals import ExactRouter
+from deployments.cluster.ray_internals import ExactRouter, remote_endpoint_of
 from gateway.routing.affinity import Affinity
 from gateway.routing.prefix_hashes import PrefixHashes
 from gateway.routing.subsets import subset_of
@@ -34,12 +36,17 @@ class PrefixRouter(ExactRouter):
         super().__init__(*args, **kwargs)
         self._affinity = Affinity()
         self._preferred: list[str] = []
+        self._outages_seen: dict[str, int] = {}  # of each replica's host
 
     def update_replicas(self, replicas: list[RunningReplica]) -> None:
         reports = {replica.replica_id.unique_id: replica.routing_stats for replica in replicas}
         self._affinity.hear(reports)
         own_rank, callers = _place_among_callers()
         self._preferred = subset_of(list(reports), own_rank, callers)
+
+        endpoints = {replica.replica_id.unique_id: remote_endpoint_of(replica) for replica in replicas}
+        reach.this_process().know(self.deployment_id, endpoints)
+        self._outages_seen = {id: count for id, count in self._outages_seen.items() if id in reports}
         super().update_replicas(replicas)
 
     async def choose_replicas(
@@ -49,6 +56,7 @@ class PrefixRouter(ExactRouter):
         if pending_request is None:
             return [candidate_replicas]
         self.begin_choosing(pending_request)
+        candidate_replicas = await self._within_reach(candidate_replicas)
         if len(candidate_replicas) < 2:
             return [candidate_replicas]
 
@@ -65,6 +73,23 @@ class PrefixRouter(ExactRouter):
         if prefix is None or len(candidate_replicas) < 2:
             return [candidate_replicas]
         return self._ranked_for(prefix, candidate_replicas)
+
+    async def _within_reach(self, replicas: list[RunningReplica]) -> list[RunningReplica]:
+        """Return the replicas that this process can call. With none, Serve waits and asks again."""
+        known = reach.this_process()
+        by_id = {replica.replica_id.unique_id: replica for replica in replicas}
+        reachable = known.best_of(list(by_id))
+
+        # After an outage, the old connections to a host stay quiet until TCP tries again, which can take minutes.
+        now = time.monotonic()
+        for id in reachable:
+            contact = known.contact(id)
+            if contact.outages and not contact.is_settled(now):
+                self.skip_asking_for_load(by_id[id])
+                if self._outages_seen.get(id) != contact.outages:
+                    self._outages_seen[id] = contact.outages
+                    await self.reconnect(by_id[id])
+        return [by_id[id] for id in reachable]
 
     def _ranked_for(self, prefix: PrefixHashes, candidates: list[RunningReplica]) -> list[list[RunningReplica]]:
         by_id = {replica.replica_id.unique_id: replica for replica in candidates}

@@ -5,6 +5,7 @@ may pause it, if it belongs to a batch. The innermost layer asks the engine to g
 """
 
 import asyncio
+import math
 import time
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -44,6 +45,11 @@ class Generation:
         self._job = job
         self._prefix = prefix
         self._load_lora = load_lora
+        self._choices: set[_Choice] = set()  # those that are running
+
+    def seconds_left(self) -> float:
+        """Return how long the job would take to reach its limit of tokens, at its pace so far."""
+        return max((choice.seconds_left() for choice in self._choices), default=math.inf)
 
     async def run(self) -> None:
         job = self._job
@@ -105,7 +111,12 @@ class Generation:
             async with turn:
                 await asyncio.sleep(0)
 
-        await _Choice(self._runner, accepted, index, made).run()
+        choice = _Choice(self._runner, accepted, index, made)
+        self._choices.add(choice)
+        try:
+            await choice.run()
+        finally:
+            self._choices.remove(choice)
 
 
 def _acceptance_of(job: Job) -> Entry:
@@ -129,6 +140,7 @@ class _Choice:
         self._index = index
         self._made_earlier = made
         self._offset = len(made)
+        self._began_at = time.monotonic()
 
         prompt_index, sample_index = divmod(index, self._job.n)
         prompt_length = len(self._job.prompts[prompt_index])
@@ -149,6 +161,13 @@ class _Choice:
             await thought.run(go_on, self._send, self._index, has_logprobs)
         else:
             await go_on(self._made_earlier, self._send)
+
+    def seconds_left(self) -> float:
+        made_here = self._offset - len(self._made_earlier)
+        if not made_here:
+            return math.inf
+        tokens_left: int = self._settings["max_tokens"] - self._offset
+        return tokens_left * (time.monotonic() - self._began_at) / made_here
 
     def _must_repeat_after_pause(self) -> bool:
         """Say whether only a run from the start gives the tokens that the reply would have had with no pause."""

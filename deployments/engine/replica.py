@@ -12,10 +12,12 @@ from msgspec import msgpack
 from ray import serve
 
 from deployments.cluster.destination import Destination, SameReplica
+from deployments.cluster.draining import LEAVES_AT_ONCE, until_drained
 from deployments.cluster.notes import ReplicaNotes
 from deployments.cluster.pins import pinned, weights_in_folder
 from deployments.engine.card_lock import card_lock
 from deployments.engine.environment import own_cards, prepare_process
+from deployments.engine.evacuation import Evacuation, SecondsLeft
 from deployments.engine.generation import Generation
 from deployments.engine.lora_files import lora_folder
 from deployments.engine.processes import EngineProcesses
@@ -28,7 +30,7 @@ from deployments.engine.watchdog import Watchdog
 from deployments.link.messages import Fault, Job, PrefillJob
 from deployments.util.gc_tuning import paused_garbage_collector, tune_garbage_collector
 from deployments.util.log import keep_log_open, logger
-from deployments.util.tasks import dead_tasks, spawn
+from deployments.util.tasks import dead_tasks, spawn, supervise
 from deployments.util.threads import favour_event_loop
 from gateway.config.models import ModelSpec
 from gateway.config.tasks import with_task
@@ -45,6 +47,11 @@ if TYPE_CHECKING:
     from deployments.engine.vllm_engine import Engine
 
 Result = TypeVar("Result")
+
+
+def _brief() -> float:
+    """Return how long a call that streams nothing is expected to take."""
+    return 0
 
 
 class EngineReplica:
@@ -74,6 +81,8 @@ class EngineReplica:
         self._reporter = LoadReporter()
         self._watchdog = Watchdog(model, self._engine, notes)
         self._runner = Runner(model, self._engine, self._uplinks, self._watchdog, prefillers)
+        self._evacuation = Evacuation()
+        supervise(self._leave_when_drained(), "the watch for a drain")
         tune_garbage_collector()
         favour_event_loop()
         self._watchdog.start()
@@ -141,7 +150,7 @@ class EngineReplica:
         job = msgpack.decode(encoded_job, type=Job)
         job.priority = priority
         generation = Generation(self._runner, job, prefix, self._lora)
-        return await self._serve(generation.run, to, prefix)
+        return await self._serve(generation.run, to, prefix, generation.seconds_left)
 
     async def prefill(
         self, encoded: bytes, to: Destination, prefix: PrefixHashes, priority: int
@@ -170,7 +179,11 @@ class EngineReplica:
         return token_ids
 
     async def _serve(
-        self, work: Callable[[], Awaitable[Result]], to: Destination, prefix: PrefixHashes
+        self,
+        work: Callable[[], Awaitable[Result]],
+        to: Destination,
+        prefix: PrefixHashes,
+        seconds_left: SecondsLeft = _brief,
     ) -> Result | Fault:
         """Do the work of one call, and count it for the router. Return a failure, since Serve logs what is raised."""
         if to.checkpoint != self._checkpoint:
@@ -179,7 +192,8 @@ class EngineReplica:
         self._reporter.note(prefix, time.monotonic())
         self._reporter.running += 1
         try:
-            return await work()
+            async with self._evacuation.movable(seconds_left):
+                return await work()
         except Exception as error:
             return Fault.of(self._runner.as_gateway_error(error))
         finally:
@@ -204,6 +218,9 @@ class EngineReplica:
 
     # Calls from Serve
 
+    async def record_replica_metadata(self) -> dict[str, str]:
+        return LEAVES_AT_ONCE
+
     async def record_routing_stats(self) -> dict[str, Any]:
         return self._reporter.report(time.monotonic()) | {"checkpoint": self._checkpoint}
 
@@ -215,6 +232,9 @@ class EngineReplica:
         dead = dead_tasks()
         if dead:
             raise RuntimeError(f"This replica cannot serve, since {dead[0]} has died.")
+
+    async def _leave_when_drained(self) -> None:
+        self._evacuation.begin(await until_drained())
 
     async def __del__(self) -> None:
         has_started = hasattr(self, "_watchdog")

@@ -7,7 +7,8 @@ from typing import Any
 from ray import serve
 from starlette.types import ASGIApp
 
-from deployments.cluster.ray_patches import on_http_server
+from deployments.cluster.draining import LEAVES_AT_ONCE
+from deployments.cluster.ray_patches import on_http_server, told_to_stop
 from deployments.engine.settings import EnginePlan
 from deployments.ingress.handle_calls import HandleCalls
 from deployments.ingress.http.connection import HttpServer
@@ -20,7 +21,7 @@ from deployments.telemetry.traffic import Snapshot
 from deployments.util.gc_tuning import tune_garbage_collector
 from deployments.util.imports import hide_torch_from_transformers
 from deployments.util.log import keep_log_open, logger
-from deployments.util.tasks import dead_tasks
+from deployments.util.tasks import dead_tasks, supervise
 from deployments.util.threads import favour_event_loop
 from gateway.config.upstreams import UpstreamConfig
 from gateway.config.variables import environment_errors
@@ -46,6 +47,7 @@ class Ingress:
         self._service = service
         self._calls = HandleCalls(service)
         self._is_tuned = False
+        supervise(self._hand_over_when_stopped(), "the watch for this replica's end")
         favour_event_loop()
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
@@ -62,6 +64,15 @@ class Ingress:
         names = dead_tasks()
         if names:
             raise RuntimeError(f"This ingress replica cannot serve, since {names[0]} has died.")
+
+    async def record_replica_metadata(self) -> dict[str, str]:
+        """Serve calls it once, and its controller keeps the result."""
+        return LEAVES_AT_ONCE
+
+    async def _hand_over_when_stopped(self) -> None:
+        """Leave stored work to the other ingresses, while this one finishes its open requests."""
+        await told_to_stop()
+        self._service.workers.hand_over()
 
     async def __del__(self) -> None:
         if hasattr(self, "_service"):

@@ -1,7 +1,6 @@
 """A channel carries frames on an asyncio stream. A frame is a 4-byte length and then one msgpack message."""
 
 import asyncio
-import socket
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
@@ -9,6 +8,8 @@ from functools import cache
 from typing import Any
 
 from msgspec import DecodeError, msgpack
+
+from deployments.util.sockets import notice_silence
 
 MAX_FRAME_BYTES = 256 << 20
 MAX_GREETING_BYTES = 4 << 10
@@ -70,11 +71,7 @@ class Channel:
 
     def notice_silence(self) -> None:
         """Have TCP probe the peer, since a node that loses its power or its network closes nothing."""
-        connection = self._writer.get_extra_info("socket")
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 2)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 2)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * _SILENCE_S)
+        notice_silence(self._writer.get_extra_info("socket"), _SILENCE_S, probe_s=2)
 
     def close(self) -> None:
         """Close the connection once the peer has read what was sent."""

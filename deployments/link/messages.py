@@ -173,6 +173,7 @@ class Replay(_Plain):
     beats: list[int]  # for each heartbeat, how many inputs came before it
     sent_bytes: int  # how many bytes the client has already
     attempt: int
+    moves: int = 0  # how many of the attempts were planned
 
 
 class Open(_Tagged):
@@ -237,6 +238,7 @@ class Resume(_Plain):
     attempt: int
     made: list[list[int] | None]
     is_replayed: bool = False  # whether it lost its adapter, and not its replica
+    is_planned: bool = False  # whether its replica has sent it away, which uses up none of its failovers
 
 
 class StreamStats(_Plain):

@@ -22,7 +22,7 @@ from tests.support.server import ROOT, free_port
 
 REVIEWED = "2.61"
 FENCE = ROOT / "deployments/cluster/ray_internals.py"
-PATCHES = FENCE.with_name("ray_patches.py")
+FENCED = [FENCE.with_name("controller_patches.py"), FENCE, FENCE.with_name("ray_patches.py")]
 # Each name, with the parameters that we pass to it.
 NAMES = {
     "ray.serve._private.api:serve_start": ["http_options", "proxy_location", "grpc_options", "controller_options"],
@@ -53,7 +53,13 @@ NAMES = {
     "ray.serve._private.replica:start_asgi_http_server": [],
     "ray.serve._private.proxy_state:ProxyStateManager._get_target_nodes": ["proxy_nodes"],
     "ray._private.services:ConsolePopen": ["process_group"],
-    "ray.experimental.internal_kv:_internal_kv_get": ["namespace"],
+    "ray.serve._private.replica:Replica.perform_graceful_shutdown": [],
+    "ray.serve._private.cluster_node_info_cache:ClusterNodeInfoCache.get_alive_node_ids": [],
+    "ray.serve._private.deployment_state:ActorReplicaWrapper._resolve_active_probe": [],
+    "ray.serve._private.deployment_state:DeploymentState.migrate_replicas_on_draining_nodes": ["compacting_node_id"],
+    "ray.serve._private.deployment_state:DeploymentState.stop_replicas": ["replicas_to_stop"],
+    "ray.serve._private.proxy_state:ActorProxyWrapper.is_healthy": ["timeout_s"],
+    "ray.serve._private.haproxy:HAProxyApi.has_alive_old_procs": [],
     "ray.experimental.internal_kv:_internal_kv_put": ["overwrite", "namespace"],
     "ray.experimental.internal_kv:_internal_kv_del": ["del_by_prefix", "namespace"],
     "ray._private.services:start_ray_process": ["command", "process_type", "env_updates"],
@@ -209,4 +215,4 @@ def _private_uses(tree):
 
 def test_no_other_module_uses_a_private_name_of_rays():
     sources = [*ROOT.glob("deployments/**/*.py"), *ROOT.glob("gateway/**/*.py")]
-    assert [path for path in sorted(sources) if any(_private_uses(ast.parse(path.read_text())))] == [FENCE, PATCHES]
+    assert [path for path in sorted(sources) if any(_private_uses(ast.parse(path.read_text())))] == FENCED

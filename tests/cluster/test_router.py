@@ -1,6 +1,7 @@
 """The router, driven by Serve's own routing loop, with stand-ins for the replicas."""
 
 import asyncio
+from types import SimpleNamespace
 
 import pytest
 from ray.serve._private.common import DeploymentHandleSource, DeploymentID, RequestMetadata
@@ -20,6 +21,7 @@ class Replica:
         self.replica_id = ReplicaID(name, MODEL)
         self.routing_stats = LoadReporter().report(0) | routing_stats
         self.ongoing = 0
+        self._replica_info = SimpleNamespace(node_ip=None, port=None)
 
     async def get_queue_len(self, deadline_s):
         return self.ongoing

@@ -186,9 +186,9 @@ class ProbedReplica(EngineReplica):
             await self._stall()
         return source | {"remote_engine_id": "another"} if misdirects else source
 
-    async def _serve(self, work, to, prefix):
+    async def _serve(self, *arguments):
         self._served += 1
-        return await super()._serve(work, to, prefix)
+        return await super()._serve(*arguments)
 
     async def probe(self):
         running = self._engine._llm.get_num_unfinished_requests()

@@ -21,6 +21,8 @@ RECOVERY = {
     # A dead HAProxy is replaced after three checks, which are 10 s apart by default.
     "RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S": "1",
     "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": "5",
+    # HAProxy stops sending requests to a silent host after two checks, which are 5 s apart by default.
+    "RAY_SERVE_HAPROXY_HEALTH_CHECK_INTER": "2s",
     # This allows as many as the limit on open files. With Serve's 4,096, idle connections could lock every caller out.
     "RAY_SERVE_HAPROXY_MAXCONN": "0",
     # This drops a client that sends nothing, or reads nothing. It does not run while the client waits for a reply.

@@ -9,6 +9,7 @@ from msgspec import msgpack
 from ray.exceptions import RayActorError
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 
+from deployments.cluster import reach
 from deployments.cluster.destination import Destination
 from deployments.cluster.ray_internals import able_to_carry
 from deployments.engine.replica import EngineReplica
@@ -18,12 +19,13 @@ from deployments.util.log import logger
 from deployments.util.remote import remote
 from gateway.config.models import ModelSpec
 from gateway.conversation import Prompt
-from gateway.errors import GatewayError, Retry, overloaded, replica_lost, unavailable
+from gateway.errors import REPLICA_LEAVING, GatewayError, Retry, overloaded, replica_lost, unavailable
 from gateway.pooling.inputs import PoolingInput
 from gateway.preprocess.limits import ModelFacts
 from gateway.routing.prefix_hashes import NO_PREFIX, PrefixHashes
 
 Result = TypeVar("Result")
+Method = Callable[[EngineReplica, bytes, Destination, PrefixHashes, int], Awaitable[Result | Fault]]
 
 BATCH_KEY = "(batch)"  # in place of a key's name. The replica holds such a call back, so it needs no turn here.
 
@@ -42,39 +44,55 @@ class ReplicaClient:
         return Destination(self._checkpoint)
 
     async def describe(self) -> tuple[ModelSpec, ModelFacts]:
-        return await remote(self._handle, EngineReplica.describe)(self.destination())
+        to = self.destination()
+        async with reach.this_process().watching(to):
+            return await remote(self._handle, EngineReplica.describe)(to)
 
     async def generate(self, job: Job, to: Destination, prefix: PrefixHashes, key: str | None = None) -> Fault | None:
         return await self._call(EngineReplica.generate, job, to, prefix, key)
 
     async def pool(self, shard: list[PoolingInput], to: Destination, failovers: int, key: str | None) -> list[bytes]:
-        return await _repeated(lambda: self._call(EngineReplica.pool, shard, to, NO_PREFIX, key), failovers)
+        return await self._repeated(EngineReplica.pool, shard, to, failovers, key)
 
     async def expand(self, prompt: Prompt, failovers: int) -> list[int]:
-        to = self.destination()
-        return await _repeated(lambda: self._call(EngineReplica.expand, prompt, to, NO_PREFIX, None), failovers)
+        return await self._repeated(EngineReplica.expand, prompt, self.destination(), failovers, None)
+
+    async def _repeated(
+        self, method: Method[Result], work: object, to: Destination, failovers: int, key: str | None
+    ) -> Result:
+        """Make a call that streams nothing, and make it again if its replica is lost or is leaving."""
+        while True:
+            own = self.destination()  # A request's shards share `to`, and each may go to another replica.
+            result = await self._call(method, work, own, NO_PREFIX, key)
+            to.replica = own.replica
+            if not isinstance(result, Fault):
+                return result
+            if result.code == REPLICA_LEAVING:
+                continue
+            if result.retry is not Retry.ON_ANOTHER_REPLICA or failovers == 0:
+                raise result.error()
+            failovers -= 1
+            reach.this_process().avoid(own.replica)
 
     async def _call(
-        self,
-        method: Callable[[EngineReplica, bytes, Destination, PrefixHashes, int], Awaitable[Result | Fault]],
-        work: object,
-        to: Destination,
-        prefix: PrefixHashes,
-        key: str | None,
+        self, method: Method[Result], work: object, to: Destination, prefix: PrefixHashes, key: str | None
     ) -> Result | Fault:
-        call = None
         try:
-            async with self._turn(key) as priority:
+            async with self._turn(key) as priority, reach.this_process().watching(to):
                 encoded = msgpack.encode(work)
                 handle = able_to_carry(self._handle, len(encoded))
                 call = remote(handle, method)(encoded, to, prefix, priority)
-                return await call
-        except asyncio.CancelledError:
-            if call is not None:
-                call.cancel()
-            raise
+                try:
+                    result = await call
+                except asyncio.CancelledError:
+                    call.cancel()
+                    raise
         except Exception as error:
             return Fault.of(self._as_gateway_error(error))
+
+        if isinstance(result, Fault) and result.code == REPLICA_LEAVING:
+            reach.this_process().avoid(to.replica, is_leaving=True)
+        return result
 
     def _turn(self, key: str | None) -> AbstractAsyncContextManager[int]:
         """Wait for the call's turn, and give its priority in the engine."""
@@ -93,13 +111,3 @@ class ReplicaClient:
             return unavailable("The model failed to start, or was removed.", "model_unavailable")
         logger.warning("A call to model '%s' failed.", self._name, exc_info=not isinstance(error, RayActorError))
         return replica_lost()
-
-
-async def _repeated(call: Callable[[], Awaitable[Result | Fault]], failovers: int) -> Result:
-    result = await call()
-    for _ in range(failovers):
-        if isinstance(result, Fault) and result.retry is Retry.ON_ANOTHER_REPLICA:
-            result = await call()
-    if isinstance(result, Fault):
-        raise result.error()
-    return result

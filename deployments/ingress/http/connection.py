@@ -5,7 +5,6 @@ It builds on uvicorn's internals, which is why pyproject.toml bounds uvicorn's v
 
 import asyncio
 import os
-import socket
 from functools import partial
 from typing import Any
 
@@ -14,11 +13,18 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResp
 
 from deployments.cluster import shared_port
 from deployments.util.log import logger
+from deployments.util.sockets import notice_silence
 from deployments.util.tasks import supervise
 
 QUICK_WRITE = "raygate.quick_write"  # An ASGI scope has the short way's function under this key.
 _MAX_HEAD_BYTES = 64 << 10
 _START_POLL_S = 0.01
+_PROBE_S = 15
+
+
+def _client_timeout_s() -> int:
+    """Return how long a client may send no request, or read nothing. It is HAProxy's, so that both behave alike."""
+    return int(os.environ.get("RAY_SERVE_HAPROXY_TIMEOUT_CLIENT_S", 90))
 
 
 def _write_now(cycle: RequestResponseCycle, data: bytes) -> bool:
@@ -31,6 +37,11 @@ def _write_now(cycle: RequestResponseCycle, data: bytes) -> bool:
 
 class Connection(HttpToolsProtocol):
     """This connection puts a function in each request's scope that writes straight to the socket."""
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        # Otherwise a request would run on, and hold its key's limits, when the client's or the proxy's host is gone.
+        notice_silence(transport.get_extra_info("socket"), _client_timeout_s(), _PROBE_S)
 
     def on_headers_complete(self) -> None:
         super().on_headers_complete()
@@ -53,15 +64,12 @@ class DirectConnection(Connection):
 
     def __init__(self, server: uvicorn.Server) -> None:
         super().__init__(server.config, server.server_state, {})
-        # This ends a client that sends no request, or reads nothing. It is HAProxy's, so that both behave alike.
-        self._timeout_s = int(os.environ.get("RAY_SERVE_HAPROXY_TIMEOUT_CLIENT_S", 90))
+        self._timeout_s = _client_timeout_s()
         self._head_bytes = 0
         self._head_timer: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
-        client_socket = transport.get_extra_info("socket")
-        client_socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * self._timeout_s)
         self._expect_head()
 
     def data_received(self, data: bytes) -> None:

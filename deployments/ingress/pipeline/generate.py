@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from deployments.cluster import reach
 from deployments.ingress.catalog.local import GenerativeModel
 from deployments.ingress.pipeline.attempt import StreamedAttempt, demand_of
 from deployments.ingress.pipeline.queue_timeout import queue_key, queue_timeout
@@ -64,7 +65,7 @@ class Generating(StreamedAttempt):
     prefix: PrefixHashes
     dropped: frozenset[str]
 
-    _failovers: int = field(default=0, init=False)
+    _attempt: int = field(default=0, init=False)
     _has_lost_replica: bool = field(default=False, init=False)
     _queue_watch: asyncio.Task[None] | None = field(default=None, init=False)
     _journal_inputs: Sequence[bytes] = field(default=(), init=False)
@@ -77,6 +78,13 @@ class Generating(StreamedAttempt):
     def journal_inputs(self) -> Sequence[bytes]:
         return self._journal_inputs
 
+    @property
+    def _replica(self) -> str | None:
+        """Return the replica that got the latest call."""
+        if self.result.destination is None:
+            return None
+        return self.result.destination.replica
+
     def demand(self) -> TokenDemand:
         return demand_of(sum(self.plan.prompt_lengths), self.plan.choices, self.job.sampling, self.plan.window)
 
@@ -85,10 +93,11 @@ class Generating(StreamedAttempt):
             self._queue_watch.cancel()
 
     def on_replica_lost(self, resume: Resume) -> None:
-        if not resume.is_replayed:
+        if not resume.is_replayed and not resume.is_planned:
             self._has_lost_replica = True
+            reach.this_process().avoid(self._replica)
             logger.warning("A request to model '%s' lost its replica, and continues on another.", self.model.name)
-        self._failovers = resume.attempt
+        self._attempt = resume.attempt
         has_fallback = self._has_fallback and not _has_tokens(resume.made)
         self._call_again(self._generate(resume.stream, resume.made, has_fallback))
 
@@ -113,12 +122,14 @@ class Generating(StreamedAttempt):
             await self._generate(stream, None, self._has_fallback)
 
     def _ended(self, error: GatewayError | None) -> None:
-        if error and error.code == REPLICA_LOST and self._has_lost_replica:
+        has_lost_several = error and error.code == REPLICA_LOST and self._has_lost_replica
+        # A prompt can kill a replica, but not its host's network.
+        if has_lost_several and not reach.this_process().contact(self._replica).is_doubtful:
             self.model.quarantine.add(self.routed.key.name, self.job.prompts, self.job.images)
 
     async def _generate(self, stream: int, made: Made | None, has_fallback: bool) -> None:
         """Make one call to a replica. Its tokens go to the stream adapter, and only its end comes back here."""
-        attempt = self._failovers
+        attempt = self._attempt
         replicas = self.model.replicas
         job = replace(self.job, adapter=self.link.address, stream=stream, attempt=attempt, made=made)
         destination = replicas.destination()

@@ -264,6 +264,8 @@ class AdapterLink:
             route = self._routes.get(resume.stream)
             if route and route.listener:
                 route.journal.attempt = resume.attempt
+                if resume.is_planned:
+                    route.journal.moves += 1
                 route.listener.on_replica_lost(resume)
         for stats in ready.stats:
             journal = self._journals.pop(stats.stream, None)

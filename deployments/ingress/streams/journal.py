@@ -22,6 +22,7 @@ class Journal:
     beats: list[int] = field(default_factory=list)
     sent_bytes: int = 0
     attempt: int = 0
+    moves: int = 0
     endings: list[CallEnded | Abort] = field(default_factory=list)
     replays: int = 0
 
@@ -38,6 +39,6 @@ class Journal:
 
     def replay(self) -> list[Command]:
         self.replays += 1
-        so_far = Replay(self.inputs, self.beats, self.sent_bytes, self.attempt)
+        so_far = Replay(self.inputs, self.beats, self.sent_bytes, self.attempt, self.moves)
         # A local stream goes on with a new call, which must not use up one of its failovers.
         return [replace(self.opening, replay=so_far, failovers=self.opening.failovers + self.replays), *self.endings]
