@@ -15,7 +15,7 @@ UV_VERSION := 0.13.15
 INSTALLED := .venv/installed-$(DEVICE)
 RAYGATE := exec $(BIN)/python -m deployments.cli
 
-.PHONY: wheel serve check apply doctor key install install-cuda models lint test test-quick test-more group-gateway group-ingress group-rest group-families group-long-runs test-slow test-data test-families install-vocabularies install-versions test-versions test-newest-engine another-vllm test-cuda test-gpu chaos soak fuzz agents install-agents accuracy install-accuracy bench install-peers lock check-lock aws-token docs deploy-files
+.PHONY: wheel serve check apply doctor key install install-cuda models lint test test-quick test-more group-gateway group-ingress group-rest group-families group-long-runs test-slow test-data test-families install-vocabularies install-versions test-versions test-newest-engine another-vllm test-cuda test-gpu test-hosts chaos soak fuzz agents install-agents accuracy install-accuracy bench install-peers lock check-lock aws-token docs deploy-files
 
 serve check doctor: install
 	@$(RAYGATE) $@ "$(CONFIG)"
@@ -187,6 +187,11 @@ test-gpu: install
 
 chaos: install
 	$(BIN)/pytest -s tests/end_to_end/chaos/test_chaos.py tests/end_to_end/chaos/test_faults.py $(ARGS)
+
+# The hosts' network is inside a namespace that has no other, and making one needs root.
+test-hosts: install
+	unshare --net --pid --fork --kill-child --mount-proc sh -c 'ip link set lo up && "$$@"' - \
+	  $(BIN)/pytest -s tests/end_to_end/hosts $(ARGS)
 
 soak: install
 	$(BIN)/pytest -s tests/end_to_end/soak/test_soak.py $(ARGS)

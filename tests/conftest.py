@@ -27,6 +27,7 @@ collect_ignore = [
     "end_to_end/chaos",
     "end_to_end/fleet",
     "end_to_end/gpu",
+    "end_to_end/hosts",
     "end_to_end/launch",
     "end_to_end/real_models",
     "end_to_end/replicas_and_images",

@@ -56,7 +56,7 @@ def test_the_other_targets_run_all_that_ci_leaves_out():
     for folder in ON_DEMAND:
         assert folder.is_dir()
         expected |= files_under(folder)
-    assert set(files_run_by("test-slow", "test-cuda", "test-gpu", "agents", "chaos", "soak")) == expected
+    assert set(files_run_by("test-slow", "test-cuda", "test-gpu", "test-hosts", "agents", "chaos", "soak")) == expected
 
 
 def test_each_familys_template_has_a_source():
