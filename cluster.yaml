@@ -56,8 +56,9 @@ worker_setup_commands: []
 
 head_start_ray_commands:
   - ray stop
+  # With Ray's five failed checks, a network outage of 30 seconds can end every worker, since TCP is slow to try again.
   - >-
-    ulimit -n 65536; ray start --head --port=6379 --disable-usage-stats
+    ulimit -n 65536; RAY_health_check_failure_threshold=7 ray start --head --port=6379 --disable-usage-stats
     --autoscaling-config=~/ray_bootstrap_config.yaml
 worker_start_ray_commands:
   - ray stop

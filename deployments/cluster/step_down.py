@@ -1,6 +1,6 @@
 """A head that keeps its state in Redis ends its GCS when it is cut off from everyone.
 
-After a minute the GCS would give up every worker, and end them all once the network heals. A GCS that starts again
+The GCS would soon give up every worker, and end them all once the network heals. A GCS that starts again
 from Redis has given up nobody, and the workers serve on while they wait for it.
 """
 
@@ -15,7 +15,7 @@ from deployments.cluster.host_watch import Contact, Endpoint
 from deployments.cluster.ray_internals import serve_log_folder
 from deployments.util.log import logger
 
-_ALONE_S = 40
+_ALONE_S = 45
 
 
 @dataclass(frozen=True)

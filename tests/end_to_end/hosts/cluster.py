@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import shutil
 
 import httpx
@@ -12,7 +13,7 @@ from deployments.cli.config.short import rendered
 from tests.end_to_end.hosts.host_header import HEADER
 from tests.end_to_end.hosts.network import ADDRESSES, Network
 from tests.support.postgres import programs
-from tests.support.server import RAYGATE, eventually
+from tests.support.server import RAYGATE, ROOT, eventually
 from tests.support.tiny_model import SMOL
 
 PORT = 8000
@@ -25,6 +26,9 @@ SCRIPTED = {"name": "scripted", "source": SMOL, "device": "gpu", "engine": {"max
 INGRESS = {"num_replicas": 2, "ray_actor_options": {"num_cpus": 0, "resources": {"front": 1}}}
 _RESOURCES = {"head": "--num-cpus=1 --num-gpus=0", "worker": """--num-cpus=1 --num-gpus=1 --resources='{"front": 1}'"""}
 _WITH_REDIS = {"RAY_REDIS_ADDRESS": f"{ADDRESSES['redis']}:6379", "RAY_external_storage_namespace": "raygate"}
+# The tests' head has the variables that cluster.yaml gives its own.
+_HEAD_COMMAND = yaml.safe_load((ROOT / "cluster.yaml").read_text())["head_start_ray_commands"][-1]
+_PATIENT_HEAD = dict(re.findall(r"(RAY_\w+)=(\S+)", _HEAD_COMMAND))
 _WAITING_FOR_HEAD = {"RAY_gcs_rpc_server_reconnect_timeout_s": "600"}
 
 
@@ -62,7 +66,7 @@ class Cluster(Network):
     def start_node(self, node):
         common = f"--node-ip-address={ADDRESSES[node]} --object-store-memory=100000000 --disable-usage-stats"
         if node == "head":
-            variables = _WITH_REDIS if self._has_redis else {}
+            variables = _PATIENT_HEAD | (_WITH_REDIS if self._has_redis else {})
             self[node].shell(f"ray start --head --include-dashboard=false {common} {_RESOURCES['head']}", **variables)
         else:
             variables = _WAITING_FOR_HEAD if self._has_redis else {}

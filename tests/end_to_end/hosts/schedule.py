@@ -9,8 +9,8 @@ from tests.end_to_end.hosts.cluster import NODES, WORKERS
 from tests.end_to_end.hosts.network import ADDRESSES, links_of
 
 # A host that is gone for good is replaced after this long, which is after Ray has given it up.
-_FOR_GOOD_S = 75
-# Ray gives a worker up, and so ends it, when the head has not heard of it for a little more than this.
+_FOR_GOOD_S = 100
+# Ray may give a worker up, and so end it, when the head has been cut off from it for longer than this.
 _GIVEN_UP_S = 50
 
 
@@ -178,8 +178,8 @@ class Runner:
 
     def _recover(self):
         for node in NODES:
-            if node in self.timeline.lost_hosts:
+            if node in self.timeline.lost_hosts or not self._cluster.is_running(node):
                 self._cluster.restart_node(node)
-        self._cluster.wait_until_whole()
+        self._cluster.wait_until_whole(timeout=180)
         for _, span in self.timeline.losses + self.timeline.drains:
             span.ended = min(span.ended, time.monotonic())
