@@ -43,7 +43,7 @@ from deployments.ingress.status.admin import Admin
 from deployments.ingress.status.health import HealthChecks
 from deployments.ingress.streams.adapter_supervisor import AdapterSupervisor
 from deployments.store.current import CurrentStore
-from deployments.store.leases import Workers
+from deployments.store.workers import Workers
 from deployments.util.log import logger
 from deployments.util.tasks import spawn
 from gateway.access.exposure import exposure

@@ -1,11 +1,11 @@
 """Each ingress has a row that says what it has set aside of keys' budgets. Every call blocks."""
 
-import time
 from collections.abc import Mapping
 
 import sqlalchemy as sql
 from msgspec import json
 
+from deployments.store.clock import now
 from deployments.store.tables import budget_holds, insert, lock
 from gateway.usage.accounts import Hold
 
@@ -23,7 +23,7 @@ def of_others(connection: sql.Connection, holder: str, frees_silent: bool) -> di
     lock(connection, _LOCK)
     is_other = budget_holds.c.id != holder
     if frees_silent:
-        is_silent = budget_holds.c.renewed_at < _now(connection) - _SILENCE_S
+        is_silent = budget_holds.c.renewed_at < now(connection) - _SILENCE_S
         connection.execute(budget_holds.delete().where(is_other, is_silent))
     rows = connection.execute(budget_holds.select().where(is_other))
     return {row.id: json.decode(row.holds, type=Holds) for row in rows}
@@ -35,7 +35,7 @@ def exists(connection: sql.Connection, holder: str) -> bool:
 
 
 def put(connection: sql.Connection, holder: str, holds: Mapping[str, Hold]) -> None:
-    values = {"renewed_at": _now(connection), "holds": json.encode(holds)}
+    values = {"renewed_at": now(connection), "holds": json.encode(holds)}
     statement = insert(connection, budget_holds).values(id=holder, **values)
     connection.execute(statement.on_conflict_do_update(index_elements=["id"], set_=values))
 
@@ -43,10 +43,3 @@ def put(connection: sql.Connection, holder: str, holds: Mapping[str, Hold]) -> N
 def delete(connection: sql.Connection, holder: str) -> None:
     lock(connection, _LOCK)
     connection.execute(budget_holds.delete().where(budget_holds.c.id == holder))
-
-
-def _now(connection: sql.Connection) -> float:
-    """Return the time by PostgreSQL's clock, since two nodes' clocks may differ. SQLite has only one node."""
-    if connection.dialect.name == "sqlite":
-        return time.time()
-    return float(connection.scalar(sql.text("SELECT extract(epoch FROM clock_timestamp())")))

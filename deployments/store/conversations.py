@@ -1,5 +1,6 @@
 """A conversation is an object whose parts are its items. Every call blocks."""
 
+from contextlib import suppress
 from typing import Any
 
 import sqlalchemy as sql
@@ -72,6 +73,13 @@ def remove(connection: sql.Connection, id: str, key: Key, item_id: str) -> Objec
     state = conversation.state | {"count": conversation.state["count"] - 1}
     objects.update(connection, id, state=state, size=conversation.size - len(part.data))
     return conversation
+
+
+def take_back(connection: sql.Connection, id: str, key: Key, added: list[Json]) -> None:
+    """Delete the items that `add` has returned, unless they or the conversation are gone already."""
+    for item in added:
+        with suppress(GatewayError):
+            remove(connection, id, key, item["id"])
 
 
 def _with_ids(items: list[Any], conversation_id: str, start: int, taken: set[str]) -> list[Json]:

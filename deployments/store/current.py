@@ -1,8 +1,10 @@
 """A `CurrentStore` has the store that the live config names, and deletes what has expired in it."""
 
 import asyncio
+import shutil
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 from deployments.cluster.replica_status import ReplicaStatus
 from deployments.store import heirs
@@ -17,6 +19,9 @@ from gateway.errors import GatewayError, unsupported
 _FIRST_UPKEEP_PAUSE_S = 2  # short, since other replicas may be starting too
 _UPKEEP_PERIOD_S = 60
 _CONTROLLER_WAIT_S = 1
+# A disk is nearly full if it has less than this part free, unless that is still ample.
+_LOW_PART = 0.1
+_AMPLE_BYTES = 20 << 30
 _SPLIT_STORE = (
     "The store is SQLite and ingress replicas run on several nodes, so each node has only its own responses. "
     "Set user_config.store.url to a PostgreSQL database."
@@ -31,12 +36,14 @@ class CurrentStore:
         self._store: Store | None = None
         self._upkeep: asyncio.Task[None] | None = None
         self._heirs: set[str] = set()  # the keys whose claim the store has heard
+        self._disk_warning: str | None = None
 
     def configure(self, config: StoreConfig | None) -> None:
         if self._has(config):
             return
         self.stop()
         self._heirs = set()
+        self._disk_warning = None
         self._store = None
         if config:
             self._store = Store(config)
@@ -45,6 +52,8 @@ class CurrentStore:
     def stop(self) -> None:
         if self._upkeep:
             self._upkeep.cancel()
+        if self._store:
+            self._store.close_idle_connections()
 
     def get(self) -> Store | None:
         return self._store
@@ -60,6 +69,13 @@ class CurrentStore:
         if self._store is None:
             return "off"
         return self._store.state
+
+    @property
+    def warning(self) -> str | None:
+        """Return what an operator should know of the store. It may name the database's host."""
+        if self._store and self._store.why_down:
+            return f"The store is down: {self._store.why_down.rstrip('.')}."
+        return self._disk_warning
 
     async def claim_inheritance(self, key: Key) -> None:
         """Give a key from a flag what was stored under the name that it inherits."""
@@ -104,8 +120,23 @@ class CurrentStore:
         while True:
             with suppress(GatewayError):
                 await store.delete_expired()
+            if store.file:
+                self._disk_warning = await asyncio.to_thread(_warning_for_disk, store.file)
             if not has_warned and await self.is_split():
                 logger.warning(_SPLIT_STORE)
                 has_warned = True
             await asyncio.sleep(pause_s)
             pause_s = min(2 * pause_s, _UPKEEP_PERIOD_S)
+
+
+def _warning_for_disk(file: Path) -> str | None:
+    try:
+        disk = shutil.disk_usage(file.parent)
+    except OSError:  # the store is down then, and says why
+        return None
+    if disk.free >= min(_LOW_PART * disk.total, _AMPLE_BYTES):
+        return None
+    return (
+        f"The store's disk is nearly full: {disk.free / (1 << 30):.1f} GiB are free in {file.parent}. "
+        "Make room, or lower `store.ttl_s` or `limits.stored_bytes`."
+    )

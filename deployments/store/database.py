@@ -4,22 +4,28 @@ import threading
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import platformdirs
 import sqlalchemy as sql
-from sqlalchemy.exc import OperationalError
+from sqlalchemy.exc import OperationalError, SQLAlchemyError
 
-from deployments.store import objects, records, tables, upstream_ids
+from deployments.store import objects, receipts, records, tables, upstream_ids
+from deployments.store.deadlines import Deadlines
+from deployments.store.failures import Failure, failure_of
 from deployments.store.migrations import migrate
 from deployments.store.records import ANY_SIZE, Packed
 from deployments.store.tables import FORMAT_VERSION
 from gateway.access.keys import PYTHON, Key
 from gateway.protocols.responses.stored import Record
 
+if TYPE_CHECKING:
+    from deployments.store.postgresql import Postgresql
+
 Result = TypeVar("Result")
 
-_WAIT_S = 4
+_SQLITE_WAIT_S = 4
+_PATIENT = Deadlines(lock_s=8)  # for a caller that does not try again, as the store does
 _MIGRATION_LOCK = 0
 
 
@@ -30,22 +36,25 @@ class NewerFormat(Exception):
 class Database:
     """The database is opened, and migrated if need be, by the first transaction that reaches it."""
 
-    def __init__(self, url: str | None, keeps_expiry: bool = False) -> None:
+    def __init__(
+        self, url: str | None, keeps_expiry: bool = False, deadlines: Deadlines = _PATIENT, connections: int = 5
+    ) -> None:
         self._keeps_expiry = keeps_expiry
-        self._url = _full_url(url)
-        self.is_local = self._url.drivername == "sqlite"
         self._is_open = False
         self._writing = threading.Lock()
 
-        options: dict[str, Any]
+        full_url = _full_url(url)
+        self.is_local = full_url.drivername == "sqlite"
+        self.file: Path | None = None
+        self._server: Postgresql | None = None
         if self.is_local:
-            # We begin transactions ourselves, since the driver would begin none for DDL.
-            options = {"timeout": _WAIT_S, "isolation_level": None}
+            self.file = Path(full_url.database or "")
+            self._engine = _sqlite_engine(full_url, connections)
         else:
-            options = {"connect_timeout": _WAIT_S, "tcp_user_timeout": 4000 * _WAIT_S}
-        self._engine = sql.create_engine(self._url, connect_args=options, pool_pre_ping=True, hide_parameters=True)
-        if self.is_local:
-            sql.event.listen(self._engine, "connect", _overwrite_what_is_deleted)
+            from deployments.store import postgresql  # here, so that a gateway with SQLite does not load the driver
+
+            self._server = postgresql.Postgresql(full_url, deadlines, connections)
+            self._engine = self._server.engine
 
     def read(self, work: Callable[[sql.Connection], Result]) -> Result:
         """Run `work`, which sees the database as it was at one moment."""
@@ -60,7 +69,8 @@ class Database:
 
     def put(self, record: Record, ttl_s: float) -> bool:
         packed = Packed(record)
-        return self.write(lambda connection: records.put(connection, packed, ttl_s))
+        stored = self.write(lambda connection: records.put(connection, packed, ttl_s))
+        return stored is not records.Stored.NEVER
 
     def get(
         self, ids: Collection[str], items: Collection[str] = (), body_bytes: int = ANY_SIZE, key: Key = PYTHON
@@ -71,22 +81,30 @@ class Database:
         return self.write(lambda connection: records.delete(connection, id))
 
     def delete_expired(self) -> bool:
-        """Delete some of what has expired, so that other writers get their turn. Return whether more may be left."""
-        return self.write(_delete_some_expired)
+        return self.write(delete_some_expired)
+
+    def close_idle_connections(self) -> None:
+        """Free the server's places for connections. A later transaction connects anew."""
+        if self._server:
+            self._engine.dispose()
 
     @contextmanager
     def _transaction(self, writes: bool) -> Iterator[sql.Connection]:
         # SQLite's own wait for its one writer sleeps and is not fair, so this process's threads queue here first.
         has_turn = False
         if writes and self.is_local:
-            has_turn = self._writing.acquire(timeout=_WAIT_S)
+            has_turn = self._writing.acquire(timeout=_SQLITE_WAIT_S)
         try:
             with self._engine.begin() as connection:
-                if self.is_local:
+                if self._server:
+                    self._server.begin(connection, writes)
+                else:
                     connection.exec_driver_sql("BEGIN IMMEDIATE" if writes else "BEGIN")
-                elif not writes:
-                    connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
                 yield connection
+        except SQLAlchemyError as error:
+            if self._server and failure_of(error) is Failure.LOCKED:
+                self._server.end_stalled_writes()
+            raise
         finally:
             if has_turn:
                 self._writing.release()
@@ -94,10 +112,9 @@ class Database:
     def _open(self) -> None:
         if self._is_open:
             return
-        if self.is_local:
-            file = Path(self._url.database or "")
-            file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            file.touch(mode=0o600)
+        if self.file:
+            self.file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self.file.touch(mode=0o600)
         self._migrate_if_older()
         if self.is_local:
             # Readers, such as a backup, then block no write. The file keeps the mode, so a later start may set it.
@@ -110,9 +127,17 @@ class Database:
             if _version(connection) == FORMAT_VERSION:
                 return
         with self._transaction(writes=True) as connection:
+            if self._server:
+                self._server.allow_migration(connection)
             tables.lock(connection, _MIGRATION_LOCK)
             if _version(connection) < FORMAT_VERSION:  # another replica may have been sooner
                 migrate(connection, self._keeps_expiry)
+
+
+def delete_some_expired(connection: sql.Connection) -> bool:
+    """Delete some of what has expired, so that other writers get their turn. Return whether more may be left."""
+    has_more = [kind.delete_expired(connection) for kind in (upstream_ids, receipts, objects, records)]
+    return any(has_more)
 
 
 def _full_url(given: str | None) -> sql.URL:
@@ -127,11 +152,14 @@ def _full_url(given: str | None) -> sql.URL:
     return url.set(database=str(file))
 
 
-def _delete_some_expired(connection: sql.Connection) -> bool:
-    upstream_ids.delete_expired(connection)
-    has_more_records = records.delete_expired(connection)
-    has_more_objects = objects.delete_expired(connection)
-    return has_more_records or has_more_objects
+def _sqlite_engine(url: sql.URL, connections: int) -> sql.Engine:
+    # We begin transactions ourselves, since the driver would begin none for DDL.
+    options = {"timeout": _SQLITE_WAIT_S, "isolation_level": None}
+    engine = sql.create_engine(
+        url, connect_args=options, pool_size=connections, pool_pre_ping=True, hide_parameters=True
+    )
+    sql.event.listen(engine, "connect", _overwrite_what_is_deleted)
+    return engine
 
 
 def _overwrite_what_is_deleted(connection: Any, _: object) -> None:

@@ -1,33 +1,38 @@
-"""One ingress at a time does a piece of stored work. Another takes the work up when its lease runs out."""
+"""One ingress at a time does a piece of stored work. It holds a lease, and each of its writes renews that."""
 
 import asyncio
 import time
 import uuid
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from sqlalchemy import Connection
 
-from deployments.store import objects
+from deployments.store import objects, receipts
 from deployments.store.objects import LEASE_S, Object
-from deployments.store.store import STORE_UNAVAILABLE, Store
-from deployments.util.log import logger
-from deployments.util.tasks import spawn, supervise
+from deployments.store.store import Store, until_store_answers
+from deployments.util.tasks import spawn
 from gateway.errors import GatewayError
 
 Result = TypeVar("Result")
-Work = Coroutine[Any, Any, None]
 
-_POLL_S = 1
 _RENEWAL_S = 1  # which is also how soon a worker learns that it was cancelled
 _RELEASE_WAIT_S = 2
-_LEFT_FOR_OTHERS_S = 3
+_STALL_S = 0.5
+_STALLED_POLL_S = 0.05
+# New work has this lease until its first write. If its client was told of a failure, it is deleted within this time.
+_FIRST_LEASE_S = 600
+_FIRST_WRITE_WAIT_S = 2
 
 
 class LeaseLost(Exception):
     """The work has been ended or deleted, or another ingress has taken it."""
+
+
+class Lapsed(Exception):
+    """The work has stopped because its lease could not be renewed in time, so another ingress may have taken it."""
 
 
 class NotHere(Exception):
@@ -37,152 +42,104 @@ class NotHere(Exception):
 class Lease:
     """A lease is a worker's claim on one object. Its reads and writes wait for a store that is down."""
 
-    def __init__(self, store: Store, held: Object) -> None:
+    def __init__(self, store: Store, held: Object, is_first: bool = False) -> None:
         self.store = store
         self.held = held  # as of the last write
         self.may_hand_over = True  # another ingress could go on with it
         self.worker = held.worker or ""
-        self.written_at = time.monotonic()
+        self.inquiries: list[asyncio.Task[None]] = []  # into writes that may have committed
+
+        self._written_at = time.monotonic()
+        self._writing = asyncio.Lock()  # so that no renewal can take the worker's own last write for a loss
+        self._writing_since = 0.0
+        self._has_usual_term = asyncio.Event()
+        if not is_first:
+            self._has_usual_term.set()
+
+    @classmethod
+    async def create(
+        cls, store: Store, new: Object, create: Callable[[Connection], None], undo: Callable[[Connection], None]
+    ) -> "Lease":
+        """Run `create`, which stores the object `new`, and lease that. If this raises, the work never runs."""
+
+        def create_and_lease(connection: Connection) -> Object:
+            create(connection)
+            return objects.lease_new(connection, new.id, uuid.uuid4().hex, _FIRST_LEASE_S)
+
+        held = await store.write_once(create_and_lease, lambda connection, _: undo(connection))
+        return cls(store, held, is_first=True)
+
+    @property
+    def has_lapsed(self) -> bool:
+        return time.monotonic() - self._written_at > LEASE_S
 
     async def read(self, work: Callable[[Connection], Result]) -> Result:
-        return await _until_store_answers(lambda: self.store.read(work, for_worker=True))
+        return await until_store_answers(lambda: self.store.read(work, for_worker=True))
 
-    async def write(self, work: Callable[[Connection], object] = lambda _: None) -> None:
-        """Renew the lease and run `work`, or raise `LeaseLost`. `work` must be safe to repeat."""
+    async def write(self, work: Callable[[Connection], object] = lambda _: None, receipt: str | None = None) -> None:
+        """Renew the lease and run `work`, or raise `LeaseLost`.
+
+        With a `receipt`, it runs once, and `LeaseLost` means that it has not run. Without, it must be safe to repeat.
+        """
 
         def fenced(connection: Connection) -> Object | None:
             held = objects.renew(connection, self.held.id, self.worker)
-            if held:
+            if held is None:
+                has_run = receipt is not None and receipts.was_taken(connection, receipt)
+                return self.held if has_run else None
+            if receipt is None or receipts.take(connection, receipt):
                 work(connection)
             return held
 
-        held = await _until_store_answers(lambda: self.store.write(fenced, for_worker=True))
+        async with self._writing:
+            self._writing_since = time.monotonic()
+            held = await until_store_answers(lambda: self.store.write(fenced, for_worker=True))
         if held is None:
             raise LeaseLost
         self.held = held
-        self.written_at = time.monotonic()
+        self._written_at = time.monotonic()
+        self._has_usual_term.set()
 
     def end(self, connection: Connection, **values: Any) -> None:
         """Mark the work as done. Call this inside a write."""
         objects.update(connection, self.held.id, worker=None, leased_until=None, **values)
 
+    async def release(self) -> None:
+        """Let another ingress take the work at once."""
+        with suppress(LeaseLost, TimeoutError):
+            async with asyncio.timeout(_RELEASE_WAIT_S):
+                await self.write(partial(objects.release, id=self.held.id))
 
-def leased(new: Object) -> Object:
-    """Give a new object its first lease, for work that this ingress begins itself."""
-    new.worker = uuid.uuid4().hex
-    new.leased_until = time.time() + LEASE_S
-    return new
-
-
-class _Running(NamedTuple):
-    lease: Lease
-    task: asyncio.Task[None]
-
-
-class Workers:
-    """This class runs one ingress's stored work, and looks for work that another has left."""
-
-    def __init__(self, store: Callable[[], Store | None]) -> None:
-        self._store = store
-        self._resumers: dict[str, Callable[[Lease], Work]] = {}  # by the kind of object
-        self._running: dict[str, _Running] = {}
-        self._left_until: dict[str, float] = {}  # work that this ingress could not do, by its id
-        self._polling: asyncio.Task[None] | None = None
-
-    def __len__(self) -> int:
-        return len(self._running)
-
-    def register(self, kind: str, resume: Callable[[Lease], Work]) -> None:
-        """Name the function that takes up abandoned work of this kind."""
-        self._resumers[kind] = resume
-
-    def start(self) -> None:
-        if self._polling is None:
-            self._polling = supervise(self._poll(), "the search for stored work")
-
-    def run(self, lease: Lease, work: Work) -> None:
-        task = spawn(self._hold(lease, work), detached=True)
-        self._running[lease.held.id] = _Running(lease, task)
-
-    def hand_over(self, everything: bool = False) -> None:
-        """Take no more work, and give up what another ingress can go on with."""
-        if self._polling:
-            self._polling.cancel()
-        for running in self._running.values():
-            # Not at once: a task that is cancelled before its first step would keep its lease and its request.
-            asyncio.get_running_loop().call_soon(_give_up, running, everything)
-
-    async def stop(self) -> None:
-        self.hand_over(everything=True)
-        tasks = [running.task for running in self._running.values()]
-        await asyncio.gather(*tasks, return_exceptions=True)
-
-    async def _hold(self, lease: Lease, work: Work) -> None:
-        try:
-            async with asyncio.TaskGroup() as group:
-                renewing = group.create_task(_renew(lease))
-                await work
-                renewing.cancel()
-        except asyncio.CancelledError:
-            await _release(lease)
-        except ExceptionGroup as errors:
-            _, unexpected = errors.split(LeaseLost)
-            if errors.subgroup(NotHere):
-                self._left_until[lease.held.id] = time.monotonic() + _LEFT_FOR_OTHERS_S
-                await _release(lease)
-            elif unexpected:
-                logger.error("Work on a %s failed, and will be tried again.", lease.held.kind, exc_info=unexpected)
-        finally:
-            del self._running[lease.held.id]
-
-    async def _poll(self) -> None:
+    async def keep_renewing(self) -> None:
         while True:
-            store = self._store()
-            if store:
-                with suppress(GatewayError):
-                    await self._take_up(store)
-            await asyncio.sleep(_POLL_S)
+            is_due = time.monotonic() - self._written_at > _RENEWAL_S / 2 or not self._has_usual_term.is_set()
+            if is_due and not self._writing.locked():
+                await self.write()
+            await asyncio.sleep(_RENEWAL_S)
 
-    async def _take_up(self, store: Store) -> None:
-        now = time.monotonic()
-        self._left_until = {id: until for id, until in self._left_until.items() if until > now}
-        for id in await store.read(objects.abandoned, for_worker=True):
-            if id in self._running or id in self._left_until:
-                continue
-            claim = partial(objects.claim, id=id, worker=uuid.uuid4().hex)
-            held = await store.write(claim, for_worker=True)
-            if held:
-                lease = Lease(store, held)
-                resume = self._resumers[held.kind]
-                self.run(lease, resume(lease))
+    async def until_others_could_take_over(self) -> None:
+        """Wait for the first write of new work. Tell its client only then, in case this ingress is lost next."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_FIRST_WRITE_WAIT_S):
+                await self._has_usual_term.wait()
 
+    async def until_store_keeps_up(self) -> None:
+        """Wait while a write is stuck. Whatever began now might be done again by another ingress."""
+        while self._writing.locked() and time.monotonic() - self._writing_since > _STALL_S:  # noqa: ASYNC110
+            await asyncio.sleep(_STALLED_POLL_S)
 
-def _give_up(running: _Running, even_if_it_cannot_go_on: bool) -> None:
-    if running.task.cancelling():
-        return
-    if running.lease.may_hand_over or even_if_it_cannot_go_on:
-        running.task.cancel()
+    def inquire(self, receipt_ids: Collection[str], then: Callable[[bool], None]) -> None:
+        """Tell `then` whether one of these receipts was taken, once the store answers. This outlives the lease."""
+        self.inquiries.append(spawn(self._inquire(receipt_ids, then), detached=True))
 
+    async def _inquire(self, receipt_ids: Collection[str], then: Callable[[bool], None]) -> None:
+        def ask(connection: Connection) -> bool:
+            return any(receipts.was_taken(connection, id) for id in receipt_ids)
 
-async def _release(lease: Lease) -> None:
-    release = partial(objects.update, id=lease.held.id, worker=None, leased_until=0)
-    with suppress(LeaseLost, TimeoutError):
-        async with asyncio.timeout(_RELEASE_WAIT_S):
-            await lease.write(release)
-
-
-async def _renew(lease: Lease) -> None:
-    while True:
-        await asyncio.sleep(_RENEWAL_S)
-        if time.monotonic() - lease.written_at > _RENEWAL_S / 2:
-            await lease.write()
-
-
-async def _until_store_answers(call: Callable[[], Coroutine[Any, Any, Result]]) -> Result:
-    while True:
+        was_taken = False
         try:
-            return await call()
-        except GatewayError as error:
-            if error.code != STORE_UNAVAILABLE:
-                raise
-        await asyncio.sleep(_POLL_S)
+            with suppress(GatewayError, TimeoutError):
+                async with asyncio.timeout(receipts.KEPT_S):
+                    was_taken = await until_store_answers(lambda: self.store.write(ask, for_worker=True))
+        finally:
+            then(was_taken)

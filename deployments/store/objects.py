@@ -14,7 +14,8 @@ import orjson
 import sqlalchemy as sql
 
 from deployments.store import heirs
-from deployments.store.tables import insert_new, key_for, objects, parts
+from deployments.store.clock import now
+from deployments.store.tables import delete_some_expired, insert_new, key_for, objects, parts
 from gateway.access.keys import ANYONE, PYTHON, Key
 from gateway.conversation import Json
 from gateway.errors import GatewayError, invalid
@@ -23,6 +24,9 @@ LEASE_S = 10
 _PAGE_BYTES = 1 << 20
 _PAGE_PARTS = 512
 _ROW_KEPT_S = 3600  # after an object's expiry, for a listing that pages past it
+_RELEASED = 0  # the end of a lease that its worker has given up
+# A deleted object has expired this long ago, so that it is also gone for a statement that began before and has waited.
+_DELETED_AGO_S = 60
 
 
 @dataclass(slots=True)
@@ -73,7 +77,7 @@ def update(connection: sql.Connection, id: str, **values: Any) -> None:
 
 def find(connection: sql.Connection, kind: str, id: str, key: Key, to_change: bool = False) -> Object | None:
     """Return an object that the key may see. With `to_change`, lock its row until the transaction ends."""
-    query = objects.select().where(objects.c.id == key_for(id), _is_visible(kind, key))
+    query = objects.select().where(objects.c.id == key_for(id), _is_visible(connection, kind, key))
     if to_change:
         query = query.with_for_update()
     return _first_object(connection, query)
@@ -101,7 +105,7 @@ def page(
 
     The object `after` may have been deleted since, as when a client deletes what it lists.
     """
-    query = objects.select().where(_is_visible(kind, key))
+    query = objects.select().where(_is_visible(connection, kind, key))
     if label:
         query = query.where(objects.c.label == key_for(label))
 
@@ -127,24 +131,23 @@ def count_open(connection: sql.Connection, kinds: Collection[str], key: Key) -> 
 
 def bytes_of(connection: sql.Connection, key: Key) -> int:
     """Return the size of all of the key's objects that have not expired."""
-    is_alive = objects.c.expires_at > time.time()
+    is_alive = objects.c.expires_at > now(connection)
     query = sql.select(sql.func.sum(objects.c.size)).where(objects.c.key == key.name, is_alive)
     return int(connection.scalar(query) or 0)
 
 
 def delete(connection: sql.Connection, id: str) -> None:
     """Expire an object now. `delete_expired` then removes its parts a few at a time, since a file has hundreds."""
-    update(connection, id, expires_at=time.time(), state={}, worker=None, leased_until=None)
+    update(connection, id, expires_at=now(connection) - _DELETED_AGO_S, state={}, worker=None, leased_until=None)
 
 
 def delete_expired(connection: sql.Connection) -> bool:
     """Delete some parts of an expired object, or else the old rows. Return whether more may be left."""
-    is_expired = objects.c.expires_at <= time.time()
+    is_expired = objects.c.expires_at <= now(connection)
     has_parts = sql.exists().where(parts.c.object_id == objects.c.id)
     id = connection.scalar(sql.select(objects.c.id).where(is_expired, has_parts).limit(1))
     if not id:
-        connection.execute(objects.delete().where(objects.c.expires_at <= time.time() - _ROW_KEPT_S))
-        return False
+        return delete_some_expired(connection, objects.c.id, now(connection) - _ROW_KEPT_S)
 
     series = connection.scalar(sql.select(parts.c.series).where(parts.c.object_id == id).limit(1)) or ""
     positions = _positions(connection, id, series, after=-1, max_bytes=16 * _PAGE_BYTES)
@@ -155,16 +158,26 @@ def delete_expired(connection: sql.Connection) -> bool:
 # Leases
 
 
-def abandoned(connection: sql.Connection) -> list[str]:
-    """Return the ids of the oldest objects whose leases have run out."""
-    now = time.time()
-    query = sql.select(objects.c.id).where(objects.c.leased_until < now, objects.c.expires_at > now)
+def abandoned(connection: sql.Connection, only_released: bool = False) -> list[str]:
+    """Return the ids of the oldest objects whose leases have run out, or only of those that were given up."""
+    query = sql.select(objects.c.id).where(objects.c.expires_at > now(connection))
+    if only_released:
+        query = query.where(objects.c.leased_until == _RELEASED)
+    else:
+        query = query.where(objects.c.leased_until < now(connection))
     return list(connection.scalars(query.order_by(objects.c.created_at).limit(_PAGE_PARTS)))
+
+
+def lease_new(connection: sql.Connection, id: str, worker: str, lease_s: float) -> Object:
+    """Give its first lease to an object that this transaction has stored."""
+    held = _lease(connection, id, worker, lease_s, only_if=sql.true())
+    assert held
+    return held
 
 
 def claim(connection: sql.Connection, id: str, worker: str) -> Object | None:
     """Take a lease that has run out. Of several workers that try at once, one gets the object and the rest None."""
-    return _lease(connection, id, worker, only_if=objects.c.leased_until < time.time())
+    return _lease(connection, id, worker, LEASE_S, only_if=objects.c.leased_until < now(connection))
 
 
 def renew(connection: sql.Connection, id: str, worker: str) -> Object | None:
@@ -172,7 +185,11 @@ def renew(connection: sql.Connection, id: str, worker: str) -> Object | None:
 
     Return None if the work has ended, or is another worker's by now.
     """
-    return _lease(connection, id, worker, only_if=objects.c.worker == worker)
+    return _lease(connection, id, worker, LEASE_S, only_if=objects.c.worker == worker)
+
+
+def release(connection: sql.Connection, id: str) -> None:
+    update(connection, id, worker=None, leased_until=_RELEASED)
 
 
 # Parts
@@ -210,6 +227,10 @@ def read(
 
 def read_all(connection: sql.Connection, id: str, series: str) -> list[bytes]:
     return [part.data for part in read(connection, id, series, limit=1 << 30, max_bytes=1 << 40)]
+
+
+def size_of_parts(connection: sql.Connection, id: str) -> int:
+    return int(connection.scalar(sql.select(sql.func.sum(parts.c.size)).where(parts.c.object_id == id)) or 0)
 
 
 def position_of(connection: sql.Connection, id: str, series: str, name: str) -> int | None:
@@ -257,9 +278,9 @@ def _positions(
     return positions
 
 
-def _lease(connection: sql.Connection, id: str, worker: str, only_if: Any) -> Object | None:
+def _lease(connection: sql.Connection, id: str, worker: str, lease_s: float, only_if: Any) -> Object | None:
     statement = objects.update().where(objects.c.id == id, only_if)
-    statement = statement.values(worker=worker, leased_until=time.time() + LEASE_S)
+    statement = statement.values(worker=worker, leased_until=now(connection) + lease_s)
     return _first_object(connection, statement.returning(objects))
 
 
@@ -279,8 +300,8 @@ def _is_in_series(id: str, series: str) -> Any:
     return sql.and_(parts.c.object_id == id, parts.c.series == series)
 
 
-def _is_visible(kind: str, key: Key) -> Any:
-    return sql.and_(objects.c.kind == kind, objects.c.expires_at > time.time(), _is_of(key))
+def _is_visible(connection: sql.Connection, kind: str, key: Key) -> Any:
+    return sql.and_(objects.c.kind == kind, objects.c.expires_at > now(connection), _is_of(key))
 
 
 def _is_of(key: Key) -> Any:

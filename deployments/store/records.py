@@ -1,15 +1,16 @@
 """A record is a finished response with its history. Every call blocks."""
 
-import time
 import zlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
+from enum import Enum, auto
 from typing import Any
 
 import sqlalchemy as sql
 from msgspec import convert
 
-from deployments.store import heirs, segments
-from deployments.store.tables import insert_new, items, key_for, responses
+from deployments.store import heirs, response_sizes, segments
+from deployments.store.clock import now
+from deployments.store.tables import delete_some_expired, insert_new, items, key_for, responses
 from gateway.access.keys import PYTHON, Key
 from gateway.conversation import Json
 from gateway.errors import Blame, GatewayError
@@ -24,6 +25,7 @@ _GONE = b""
 # These fields of a response are long, and the same in every turn, so they are stored as a segment.
 _SHARED_FIELDS = ("instructions", "tools")
 _DELETED_AT_ONCE = 200
+_IDS_IN_STATEMENT = 5000  # SQLite takes 32,766 values in all
 
 
 class DamagedRecord(GatewayError):
@@ -35,6 +37,14 @@ class DamagedRecord(GatewayError):
         super().__init__(message, 500, "response_damaged", blame=Blame.GATEWAY)
         self.id = id
         self.has_known_owner = has_known_owner
+
+
+class Stored(Enum):
+    """This says when a record that was put came to be in the store."""
+
+    NOW = auto()
+    BEFORE = auto()  # an upstream has answered from its cache
+    NEVER = auto()  # an upstream has given its id to another conversation too
 
 
 class Packed:
@@ -109,23 +119,24 @@ class _Unpacker:
         return load_in_slices(text)
 
 
-def put(connection: sql.Connection, packed: Packed, ttl_s: float) -> bool:
-    """Store a record. Return False if it is not kept, because an upstream gave its id to another conversation too."""
+def put(connection: sql.Connection, packed: Packed, ttl_s: float) -> Stored:
     record = packed.record
     row_id = key_for(record.response["id"])
-    expires_at = time.time() + ttl_s
+    owner = record.owner or ""
+    size = len(packed.data) + segments.ROW_BYTES
 
-    row = {"id": row_id, "expires_at": expires_at, "record": packed.data, "owner": record.owner or ""}
-    inserted = connection.scalar(insert_new(connection, responses).values(row).returning(responses.c.id))
-    if inserted is None:
-        return _settle_duplicate(connection, record, expires_at)
+    row = {"id": row_id, "expires_at": now(connection) + ttl_s, "record": packed.data, "owner": owner, "size": size}
+    expires_at = connection.scalar(insert_new(connection, responses).values(row).returning(responses.c.expires_at))
+    if expires_at is None:
+        return _settle_duplicate(connection, record, ttl_s)
 
-    segments.put(connection, row_id, packed.history, may_change=packed.spare_id_positions)
-    segments.put(connection, row_id, packed.shared)
+    size += segments.put(connection, row_id, packed.history, may_change=packed.spare_id_positions)
+    size += segments.put(connection, row_id, packed.shared)
     item_rows = [{"id": key_for(id), "response_id": row_id, "expires_at": expires_at} for id in record.foreign_items]
     if item_rows:
         connection.execute(items.insert(), item_rows)
-    return True
+    response_sizes.add(connection, {owner: size})
+    return Stored.NOW
 
 
 def get(
@@ -139,15 +150,18 @@ def get(
 
     It refuses to load many times `body_bytes`, which is the limit of the request that needs them.
     """
-    is_wanted: sql.ColumnElement[bool] = responses.c.id.in_([key_for(id) for id in ids])
-    if item_ids:
-        is_wanted = sql.or_(is_wanted, responses.c.id.in_(_sole_holders(item_ids, key)))
+    wanted = {key_for(id) for id in ids}
+    for some_ids in _in_slices(item_ids):
+        wanted.update(connection.scalars(_sole_holders(some_ids, key)))
     query = sql.select(responses.c.id, responses.c.record, responses.c.owner)
-    query = query.where(is_wanted, _is_alive(), _may_be_of(responses, key))
+    query = query.where(_is_alive(connection), _may_be_of(responses, key))
+    rows: list[Any] = []
+    for some_ids in _in_slices(wanted):
+        rows += connection.execute(query.where(responses.c.id.in_(some_ids)))
 
     unpacker = _Unpacker(connection, key, body_bytes)
     records = {}
-    for row in connection.execute(query).all():
+    for row in rows:
         try:
             record = unpacker.record_of(row)
             if record is not None:
@@ -159,40 +173,61 @@ def get(
 
 def delete(connection: sql.Connection, id: str) -> bool:
     """Delete a record, and return whether there was one."""
-    statement = responses.update().where(responses.c.id == key_for(id), _is_alive()).values(record=_GONE)
-    deleted = connection.scalars(statement.returning(responses.c.id)).all()
-    if deleted:
-        segments.release(connection, deleted)
-    return bool(deleted)
+    return _empty(connection, (responses.c.id == key_for(id)) & _is_alive(connection))
 
 
 def delete_expired(connection: sql.Connection) -> bool:
     """Delete some expired records, and return whether more may be left."""
-    connection.execute(items.delete().where(items.c.expires_at <= time.time()))
+    has_more_items = delete_some_expired(connection, items.c.id, now(connection))
 
-    expired = sql.select(responses.c.id).where(responses.c.expires_at <= time.time()).limit(_DELETED_AT_ONCE)
+    expired = sql.select(responses.c.id).where(responses.c.expires_at <= now(connection)).limit(_DELETED_AT_ONCE)
     statement = responses.delete().where(responses.c.id.in_(expired))
-    deleted = connection.scalars(statement.returning(responses.c.id)).all()
-    if deleted:
-        segments.release(connection, deleted)
-    return len(deleted) == _DELETED_AT_ONCE
+    size = sql.case((_has_record(), responses.c.size))
+    deleted = connection.execute(statement.returning(responses.c.id, responses.c.owner, size)).all()
+    _release(connection, deleted)
+    return has_more_items or len(deleted) == _DELETED_AT_ONCE
 
 
-def _settle_duplicate(connection: sql.Connection, record: Record, expires_at: float) -> bool:
-    """Decide what stays when a record's id is taken, and return whether the store now has that record."""
+def _settle_duplicate(connection: sql.Connection, record: Record, ttl_s: float) -> Stored:
+    """Decide what stays when a record's id is taken."""
     id = record.response["id"]
     earlier = get(connection, [id]).get(id)
-    if earlier == record:  # the upstream has answered from its cache
-        return True
+    if earlier == record:
+        return Stored.BEFORE
     is_of_another_key = earlier and earlier.owner and earlier.owner != record.owner
     if is_of_another_key:
-        return False
+        return Stored.NEVER
 
     # Both have one owner, whose client would continue the wrong one. So neither stays.
-    row_id = key_for(id)
-    connection.execute(responses.update().where(responses.c.id == row_id).values(record=_GONE, expires_at=expires_at))
-    segments.release(connection, [row_id])
-    return False
+    has_the_id = responses.c.id == key_for(id)
+    connection.execute(responses.update().where(has_the_id).values(expires_at=now(connection) + ttl_s))
+    _empty(connection, has_the_id & _has_record())
+    return Stored.NEVER
+
+
+def _empty(connection: sql.Connection, is_wanted: Any) -> bool:
+    """Take the record out of a row, which stays. Return whether there was such a row."""
+    statement = responses.update().where(is_wanted).values(record=_GONE)
+    emptied = connection.execute(statement.returning(responses.c.id, responses.c.owner, responses.c.size)).all()
+    _release(connection, emptied)
+    return bool(emptied)
+
+
+def _release(connection: sql.Connection, gone: Sequence[Any]) -> None:
+    """Free the segments and the room of records that are gone. Each is given as its id, owner and size."""
+    if not gone:
+        return
+    freed = segments.release(connection, [id for id, _, _ in gone])
+    for _, owner, size in gone:
+        if owner is not None and size is not None:
+            freed[owner] += size
+    response_sizes.add(connection, {owner: -size for owner, size in freed.items()})
+
+
+def _in_slices(ids: Collection[str]) -> Iterator[list[str]]:
+    listed = list(ids)
+    for start in range(0, len(listed), _IDS_IN_STATEMENT):
+        yield listed[start : start + _IDS_IN_STATEMENT]
 
 
 def _with_spare_ids(history: list[Json], response_id: str) -> list[Json]:
@@ -226,5 +261,9 @@ def _may_be_of(table: Any, key: Key) -> Any:
     return table.c.owner.in_(owners) | table.c.owner.is_(None)
 
 
-def _is_alive() -> Any:
-    return (responses.c.expires_at > time.time()) & (sql.func.length(responses.c.record) > 0)
+def _is_alive(connection: sql.Connection) -> Any:
+    return (responses.c.expires_at > now(connection)) & _has_record()
+
+
+def _has_record() -> Any:
+    return sql.func.length(responses.c.record) > 0

@@ -12,11 +12,12 @@ import sqlalchemy as sql
 from sqlalchemy.dialects import postgresql, sqlite
 
 # Any change but an optional field in JSON raises this, and brings a migration and a sample under tests/store/formats.
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 
 metadata = sql.MetaData()
 _ID = sql.String(64)
 _FIRST_LOCK = 0x72617967_00000000  # it starts with "rayg", to stay apart from other programs' locks
+_DELETED_AT_ONCE = 2000
 
 # Its one row has the format's version.
 format = sql.Table(
@@ -39,6 +40,17 @@ responses = sql.Table(
     sql.Column("record", sql.LargeBinary, nullable=False),
     # This is empty for no key. It is null in a row from an older format, whose owner is only in its record.
     sql.Column("owner", _ID),
+    # This is what the row counts for in its owner's total, unless its record is empty. Older formats left it null.
+    sql.Column("size", sql.BigInteger),
+)
+
+# The sum of an owner's rows is the size of its responses and their segments, in bytes.
+response_sizes = sql.Table(
+    "raygate_response_sizes",
+    metadata,
+    sql.Column("owner", _ID, primary_key=True),
+    sql.Column("slot", sql.Integer, primary_key=True, autoincrement=False),
+    sql.Column("size", sql.BigInteger, nullable=False),
 )
 
 # A row says which response holds an upstream's output item. Our own items need none, since their ids say so.
@@ -58,6 +70,8 @@ segments = sql.Table(
     sql.Column("id", _ID, primary_key=True),
     sql.Column("parent", _ID, index=True),
     sql.Column("data", sql.LargeBinary, nullable=False),
+    # This says whose total it counts in. Older formats left it null.
+    sql.Column("owner", _ID),
 )
 
 # A row names the last segment of a list that a response uses. A segment is deleted with its last user.
@@ -111,6 +125,15 @@ upstream_ids = sql.Table(
     metadata,
     sql.Column("id", _ID, primary_key=True),
     sql.Column("expires_at", sql.Double, nullable=False, index=True),
+)
+
+# A row says that a write has committed or, if it is void, that the write has not and never will.
+receipts = sql.Table(
+    "raygate_receipts",
+    metadata,
+    sql.Column("id", _ID, primary_key=True),
+    sql.Column("expires_at", sql.Double, nullable=False, index=True),
+    sql.Column("is_void", sql.Boolean, nullable=False),
 )
 
 # A row has what one ingress replica has set aside of keys' budgets, as plain JSON. It goes when its replica stops.
@@ -185,6 +208,17 @@ def insert(connection: sql.Connection, table: sql.Table) -> Any:
 def insert_new(connection: sql.Connection, table: sql.Table) -> Any:
     """Return an INSERT that passes over a row which is there already."""
     return insert(connection, table).on_conflict_do_nothing()
+
+
+def delete_some_expired(connection: sql.Connection, id: sql.Column[str], moment: sql.ColumnElement[float]) -> bool:
+    """Delete rows of `id`'s table that had expired by then, and return whether more may be left.
+
+    One statement for a long backlog would never end within its timeout.
+    """
+    is_expired = id.table.c.expires_at <= moment
+    some = sql.select(id).where(is_expired).limit(_DELETED_AT_ONCE)
+    deleted = connection.execute(id.table.delete().where(id.in_(some), is_expired))
+    return deleted.rowcount >= _DELETED_AT_ONCE
 
 
 def lock(connection: sql.Connection, number: int, is_shared: bool = False) -> None:

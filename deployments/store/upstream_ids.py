@@ -3,12 +3,12 @@
 Each is kept as a hash of the key, the upstream and the id.
 """
 
-import time
 from collections.abc import Collection
 
 import sqlalchemy as sql
 
-from deployments.store.tables import insert, upstream_ids
+from deployments.store.clock import now
+from deployments.store.tables import delete_some_expired, insert, upstream_ids
 
 
 def add(connection: sql.Connection, digests: Collection[str], expires_at: float) -> None:
@@ -21,5 +21,5 @@ def known_among(connection: sql.Connection, digests: Collection[str]) -> set[str
     return set(connection.scalars(sql.select(upstream_ids.c.id).where(upstream_ids.c.id.in_(digests))))
 
 
-def delete_expired(connection: sql.Connection) -> None:
-    connection.execute(upstream_ids.delete().where(upstream_ids.c.expires_at <= time.time()))
+def delete_expired(connection: sql.Connection) -> bool:
+    return delete_some_expired(connection, upstream_ids.c.id, now(connection))

@@ -32,6 +32,10 @@ class Bill:
         """Keep the bill open until `charge` or `waive`, since work that is done again must be billed only once."""
         self._is_put_off = True
 
+    @property
+    def is_put_off(self) -> bool:
+        return self._is_put_off
+
     def free_reservation(self) -> None:
         """Give back what a request that has failed had reserved, while its bill stays open."""
         self._budgets.settle(self._reservation, [])
@@ -44,6 +48,12 @@ class Bill:
         self._is_put_off = False
         self._is_waived = True
         self._settle()
+
+    def decide(self, is_due: bool) -> None:
+        if is_due:
+            self.charge()
+        else:
+            self.waive()
 
     def _settle(self) -> None:
         if self._is_settled or self._is_put_off or not self._has_ended:

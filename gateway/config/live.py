@@ -95,7 +95,7 @@ class Limits(Section):
     file_bytes: int = Field(256 << 20, ge=1 << 10)
     """An uploaded file, or the body of an Anthropic batch, may be this large."""
     stored_bytes: int = Field(10 << 30, ge=1 << 10)
-    """One key's files, batches and conversations may take this much of the store."""
+    """One key's responses, conversations, files and batches may take this much of the store."""
     grammar_s: Seconds = 10
     """Compiling a schema or a grammar may take this much CPU time."""
     grammar_token_s: Seconds = 0.02

@@ -5,8 +5,8 @@ import json
 import logging
 import random
 import stat
-import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -15,13 +15,14 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from deployments.store import database as database_module
-from deployments.store import objects, tables, usage
+from deployments.store import objects, response_sizes, segments, tables, usage
 from deployments.store.database import Database
 from deployments.store.store import Store
 from deployments.store.tables import FORMAT_VERSION
 from gateway import GatewayError
 from gateway.access.keys import PYTHON
 from gateway.config.live import StoreConfig, read_live_config
+from gateway.conversation import MAX_MESSAGES
 from gateway.errors import ConfigError
 from gateway.protocols.responses.stored import Record, record_of
 from gateway.usage.query import Query
@@ -64,11 +65,10 @@ def test_an_upstreams_ids_find_their_response_unless_two_conversations_share_the
         assert (database.put(relayed(taken, "third", "e"), 60), database.get([taken])) == (False, {})
 
 
-def test_an_expired_record_is_gone_at_once_and_then_removed(url, monkeypatch):
-    database, later = Database(url), time.time() + 100
-    database.put(record("old"), 50)
+def test_an_expired_record_is_gone_at_once_and_then_removed(url):
+    database = Database(url)
+    database.put(record("old"), -1)
     database.put(record("new"), 500)
-    monkeypatch.setattr(time, "time", lambda: later)
     assert list(database.get(["old", "new"])) == ["new"]
     database.delete_expired()
     assert execute(url, "select count(*) from raygate_responses") == 1
@@ -154,6 +154,62 @@ def test_deleting_some_turns_leaves_the_others_whole_and_the_last_leaves_nothing
         assert database.get(kept) == kept
         assert database.delete(kept.pop(id).response["id"])
     assert execute(url, "select count(*) from raygate_segments") == 0
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_an_owners_total_is_the_size_of_what_it_has_however_responses_go(url, seed):
+    def stored_size():
+        records = "select length(record) as size from raygate_responses where length(record) > 0"
+        rows = f"{records} union all select length(data) from raygate_segments"
+        return execute(url, f"select coalesce(sum(size + {segments.ROW_BYTES}), 0) from ({rows}) as counted")
+
+    database = Database(url)
+    chance = random.Random(seed)
+    turns = [*conversation(6, False, chance), *conversation(6, True, chance)]
+    for _ in range(60):
+        turn = chance.choice(turns)
+        match chance.randrange(6):
+            case 0:
+                database.delete(turn.response["id"])
+            case 1:
+                database.put(Record(turn.response, []), 60)  # another conversation with the same id
+            case 2:
+                execute(url, f"update raygate_responses set expires_at = 0 where id = '{turn.response['id']}'")
+                database.delete_expired()
+            case _:
+                database.put(turn, 60)
+        assert database.read(partial(response_sizes.total_of, owner=None)) == stored_size()
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_deleting_a_response_of_any_format_leaves_its_owner_a_total_of_nothing(url, version, tmp_path):
+    (id,) = load_sample(url, version, tmp_path)
+    database = Database(url)
+    assert database.delete(id)
+    assert database.read(partial(response_sizes.total_of, owner="ada")) == 0
+
+
+def test_the_most_ids_that_a_request_may_name_are_looked_up(url):
+    database = Database(url)
+    database.put(record(), 60)
+    ids = [f"resp_{number}" for number in range(MAX_MESSAGES)]
+    assert list(database.get(ids, items=ids)) == ["resp_1"]
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        tables.heirs.select().where(tables.heirs.c.name.in_([str(number) for number in range(260_000)])),
+        tables.heirs.insert().values(name="a", heir=None),
+    ],
+    ids=["too many values", "a broken constraint"],
+)
+def test_the_error_of_one_statement_is_no_outage(url, statement):
+    store = Store(StoreConfig(url=url))
+    with pytest.raises(GatewayError) as raised:
+        asyncio.run(store.write(lambda connection: connection.execute(statement)))
+    assert raised.value.status == 500
+    assert store.state == "ok"
 
 
 def test_a_newer_format_is_left_alone(url):

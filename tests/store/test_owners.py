@@ -57,7 +57,7 @@ def listed(database, reader, kind="file"):
 
 @pytest.mark.parametrize("version", [2, 3])
 @pytest.mark.parametrize("has_own_ttl", [False, True])
-def test_an_upgrade_keeps_what_nobody_gave_an_expiry(url, tmp_path, monkeypatch, version, has_own_ttl):
+def test_an_upgrade_keeps_what_nobody_gave_an_expiry(url, tmp_path, version, has_own_ttl):
     load_sample(url, version, tmp_path)
     old_object(url, "talk", kind="conversation")
     old_object(url, "deleted talk", kind="conversation", age_days=30, state=b"{}")
@@ -69,8 +69,8 @@ def test_an_upgrade_keeps_what_nobody_gave_an_expiry(url, tmp_path, monkeypatch,
     old_object(url, "results", label="batch_output")
     database = Database(url, keeps_expiry=has_own_ttl)
     assert listed(database, ADA) >= {"notes", "its owner's expiry", "lines", "results"}
-    later = time.time() + 400 * DAY_S
-    monkeypatch.setattr(time, "time", lambda: later)
+    after_400_days = tables.objects.update().values(expires_at=tables.objects.c.expires_at - 400 * DAY_S)
+    database.write(lambda at: at.execute(after_400_days))
     while database.delete_expired():
         pass
     kept = listed(database, ADA) | listed(database, ADA, "conversation")

@@ -4,7 +4,7 @@ import anthropic
 import openai
 import pytest
 
-from deployments.store import leases, objects
+from deployments.store import leases, objects, workers
 from tests.support.in_process import InProcessGateway
 from tests.support.keys import key, secret
 from tests.support.server import eventually
@@ -50,7 +50,7 @@ def server(new_ingress, tmp_path_factory):
 
 @pytest.fixture
 def short_leases(monkeypatch):
-    for module in (leases, objects):
+    for module in (leases, objects, workers):
         monkeypatch.setattr(module, "LEASE_S", LEASE_S)
 
 

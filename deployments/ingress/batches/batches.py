@@ -1,6 +1,7 @@
 """OpenAI's and Anthropic's batches are made, listed and cancelled in the same way, which `Batches` holds."""
 
 import time
+from collections.abc import Callable
 from functools import partial
 
 from msgspec import convert, to_builtins
@@ -10,10 +11,11 @@ from deployments.ingress.batches.lines import BatchTools
 from deployments.ingress.batches.run import BatchRun
 from deployments.store import objects
 from deployments.store.current import CurrentStore
-from deployments.store.leases import Lease, Workers, leased
+from deployments.store.leases import Lease
 from deployments.store.objects import Object
 from deployments.store.quota import check_room
 from deployments.store.store import Store
+from deployments.store.workers import Workers
 from gateway.access.caller import Caller
 from gateway.access.keys import Key
 from gateway.batches.format import WINDOW_S, BatchFormat, BatchProgress, Status
@@ -42,10 +44,9 @@ class Batches:
         return self._current_store.needed("batches")
 
     def _new(self, id: str, key: Key, progress: BatchProgress) -> Object:
-        """Return the object of a new batch, under a lease of this ingress."""
         progress.models = self._tools.catalog.registry.names.patterns(key)
         expires_at = time.time() + WINDOW_S + self._store.config.ttl_s
-        return leased(Object(id, self.format.kind, key.name, expires_at, to_builtins(progress)))
+        return Object(id, self.format.kind, key.name, expires_at, to_builtins(progress))
 
     def _check_room(self, connection: Connection, caller: Caller, more_bytes: int) -> None:
         check_room(connection, caller, more_bytes)
@@ -53,10 +54,13 @@ class Batches:
             message = f"A key may have up to {_MAX_OPEN} batches that have not ended."
             raise GatewayError(message, 429, "rate_limit_exceeded", retry_after_s=60)
 
-    def _start(self, held: Object) -> Status:
-        lease = Lease(self._store, held)
+    async def _start(self, new: Object, create: Callable[[Connection], None]) -> Status:
+        """Store a new batch with `create`, and run it."""
+        lease = await Lease.create(self._store, new, create, undo=partial(_take_back, new=new))
+        status = _status(lease.held)
         self._workers.run(lease, self.run(lease))
-        return _status(held)
+        await lease.until_others_could_take_over()
+        return status
 
     async def _get(self, id: str, key: Key) -> Status:
         found = await self._store.read(partial(objects.get, kind=self.format.kind, id=id, key=key))
@@ -80,6 +84,12 @@ class Batches:
             return found
 
         return _status(await self._store.write(cancel))
+
+
+def _take_back(connection: Connection, new: Object) -> None:
+    progress = convert(new.state, BatchProgress)
+    for id in {new.id, progress.output_id, progress.error_id}:
+        objects.delete(connection, id)
 
 
 def _status(found: Object) -> Status:

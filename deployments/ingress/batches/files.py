@@ -74,7 +74,10 @@ class Files:
             check_room(connection, caller, size)
             objects.create(connection, new)
 
-        await store.write(begin)
+        def undo(connection: Connection, _: None) -> None:
+            objects.delete(connection, new.id)
+
+        await store.write_once(begin, undo)
         content.seek(0)
         for position in itertools.count():
             data = await asyncio.to_thread(content.read, _CHUNK_BYTES)
@@ -84,7 +87,7 @@ class Files:
             await store.write(append, for_worker=True)
 
         new.expires_at = _expiry(fields, new.created_at, store.config)
-        await store.write(partial(objects.update, id=new.id, kind=KIND, expires_at=new.expires_at))
+        await store.write_once(partial(objects.update, id=new.id, kind=KIND, expires_at=new.expires_at), undo)
         return _body(new)
 
     async def get(self, id: str, key: Key) -> Json:

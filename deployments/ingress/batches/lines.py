@@ -236,6 +236,7 @@ class Lines:
         await asyncio.sleep(lane.retries.paused_until - time.monotonic())
         while self.is_absent(lane.model):  # noqa: ASYNC110
             await asyncio.sleep(_ABSENT_PAUSE_S)
+        await self._lease.until_store_keeps_up()
 
     def _request_in(self, data: bytes) -> tuple[str, bytes]:
         custom_id, body = self._format.read_line(parse_body(data), self._progress)

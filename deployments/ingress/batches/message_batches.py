@@ -46,7 +46,7 @@ class MessageBatches(Batches):
             expires_at = time.time() + files.UPLOAD_S
             objects.create(connection, Object(id, files.UNFINISHED, caller.key.name, expires_at, size=size))
 
-        await store.write(begin)
+        await store.write_once(begin, lambda connection, _: objects.delete(connection, id))
         try:
             progress.total = await self._copy_lines(store, progress, body, caller.config.limits.body_bytes)
         except GatewayError:
@@ -54,8 +54,8 @@ class MessageBatches(Batches):
             raise
 
         held = self._new(id, caller.key, progress)
-        await store.write(partial(_show, held=held))
-        return anthropic.batch_body(self._start(held), base_url)
+        status = await self._start(held, partial(_show, held=held))
+        return anthropic.batch_body(status, base_url)
 
     async def get(self, id: str, key: Key, base_url: str) -> Json:
         return anthropic.batch_body(await self._get(id, key), base_url)
@@ -119,12 +119,5 @@ def _refusal_for(problem: Json) -> GatewayError:
 def _show(connection: Connection, held: Object) -> None:
     """Turn the unfinished object that has the lines into the batch."""
     objects.update(
-        connection,
-        held.id,
-        kind=held.kind,
-        state=held.state,
-        created_at=held.created_at,
-        expires_at=held.expires_at,
-        worker=held.worker,
-        leased_until=held.leased_until,
+        connection, held.id, kind=held.kind, state=held.state, created_at=held.created_at, expires_at=held.expires_at
     )

@@ -48,8 +48,7 @@ class OpenAiBatches(Batches):
             objects.create(connection, _result_file(held, progress.output_id, "output"))
             objects.create(connection, _result_file(held, progress.error_id, "error"))
 
-        await self._store.write(create)
-        return openai.batch_body(self._start(held))
+        return openai.batch_body(await self._start(held, create))
 
     async def get(self, id: str, key: Key) -> Json:
         return openai.batch_body(await self._get(id, key))

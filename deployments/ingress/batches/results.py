@@ -11,7 +11,7 @@ from msgspec import to_builtins
 from sqlalchemy import Connection
 
 from deployments.ingress.batches import files
-from deployments.store import objects
+from deployments.store import objects, receipts
 from deployments.store.leases import Lease
 from deployments.store.objects import ObjectPart
 from deployments.usage.bill import Bill
@@ -38,6 +38,7 @@ class _Unwritten(NamedTuple):
 class _Write(NamedTuple):
     results: list[_Unwritten]
     work: Callable[[Connection], None]
+    receipt: str
 
 
 class Results:
@@ -66,8 +67,14 @@ class Results:
         if bill:
             bill.charge()
 
-    def waive_all(self) -> None:
-        """Bill nothing more, since the batch leaves this ingress. The next one runs the lines with no result."""
+    def leave(self) -> None:
+        """Bill nothing more, since the batch leaves this ingress. The next one runs the lines with no result.
+
+        The lines of a write that was interrupted are billed if that turns out to have committed.
+        """
+        if self._unconfirmed:
+            bills = self._take_bills(self._unconfirmed)
+            self._lease.inquire([self._unconfirmed.receipt], partial(_decide, bills))
         for position in list(self._bills):
             self.waive(position)
 
@@ -98,13 +105,14 @@ class Results:
     async def _confirm(self) -> None:
         if self._unconfirmed is None:
             return
-        await self._lease.write(self._unconfirmed.work)
-        for result in self._unconfirmed.results:
-            self._unwritten_bytes -= len(result.line)
-            bill = self._bills.pop(result.position, None)
-            if bill:
-                bill.charge()
+        await self._lease.write(self._unconfirmed.work, self._unconfirmed.receipt)
+        self._unwritten_bytes -= sum(len(result.line) for result in self._unconfirmed.results)
+        _decide(self._take_bills(self._unconfirmed), are_due=True)
         self._unconfirmed = None
+
+    def _take_bills(self, write: _Write) -> list[Bill]:
+        positions = [result.position for result in write.results]
+        return [self._bills.pop(position) for position in positions if position in self._bills]
 
     def _next_write(self) -> _Write:
         results = self._unwritten
@@ -128,4 +136,9 @@ class Results:
                 objects.remove(connection, batch_id, LINES, positions[start : start + LINES_IN_STATEMENT])
             objects.update(connection, batch_id, state=state)
 
-        return _Write(results, work)
+        return _Write(results, work, receipts.new_id())
+
+
+def _decide(bills: list[Bill], are_due: bool) -> None:
+    for bill in bills:
+        bill.decide(are_due)

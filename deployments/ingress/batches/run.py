@@ -50,7 +50,7 @@ class BatchRun:
                         await self._results.write()
                 raise
             finally:
-                self._results.waive_all()
+                self._results.leave()
         await self._lease.write(self._end)
 
     async def _run_lines(self) -> None:

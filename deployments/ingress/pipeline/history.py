@@ -1,7 +1,7 @@
 """A Responses request takes its earlier turns from the store, and its reply goes back there."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from deployments.ingress.pipeline.route import RoutedRequest
 from deployments.ingress.streams.buffer import BeforeEnd, Ending
 from deployments.store import conversations, objects
 from deployments.store.current import CurrentStore
+from deployments.store.quota import RoomForResponses
 from deployments.store.store import Store
 from gateway.access.caller import Caller
 from gateway.conversation import Json
@@ -36,6 +37,7 @@ class WholeFields(NamedTuple):
 class ResponseHistory:
     def __init__(self, store: CurrentStore) -> None:
         self._store = store
+        self._room = RoomForResponses()
 
     async def whole_fields(self, routed: RoutedRequest, model: Model) -> WholeFields:
         sent = dict(routed.incoming.fields)
@@ -71,15 +73,16 @@ class ResponseHistory:
         """Settle `store` in the filled-in fields, and return the step that stores the reply at its end."""
         fields = StoreFields.read(whole)
         store = self._store.get()
-        if fields.store:
-            await self._store.needed("store").get(())  # a store that is down must show before the headers
+        check_room = partial(self._room.check, caller=routed.caller)
+        if fields.store or fields.conversation_id:
+            await self._store.needed("store").read(check_room)  # a store that is down or full shows before the headers
         is_wanted = fields.store is not False
         keeps_response = is_wanted and store is not None and not store.has_just_failed
         whole["store"] = keeps_response
         if store is None or not (is_wanted or fields.conversation_id):
             return None
         new_items = len(StoreFields.read(routed.incoming.fields).items)
-        return partial(_save, store, keeps_response, Exchange(routed.caller, fields, new_items))
+        return partial(_save, store, keeps_response, check_room, Exchange(routed.caller, fields, new_items))
 
     async def _records_for(self, caller: Caller, fields: StoreFields, known: Mapping[str, Record]) -> dict[str, Record]:
         records = dict(known)
@@ -115,18 +118,24 @@ class Exchange(NamedTuple):
     def record(self, response: Json) -> Record:
         return record_of(response, self.fields.items, self.caller.key.owner)
 
-    def add_to_conversation(self, record: Record, expires_at: float, connection: Connection) -> None:
+    def add_to_conversation(self, record: Record, expires_at: float, connection: Connection) -> list[Json]:
+        """Add the exchange to the request's conversation, if it has one. Return the items that were added."""
         id = self.fields.conversation_id
         key = self.caller.key
         # One that was deleted meanwhile does not cost the client its reply.
         if not id or not objects.find(connection, conversations.KIND, id, key):
-            return
+            return []
         first_new = len(record.input) - self.new_items
         items = record.input[first_new:] + record.response["output"]
-        conversations.add(connection, id, key, items, expires_at, self.caller.config.limits.body_bytes)
+        return conversations.add(connection, id, key, items, expires_at, self.caller.config.limits.body_bytes)
+
+    def take_back(self, connection: Connection, added: list[Json]) -> None:
+        conversations.take_back(connection, self.fields.conversation_id or "", self.caller.key, added)
 
 
-async def _save(store: Store, keeps_response: bool, exchange: Exchange, data: bytes) -> Ending:
+async def _save(
+    store: Store, keeps_response: bool, check_room: Callable[[Connection], None], exchange: Exchange, data: bytes
+) -> Ending:
     """Store the response in a reply's last bytes, and return what the client gets in their place."""
     try:
         closing = Closing(data)
@@ -139,11 +148,17 @@ async def _save(store: Store, keeps_response: bool, exchange: Exchange, data: by
     try:
         record = exchange.record(closing.response)
         extend_conversation = partial(exchange.add_to_conversation, record, store.config.lasting_expiry())
+
+        def before_record(connection: Connection) -> list[Json]:
+            if not is_demanded:  # if it is, the room was checked before the model ran
+                check_room(connection)
+            return extend_conversation(connection)
+
         if keeps_response:
-            if await store.put(record, extend_conversation):
+            if await store.put(record, before_record, exchange.take_back):
                 return Ending(data)
         elif fields.conversation_id:
-            await store.write(extend_conversation)
+            await store.write_once(extend_conversation, exchange.take_back)
             is_demanded = bool(fields.store)
     except GatewayError as failure:
         error = failure

@@ -28,11 +28,14 @@ from deployments.ingress.responses.background_state import (
     part_of,
     response_of,
 )
-from deployments.ingress.responses.events import EventReply, Events
+from deployments.ingress.responses.events import DEFAULT_HEARTBEAT_S, EventReply, Events
 from deployments.store import objects
 from deployments.store.current import CurrentStore
-from deployments.store.leases import Lease, Workers, leased
+from deployments.store.leases import Lease
 from deployments.store.objects import Object, ObjectPart
+from deployments.store.quota import RoomForResponses
+from deployments.store.workers import Workers
+from gateway.access.caller import Caller
 from gateway.access.keys import Key
 from gateway.conversation import Json
 from gateway.errors import GatewayError, invalid
@@ -45,7 +48,6 @@ _MAX_OPEN = 256  # of one key
 _FACTS_WAIT_S = 2
 _SHORTEST_POLL_S = 0.05  # while events come
 _LONGEST_POLL_S = 0.5
-_DEFAULT_HEARTBEAT_S = 10
 _BEFORE_FIRST_EVENT = -1
 
 
@@ -55,6 +57,7 @@ class Background:
         self._catalog = catalog
         self._store = store
         self._workers = workers
+        self._room = RoomForResponses()
 
     async def create(self, routed: RoutedRequest, streams: bool) -> EventReply:
         """Start the response. A request that is refused gets its error now, as any other does."""
@@ -76,15 +79,16 @@ class Background:
 
             state = RunState("queued", events=1, inputs=0, new_items=len(fields.items), takeovers=0, user=request.user)
             expires_at = time.time() + store.config.ttl_s
-            held = leased(Object(response["id"], KIND, routed.key.name, expires_at, state.as_stored()))
-            await store.write(partial(_create, held=held, key=routed.key, whole=whole, response=response))
+            new = Object(response["id"], KIND, routed.key.name, expires_at, state.as_stored())
+            create = partial(self._create, new=new, caller=routed.caller, whole=whole, response=response)
+            lease = await Lease.create(store, new, create, undo=partial(objects.delete, id=new.id))
 
-            lease = Lease(store, held)
             self._workers.run(lease, self._run_for(lease).begin(request, chain, whole, response))
             until_started.pop_all()
 
+        await lease.until_others_could_take_over()
         if streams:
-            events = self._events(held.id, routed.key, _BEFORE_FIRST_EVENT)
+            events = self._events(new.id, routed.key, _BEFORE_FIRST_EVENT)
         else:
             events = _only(_created(response))
         return EventReply(events, streams, headers=chain.headers)
@@ -125,6 +129,7 @@ class Background:
             found = objects.find(connection, KIND, id, key, to_change=True)
             if found is None:
                 return False
+            background_state.leave_bill_to_worker(connection, found)
             objects.delete(connection, id)
             return not RunState.of(found).is_recorded
 
@@ -141,6 +146,7 @@ class Background:
             if found and found.is_open:
                 response = response_of(connection, found) | {"status": "cancelled"}
                 event = {"type": "response.incomplete", "response": response}
+                background_state.leave_bill_to_worker(connection, found)
                 background_state.end(connection, found.id, RunState.of(found), [event])
             return found is not None
 
@@ -154,6 +160,16 @@ class Background:
         if starting_after is None:
             starting_after = _BEFORE_FIRST_EVENT
         return EventReply(self._events(id, key, starting_after), streams=True)
+
+    def _create(self, connection: Connection, new: Object, caller: Caller, whole: Json, response: Json) -> None:
+        if objects.count_open(connection, [KIND], caller.key) >= _MAX_OPEN:
+            message = f"A key may have up to {_MAX_OPEN} background responses that have not ended."
+            raise GatewayError(message, 429, "rate_limit_exceeded", retry_after_s=5)
+        self._room.check(connection, caller)
+        objects.create(connection, new)
+        objects.append(connection, new.id, REQUEST, [ObjectPart(0, dump_in_slices(whole))])
+        objects.append(connection, new.id, RESPONSE, [ObjectPart(0, dump_in_slices(response))])
+        objects.append(connection, new.id, EVENTS, [part_of([_created(response)], 0)])
 
     def _run_for(self, lease: Lease) -> BackgroundRun:
         return BackgroundRun(self._pipeline, self._catalog, lease)
@@ -186,7 +202,7 @@ class Background:
             if not is_open:
                 return
 
-            heartbeat_s = self._catalog.config.heartbeat_s or _DEFAULT_HEARTBEAT_S
+            heartbeat_s = self._catalog.config.heartbeat_s or DEFAULT_HEARTBEAT_S
             if time.monotonic() - heard_at > heartbeat_s:
                 heard_at = time.monotonic()
                 yield None
@@ -194,16 +210,6 @@ class Background:
                 raise GatewayError("The gateway is shutting down. The response goes on.", 503, "shutting_down")
             pause_s = min(1.5 * pause_s, _LONGEST_POLL_S)
             await asyncio.sleep(pause_s)
-
-
-def _create(connection: Connection, held: Object, key: Key, whole: Json, response: Json) -> None:
-    if objects.count_open(connection, [KIND], key) >= _MAX_OPEN:
-        message = f"A key may have up to {_MAX_OPEN} background responses that have not ended."
-        raise GatewayError(message, 429, "rate_limit_exceeded", retry_after_s=5)
-    objects.create(connection, held)
-    objects.append(connection, held.id, REQUEST, [ObjectPart(0, dump_in_slices(whole))])
-    objects.append(connection, held.id, RESPONSE, [ObjectPart(0, dump_in_slices(response))])
-    objects.append(connection, held.id, EVENTS, [part_of([_created(response)], 0)])
 
 
 def _read_events(connection: Connection, id: str, key: Key, after: int) -> tuple[bool, list[ObjectPart]]:

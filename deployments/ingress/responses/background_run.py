@@ -7,7 +7,8 @@ through its stream adapter, passes over the events that are stored, and the mode
 import asyncio
 import itertools
 import time
-from contextlib import aclosing, suppress
+from collections.abc import Callable
+from contextlib import aclosing
 from functools import partial
 
 from msgspec.structs import astuple
@@ -27,12 +28,14 @@ from deployments.ingress.responses.background_state import (
     REQUEST,
     TOKENS,
     RunState,
+    ending_receipt,
     part_of,
+    pausing_receipt,
     response_of,
 )
 from deployments.ingress.responses.events import ENDINGS, OPENINGS, events_in_lines, output_before_failure
 from deployments.store import objects, records
-from deployments.store.leases import Lease, LeaseLost, NotHere
+from deployments.store.leases import Lapsed, Lease, LeaseLost, NotHere
 from deployments.store.objects import ObjectPart
 from gateway.access.keys import PYTHON
 from gateway.batches.format import WINDOW_S
@@ -75,6 +78,7 @@ class BackgroundRun:
         self._has_news = asyncio.Event()
         self._stored_tokens: list[bytes] = []  # by the ingresses that had it before
         self._last_stored_event: Json | None = None  # by those
+        self._is_ending = False  # whether its last write has begun
 
     async def begin(self, request: OpenRequest, chain: FallbackChain, whole: Json, response: Json) -> None:
         self._whole = whole
@@ -125,6 +129,7 @@ class BackgroundRun:
 
     async def _try_until_answered(self) -> None:
         for pauses in itertools.count():
+            await self._lease.until_store_keeps_up()
             self._check_is_for_here()
             try:
                 await self._try_again()
@@ -162,41 +167,49 @@ class BackgroundRun:
 
     async def _generate(self, request: OpenRequest, chain: FallbackChain) -> None:
         """Run the model to the end. Raise for an outage before any new output, so that it can be tried again."""
+        # The bill is due only if the store has a write that says so. Otherwise the next worker bills it all.
+        request.bill.put_off()
         try:
             await self._store_events(request, chain)
-        except LeaseLost:
-            await self._note_loss(request)
+        except GatewayError:
+            request.bill.charge()
             raise
-        except asyncio.CancelledError:
-            with suppress(LeaseLost, TimeoutError):
-                async with asyncio.timeout(_LAST_WRITE_S):
-                    await self._note_interruption(request)
+        except (asyncio.CancelledError, Lapsed):
+            await self._pause(request)
             raise
+        except Exception as error:
+            if isinstance(error, LeaseLost):
+                request.note_cancelled()
+            self._bill_if_due(request)
+            raise
+        request.bill.charge()
 
-    async def _note_loss(self, request: OpenRequest) -> None:
-        """Bill a response that was cancelled or deleted. If another ingress has it now, that one will bill it."""
-        request.note_cancelled()
-        found = await self._lease.read(partial(objects.find, kind=KIND, id=self._id, key=PYTHON))
-        if found is None:
-            return
-        state = RunState.of(found)
-        if state.status != "cancelled" and state.ended_by != self._lease.worker:
-            request.bill.waive()
-
-    async def _note_interruption(self, request: OpenRequest) -> None:
+    async def _pause(self, request: OpenRequest) -> None:
         """Bill what it has made now, so that its budget counts that while the response waits for a successor."""
-        await request.streams_have_ended()
-        counts = map(max, astuple(request.usage), astuple(request.caller.billed_before))
+        request.note_cancelled()
+        is_left_to_successor = not self._is_ending
         try:
-            await self._lease.write(partial(self._save_billed, billed=Usage(*counts)))
+            async with asyncio.timeout(_LAST_WRITE_S):
+                await request.streams_have_ended()
+                counts = map(max, astuple(request.usage), astuple(request.caller.billed_before))
+                save = partial(self._save_billed, billed=Usage(*counts))
+                await self._lease.write(save, pausing_receipt(self._lease.worker))
+            is_left_to_successor = True
+            request.bill.charge()
         except LeaseLost:
-            await self._note_loss(request)
-            return
-        except asyncio.CancelledError:
-            request.bill.waive()
-            raise
-        if self._lease.may_hand_over:
-            request.note_handed_over()
+            is_left_to_successor = False
+        except TimeoutError:
+            pass
+        finally:
+            if is_left_to_successor and self._lease.may_hand_over:
+                request.note_handed_over()
+            self._bill_if_due(request)
+
+    def _bill_if_due(self, request: OpenRequest) -> None:
+        """Ask the store whether the response has ended or paused with this worker, unless that is known."""
+        worker = self._lease.worker
+        if request.bill.is_put_off:
+            self._lease.inquire([ending_receipt(worker), pausing_receipt(worker)], request.bill.decide)
 
     def _save_billed(self, connection: Connection, billed: Usage) -> None:
         # The state is read again, since a write that was interrupted may have committed.
@@ -236,6 +249,9 @@ class BackgroundRun:
         ending = None
         async with aclosing(events_in_lines(chain)) as events:
             async for event in events:
+                # A local model's reply can go on from the stored tokens. An upstream's would be paid for and lost.
+                if self._lease.has_lapsed and self._lease.may_hand_over and chain.journal_inputs:
+                    raise Lapsed
                 if event["type"] in OPENINGS:
                     continue
                 if event["type"] in ENDINGS:
@@ -292,7 +308,7 @@ class BackgroundRun:
         response = ending["response"] | own_fields
         exchange = Exchange(request.caller, StoreFields.read(self._whole), self._state.new_items)
         packed = await asyncio.to_thread(lambda: records.Packed(exchange.record(response)))
-        state = self._state.changed(is_recorded=True, ended_by=self._lease.worker)
+        state = self._state.changed(is_recorded=True)
         events = [*self._pending, ending | {"response": response}]
         config = self._lease.store.config
 
@@ -301,12 +317,15 @@ class BackgroundRun:
             records.put(connection, packed, config.ttl_s)
             background_state.end(connection, self._id, state, events)
 
-        await self._lease.write(finish)
+        await self._write_ending(finish)
 
     async def _fail(self, error: GatewayError, output: list[Json]) -> None:
         events = self._pending + failure_values(error, self._response | {"output": output}, 0)
-        state = self._state.changed(ended_by=self._lease.worker)
-        await self._lease.write(partial(background_state.end, id=self._id, state=state, events=events))
+        await self._write_ending(partial(background_state.end, id=self._id, state=self._state, events=events))
+
+    async def _write_ending(self, work: Callable[[Connection], None]) -> None:
+        self._is_ending = True
+        await self._lease.write(work, ending_receipt(self._lease.worker))
 
 
 def _is_same(event: Json, stored: Json | None) -> bool:

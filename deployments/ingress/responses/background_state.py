@@ -5,7 +5,7 @@ from typing import Any, Self
 from msgspec import Struct, convert, structs, to_builtins
 from sqlalchemy import Connection
 
-from deployments.store import objects
+from deployments.store import objects, receipts
 from deployments.store.objects import Object, ObjectPart
 from gateway.conversation import Json
 from gateway.events import Usage
@@ -33,7 +33,6 @@ class RunState(Struct, frozen=True):
     fingerprint: str | None = None  # of that model, if another ingress can go on from the tokens
     billed: Usage = Usage(0, 0, 0)  # by the ingresses that have given it up
     is_recorded: bool = False  # it has completed, and is among the stored responses
-    ended_by: str | None = None  # the worker that has completed or failed it
 
     @classmethod
     def of(cls, held: Object) -> Self:
@@ -53,6 +52,22 @@ class RunState(Struct, frozen=True):
 
 def save(connection: Connection, id: str, state: RunState) -> None:
     objects.update(connection, id, state=state.as_stored())
+
+
+def ending_receipt(worker: str) -> str:
+    """Return the receipt which says that the response ended while this worker had it, so that this one bills it."""
+    return f"{worker}-ended"
+
+
+def pausing_receipt(worker: str) -> str:
+    """Return the receipt which says that the state's `billed` has what this worker has made."""
+    return f"{worker}-paused"
+
+
+def leave_bill_to_worker(connection: Connection, found: Object) -> None:
+    """Note who has the response as its client ends it. A worker that has lost it earlier must not bill it too."""
+    if found.worker:
+        receipts.take(connection, ending_receipt(found.worker))
 
 
 def part_of(events: list[Json], first_number: int) -> ObjectPart:
@@ -81,4 +96,5 @@ def end(connection: Connection, id: str, state: RunState, events: list[Json]) ->
         objects.append(connection, id, RESPONSE, [ObjectPart(1, dump(response))])
 
     state = state.changed(status=response["status"], events=state.events + len(events))
-    objects.update(connection, id, state=state.as_stored(), worker=None, leased_until=None)
+    size = objects.size_of_parts(connection, id)
+    objects.update(connection, id, state=state.as_stored(), size=size, worker=None, leased_until=None)

@@ -9,7 +9,14 @@ from contextlib import aclosing
 from deployments.ingress.pipeline.pipeline import Pipeline
 from deployments.ingress.pipeline.reply import Headers, JsonReply, ModelReply
 from deployments.ingress.pipeline.route import RoutedRequest
-from deployments.ingress.responses.events import ENDINGS, OPENINGS, EventReply, Events, events_in_lines
+from deployments.ingress.responses.events import (
+    DEFAULT_HEARTBEAT_S,
+    ENDINGS,
+    OPENINGS,
+    EventReply,
+    Events,
+    events_in_lines,
+)
 from deployments.ingress.responses.summarizing import Summarizer
 from gateway.conversation import Json
 from gateway.protocols.responses import compaction
@@ -19,7 +26,6 @@ from gateway.protocols.responses.stored import StoreFields, in_full
 from gateway.sse.payloads import objects_at
 
 _DEFAULT_THRESHOLD_SHARE = 0.8  # of the window
-_DEFAULT_HEARTBEAT_S = 10
 _NOT_FOR_MODEL = ("context_management", "previous_response_id", "conversation")
 # The usage is the reply's alone, without the summary's, since it tells a client how full the window is.
 _FROM_REPLY = ("status", "incomplete_details", "completed_at", "usage")
@@ -92,7 +98,7 @@ class Compaction:
 
     async def _events(self, older: list[Json], recent: list[Json], follow_up: Json | None) -> Events:
         """Give the compaction item, and then the model's reply to the `follow_up` fields if there are any."""
-        heartbeat_s = self._routed.config.heartbeat_s or _DEFAULT_HEARTBEAT_S
+        heartbeat_s = self._routed.config.heartbeat_s or DEFAULT_HEARTBEAT_S
         summarizing = asyncio.create_task(self._summarizer.item(older, recent))
         try:
             await asyncio.wait([summarizing], timeout=heartbeat_s)

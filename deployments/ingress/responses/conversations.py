@@ -1,6 +1,5 @@
 """This module does the work of the routes under `/v1/conversations`."""
 
-import time
 import uuid
 from functools import partial
 
@@ -27,8 +26,6 @@ from gateway.protocols.responses.items import Items, read_items
 from gateway.protocols.responses.stored import Page
 from gateway.protocols.responses.updates import Toolbox
 
-_UNTIL_FILLED_S = 60  # adding its first items gives a new conversation its true expiry
-
 
 class _Readable(WireModel):
     is_whole_request = True
@@ -49,13 +46,13 @@ class Conversations:
         caller = request.caller
         fields = await self._read(caller, body or b"{}")
         state = {"metadata": fields.metadata, "next": 0, "count": 0}
-        new = Object(f"conv_{uuid.uuid4().hex}", KIND, caller.key.name, time.time() + _UNTIL_FILLED_S, state)
+        new = Object(f"conv_{uuid.uuid4().hex}", KIND, caller.key.name, self._store.config.lasting_expiry(), state)
 
         def create(connection: Connection) -> None:
             objects.create(connection, new)
             self._add(connection, caller, new.id, fields.items)
 
-        await self._store.write(create)
+        await self._store.write_once(create, lambda connection, _: objects.delete(connection, new.id))
         return _body(new)
 
     async def get(self, id: str, key: Key) -> Json:
@@ -85,7 +82,11 @@ class Conversations:
         fields = await self._read(request.caller, body)
         if not fields.items:
             raise invalid("items", "it needs at least one item")
-        added = await self._store.write(partial(self._add, caller=request.caller, id=id, items=fields.items))
+        caller = request.caller
+        added = await self._store.write_once(
+            partial(self._add, caller=caller, id=id, items=fields.items),
+            lambda connection, added: conversations.take_back(connection, id, caller.key, added),
+        )
         return list_body(added, has_more=False)
 
     async def items(self, id: str, query: Json, key: Key) -> Json:

@@ -17,6 +17,8 @@ OPENINGS = ("response.created", "response.queued", "response.in_progress")
 ENDINGS = ("response.completed", "response.incomplete")
 Events = AsyncGenerator[Json | None, None]  # None is a silence that needs a heartbeat
 
+DEFAULT_HEARTBEAT_S = 10  # for these events, where the config has turned heartbeats off
+
 _HEARTBEAT = b": ping\n\n"
 
 

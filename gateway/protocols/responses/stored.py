@@ -9,8 +9,8 @@ import orjson
 from msgspec import Struct
 from pydantic import Field
 
-from gateway.conversation import Json
-from gateway.errors import GatewayError, invalid
+from gateway.conversation import MAX_MESSAGES, Json
+from gateway.errors import GatewayError, invalid, too_complex
 from gateway.protocols.common.fields import as_parts
 from gateway.protocols.common.json_slices import dump_in_slices
 from gateway.protocols.common.pages import list_body
@@ -70,7 +70,10 @@ class StoreFields(WireModel):
         return set(filter(None, [self.previous_response_id, *holders]))
 
     def referenced_items(self) -> set[str]:
-        return {str(item.get("id")) for item in self.items if _is_reference(item)}
+        ids = {str(item.get("id")) for item in self.items if _is_reference(item)}
+        if len(ids) > MAX_MESSAGES:
+            raise too_complex(f"A request may refer to up to {MAX_MESSAGES} stored items.")
+        return ids
 
     def reads_store(self) -> bool:
         return bool(self.previous_response_id or self.conversation_id) or any(map(_is_reference, self.items))

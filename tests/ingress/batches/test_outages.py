@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from deployments.store import leases
+from deployments.store import workers
 from gateway.batches import retries
 from gateway.batches.retries import ModelRetries
 from gateway.errors import GatewayError
@@ -23,8 +23,8 @@ from tests.support.stored_work import KEYS, sdk_for
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
     monkeypatch.setattr(retries, "_LONGEST_PAUSE_S", 0.05)
-    monkeypatch.setattr(leases, "_LEFT_FOR_OTHERS_S", 0.1)
-    monkeypatch.setattr(leases, "_POLL_S", 0.1)
+    monkeypatch.setattr(workers, "_LEFT_FOR_OTHERS_S", 0.1)
+    monkeypatch.setattr(workers, "_POLL_S", 0.1)
 
 
 def usage_of(server):

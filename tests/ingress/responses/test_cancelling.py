@@ -6,9 +6,10 @@ from concurrent.futures import Executor, Future
 import pytest
 
 from deployments.store import objects
-from deployments.store.leases import Lease, Workers, leased
+from deployments.store.leases import Lease
 from deployments.store.objects import Object
 from deployments.store.store import Store
+from deployments.store.workers import Workers
 from gateway.config.live import StoreConfig
 
 TURNS = range(8)
@@ -25,7 +26,7 @@ class AtOnce(Executor):
 @pytest.fixture
 def store(tmp_path):
     store = Store(StoreConfig(url=f"sqlite:///{tmp_path}/store.db"))
-    store._threads = store._workers_threads = AtOnce()
+    store._reading_threads = store._writing_threads = store._workers_threads = AtOnce()
     return store
 
 
@@ -63,9 +64,10 @@ def test_work_is_handed_over(store, turns):
             raise
 
     async def run():
-        held, workers = leased(Object("resp_1", "kind", "ada", 2**40, {})), Workers(lambda: store)
-        await store.write(lambda at: objects.create(at, held))
-        workers.run(lease := Lease(store, held), work(lease))
+        new = Object("resp_1", "kind", "ada", 2**40, {})
+        lease = await Lease.create(store, new, lambda at: objects.create(at, new), undo=None)
+        workers = Workers(lambda: store)
+        workers.run(lease, work(lease))
         await pass_turns(turns)
         workers.hand_over()
         await workers.stop()
