@@ -2,22 +2,24 @@
 
 import asyncio
 import re
-import time
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from deployments.cluster.applications import model_app, models_run_by
-from deployments.cluster.notes import last_failure_of, progress_of
+from deployments.cluster.applications import App, deployed_apps, model_app, models_run_by
+from deployments.cluster.node_status import Node, known_nodes, silent_among
+from deployments.cluster.notes import progress_of
 from deployments.cluster.placement import Nodes
 from deployments.cluster.ray_internals import serve_details
+from deployments.cluster.shared_reading import SharedReading
 from gateway.config.models import INGRESS, PREFILL
-from gateway.errors import unavailable
-from gateway.results import LastFailure
+from gateway.errors import GatewayError, unavailable
 
 _FRESH_S = 0.5
-_RECENT_S = 30
+_RECENT_S = 5
+_PROBE_PERIOD_S = 2
 _TIMEOUT_S = 5
 # A replica is RECOVERING while a new controller looks for it, and serves meanwhile.
 _READY = ("RUNNING", "UPDATING", "PENDING_MIGRATION", "RECOVERING")
@@ -39,77 +41,129 @@ class Replicas:
     target: int = 1
     stopping: int = 0
     is_changing: bool = True  # Serve has not yet reached the config
+    is_deploying: bool = True  # It never has, as opposed to having lost a replica since.
     is_building: bool = False  # If so, the counts are those of an earlier reading, if there was one.
     progress: list[str] = field(default_factory=list)  # the stages so far of a replica that is starting
     app: str | None = None  # the application that has the deployment, or "" if none has it
     states: list[dict[str, Any]] = field(default_factory=list)  # each replica's id, state and node
     problem: str | None = None  # why the config cannot be reached
+    node_ids: dict[str, str] = field(default_factory=dict)  # of each replica that Serve takes for ready
+    lacks_node: bool = False  # Serve has long found no node for a replica
+
+    @property
+    def unreachable(self) -> list[dict[str, Any]]:
+        return [replica for replica in self.states if replica["state"] == "unreachable"]
+
+    def without(self, silent: Collection[str]) -> "Replicas":
+        """Return the state in which these replicas are not ready. Serve counts them until Ray gives their node up."""
+        lost = self.node_ids.keys() & silent
+        if not lost:
+            return self
+        states = []
+        for replica in self.states:
+            if replica["id"] in lost:
+                replica = replica | {"state": "unreachable"}
+            states.append(replica)
+        reached = {replica: node for replica, node in self.node_ids.items() if replica not in lost}
+        return replace(self, ready=self.ready - len(lost), states=states, node_ids=reached)
 
 
 def _unknown() -> Replicas:
     return Replicas(0, wanted=True)
 
 
+def without_replicas(counts: dict[str, Replicas], silent: Collection[str]) -> dict[str, Replicas]:
+    if not silent:
+        return counts
+    corrected = counts.copy()  # which keeps the default for a name that it lacks
+    for name in list(corrected):
+        corrected[name] = corrected[name].without(silent)
+    return corrected
+
+
+def replicas_on(nodes: Collection[str], counts: dict[str, Replicas]) -> set[str]:
+    found = set()
+    for replicas in list(counts.values()):
+        found |= {replica for replica, node in replicas.node_ids.items() if node in nodes}
+    return found
+
+
+def controller_unavailable() -> GatewayError:
+    return unavailable("Serve's controller does not answer.", "controller_unavailable")
+
+
 class ReplicaStatus:
     """The ingress and the commands read the deployments of one gateway through this."""
 
-    def __init__(self, app_name: str) -> None:
+    def __init__(self, app_name: str, silent_replicas: Callable[[], set[str]] = set) -> None:
+        """`silent_replicas` names those that this process's own calls have found out of reach."""
         self._app_name = app_name
-        # This has a thread of its own, so that a pool full of tokenizing cannot fail a health check.
-        self._thread = ThreadPoolExecutor(1)
-        self._reading: asyncio.Future[dict[str, Replicas]] | None = None
-        self._read_at = 0.0
-        self.last: dict[str, Replicas] = defaultdict(_unknown)
-        self._apps: dict[str, str] = {}  # the application of each deployment
+        self._silent_replicas = silent_replicas
+        self._controller = SharedReading(self._ask_controller)
+        self._counts: dict[str, Replicas] = defaultdict(_unknown)  # as the controller gave them
+        self._nodes: dict[str, Node] = {}
+        self._on_silent_nodes: set[str] = set()
+        self.apps: dict[str, str] = {}  # the application of each deployment
+        self.config: App = {}  # the gateway's own application
         self.http_host: str | None = None  # None until the first reading
 
+    @property
+    def last(self) -> dict[str, Replicas]:
+        """Return the last reading, in which no replica is ready that this process cannot reach now."""
+        return without_replicas(self._counts, self.unreachable())
+
+    def unreachable(self) -> set[str]:
+        return self._on_silent_nodes | self._silent_replicas()
+
     async def read(self, timeout_s: float = _TIMEOUT_S) -> dict[str, Replicas]:
-        """Return a fresh reading. Callers share one, so that a flood of health checks does not load the controller."""
+        """Return a fresh reading. While the controller is known to be away, this raises at once."""
         try:
-            async with asyncio.timeout(timeout_s):
-                return await asyncio.shield(self._reading_within(_FRESH_S))
+            counts = await self._controller.get(_FRESH_S, timeout_s)
         except Exception as error:
-            raise unavailable("Serve's controller does not answer.", "controller_unavailable") from error
+            raise controller_unavailable() from error
+        return without_replicas(counts, self.unreachable())
 
     def recent(self) -> dict[str, Replicas]:
         """Return the last reading at once, and begin another if that is old."""
-        self._reading_within(_RECENT_S)
+        self._controller.begin(_RECENT_S)
         return self.last
+
+    async def keep_current(self, own_node: str) -> None:
+        """Keep `last` true whether or not anyone asks, since it is all there is once the head has gone."""
+        node_list = SharedReading(known_nodes)
+        while True:
+            await asyncio.sleep(_PROBE_PERIOD_S)
+            self._controller.begin(_RECENT_S)
+            in_use = self._nodes_in_use() - {own_node}
+            if not in_use <= self._nodes.keys():
+                with suppress(Exception):  # the head is away, and is asked again in the next round
+                    self._nodes = {node.id: node for node in await node_list.get(0, _PROBE_PERIOD_S)}
+            silent = await silent_among([node for node in self._nodes.values() if node.id in in_use])
+            self._on_silent_nodes = replicas_on(silent, self._counts)
 
     def forget(self, model: str) -> None:
         """Drop what is known under that name, since it is of an earlier model."""
-        self.last.pop(model, None)
+        self._counts.pop(model, None)
         self.expire()
 
     def expire(self) -> None:
-        self._reading = None
+        self._controller.expire()
 
-    async def last_failures(self, models: list[str]) -> dict[str, LastFailure | None]:
-        return await asyncio.get_running_loop().run_in_executor(self._thread, self._read_failures, models)
-
-    def _read_failures(self, models: list[str]) -> dict[str, LastFailure | None]:
-        failures = {}
-        for model in models:
-            app_name = self._apps.get(model, model_app(self._app_name, model))
-            failures[model] = last_failure_of(app_name, model)
-        return failures
-
-    def _reading_within(self, age_s: float) -> asyncio.Future[dict[str, Replicas]]:
-        """Return a reading that is under way or no older than that, and begin one if there is none."""
-        is_old = time.monotonic() - self._read_at > age_s
-        if self._reading is None or (self._reading.done() and is_old):
-            self._reading = asyncio.get_running_loop().run_in_executor(self._thread, self._ask_controller)
-            self._read_at = time.monotonic()
-        return self._reading
+    def _nodes_in_use(self) -> set[str]:
+        nodes: set[str] = set()
+        for replicas in list(self._counts.values()):
+            nodes.update(replicas.node_ids.values())
+        return nodes
 
     def _ask_controller(self) -> dict[str, Replicas]:
-        details = serve_details()
+        details = serve_details(_TIMEOUT_S)
         assert details, "Serve is running"
 
         counts: dict[str, Replicas] = defaultdict(lambda: Replicas(0, wanted=True, app=""))
+        apps = dict(self.apps)  # a copy, since other threads go through it
         for app_name, app in details["applications"].items():
             for name in self._own_deployments_in(app_name, app):
-                self._apps[name] = app_name
+                apps[name] = app_name
                 if app["status"] == "DELETING":
                     # The ingress hears of the removal a moment later, and until then must not wait for the model.
                     counts.setdefault(name, Replicas(0, wanted=False, app=""))
@@ -118,7 +172,9 @@ class ReplicaStatus:
                 else:
                     counts[name] = self._while_building(name, app_name, app)
 
-        self.last = counts
+        self._counts = counts
+        self.apps = apps
+        self.config = deployed_apps(details).get(self._app_name, {})
         self.http_host = details["http_options"].get("host") or "localhost"
         return counts
 
@@ -140,7 +196,7 @@ class ReplicaStatus:
 
         if app["status"] == "DELETING" and not is_gateway:
             # Serve has already dropped the application's config.
-            return [name for name, last_app in self._apps.items() if last_app == app_name]
+            return [name for name, last_app in self.apps.items() if last_app == app_name]
 
         models = models_run_by(app.get("deployed_app_config") or {})
         names = [str(model["name"]) for model in models if isinstance(model, dict) and "name" in model]
@@ -152,8 +208,8 @@ class ReplicaStatus:
         if app["status"] == "DEPLOY_FAILED":
             problem = cause_in(app["message"])
 
-        before = self.last.get(name) or _unknown()
-        return replace(before, is_changing=True, is_building=True, app=app_name, problem=problem)
+        before = self._counts.get(name) or _unknown()
+        return replace(before, is_changing=True, is_deploying=True, is_building=True, app=app_name, problem=problem)
 
 
 def _count(deployment: dict[str, Any], app_name: str) -> Replicas:
@@ -178,10 +234,13 @@ def _count(deployment: dict[str, Any], app_name: str) -> Replicas:
         target=deployment["target_num_replicas"],
         stopping=len(deployment["replicas"]) - len(live),
         is_changing=status != "HEALTHY" and deployment["status_trigger"] != "AUTOSCALING",
+        is_deploying=status in ("UPDATING", "DEPLOY_FAILED"),
         progress=_progress_of_start(deployment),
         app=app_name,
         states=[_state_of(replica) for replica in deployment["replicas"]],
         problem=_problem_of(deployment),
+        node_ids={replica["replica_id"]: replica.get("node_id") for replica in ready},
+        lacks_node=_lacks_node(deployment),
     )
 
 
@@ -198,9 +257,15 @@ def _progress_of_start(deployment: dict[str, Any]) -> list[str]:
                 return stages
 
     # Of Serve's notes on a slow start, only the one about resources calls for action.
-    if "to be scheduled" in deployment["message"]:
+    if _lacks_node(deployment):
         return [deployment["message"]]
     return []
+
+
+def _lacks_node(deployment: dict[str, Any]) -> bool:
+    # Serve keeps its message after the replica has found a node.
+    is_unplaced = any(not replica.get("node_id") for replica in deployment["replicas"])
+    return is_unplaced and "to be scheduled" in deployment["message"]
 
 
 def _problem_of(deployment: dict[str, Any]) -> str | None:

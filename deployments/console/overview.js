@@ -7,7 +7,7 @@ import { ago, compact, duration, percent, whole } from "./format.js";
 
 export const periodMs = 2000;
 
-const TONES = { ready: "good", ok: "good", running: "good", idle: "idle", failed: "bad", resting: "bad" };
+const TONES = { ready: "good", ok: "good", running: "good", idle: "idle", failed: "bad", resting: "bad", unreachable: "bad" };
 const badge = (state) => html("span", { class: `badge ${TONES[state] ?? "busy"}` }, state.replaceAll("_", " "));
 const named = (name, ...notes) => [html("b", {}, name), ...notes.filter(Boolean).map((note) => html("small", {}, note))];
 
@@ -16,11 +16,17 @@ export async function refresh() {
   const figures = new Map(Object.entries(traffic.models));
   const withTraffic = (parts) => parts.map((part) => ({ ...figures.get(part.name), ...part }));
   notice("config-error", status.config_error && `The last config was refused: ${status.config_error}`);
+  show("problems", problems(status.problems, traffic.time));
   byId("tiles").replaceChildren(...tiles(status, traffic));
   show("models", models(withTraffic(status.models)));
   show("replicas", replicas([...status.models, { ...status.ingress, name: "ingress" }]));
   show("upstreams", upstreams(withTraffic(status.upstreams)));
   show("failures", failures(status, traffic));
+}
+
+function problems(rows, now) {
+  const text = ({ message, time }) => (time ? `${message} (${ago(now - time)})` : message);
+  return html("div", {}, rows.map((row) => html("p", { class: "notice bad" }, text(row))));
 }
 
 function tiles(status, { total, series }) {

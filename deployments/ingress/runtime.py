@@ -14,7 +14,10 @@ from deployments.cluster.applications import model_app
 from deployments.cluster.exporters import read_exporters
 from deployments.cluster.ingresses import ask_ingresses
 from deployments.cluster.placement import Nodes
+from deployments.cluster.reach import this_process
 from deployments.cluster.replica_status import ReplicaStatus
+from deployments.cluster.survey import Surveyor
+from deployments.util.tasks import supervise
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,7 @@ class Runtime:
     app_name: str
     replica_id: str
     replicas: ReplicaStatus
+    surveyor: Surveyor
     actors: Actors
     nodes: Callable[[], Nodes]
     handle_of: Callable[[str], Any]  # a model that has an application of its own
@@ -34,11 +38,15 @@ class Runtime:
     def of_this_replica(cls) -> Self:
         context = serve.get_replica_context()
         app = context.app_name
+        actors = Actors()
+        replicas = ReplicaStatus(app, this_process().silent_replicas)
+        supervise(replicas.keep_current(actors.node_id()), "the count of replicas")
         return cls(
             app_name=app,
             replica_id=context.replica_id.unique_id,
-            replicas=ReplicaStatus(app),
-            actors=Actors(),
+            replicas=replicas,
+            surveyor=Surveyor(app, replicas),
+            actors=actors,
             nodes=Nodes.live,
             handle_of=lambda model: ray_internals.handle_ahead_of(model, model_app(app, model)),
             ask_ingresses=partial(ask_ingresses, app),

@@ -9,6 +9,7 @@ import ray
 from ray import serve
 from ray.exceptions import RayTaskError
 
+from deployments.cluster.head import check_head
 from deployments.cluster.ray_internals import through_object_store, until_replica_has_call
 from deployments.methods.streams import AsyncStream, Stream
 from gateway.errors import GatewayError
@@ -20,6 +21,7 @@ _ACCEPTANCE_S = 1
 class _Caller:
     def __init__(self, app_name: str = "raygate", address: str = "auto") -> None:
         if not ray.is_initialized():
+            check_head(address)
             ray.init(address=address, log_to_driver=False)
 
         # Inside a deployment, a handle would use gRPC, which limits the size of a message.

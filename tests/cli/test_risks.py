@@ -141,7 +141,7 @@ class Cluster:
         monkeypatch.setattr(running, "serve_details", self._details)
         monkeypatch.setattr(deploy, "submit_config", self._take)
 
-    def _details(self):
+    def _details(self, timeout_s):
         states = {}
         for name, app in self.apps.items():
             route = app.get("route_prefix", "/")

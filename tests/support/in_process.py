@@ -9,12 +9,13 @@ import json
 import threading
 from collections import defaultdict
 from types import SimpleNamespace
-from unittest.mock import MagicMock, Mock, patch
+from unittest.mock import AsyncMock, MagicMock, Mock, patch
 
 import uvicorn
 
 from deployments.cluster.placement import Nodes, place
 from deployments.cluster.replica_status import Replicas
+from deployments.cluster.survey import Survey
 from deployments.engine import replica
 from deployments.ingress.http.connection import Connection
 from deployments.ingress.runtime import Runtime
@@ -77,8 +78,8 @@ class _OneReplicaEach:
     def forget(self, model):
         pass
 
-    async def last_failures(self, models):
-        return dict.fromkeys(models)
+    def unreachable(self):
+        return set()
 
     async def read(self, timeout_s=None):
         return self.last
@@ -150,6 +151,7 @@ class InProcessGateway:
             app_name="raygate",
             replica_id="only",
             replicas=self.replicas,
+            surveyor=Mock(survey=AsyncMock(return_value=Survey())),
             actors=_LocalActors(),
             nodes=lambda: _NODES,
             handle_of=self.handles.__getitem__,

@@ -1,13 +1,13 @@
 """This module checks a config, prints the plan, asks if need be, and carries the plan out."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 from deployments.cli.changes.deploy import submit, unpin_additions
 from deployments.cli.changes.plan import Plan, plan_of
 from deployments.cli.changes.preflight import check_cluster, check_ingress_environment, check_nodes
-from deployments.cli.changes.progress import wait_until_up
+from deployments.cli.changes.progress import Patience, Stalled, wait_until_up
 from deployments.cli.changes.revocation import without_revoked_keys
 from deployments.cli.changes.risks import confirm, revokes_every_key, risks_of
 from deployments.cli.changes.rollout import carry_out
@@ -22,6 +22,8 @@ from deployments.cli.variables import is_local_cluster
 from deployments.cluster.applications import BUILD_GATEWAY, BUILD_MODEL, user_config_of
 from gateway.config.models import ModelSpec
 from gateway.errors import ConfigError
+
+_REVOKING = Patience(total_s=120, hindered_s=15)
 
 
 def print_dry_run(file: ServeFile) -> None:
@@ -100,8 +102,12 @@ def _revoke_keys(running: Running, edit: Any) -> bool:
     if not names:
         return False
     submit(running.schema, running.apps | {gateway["name"]: gateway}, running)
-    with suppress(ConfigError):  # of the config that ran before
-        wait_until_up(gateway, [], [])
+    try:
+        wait_until_up(gateway, [], [], patience=_REVOKING)
+    except Stalled as stall:
+        print(f"Warning: an ingress that is out of reach takes the revoked keys until it is back. {stall}")
+    except ConfigError:
+        pass  # it is an error of the config that ran before
     print(f"Revoked these keys, whatever becomes of the rest of the file: {', '.join(names)}.")
     return True
 

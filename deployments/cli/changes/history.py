@@ -1,12 +1,10 @@
 """This module remembers the config that ran before the last change, for `raygate rollback`."""
 
-import hashlib
-from typing import Any
-
 import orjson
 
 from deployments.cli.changes.revocation import without_revoked_keys
 from deployments.cluster.applications import App, user_config_of
+from deployments.cluster.change_note import clear_note, mark_of
 from deployments.cluster.ray_internals import read_shared, write_shared
 from gateway.errors import ConfigError
 
@@ -22,7 +20,7 @@ class History:
     def record(self, before: dict[str, App], stages: list[dict[str, App]]) -> None:
         """Record a change before it is made, so that one which is cut off at any stage can be rolled back too."""
         self._replaced = read_shared(self._key)
-        record = {"before": before, "after": [_mark_of(stage[self._gateway]) for stage in stages]}
+        record = {"before": before, "after": [mark_of(stage[self._gateway]) for stage in stages]}
         write_shared(self._key, orjson.dumps(record, option=orjson.OPT_NON_STR_KEYS))
 
     def take_back(self) -> None:
@@ -31,6 +29,7 @@ class History:
 
     def clear(self) -> None:
         write_shared(self._key, None)
+        clear_note(self._gateway)
 
     def config_before(self, now: App) -> dict[str, App]:
         """Return the earlier applications, without the keys that have been revoked since."""
@@ -38,17 +37,9 @@ class History:
         if saved is None:
             raise ConfigError("there is no earlier config: this gateway has not been changed since it started")
         record = orjson.loads(saved)
-        if _mark_of(now) not in record["after"]:
+        if mark_of(now) not in record["after"]:
             raise ConfigError("the running config did not come from `raygate apply`, so the one before is not known")
         apps: dict[str, App] = record["before"]
         for name, app in apps.items():
             apps[name], _ = without_revoked_keys(app, user_config_of(now))
         return apps
-
-
-def _mark_of(gateway: App) -> str:
-    """Return a digest of the config. Revoking a key leaves it the same, since a refused file can do that too."""
-    settings: dict[str, Any] = dict(user_config_of(gateway))
-    settings["keys"] = "keys" in settings
-    text = orjson.dumps([gateway.get("args"), settings], option=orjson.OPT_SORT_KEYS | orjson.OPT_NON_STR_KEYS)
-    return hashlib.sha256(text).hexdigest()

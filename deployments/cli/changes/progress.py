@@ -1,34 +1,60 @@
 """This module waits for the outcome of a config, which `serve run` itself never reports, and shows its progress."""
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection
-
-from ray import serve
-from ray.serve.schema import ApplicationStatusOverview
+from dataclasses import dataclass
 
 from deployments.cli.changes.failures import reported_error
-from deployments.cli.changes.running import GatewayView
+from deployments.cli.changes.running import GatewayView, current_details
 from deployments.cluster.applications import App
 from deployments.cluster.replica_status import cause_in
-from gateway.config.models import INGRESS
+from gateway.config.models import INGRESS, PREFILL
 from gateway.conversation import Json
+from gateway.errors import ConfigError, GatewayError
 
 _POLL_S = 0.5
 _REMINDER_S = 30
+_PASSING_S = 3  # An ingress that has just started may miss one question.
+_HINDERING_KINDS = ("head", "node", "ingress")
+
+
+class Stalled(ConfigError):
+    """A wait has been given up. Serve still has the config, and goes on with it."""
+
+
+@dataclass(frozen=True)
+class Patience:
+    """This says how long a wait may last: in all, and while a node or a process that it needs is away."""
+
+    total_s: float = math.inf
+    hindered_s: float = math.inf
+
+
+ENDLESS = Patience()
 
 
 def wait_until_up(
-    gateway: App, apps: Collection[str], models: Collection[str], check: Callable[[], None] = lambda: None
+    gateway: App,
+    apps: Collection[str],
+    models: Collection[str],
+    check: Callable[[], None] = lambda: None,
+    patience: Patience = ENDLESS,
 ) -> Json:
     """Print the progress of `apps` and `models`, and return the last status. If one fails, raise the cause."""
     view = GatewayView(gateway.get("name", "default"))
     progress = _Progress()
+    hindrances = _Hindrances(patience)
     while True:
         time.sleep(_POLL_S)  # first, since Serve's status lags behind a new config
-        check()
-        overviews = [app for name, app in serve.status().applications.items() if name in apps]
-        status = view.status(gateway)
+        try:
+            check()
+            states = {name: app for name, app in current_details()["applications"].items() if name in apps}
+            status = view.status(gateway)
+        except GatewayError as error:  # Ray starts a controller that has died again
+            hindrances.note([error.message], is_blocking=True)
+            continue
 
         parts = [status["ingress"] | {"name": INGRESS}]
         parts += [model for model in status["models"] if model["name"] in models]
@@ -36,27 +62,69 @@ def wait_until_up(
             if part["state"] == "failed":
                 raise reported_error(part["detail"], gateway)
             progress.show(part, view.replicas[part["name"]].progress)
-        for app in overviews:
-            if app.status == "DEPLOY_FAILED":
+        for app in states.values():
+            if app["status"] == "DEPLOY_FAILED":
                 raise reported_error(_cause_of_failure(app), gateway)
 
         has_answered = status["ingress"]["answering"] >= status["ingress"]["replicas"]
-        if has_answered and all(app.status == "RUNNING" for app in overviews):
+        if has_answered and all(app["status"] == "RUNNING" for app in states.values()):
             if status["config_error"]:  # such as a key's variable that is not set where the ingress runs
                 raise reported_error(status["config_error"], gateway)
             if all(is_up(part) for part in parts):
                 return status
+        hindrances.note(*_hindrances_in(status, parts, view))
+
+
+def _hindrances_in(status: Json, parts: list[Json], view: GatewayView) -> tuple[list[str], bool]:
+    """Return what may hold the parts up, and whether any of it surely does. A dead node, say, may have a stand-in."""
+    messages = [problem["message"] for problem in status["problems"] if problem["kind"] in _HINDERING_KINDS]
+    is_blocking = any(problem["kind"] in ("head", "ingress") for problem in status["problems"])
+    for part in parts:
+        name = part["name"]
+        if any(replica["state"] == "unreachable" for replica in part["replica_states"]):
+            messages.append(f"A replica of {name} is out of reach.")
+            is_blocking = True
+        if view.replicas[name].lacks_node or view.replicas[name + PREFILL].lacks_node:
+            messages.append(f"No node has room for a replica of {name}.")
+            is_blocking = True
+    return messages, is_blocking
 
 
 def is_up(part: Json) -> bool:
     return part["state"] in ("ready", "idle")
 
 
-def _cause_of_failure(app: ApplicationStatusOverview) -> str:
-    for deployment in app.deployments.values():
-        if deployment.status == "DEPLOY_FAILED":
-            return cause_in(deployment.message)
-    return cause_in(app.message)
+def _cause_of_failure(app: Json) -> str:
+    for deployment in app["deployments"].values():
+        if deployment["status"] == "DEPLOY_FAILED":
+            return cause_in(deployment["message"])
+    return cause_in(app["message"])
+
+
+class _Hindrances:
+    """This prints each thing that holds a wait up, and ends the wait when its patience has run out."""
+
+    def __init__(self, patience: Patience) -> None:
+        self._patience = patience
+        self._began_at = time.monotonic()
+        self._unblocked_at = self._began_at
+        self._seen_at: dict[str, float] = {}
+        self._shown: set[str] = set()
+
+    def note(self, messages: list[str], is_blocking: bool) -> None:
+        now = time.monotonic()
+        self._seen_at = {message: self._seen_at.get(message, now) for message in messages}
+        for message, seen_at in self._seen_at.items():
+            if now - seen_at > _PASSING_S and message not in self._shown:
+                self._shown.add(message)
+                print(f"  Waiting. {message}")
+
+        if not is_blocking:
+            self._unblocked_at = now
+        if now - self._unblocked_at > self._patience.hindered_s:
+            raise Stalled(" ".join(messages))
+        if now - self._began_at > self._patience.total_s:
+            raise Stalled(f"It has taken over {self._patience.total_s:.0f} s.")
 
 
 class _Progress:

@@ -5,6 +5,7 @@ from collections.abc import Coroutine
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
 
+from ray.exceptions import RayError
 from ray.serve.schema import ServeApplicationSchema, ServeDeploySchema
 
 from deployments.cli.changes.ownership import owned_by
@@ -13,13 +14,16 @@ from deployments.cli.start_note import start_in_progress
 from deployments.cluster.applications import GATEWAY, App, deployed_apps, options_of, user_config_of
 from deployments.cluster.ingresses import ask_ingresses
 from deployments.cluster.ray_internals import serve_details
-from deployments.cluster.replica_status import Replicas, ReplicaStatus
+from deployments.cluster.replica_status import Replicas, ReplicaStatus, controller_unavailable
+from deployments.cluster.survey import Surveyor
 from deployments.ingress.status.gateway import gateway_status
 from gateway.config.models import INGRESS
 from gateway.conversation import Json
 from gateway.errors import ConfigError
 
 Result = TypeVar("Result")
+
+_CONTROLLER_WAIT_S = 15
 
 
 @dataclass(frozen=True)
@@ -36,7 +40,7 @@ class Running:
     @classmethod
     def find(cls, file: ServeFile | None = None) -> Self:
         """Ask Serve's controller. With a file, the gateway is the one that the file would replace."""
-        details = serve_details() or {"applications": {}, "http_options": {}}  # if Serve has not started
+        details = current_details()
         declared = {}
         for name, app in deployed_apps(details).items():
             # A file's only application needs no name, so its config may lack one.
@@ -102,6 +106,15 @@ class Running:
         return len([replica for replica in replicas if replica["state"] == "RUNNING"])
 
 
+def current_details() -> dict[str, Any]:
+    """Return what Serve's controller knows, or raise a GatewayError if it does not answer."""
+    try:
+        details = serve_details(_CONTROLLER_WAIT_S)
+    except (TimeoutError, RayError):
+        raise controller_unavailable() from None
+    return details or {"applications": {}, "http_options": {}}  # if Serve has not started
+
+
 def _gateway_among(declared: dict[str, App], file: ServeFile | None) -> str:
     """Return the gateway's name, or the one that it would have. A gateway at another route is someone else's."""
     expected_name = GATEWAY
@@ -144,6 +157,7 @@ class GatewayView:
     def __init__(self, app: str) -> None:
         self._app = app
         self._replicas = ReplicaStatus(app)
+        self._surveyor = Surveyor(app, self._replicas)
 
     @property
     def replicas(self) -> dict[str, Replicas]:
@@ -162,7 +176,7 @@ class GatewayView:
 
     async def _status(self, config: App) -> Json:
         sources = {name: str(model.get("source")) for name, model in models_of(config).items()}
-        return await gateway_status(self._replicas, await self._ask("_report"), sources)
+        return await gateway_status(self._replicas, self._surveyor, self._ask("_report"), sources)
 
     async def _has_ingress(self) -> bool:
         replicas = await self._replicas.read()

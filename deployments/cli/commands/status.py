@@ -80,9 +80,17 @@ def _notes(status: Json, now: float) -> list[str]:
             notes.append(_last_failure(upstream, now))
     if status["ingress"]["detail"]:
         notes.append(f"ingress: {status['ingress']['detail']}")
+    for problem in status["problems"]:
+        notes.append(_problem(problem, now))
     if status["config_error"]:
         notes.append(f"The last config was refused, so the one before it is in use: {status['config_error']}")
     return notes
+
+
+def _problem(problem: Json, now: float) -> str:
+    if problem["time"] is None:
+        return str(problem["message"])
+    return f"{_duration(now - problem['time'])} ago: {problem['message']}"
 
 
 def _last_failure(part: Json, now: float) -> str:

@@ -3,7 +3,7 @@
 import ctypes
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import psutil
@@ -12,8 +12,10 @@ from ray.exceptions import AuthenticationError
 
 from deployments.cli.launch.dashboard import offer_dashboard, without_event_reports
 from deployments.cli.launch.environment import avoid_busy_ports, private_home, quiet_serve_logger
+from deployments.cli.launch.head_watch import exiting_without
 from deployments.cli.signals import StopSignals
 from deployments.cli.start_note import start_in_progress
+from deployments.cluster.head import HeadGone, check_head
 from deployments.cluster.ray_internals import ensure_auth_token
 from deployments.cluster.ray_patches import (
     keep_ray_out_of_process_group,
@@ -55,20 +57,37 @@ def own_cluster(signals: StopSignals) -> Iterator[Any]:
 
 
 @contextmanager
-def running_cluster(signals: StopSignals) -> Iterator[Any]:
-    """Connect to the cluster at RAY_ADDRESS, or else to the last one started on this machine."""
+def running_cluster(signals: StopSignals, outlasts_head: bool = False) -> Iterator[Any]:
+    """Connect to the cluster at RAY_ADDRESS, or else to the last one started on this machine.
+
+    The command exits if the head is lost meanwhile, unless it `outlasts_head` for as long as Ray lets it.
+    """
+    with ExitStack() as connection:
+        with _explaining_failure_to_connect():
+            head = check_head("auto")
+            if head and not outlasts_head:
+                connection.enter_context(exiting_without(head))
+            context = _init("auto")
+        connection.callback(ray.shutdown)
+        signals.listen()
+        try:
+            yield context
+        except TimeoutError as error:  # each call to the head has a deadline, and names the head when that passes
+            raise ConfigError(str(error) or "the cluster does not answer") from None
+
+
+@contextmanager
+def _explaining_failure_to_connect() -> Iterator[None]:
     try:
-        context = _init("auto")
+        yield
+    except HeadGone as error:
+        advice = "Start the cluster again, or set RAY_ADDRESS to one that runs"
+        raise ConfigError(start_in_progress() or f"{error}. {advice}") from None
     except ConnectionError:
         absence = "no Ray cluster is running: run `raygate serve`, or set RAY_ADDRESS"
         raise ConfigError(start_in_progress() or absence) from None
     except AuthenticationError:
         raise ConfigError("the Ray cluster refused this user's token: set RAY_AUTH_TOKEN to the cluster's") from None
-    try:
-        signals.listen()
-        yield context
-    finally:
-        ray.shutdown()
 
 
 def _kill_descendants() -> None:

@@ -110,7 +110,7 @@ def _serve_on_own_cluster(file: ServeFile, signals: StopSignals, note: StartNote
 def _serve_on_shared_cluster(file: ServeFile, signals: StopSignals, note: StartNote) -> None:
     note.close()  # or a cluster that is not there would be put down to this very start
     print("Connecting to Ray")
-    with running_cluster(signals) as context:
+    with running_cluster(signals, outlasts_head=True) as context:
         _print_address(context)
         note.say("starting Ray Serve")
         running = Running.find(file)

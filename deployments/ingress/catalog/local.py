@@ -51,7 +51,6 @@ class LocalModel(ABC):
         except (OSError, ValueError) as error:
             raise ConfigError(f"model '{self.name}': {error}") from None
         self.last_facts: ModelFacts | None = None
-        self.has_been_whole = False  # at a health check, with replicas in each of its pools
         self._asking: asyncio.Task[None] | None = None
 
     @abstractmethod

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 class Accounting:
     def __init__(self, runtime: Runtime, store: CurrentStore) -> None:
+        self.store = store
         self.limits = LimitsClient(runtime.app_name, runtime.actors)
         self.recorder = Recorder(store.get)
         self.budgets = Budgets(self.recorder)

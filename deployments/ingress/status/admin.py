@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,8 +48,7 @@ class Admin:
             raise GatewayError(problem, 403, "permission_denied")
 
     async def status(self) -> Json:
-        reports = await self._from_several_ingresses("_report") or [self.own_report()]
-        return await gateway_status(self.runtime.replicas, reports, {})
+        return await gateway_status(self.runtime.replicas, self.runtime.surveyor, self._reports(), {})
 
     async def traffic(self) -> Json:
         snapshots = await self._from_several_ingresses("_traffic") or [await self.own_traffic()]
@@ -72,12 +72,29 @@ class Admin:
     def own_report(self) -> IngressReport:
         upstreams = self.catalog.upstreams.named
         return IngressReport(
+            replica=self.runtime.replica_id,
             models={name: self._model_report(name, model) for name, model in self.catalog.local.in_use.items()},
             upstreams={name: self._upstream_report(upstream) for name, upstream in upstreams.items()},
             requests=self.accounting.open_requests,
             is_draining=self.pipeline.is_draining,
             config_error=self.catalog.config_error,
+            unreachable=sorted(self.runtime.replicas.unreachable()),
+            troubles=self._troubles(),
         )
+
+    async def _reports(self) -> list[IngressReport]:
+        own = self.own_report()
+        reports = await self._from_several_ingresses("_report")
+        return [own, *(report for report in reports if report["replica"] != own["replica"])]
+
+    def _troubles(self) -> dict[str, str]:
+        troubles = {}
+        store = self.accounting.store.get()
+        if store and store.problem:
+            troubles["store"] = f"The store is down: {store.problem.rstrip('.')}."
+        if self.accounting.limits.problem:
+            troubles["limiter"] = f"The rate limiter is out of reach: {self.accounting.limits.problem}."
+        return troubles
 
     def _model_report(self, name: str, model: LocalModel | UnloadedModel) -> ModelReport:
         activities = self.catalog.activities
@@ -111,8 +128,10 @@ class Admin:
         )
 
     async def _from_several_ingresses(self, method: str) -> list[Any]:
-        """Call that method of every ingress replica, or return nothing if this is the only one."""
-        counts = await self.runtime.replicas.read()
-        if counts[INGRESS].ready < 2:
+        """Call that method of every ingress replica, or return nothing if no other can be reached."""
+        replicas = self.runtime.replicas
+        with suppress(GatewayError):  # the ingresses reach each other without the controller
+            await replicas.read()
+        if not replicas.last[INGRESS].node_ids.keys() - {self.runtime.replica_id}:
             return []
         return await self.runtime.ask_ingresses(method)

@@ -1,30 +1,41 @@
 """The status of the whole gateway joins the controller's view with the reports of all ingress replicas."""
 
-from collections.abc import Iterable, Mapping
+import asyncio
+import time
+from collections.abc import Awaitable, Iterable, Mapping
 from dataclasses import replace
 from typing import TypeVar
 
-from deployments.cluster.replica_status import Replicas, ReplicaStatus
+from deployments.cluster.replica_status import Replicas, ReplicaStatus, replicas_on, without_replicas
+from deployments.cluster.survey import Survey, Surveyor
+from deployments.ingress.status.problems import problems_of
 from deployments.ingress.status.report import IngressReport, UpstreamReport
 from gateway.config.models import INGRESS, PREFILL
 from gateway.conversation import Json
+from gateway.errors import GatewayError
 from gateway.results import LastFailure
 
 Value = TypeVar("Value")
 
 
-async def gateway_status(replicas: ReplicaStatus, reports: list[IngressReport], sources: Mapping[str, str]) -> Json:
+async def gateway_status(
+    replicas: ReplicaStatus, surveyor: Surveyor, asking: Awaitable[list[IngressReport]], sources: Mapping[str, str]
+) -> Json:
     """Return what `raygate status` shows. `sources` has the config's models, for when no ingress is up to name them."""
-    counts = await replicas.read()
+    await _is_controller_silent(replicas)  # The survey needs to know the deployments.
+    # These run side by side, since each waits some seconds for a silent host.
+    reports, survey = await asyncio.gather(asking, surveyor.survey())
+    is_controller_silent = await _is_controller_silent(replicas)
+    counts = _reachable(replicas.last, survey, reports)
+
     all_sources: dict[str, str] = {}
     for report in reports:
         all_sources |= {name: model["source"] for name, model in report["models"].items()}
     all_sources |= sources
-    failures = await replicas.last_failures(list(all_sources))
 
     models = []
     for name, source in all_sources.items():
-        model = _model(name, source, counts[name], reports, failures[name])
+        model = _model(name, source, counts[name], reports, survey.failures.get(name))
         prefill_pool = counts.get(name + PREFILL)
         if prefill_pool and prefill_pool.app:
             _add_prefill(model, prefill_pool)
@@ -34,7 +45,24 @@ async def gateway_status(replicas: ReplicaStatus, reports: list[IngressReport], 
         "upstreams": _upstreams(reports),
         "ingress": _ingress(counts[INGRESS], reports),
         "config_error": _first(report["config_error"] for report in reports),
+        "problems": problems_of(counts, is_controller_silent, survey, reports, time.time()),
     }
+
+
+async def _is_controller_silent(replicas: ReplicaStatus) -> bool:
+    try:
+        await replicas.read()
+    except GatewayError:
+        return True
+    return False
+
+
+def _reachable(counts: dict[str, Replicas], survey: Survey, reports: list[IngressReport]) -> dict[str, Replicas]:
+    """Leave out the replicas whose node is silent, and those that no ingress can reach."""
+    silent = replicas_on(survey.silent_nodes, counts)
+    if reports:
+        silent |= set.intersection(*(set(report["unreachable"]) for report in reports))
+    return without_replicas(counts, silent)
 
 
 def _ingress(replicas: Replicas, reports: list[IngressReport]) -> Json:
@@ -98,6 +126,8 @@ def _state(replicas: Replicas, is_changing: bool, problem: str | None) -> str:
     if problem:
         return "failed"
     if not replicas.ready:
+        if replicas.unreachable:
+            return "unreachable"
         if replicas.wanted or is_changing:
             return "starting"
         return "idle"
@@ -109,6 +139,9 @@ def _state(replicas: Replicas, is_changing: bool, problem: str | None) -> str:
 def _progress(replicas: Replicas) -> str | None:
     if replicas.progress:
         return replicas.progress[-1]
+    if replicas.unreachable:
+        nodes = sorted({replica["node"] for replica in replicas.unreachable})
+        return f"waiting for its replicas on {', '.join(nodes)}, which are out of reach"
     if replicas.stopping:
         return "waiting for the requests of replicas that are stopping"
     return None

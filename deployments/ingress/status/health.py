@@ -127,15 +127,17 @@ def _check_model(model: LocalModel | UnloadedModel, counts: dict[str, Replicas],
     if _is_down(counts[name]):
         found.problems.append(model.why_down(counts[name], reader))
         return
-    if not model.spec.prefill or not _is_down(counts[name + PREFILL]):
-        model.has_been_whole = True
+    if not model.spec.prefill:
+        return
+    prefill_pool = counts[name + PREFILL]
+    if not _is_down(prefill_pool):
         return
 
     subject = f"The model '{name}'" if reader.may_use(name) else "A model"
-    if model.has_been_whole:
-        found.warnings.append(f"{subject} has no ready prefill replica, so its other replicas read all prompts.")
-    else:
+    if prefill_pool.is_deploying:
         found.problems.append(f"{subject} has no ready prefill replica yet.")
+    else:
+        found.warnings.append(f"{subject} has no ready prefill replica, so its other replicas read all prompts.")
 
 
 def _is_down(replicas: Replicas) -> bool:

@@ -24,8 +24,11 @@ class UpstreamReport(TypedDict):
 
 
 class IngressReport(TypedDict):
+    replica: str
     models: dict[str, ModelReport]
     upstreams: dict[str, UpstreamReport]
     requests: int
     is_draining: bool
     config_error: str | None
+    unreachable: list[str]  # the replicas that it cannot reach
+    troubles: dict[str, str]  # a sentence for each of "store" and "limiter", if it has trouble with that

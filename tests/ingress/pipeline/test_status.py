@@ -1,0 +1,54 @@
+"""What `/health` and `/admin/status` say while a part of the gateway is away."""
+
+from dataclasses import replace
+from unittest.mock import AsyncMock
+
+import pytest
+
+from deployments.cluster.replica_status import Replicas, controller_unavailable
+from gateway.config.models import PrefillSpec
+from tests.support.keys import bearer, key
+from tests.support.server import eventually, free_port
+
+WHOLE = Replicas(ready=1, wanted=True, is_changing=False, is_deploying=False)
+
+
+@pytest.fixture
+def with_prefill(server, monkeypatch):
+    model = server.service.catalog.local.in_use["scripted"]
+    monkeypatch.setattr(model, "spec", model.spec.model_copy(update={"prefill": PrefillSpec()}))
+
+
+@pytest.mark.parametrize("was_asked_before", [False, True])
+@pytest.mark.parametrize(("is_deploying", "status"), [(False, 200), (True, 503)])
+def test_an_earlier_check_changes_no_verdict_on_a_prefill_pool(
+    server, http, with_prefill, monkeypatch, was_asked_before, is_deploying, status
+):
+    monkeypatch.setitem(server.replicas.last, "scripted:prefill", WHOLE)
+    if was_asked_before:
+        assert http.get("/health").status_code == 200
+    server.replicas.last["scripted:prefill"] = replace(WHOLE, ready=0, is_deploying=is_deploying)
+    health = http.get("/health")
+    assert health.status_code == status
+    assert "no ready prefill replica" in health.text
+
+
+def test_both_routes_answer_without_the_controller(server, http, monkeypatch):
+    monkeypatch.setattr(server.replicas, "read", AsyncMock(side_effect=controller_unavailable()))
+    assert http.get("/health").status_code == 200
+    (problem,) = http.get("/admin/status").json()["problems"]
+    assert problem["message"].startswith("Serve's controller does not answer.")
+
+
+def test_the_status_says_why_the_store_is_down(server, http):
+    server.configure(store={"url": f"postgresql://raygate@127.0.0.1:{free_port()}/none"})
+    (problem,) = eventually(lambda: http.get("/admin/status").json()["problems"])
+    assert problem["kind"] == "store"
+    assert "Connection refused" in problem["message"]
+
+
+def test_the_status_says_that_the_limiter_is_out_of_reach(server, http, monkeypatch):
+    server.configure(keys=[key("ann", admin=True)])
+    monkeypatch.setattr(type(server.service.accounting.limits), "problem", "it has not answered for 9 s")
+    (problem,) = http.get("/admin/status", headers=bearer("ann")).json()["problems"]
+    assert problem["message"] == "The rate limiter is out of reach: it has not answered for 9 s."
