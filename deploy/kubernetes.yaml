@@ -10,7 +10,7 @@ models:
     engine: {max_model_len: 65536, max_num_seqs: 32}
 ingress:
   num_replicas: 2
-  # Only the head has this resource, so the ingress keeps no GPU worker alive.
+  # Only the pods of the group `ingress` have this resource, so the ingress outlasts the head and keeps no GPU alive.
   ray_actor_options: {num_cpus: 1, resources: {ingress: 1}}
 aliases: {"claude-*": chat, "gpt-*": chat, "gemini-*": chat}
 keys: []  # This admits nobody. Delete the `[]`, and put the line that `raygate key NAME` prints below.

@@ -4,13 +4,20 @@ kind: RayService
 metadata:
   name: raygate
 spec:
+  excludeHeadPodFromServeSvc: true  # so that no stream passes through the head, and ends with it
   rayClusterConfig:
     rayVersion: 2.61.0
     enableInTreeAutoscaling: true
     authOptions: {mode: token}
+    # With its state in redis.yaml's Redis, a new head takes over the workers, which serve on meanwhile.
+    gcsFaultToleranceOptions:
+      redisAddress: raygate-redis:6379
+      redisPassword:
+        valueFrom:
+          secretKeyRef: {name: raygate-redis, key: password}
     headGroupSpec:
       rayStartParams:
-        resources: '"{\"ingress\": 8}"'
+        num-cpus: "0"  # so that no replica runs here
       template:
         spec:
           securityContext: &owner {fsGroup: 1000, fsGroupChangePolicy: OnRootMismatch}  # the image's user
@@ -32,8 +39,32 @@ spec:
                 - {name: dashboard, containerPort: 8265}
                 - {name: serve, containerPort: 8000}
               resources:
-                limits: {cpu: "8", memory: 24Gi}
+                limits: {cpu: "2", memory: 8Gi}
     workerGroupSpecs:
+      - groupName: ingress
+        replicas: 2
+        minReplicas: 2
+        maxReplicas: 4  # An update runs the new ingress replicas beside the old.
+        rayStartParams:
+          resources: '"{\"ingress\": 1}"'
+        template:
+          metadata:
+            labels: &ingress {app: raygate-ingress}
+          spec:
+            securityContext: *owner
+            volumes: *volumes
+            topologySpreadConstraints:
+              - {maxSkew: 1, topologyKey: kubernetes.io/hostname, whenUnsatisfiable: ScheduleAnyway, labelSelector: {matchLabels: *ingress}}
+            containers:
+              - name: worker
+                image: *image
+                envFrom: *secrets
+                env: &patience
+                  # A worker exits when it has had no head for this long. A new head may need a machine and the image.
+                  - {name: RAY_gcs_rpc_server_reconnect_timeout_s, value: "1800"}
+                volumeMounts: *mounts
+                resources:
+                  limits: {cpu: "3", memory: 8Gi}
       - groupName: gpu
         replicas: 1
         minReplicas: 0
@@ -49,6 +80,7 @@ spec:
               - name: worker
                 image: *image
                 envFrom: *secrets
+                env: *patience
                 volumeMounts: *mounts
                 resources:
                   limits: {cpu: "6", memory: 48Gi, nvidia.com/gpu: "1"}

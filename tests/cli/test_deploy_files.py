@@ -4,8 +4,11 @@ import json
 import os
 import re
 import shlex
+import shutil
+import socket
 import subprocess
 import sys
+from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
 from unittest.mock import Mock
@@ -28,10 +31,11 @@ from deployments.cluster.placement import Nodes, place
 from tests.cli.calling import raygate
 from tests.support.mock_hub import TOKEN
 from tests.support.serve_files import read_file
-from tests.support.server import ROOT
+from tests.support.server import ROOT, free_port
 
 CLUSTER = yaml.safe_load((ROOT / "cluster.yaml").read_text())
 SERVICE = yaml.safe_load((ROOT / "deploy/rayservice.yaml").read_text())
+REDIS_SERVICE, REDIS = yaml.safe_load_all((ROOT / "deploy/redis.yaml").read_text())
 
 
 def assert_fits(path, node_types):
@@ -41,10 +45,10 @@ def assert_fits(path, node_types):
         assert nodes.shortfall(plan) is None
         assert not plan.spans_nodes
     ingress = options_of(file.apps[file.name], "ingress")
-    (head,) = [node for node in nodes.resources if "ingress" in node]
+    (front,) = [node_type for node_type in node_types.values() if "ingress" in node_type["resources"]]
+    assert front["resources"].get("GPU", 0) == 0
     # An update runs the new ingress replicas beside the old.
-    assert head.get("GPU", 0) == 0
-    assert head["ingress"] >= 2 * ingress["num_replicas"]
+    assert front["resources"]["ingress"] * front.get("max_workers", 1) >= 2 * ingress["num_replicas"]
     assert file.live.store.url.startswith("postgresql")
     assert file.live.keys == []
 
@@ -124,6 +128,59 @@ def test_the_ray_service_is_valid_and_holds_its_serve_config(tmp_path):
     (path := tmp_path / "serve.yaml").write_text(SERVICE["spec"]["serveConfigV2"])
     assert_fits(path, scaling["available_node_types"])
     assert cluster["rayVersion"] == version("ray")
+
+
+def test_the_head_finds_the_redis_and_its_password():
+    for manifest in (REDIS_SERVICE, REDIS):
+        kubernetes_validate.validate(manifest, kubernetes_validate.latest_version(), strict=True)
+    options = SERVICE["spec"]["rayClusterConfig"]["gcsFaultToleranceOptions"]
+    pod = REDIS["spec"]["template"]
+    (port,) = REDIS_SERVICE["spec"]["ports"]
+    (password,) = pod["spec"]["containers"][0]["env"]
+    assert options["redisAddress"] == f"{REDIS_SERVICE['metadata']['name']}:{port['port']}"
+    assert options["redisPassword"]["valueFrom"] == password["valueFrom"]
+    assert REDIS_SERVICE["spec"]["selector"] == pod["metadata"]["labels"]
+
+
+def test_nothing_that_serves_ends_with_the_head():
+    cluster = SERVICE["spec"]["rayClusterConfig"]
+    assert SERVICE["spec"]["excludeHeadPodFromServeSvc"]
+    assert cluster["headGroupSpec"]["rayStartParams"] == {"num-cpus": "0"}
+    for group in cluster["workerGroupSpecs"]:
+        variables = {entry["name"]: entry["value"] for entry in group["template"]["spec"]["containers"][0]["env"]}
+        assert int(variables["RAY_gcs_rpc_server_reconnect_timeout_s"]) >= 600
+
+
+@contextmanager
+def redis_of_the_file(folder):
+    """Run Redis with the pod's arguments, and give a function that sends it one command. It ends with a SIGKILL."""
+    (container,) = REDIS["spec"]["template"]["spec"]["containers"]
+    port = free_port()
+    here = {"6379": str(port), container["volumeMounts"][0]["mountPath"]: str(folder), "$(PASSWORD)": "secret"}
+    command = [*container["command"], *(here.get(word, word) for word in container["args"]), "--bind", "127.0.0.1"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            assert any("Ready to accept connections" in line for line in server.stdout)
+            with socket.create_connection(("127.0.0.1", port), timeout=10) as connection:
+
+                def send(line):
+                    connection.sendall(f"{line}\r\n".encode())
+                    return connection.recv(1024).decode()
+
+                yield send
+        finally:
+            server.kill()
+
+
+@pytest.mark.skipif(not shutil.which("redis-server"), reason="Redis is not installed")
+def test_the_redis_wants_its_password_and_outlives_a_kill(tmp_path):
+    with redis_of_the_file(tmp_path) as send:
+        assert "NOAUTH" in send("SET state kept")
+        send("AUTH secret")
+        send("SET state kept")
+    with redis_of_the_file(tmp_path) as send:
+        send("AUTH secret")
+        assert "kept" in send("GET state")
 
 
 def test_the_dockerfile_parses_and_copies_what_there_is():
