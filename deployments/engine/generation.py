@@ -12,15 +12,18 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from deployments.engine.engine_thought import EngineThought
 from deployments.engine.remote_prefill import Fetches
 from deployments.engine.runner import LoadLora, Runner
 from deployments.engine.sequence import Deliver, GoOn, SequenceRequest
 from deployments.engine.thinking_budget import BudgetedThought
 from deployments.engine.uplink import Uplink
 from deployments.link.messages import BATCH_PRIORITY, Entry, Fault, Job
+from gateway.conversation import ThinkingBudget
 from gateway.errors import link_failed
 from gateway.events import EngineChunk
 from gateway.preprocess.limits import check_fit, resumed, settle_sampling
+from gateway.routing.fair_order import QueuePlace
 from gateway.routing.prefix_hashes import NO_PREFIX, PrefixHashes
 from gateway.tokenizer import tokenizer_of
 
@@ -74,6 +77,7 @@ class Generation:
             expanded = await self._runner.expand(job.prompts[0], job.images)
             job.prompts = [expanded["prompt_token_ids"]]
         check_fit(job.prompts, job.sampling, self._runner.engine.facts, job.input_param)
+        self._runner.engine.step_checks.check(job, expanded)
 
         link = await self._runner.uplinks.to(job.adapter)
         link.send(_acceptance_of(job))
@@ -143,22 +147,38 @@ class _Choice:
         self._began_at = time.monotonic()
 
         prompt_index, sample_index = divmod(index, self._job.n)
-        prompt_length = len(self._job.prompts[prompt_index])
-        self._settings = settle_sampling(self._job.sampling, prompt_length, runner.engine.facts, sample_index)
+        self._prompt = self._job.prompts[prompt_index]
+        self._settings = settle_sampling(self._job.sampling, len(self._prompt), runner.engine.facts, sample_index)
         self._prefix = NO_PREFIX
         if prompt_index == 0:
             self._prefix = accepted.prefix
 
+        self._place: QueuePlace | None = None  # given if there are other keys to be fair to
+        self._running_id: str | None = None  # of the engine's request, from its first token to its end
+
     async def run(self) -> None:
+        if self._job.key is None or self._job.priority == BATCH_PRIORITY:
+            await self._run()
+            return
+
+        self._place = self._runner.fair_order.enter(self._job.key)
+        try:
+            await self._run()
+        finally:
+            self._runner.fair_order.leave(self._place)
+
+    async def _run(self) -> None:
         go_on: GoOn = self._go_on
-        if self._job.priority == BATCH_PRIORITY:
-            go_on = partial(self._runner.spare_capacity.generate, go_on, repeats=self._must_repeat_after_pause())
+        is_batch = self._job.priority == BATCH_PRIORITY
+        if is_batch and not self._runner.engine.can_resume(self._job, self._settings):
+            go_on = self._go_on_without_pause
+        elif is_batch:
+            repeats = self._must_repeat_after_pause()
+            go_on = partial(self._runner.spare_capacity.generate, go_on, repeats=repeats, hold=self._hold)
 
         budget = self._job.thinking_budget
         if budget and budget.tokens + len(budget.closing) <= self._settings["max_tokens"]:
-            thought = BudgetedThought(budget, self._made_earlier, tokenizer_of(self._runner.model).decode)
-            has_logprobs = self._job.sampling.logprobs is not None
-            await thought.run(go_on, self._send, self._index, has_logprobs)
+            await self._run_with_budget(go_on, budget)
         else:
             await go_on(self._made_earlier, self._send)
 
@@ -168,6 +188,39 @@ class _Choice:
             return math.inf
         tokens_left: int = self._settings["max_tokens"] - self._offset
         return tokens_left * (time.monotonic() - self._began_at) / made_here
+
+    async def _run_with_budget(self, go_on: GoOn, budget: ThinkingBudget) -> None:
+        decode = tokenizer_of(self._runner.model).decode
+        has_logprobs = self._job.sampling.logprobs is not None
+        made: list[int] | None = self._made_earlier
+
+        markers = self._runner.engine.thought_markers
+        # Such a grammar could refuse the token that the engine forces.
+        grammar_covers_thought = self._job.constraint and self._job.reasoning_switches is None
+        engine_budget = None
+        if markers and not grammar_covers_thought and len(self._made_earlier) < budget.tokens:
+            engine_budget = markers.engine_budget(budget, self._prompt)
+
+        if markers and engine_budget is not None:
+            self._settings["thinking_token_budget"] = engine_budget
+            in_engine = EngineThought(budget, markers, self._prompt, self._made_earlier, decode)
+            made = await in_engine.run(go_on, self._send, self._index, has_logprobs)
+            del self._settings["thinking_token_budget"]
+
+        if made is not None:
+            await BudgetedThought(budget, made, decode).run(go_on, self._send, self._index, has_logprobs)
+
+    def _hold(self, is_held: bool) -> bool:
+        holds = self._runner.engine.holds
+        # vLLM would give a held sequence's place among a step's LoRAs away, and fail when it comes back.
+        if holds is None or self._running_id is None or self._job.lora:
+            return False
+        holds.set(self._running_id, is_held)
+        return True
+
+    async def _go_on_without_pause(self, made: list[int], deliver: Deliver) -> None:
+        async with self._runner.spare_capacity.place():
+            await self._go_on(made, deliver)
 
     def _must_repeat_after_pause(self) -> bool:
         """Say whether only a run from the start gives the tokens that the reply would have had with no pause."""
@@ -191,13 +244,23 @@ class _Choice:
             transfer = await accepted.fetches.begin(self._index, made, self._prefix, rank, fetching)
             began_at = time.monotonic()
 
+            request = SequenceRequest(
+                self._job, self._index, settings, made, accepted.lora, accepted.expanded, rank, transfer
+            )
+            request.priority = self._job.priority
+            if self._place:
+                request.priority = self._place.priority
+
             def on_first(chunk: EngineChunk) -> None:
                 fetching.close()
+                self._running_id = request.id
+                if self._place:
+                    self._runner.fair_order.start(self._place)
                 # A fetched prompt has taken none of this engine's time.
                 if not transfer:
                     self._runner.note_prompt(began_at + chunk.queued_s)
 
-            request = SequenceRequest(
-                self._job, self._index, settings, made, accepted.lora, accepted.expanded, rank, transfer
-            )
-            await self._runner.engine.generate(request, deliver, on_first)
+            try:
+                await self._runner.engine.generate(request, deliver, on_first)
+            finally:
+                self._running_id = None

@@ -16,14 +16,16 @@ from deployments.cluster.draining import LEAVES_AT_ONCE, until_drained
 from deployments.cluster.notes import ReplicaNotes
 from deployments.cluster.pins import pinned, weights_in_folder
 from deployments.engine.card_lock import card_lock
+from deployments.engine.engine_thought import HARMONY_REASONING
 from deployments.engine.environment import own_cards, prepare_process
 from deployments.engine.evacuation import Evacuation, SecondsLeft
+from deployments.engine.fitting import start_with_slots_that_fit
 from deployments.engine.generation import Generation
 from deployments.engine.lora_files import lora_folder
 from deployments.engine.processes import EngineProcesses
 from deployments.engine.runner import Runner
 from deployments.engine.settings import LOADED_LORAS, EnginePlan
-from deployments.engine.startup import reporting_progress, root_cause
+from deployments.engine.startup import LogTail, reporting_progress, root_cause
 from deployments.engine.uplink import Uplinks
 from deployments.engine.vllm_spare_process import SpareProcess
 from deployments.engine.watchdog import Watchdog
@@ -65,13 +67,14 @@ class EngineReplica:
     async def __init__(self, plan: EnginePlan, prefillers: Any = None) -> None:  # type: ignore[misc]
         keep_log_open()
         notes = ReplicaNotes.of_this_replica()
+        log = LogTail()
         try:
             with reporting_progress(plan.model, notes.progress) as on_imported, paused_garbage_collector():
                 self._plan = _settled(plan, notes.app)
                 self._engine = await self._start_engine(on_imported)
         except Exception as error:
             logger.exception("Model '%s' did not start.", plan.model.name)
-            cause = root_cause(error)
+            cause = root_cause(error, log)
             notes.failure(f"A replica did not start: {cause}")
             # vLLM's own exceptions would make the controller import vLLM to unpickle them.
             raise ConfigError(f"model '{plan.model.name}': {cause}") from None
@@ -129,16 +132,19 @@ class EngineReplica:
         settings = self._plan.settings
         if model.task == "generate":
             # With a reasoning parser, the engine holds a grammar back until the reasoning has ended.
-            parser = format_of(model, tokenizer_of(model), self._plan.chat_template).vllm_reasoning_parser
-            if parser:
-                settings["reasoning_parser"] = parser
+            format = format_of(model, tokenizer_of(model), self._plan.chat_template)
+            if format.vllm_reasoning_parser:
+                settings["reasoning_parser"] = format.vllm_reasoning_parser
+            if format.is_harmony:
+                settings.setdefault("reasoning_config", HARMONY_REASONING)
 
         tokenizer_folder = converted_for_engine(model)
         if tokenizer_folder:
             settings["tokenizer"] = tokenizer_folder
 
         settings["served_model_name"] = model.name
-        return start_llm(engine_args(model.source, settings), self._plan.device)
+        device = self._plan.device
+        return start_with_slots_that_fit(lambda fitted: start_llm(engine_args(model.source, fitted), device), settings)
 
     # Calls from the ingress and from decoders. The router reads `to`, `at` and `prefix` to choose the replica.
 

@@ -16,6 +16,7 @@ from gateway.conversation import Image, Json
 from gateway.errors import GatewayError
 from gateway.pooling.inputs import PoolingInput
 from gateway.preprocess.limits import check_image_count
+from gateway.routing.fair_order import FairOrder
 from gateway.routing.prefix_hashes import PrefixHashes
 from gateway.routing.ranks import Ranks
 from gateway.routing.scaling import Load, LoadMeter
@@ -37,7 +38,11 @@ class Runner:
         self.engine = engine
         self.uplinks = uplinks
         self.ranks = Ranks(model.ranks)
-        self.spare_capacity = SpareCapacity(engine.facts.slots)
+        self.fair_order = FairOrder()
+        lacks_room = None
+        if engine.holds:
+            lacks_room = engine.holds.lacks_room
+        self.spare_capacity = SpareCapacity(engine.facts.slots, lacks_room)
         self.prefill_pool: PrefillPool | None = None
         if model.prefill:
             self.prefill_pool = PrefillPool(model, prefillers, engine.transfers.cache_use)
@@ -80,7 +85,8 @@ class Runner:
 
     def report_load(self) -> Load:
         load = self.engine.load
-        return self._meter.report(load.sequences, load.queued, load.cache_share, time.monotonic())
+        sequences = max(load.sequences - self.spare_capacity.held, 0)
+        return self._meter.report(sequences, load.queued, load.cache_share, time.monotonic())
 
     def as_gateway_error(self, error: Exception) -> GatewayError:
         """Return the error to tell the caller. If the engine has died, exit instead, so that the call fails over."""

@@ -1,5 +1,6 @@
 """These types pass between a generation, which decides what to generate, and the engine."""
 
+import uuid
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
 from typing import Any
@@ -25,6 +26,8 @@ class SequenceRequest:
     expanded: dict[str, Any] | None = None  # the engine's input, if the prompt has images
     rank: int | None = None  # the data-parallel rank that should run it
     transfer: Transfer | None = None  # given if a prefiller has read the prompt
+    priority: int = 0  # in the engine's queue, where less is sooner
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     @property
     def prompt(self) -> list[int]:

@@ -133,7 +133,11 @@ class EnginePlan:
             # vLLM hands out a step in slices of this many requests, and each slice would be a frame.
             "VLLM_V1_OUTPUT_PROC_CHUNK_SIZE": str(self.slots),
         }
+        if self.transfers_cache:
+            # NIXL can copy a hybrid model's state only in this layout, which vLLM chooses by itself only on a CPU.
+            environment["VLLM_SSM_CONV_STATE_LAYOUT"] = "DS"
         if self.device == "gpu":
+            environment["TRITON_CACHE_DIR"] = _triton_cache()
             return environment | kernel_environment(Toolkit.find())
         return environment | self._cpu_environment()
 
@@ -155,6 +159,18 @@ class EnginePlan:
             # With only that variable, torch raises in a function that asks for a whole graph, as logprobs' do.
             environment["TORCHDYNAMO_DISABLE"] = "1"
         return environment
+
+
+def _triton_cache() -> str:
+    """Return one folder for Triton's kernels, beside all else that vLLM compiles.
+
+    With none named, vLLM and torch each pick one in the middle of a start, and a later start looks in another.
+    """
+    if "TRITON_HOME" in os.environ:
+        return os.path.join(os.environ["TRITON_HOME"], ".triton", "cache")
+    caches = os.environ.get("XDG_CACHE_HOME", "~/.cache")
+    vllm_cache = os.environ.get("VLLM_CACHE_ROOT", os.path.join(caches, "vllm"))
+    return os.path.expanduser(os.path.join(vllm_cache, "triton"))
 
 
 def _grammar_settings(given: Any) -> Any:

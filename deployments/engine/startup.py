@@ -26,13 +26,22 @@ _PERCENT_STEP = 20
 _PERIOD_S = 0.5
 
 
-def root_cause(error: Exception) -> str:
+class LogTail:
+    """This reads what this process and its children have logged since it was made."""
+
+    def __init__(self) -> None:
+        self._starts = {log: log.stat().st_size for log in worker_log_files() if log.exists()}
+
+    def read(self) -> str:
+        return "".join(log.read_bytes()[start:].decode(errors="replace") for log, start in self._starts.items())
+
+
+def root_cause(error: Exception, log: LogTail) -> str:
     """Return why a start failed. vLLM's own error often only points to an earlier line of the log."""
     if "root cause above" in str(error):
-        for log in worker_log_files():
-            logged = _LOGGED_ERROR.search(log.read_text(errors="replace"))
-            if logged:
-                return logged[1]
+        logged = _LOGGED_ERROR.search(log.read())
+        if logged:
+            return logged[1]
     return str(error) or type(error).__name__
 
 

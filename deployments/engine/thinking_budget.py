@@ -8,6 +8,19 @@ from gateway.conversation import ThinkingBudget
 from gateway.events import EngineChunk, TokenScore
 
 
+def is_still_thinking(budget: ThinkingBudget, reply: str) -> bool:
+    has_begun = budget.start in reply
+    has_ended = any(end in reply for end in budget.ends)
+    return has_begun and not has_ended
+
+
+def closing_chunk(token_ids: list[int], choice: int, has_logprobs: bool) -> EngineChunk:
+    chunk = EngineChunk(token_ids, choice)
+    if has_logprobs:
+        chunk.logprobs = [TokenScore(0.0) for _ in token_ids]
+    return chunk
+
+
 class BudgetedThought:
     """This counts one choice's tokens up to the budget, and then looks once at whether the model is still thinking."""
 
@@ -32,14 +45,8 @@ class BudgetedThought:
                 thinking = group.create_task(go_on(list(self._made), deliver_within_budget))
 
         if self._is_overdue:
-            deliver(self._closing_chunk(choice, has_logprobs))
+            deliver(closing_chunk(self._budget.closing, choice, has_logprobs))
             await go_on(self._made + self._budget.closing, deliver)
-
-    def _closing_chunk(self, choice: int, has_logprobs: bool) -> EngineChunk:
-        chunk = EngineChunk(self._budget.closing, choice)
-        if has_logprobs:
-            chunk.logprobs = [TokenScore(0.0) for _ in chunk.token_ids]
-        return chunk
 
     def _within_budget(self, chunk: EngineChunk) -> EngineChunk:
         """Return the chunk, cut at the budget if the model is still thinking there."""
@@ -62,8 +69,5 @@ class BudgetedThought:
     def _settle(self) -> None:
         if self._is_settled or len(self._made) != self._budget.tokens:
             return
-        text = self._decode(self._made)
-        has_begun = self._budget.start in text
-        has_ended = any(end in text for end in self._budget.ends)
         self._is_settled = True
-        self._is_overdue = has_begun and not has_ended
+        self._is_overdue = is_still_thinking(self._budget, self._decode(self._made))

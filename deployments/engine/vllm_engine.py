@@ -1,7 +1,6 @@
 """This module shows a running vLLM engine in the gateway's terms. Import it only once the environment is set."""
 
 import itertools
-import uuid
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from functools import partial
@@ -12,8 +11,10 @@ from vllm.inputs import tokens_input
 from vllm.lora.request import LoRARequest
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 
+from deployments.engine.engine_thought import ThoughtMarkers
 from deployments.engine.sequence import Deliver, SequenceRequest
 from deployments.engine.vllm_fast_path import TokenFastPath
+from deployments.engine.vllm_holding import Holds, rereads_replies
 from deployments.engine.vllm_images import ImageExpander
 from deployments.engine.vllm_metrics import EngineMetrics
 from deployments.engine.vllm_outputs import NO_TOKEN_LEFT, chunk_of, queued_s_of, refusal_of
@@ -26,6 +27,7 @@ from deployments.engine.vllm_scheduler import (
     TOKEN_BUDGET,
     has_our_scheduler,
 )
+from deployments.engine.vllm_step_checks import StepChecks, refusal_of_setting
 from deployments.engine.vllm_transfers import Transfers
 from deployments.link.messages import Job
 from deployments.util.threads import compute
@@ -62,6 +64,14 @@ class Engine:
         self.pooler = Pooler(llm, _VLLM_TASKS[task])
         self.images = ImageExpander(llm)
         self.transfers = Transfers(llm)
+        self.step_checks = StepChecks(llm)
+
+        # These keep a reply in the engine. Most models need neither, since their cache gives it back.
+        self.holds: Holds | None = None
+        self.thought_markers: ThoughtMarkers | None = None
+        if task == "generate" and has_our_scheduler(llm) and rereads_replies(llm.vllm_config):
+            self.holds = Holds(llm)
+            self.thought_markers = _thought_markers_of(llm.vllm_config.reasoning_config)
 
     async def check_task(self) -> None:
         supported = await self._llm.get_supported_tasks()
@@ -106,7 +116,7 @@ class Engine:
 
     async def generate(self, request: SequenceRequest, deliver: Deliver, on_first: Deliver = lambda _: None) -> None:
         """Run one sequence. `on_first` sees its first chunk before that is delivered. Cancelling the call aborts it."""
-        id = uuid.uuid4().hex
+        id = request.id
         prompt = request.prompt
         constraint = self._constraint_of(request)
         if request.transfer:
@@ -134,7 +144,7 @@ class Engine:
                             self._take_fast_path(id, request.choice, deliver)
                     deliver(chunk)
         except VLLMClientError as error:
-            raise refusal_of(error, constraint) from None
+            raise refusal_of_setting(error, request.settings) or refusal_of(error, constraint) from None
         except GracefulHTTPError as error:
             raise overloaded(error.message) from None
         finally:
@@ -195,7 +205,7 @@ class Engine:
             params,
             id,
             lora_request=request.lora,
-            priority=job.priority,
+            priority=request.priority,
             data_parallel_rank=request.rank,
             reasoning_ended=job.reasoning_switches is None,
             reasoning_parser_kwargs=parser_options,
@@ -247,6 +257,12 @@ def _extra_args(request: SequenceRequest, constraint: Constraint | None) -> dict
     if request.transfer:
         extra_args["kv_transfer_params"] = request.transfer.source
     return extra_args
+
+
+def _thought_markers_of(reasoning: Any) -> ThoughtMarkers | None:
+    if not reasoning or not reasoning.enabled:
+        return None
+    return ThoughtMarkers(reasoning.reasoning_start_token_ids, reasoning.natural_reasoning_end_token_ids)
 
 
 def _facts_of(llm: Any, task: str) -> ModelFacts:

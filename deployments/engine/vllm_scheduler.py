@@ -2,6 +2,7 @@
 
 - Grammars get a second backend, go on in the middle of a resumed reply, and are ended if they are too slow.
 - Penalties count a resumed reply's earlier tokens.
+- A batch's sequences can be held out of the steps.
 - A decoder can ask how much of a prompt it has cached, and a prefiller can drop a prompt that it has read.
 """
 
@@ -13,6 +14,8 @@ from copy import copy
 from functools import cache
 from typing import Any
 
+from deployments.engine.vllm_holding import add_holding
+from deployments.engine.vllm_warnings import QuietSchedulerName
 from gateway.vllm_versions import may_patch
 
 SCHEDULER = f"{__name__}.resuming_scheduler"
@@ -48,7 +51,7 @@ def create_config(args: Any, usage_context: Any) -> Any:
     args.scheduler_cls = None
     config = args.create_engine_config(usage_context)
     if may_patch() and config.scheduler_config.scheduler_cls is None:
-        config.scheduler_config.scheduler_cls = SCHEDULER
+        config.scheduler_config.scheduler_cls = QuietSchedulerName(SCHEDULER)
     return config
 
 
@@ -75,6 +78,7 @@ def resuming_scheduler(vllm_config: Any, structured_output_manager: Any, **other
     scheduler = usual_class(vllm_config=vllm_config, structured_output_manager=structured_output_manager, **others)
     if has_v2_runner(scheduler):
         resume_penalties(scheduler)
+    add_holding(scheduler)
     return scheduler
 
 

@@ -98,6 +98,7 @@ class Job(_Plain):
     lark: str | None = None  # the constraint for llguidance, if that is its backend
     thinking_budget: ThinkingBudget | None = None
     returns_prompt: bool = False
+    key: str | None = None  # the name under which it waits its turn, if there are other keys to be fair to
 
 
 # Decoder to prefiller, in the handle call

@@ -187,6 +187,9 @@ class ModelSpec(Section):
             raise ConfigError("`prefill` cannot be used with `pipeline_parallel_size` above 1", about="prefill")
         if any("kv_transfer_config" in pool.engine for pool in self.pools):
             raise ConfigError("`prefill` sets `engine.kv_transfer_config` itself: keep one of the two", about="prefill")
+        # vLLM would put the connector that offloads in the place of the one that joins the pools.
+        if any("kv_offloading_size" in pool.engine for pool in self.pools):
+            raise ConfigError("`prefill` cannot be used with `engine.kv_offloading_size`", about="prefill")
         return self
 
     @model_validator(mode="after")

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from gateway.errors import GatewayError, invalid
 from gateway.pooling.batch import Batch, Item, Truncation
-from gateway.preprocess.limits import ModelFacts
+from gateway.preprocess.limits import ModelFacts, beyond_vocabulary
 from gateway.preprocess.special_tokens import blind_copy
 from gateway.tokenizer import Tokenizer, encode_all, special_ids
 
@@ -127,7 +127,11 @@ class InputBuilder:
             raise invalid(item.param, f"it may have up to {MAX_ITEM_CHARACTERS} characters")
         if facts.lowercases:
             content = content.lower()
-        return encode_all(self._tokenizer, [content])[0]
+        token_ids = encode_all(self._tokenizer, [content])[0]
+        highest_id = max(token_ids, default=0)
+        if highest_id >= facts.vocab_size:
+            raise beyond_vocabulary(item.param, highest_id)
+        return token_ids
 
     def _split_callers_ids(self, token_ids: list[int], param: str) -> tuple[list[int], list[int], list[int]]:
         """Return the special tokens before a caller's text, the text, and the special tokens after it.

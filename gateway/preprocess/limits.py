@@ -8,6 +8,7 @@ from msgspec import Struct, structs
 from gateway.conversation import Conversation, Prompt, Sampling
 from gateway.errors import GatewayError, invalid, too_complex
 
+MAX_ALLOWED_TOKEN_IDS = 1024  # vLLM's sampler has a buffer of this size, and more would end the engine.
 _MAX_TOKENS_OF_CHOICES = 1 << 22
 _MAX_RETURNED_TOKEN_IDS = 1 << 20
 _MAX_ECHOED_CHARACTERS = 1 << 23
@@ -30,6 +31,10 @@ class ModelFacts(Struct, frozen=True):
 def check_token_ids(token_ids: Collection[int], vocab_size: int, param: str) -> None:
     if token_ids and (min(token_ids) < 0 or max(token_ids) >= vocab_size):
         raise invalid(param, f"token ids of this model run from 0 to {vocab_size - 1}")
+
+
+def beyond_vocabulary(param: str, token_id: int) -> GatewayError:
+    return invalid(param, f"it has the token {token_id}, which the tokenizer knows and the model does not")
 
 
 def too_long(window: int, length: str, param: str) -> GatewayError:
@@ -62,6 +67,8 @@ def check_fit(prompts: list[list[int]], sampling: Sampling, facts: ModelFacts, p
             raise too_long(facts.window, str(len(token_ids)), param)
     for name in ("logit_bias", "stop_token_ids", "allowed_token_ids", "logprob_token_ids"):
         check_token_ids(getattr(sampling, name) or (), facts.vocab_size, name)
+    if len(sampling.allowed_token_ids or ()) > MAX_ALLOWED_TOKEN_IDS:
+        raise invalid("allowed_token_ids", f"it may have up to {MAX_ALLOWED_TOKEN_IDS} entries")
     check_logprobs(sampling, facts, param)
 
 

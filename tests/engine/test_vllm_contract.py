@@ -34,6 +34,8 @@ COVERED = {
     "deployments/engine/vllm_images.py": "tests/end_to_end/replicas_and_images/test_images.py",
     "deployments/engine/vllm_transfers.py": "tests/end_to_end/launch/test_prefill.py",
     "deployments/engine/vllm_scheduler.py": "tests/engine/test_vllm_steps.py",
+    "deployments/engine/vllm_holding.py": "tests/engine/generation/test_sliding_window.py",
+    "deployments/engine/vllm_step_checks.py": "tests/engine/test_step_checks.py",
     "deployments/engine/vllm_metrics.py": "tests/engine/test_vllm_contract.py",
     "deployments/engine/vllm_executor.py": "tests/end_to_end/fleet/test_engines.py",
     "deployments/engine/vllm_worker.py": "tests/cuda/test_kernels.py",

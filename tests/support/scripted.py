@@ -51,7 +51,7 @@ class ScriptedLLM:
         self._decode = lru_cache(8)(lambda token_ids: self._tokenizer.decode(list(token_ids)))  # once for all choices
         self.scheduler_config = SimpleNamespace(**{"max_num_seqs": 256} | plan.settings)
         parallel = SimpleNamespace(data_parallel_size=plan.model.ranks)
-        self.vllm_config = SimpleNamespace(parallel_config=parallel, kv_transfer_config=None)
+        self.vllm_config = SimpleNamespace(parallel_config=parallel, kv_transfer_config=None, speculative_config=None)
         self.model_config = SimpleNamespace(
             max_model_len=plan.settings["max_model_len"],
             get_vocab_size=lambda: len(self._tokenizer),
@@ -59,10 +59,22 @@ class ScriptedLLM:
             encoder_config=None,
             max_logprobs=20,
             hf_config=SimpleNamespace(id2label={0: "score"}),
+            try_get_generation_config=dict,
+            is_hybrid=False,
+            is_attention_free=False,
+            get_sliding_window=lambda: None,
+            attention_chunk_size=None,
         )
+        self.vllm_config.model_config = self.model_config
+        self.vllm_config.cache_config = SimpleNamespace(enable_prefix_caching=True)
         self.output_processor = _OutputProcessor()
         self.engine_core = SimpleNamespace(get_supported_tasks_async=self.get_supported_tasks)
-        self.renderer = SimpleNamespace(mm_processor=None)
+        tokenizer = SimpleNamespace(
+            encode=self._tokenizer.encode,
+            eos_token_id=self._tokenizer.eos_token_id,
+            max_token_id=len(self._tokenizer) - 1,
+        )
+        self.renderer = SimpleNamespace(mm_processor=None, tokenizer=tokenizer)
 
     async def get_supported_tasks(self):
         return ["generate", "embed", "classify"]

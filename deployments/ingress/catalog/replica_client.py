@@ -6,6 +6,7 @@ from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Any, TypeVar
 
 from msgspec import msgpack
+from msgspec.structs import replace
 from ray.exceptions import RayActorError
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 
@@ -49,7 +50,7 @@ class ReplicaClient:
             return await remote(self._handle, EngineReplica.describe)(to)
 
     async def generate(self, job: Job, to: Destination, prefix: PrefixHashes, key: str | None = None) -> Fault | None:
-        return await self._call(EngineReplica.generate, job, to, prefix, key)
+        return await self._call(EngineReplica.generate, replace(job, key=key), to, prefix, key)
 
     async def pool(self, shard: list[PoolingInput], to: Destination, failovers: int, key: str | None) -> list[bytes]:
         return await self._repeated(EngineReplica.pool, shard, to, failovers, key)

@@ -29,6 +29,13 @@ def inputs(kind, facts=FACTS, **request):
     return [each for shard in builder(kind == "rerank").shards(batch, facts) for each in shard]
 
 
+def test_a_token_that_only_the_tokenizer_knows_is_refused():
+    (highest_id,) = tokenizer_of(RERANKER).encode("tea", add_special_tokens=False)
+    assert inputs("rerank", ModelFacts(16, highest_id + 1, 1), query="a", documents=["tea"])
+    with pytest.raises(GatewayError, match=f"documents.*the token {highest_id}"):
+        inputs("rerank", ModelFacts(16, highest_id, 1), query="a", documents=["tea"])
+
+
 @given(words, words)
 def test_a_pair_is_transformers_own(query, document):
     (pair,) = inputs("rerank", ModelFacts(512, 30522, 1), query=query, documents=[document])
