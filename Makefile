@@ -182,8 +182,9 @@ $(CUDA)/installed: requirements/gpu.txt pyproject.toml | install
 test-cuda: install-cuda
 	$(CUDA)/bin/pytest tests/cuda $(ARGS)
 
+# TWO_CARDS=1 adds the cases for two cards. With REHEARSE_ON_CPU=1 it runs on the CPU build.
 test-gpu: install
-	$(BIN)/pytest tests/end_to_end/gpu $(ARGS)
+	$(BIN)/pytest --tb=short tests/end_to_end/gpu $(ARGS)
 
 chaos: install
 	$(BIN)/pytest -s tests/end_to_end/chaos/test_chaos.py tests/end_to_end/chaos/test_faults.py $(ARGS)
