@@ -24,7 +24,7 @@ from gateway.sse.framing import Frame, Framer
 from gateway.sse.payloads import load
 
 Fields = Mapping[str, Any]
-BodyWork = Callable[[OpenRequest, bytes], Awaitable[Json | JsonReply]]
+JsonWork = Callable[[OpenRequest, bytes], Awaitable[Json | JsonReply]]
 
 # These are arguments of an SDK's or LiteLLM's call. Some may hold the caller's key, so none reaches an upstream.
 _SDK_OPTIONS = ("api_key", "api_base", "base_url", "headers", "extra_headers", "extra_query", "timeout", "max_retries")
@@ -69,7 +69,7 @@ class HandleCalls:
             reply = await self._pipeline.count_tokens(request, raw)
         return reply.body | _headers_member(reply.headers, fields)
 
-    async def with_body(self, route: str, work: BodyWork, fields: Fields) -> Json:
+    async def with_body(self, route: str, work: JsonWork, fields: Fields) -> Json:
         """Call the work of an HTTP route, with the fields as its body."""
         with self._begin(route) as request:
             reply = await work(request, _body_of(fields))

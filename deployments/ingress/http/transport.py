@@ -10,10 +10,10 @@ from starlette.routing import Route
 
 from deployments.ingress.pipeline.reply import JsonReply
 from deployments.ingress.pipeline.request import OpenRequest
-from deployments.util.log import logger
+from deployments.util.failures import expected_or_internal
 from gateway.access.keys import Key
 from gateway.conversation import Json
-from gateway.errors import NO_QUOTA, GatewayError, internal
+from gateway.errors import NO_QUOTA, GatewayError
 from gateway.protocols import PROTOCOLS, protocol_of_client
 from gateway.protocols.common.protocol import ClientHints, Protocol
 from gateway.protocols.common.reply_format import ReplyFormat
@@ -79,12 +79,9 @@ def retry_headers(error: GatewayError) -> dict[str, str]:
 
 
 def as_gateway_error(error: Exception) -> GatewayError:
-    if isinstance(error, GatewayError):
-        return error
     if isinstance(error, ClientDisconnect):
         return GatewayError("The client left.", CLIENT_LEFT)
-    logger.error("A request failed.", exc_info=error)
-    return internal()
+    return expected_or_internal(error, "A request")
 
 
 def error_response(cause: Exception, http: HTTPConnection, format: ReplyFormat | None = None) -> Response:

@@ -18,7 +18,7 @@ from deployments.ingress.pipeline.prepare import Preparer
 from deployments.ingress.pipeline.reply import Headers
 from deployments.ingress.pipeline.route import RoutedRequest
 from deployments.ingress.streams.buffer import StreamBuffer, Write
-from deployments.util.log import logger
+from deployments.util.failures import expected_or_internal
 from gateway.access.rate_limits import TokenDemand
 from gateway.conversation import Opened, ReplyPlan
 from gateway.errors import MODEL_CHANGED, Blame, GatewayError, internal
@@ -123,7 +123,7 @@ class FallbackChain:
         try:
             await self._fall_back(error, opened)
         except Exception as cause:
-            final_error = _as_gateway_error(cause)
+            final_error = expected_or_internal(cause, "A fallback")
             self.failure = reply_format.failure_event(final_error, replace(self.plan, opened=opened), b"")
             raise final_error from None
 
@@ -192,11 +192,4 @@ def _error_to_report(failures: list[_Failure]) -> GatewayError:
             return failure.error
     if failures:
         return failures[0].error
-    return internal()
-
-
-def _as_gateway_error(cause: Exception) -> GatewayError:
-    if isinstance(cause, GatewayError):
-        return cause
-    logger.error("A fallback failed.", exc_info=cause)
     return internal()

@@ -16,10 +16,9 @@ from deployments.ingress.pipeline.attempt import Attempt
 from deployments.ingress.pipeline.queue_timeout import queue_key, queue_timeout
 from deployments.ingress.pipeline.reply import Headers
 from deployments.ingress.streams.buffer import StreamBuffer
-from deployments.util.log import logger
+from deployments.util.failures import expected_or_internal
 from deployments.util.tasks import spawn
 from deployments.util.threads import compute
-from gateway.errors import GatewayError, internal
 from gateway.events import Usage
 from gateway.pooling.batch import Batch, Pooled
 from gateway.pooling.inputs import PoolingInput
@@ -57,7 +56,7 @@ class Pooling(Attempt):
         try:
             body = await self._body(queue_watch)
         except Exception as failure:
-            buffer.end(b"", _as_gateway_error(failure), had_output=False)
+            buffer.end(b"", expected_or_internal(failure, "A batch"), had_output=False)
         else:
             buffer.end(body, None)
 
@@ -88,12 +87,3 @@ class Pooling(Attempt):
         tokens = sum(len(item.token_ids) for item in shard)
         self.result.usage += Usage(tokens, 0, 0)
         return vectors
-
-
-def _as_gateway_error(failure: Exception) -> GatewayError:
-    if isinstance(failure, ExceptionGroup):
-        failure = failure.exceptions[0]
-    if isinstance(failure, GatewayError):
-        return failure
-    logger.error("A batch failed.", exc_info=failure)
-    return internal()
