@@ -1,4 +1,4 @@
-"""This module wraps the names of Ray's that are not public. Only it and the two `_patches` modules may use one.
+"""This module wraps the names of Ray's that are not public. Only it and the `_patches` modules may use one.
 
 tests/cluster/test_ray_internals.py states what is assumed of each. Run it first when Ray's version changes.
 """
@@ -88,6 +88,12 @@ def remote_node_endpoints() -> dict[str, Endpoint]:
         if node.state == GcsNodeInfo.ALIVE and node.node_manager_address != own_address:
             endpoints[node.node_id.hex()] = Endpoint(node.node_manager_address, node.node_manager_port)
     return endpoints
+
+
+def exporter_endpoints() -> list[Endpoint]:
+    """Return where each live node serves its metrics. This blocks."""
+    alive = [node for node in node_records() if node.state == GcsNodeInfo.ALIVE]
+    return [Endpoint(node.node_manager_address, node.metrics_export_port) for node in alive]
 
 
 def remote_endpoint_of(replica: RunningReplica) -> Endpoint | None:

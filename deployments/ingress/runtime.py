@@ -11,7 +11,7 @@ from ray import serve
 from deployments.cluster import ray_internals
 from deployments.cluster.actors import Actors
 from deployments.cluster.applications import model_app
-from deployments.cluster.exporters import read_exporters
+from deployments.cluster.exporters import Exporters
 from deployments.cluster.ingresses import ask_ingresses
 from deployments.cluster.placement import Nodes
 from deployments.cluster.reach import this_process
@@ -50,7 +50,7 @@ class Runtime:
             nodes=Nodes.live,
             handle_of=lambda model: ray_internals.handle_ahead_of(model, model_app(app, model)),
             ask_ingresses=partial(ask_ingresses, app),
-            read_exporters=read_exporters,
+            read_exporters=Exporters().read,
             log_folder=ray_internals.serve_log_folder(),
             fast_path=ray_internals.is_on_fast_path(),
         )
