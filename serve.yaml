@@ -16,6 +16,8 @@ controller_options:
       RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH: deployments.cluster.controller_hook.install
       # Ray would run replicas and their engines at a lower priority than its own dashboard.
       RAY_worker_niceness: "0"
+      # A new head must get each replica's settings directly, or it may kill the replica.
+      RAY_max_direct_call_object_size: "8388608"
       # These replace frozen replicas and a dead HAProxy soon, and keep idle connections from locking callers out.
       RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS: "1"
       RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S: "1"

@@ -95,6 +95,7 @@ spec:
           RAY_SERVE_HAPROXY_LOG_TARGET: 127.0.0.1:9
           RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH: deployments.cluster.controller_hook.install
           RAY_worker_niceness: '0'
+          RAY_max_direct_call_object_size: '8388608'
           RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS: '1'
           RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S: '1'
           RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S: '5'

@@ -3,7 +3,7 @@
 import os
 import time
 
-from deployments.cluster import controller_patches, shared_port
+from deployments.cluster import controller_patches, proxy_patches, shared_port
 from deployments.cluster.controller_patches import ControlStep
 from deployments.cluster.draining import LEAVES_AT_ONCE
 from deployments.cluster.host_watch import Endpoint, HostWatch
@@ -55,6 +55,9 @@ class NodeContact:
             return False
         return not self._hosts.contact(endpoint.address).is_settled(time.monotonic())
 
+    def is_any_in_doubt(self) -> bool:
+        return any(self.is_in_doubt(node) for node in self._endpoints)
+
     def _look(self) -> dict[str, int]:
         """Return the hosts to watch, and let a head that is alone step down."""
         hosts = dict(self._endpoints.values())
@@ -69,7 +72,8 @@ def install() -> None:
     nodes = NodeContact()
     controller_patches.on_nodes_changed(nodes.read_nodes)
     controller_patches.excuse_silence(nodes.is_in_doubt)
+    controller_patches.excuse_slow_recovery(nodes.is_any_in_doubt)
     controller_patches.stop_at_once_on_drained_nodes(LEAVES_AT_ONCE)
-    controller_patches.use_own_haproxy()
+    proxy_patches.use_own_haproxy()
     if shared_port.SOCKET_VARIABLE in os.environ:
         controller_patches.on_control_step(ProxyGate().needs_proxies)

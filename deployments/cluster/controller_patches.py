@@ -1,62 +1,22 @@
-"""This module has raygate's changes to Serve's controller, and to the proxies that it starts.
+"""This module has raygate's changes to Serve's controller.
 
 It may use Ray's private names. tests/cluster/test_ray_internals.py states what is assumed of them.
 """
 
-import asyncio
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import ray._private.worker
-from ray.serve._private import controller, haproxy
 from ray.serve._private.cluster_node_info_cache import ClusterNodeInfoCache
 from ray.serve._private.common import ReplicaState
 from ray.serve._private.deployment_state import ActorReplicaWrapper, DeploymentState, ReplicaHealthCheckResponse
 from ray.serve._private.proxy_state import ActorProxyWrapper, ProxyStateManager
 
-from deployments.cluster.haproxy_config import adapted
 from deployments.cluster.ray_internals import nodes_of_group
-from deployments.cluster.tied_child import tied_to_this_thread
 
 _NO_ANSWER = (ReplicaHealthCheckResponse.APP_FAILURE, ReplicaHealthCheckResponse.ACTOR_UNAVAILABLE)
 _SERVING = [ReplicaState.RUNNING, ReplicaState.UPDATING, ReplicaState.PENDING_MIGRATION]
-
-
-def use_own_haproxy() -> None:
-    """Have the controller start proxy actors whose HAProxy has our config, and cannot outlive them.
-
-    Ray ends a node's actors abruptly when it loses the head. Their HAProxy would keep the port from the next start.
-    """
-    module: Any = controller
-    usual: Any = module.HAProxyManager.__ray_actor_class__
-
-    class HAProxyManager(usual):  # type: ignore[misc]
-        def __init__(self, *args: Any, **kwargs: Any) -> None:
-            tie_subprocesses()
-            adapt_haproxy_config()
-            super().__init__(*args, **kwargs)
-
-        async def has_requests(self) -> bool:
-            stats = await self._haproxy.get_haproxy_stats()
-            return bool(self._haproxy.has_alive_old_procs() or not stats.is_system_idle)
-
-    module.HAProxyManager = ray.remote(num_cpus=0)(HAProxyManager)
-
-
-def tie_subprocesses() -> None:
-    """Make each program that asyncio starts in this process end with its event loop's thread."""
-    usual = asyncio.create_subprocess_exec
-
-    async def start(*command: str, **options: Any) -> asyncio.subprocess.Process:
-        return await usual(*tied_to_this_thread(command), **options)
-
-    asyncio.create_subprocess_exec = start  # type: ignore[assignment]
-
-
-def adapt_haproxy_config() -> None:
-    module: Any = haproxy
-    module.HAPROXY_CONFIG_TEMPLATE = adapted(module.HAPROXY_CONFIG_TEMPLATE)
 
 
 def on_nodes_changed(call: Callable[[], None]) -> None:
@@ -94,6 +54,16 @@ def excuse_silence(is_excused: Callable[[str | None], bool]) -> None:
 
     ActorReplicaWrapper._resolve_active_probe = probe  # type: ignore[assignment,method-assign]
     ActorProxyWrapper.is_healthy = proxy_check  # type: ignore[assignment,method-assign]
+
+
+def excuse_slow_recovery(is_excused: Callable[[], bool]) -> None:
+    """Keep a new controller from killing the replicas that it has not heard from yet, while the function says so."""
+    usual = DeploymentState._check_startup_replicas
+
+    def check(state: Any, original_state: Any, stop_on_slow: bool = False) -> Any:
+        return usual(state, original_state, stop_on_slow and not is_excused())
+
+    DeploymentState._check_startup_replicas = check  # type: ignore[assignment,method-assign]
 
 
 def stop_at_once_on_drained_nodes(metadata: dict[str, str]) -> None:

@@ -1,4 +1,4 @@
-"""This module has raygate's changes to Ray, but for those in `controller_patches`. It may use Ray's private names.
+"""This module has raygate's changes to Ray in the commands and the replicas. It may use Ray's private names.
 
 tests/cluster/test_ray_internals.py states what is assumed of each.
 """

@@ -22,7 +22,7 @@ from tests.support.server import ROOT, free_port
 
 REVIEWED = "2.61"
 FENCE = ROOT / "deployments/cluster/ray_internals.py"
-FENCED = [FENCE.with_name("controller_patches.py"), FENCE, FENCE.with_name("ray_patches.py")]
+FENCED = sorted([FENCE, *(FENCE.with_name(f"{part}_patches.py") for part in ("controller", "proxy", "ray"))])
 # Each name, with the parameters that we pass to it.
 NAMES = {
     "ray.serve._private.api:serve_start": ["http_options", "proxy_location", "grpc_options", "controller_options"],
@@ -57,6 +57,7 @@ NAMES = {
     "ray.serve._private.cluster_node_info_cache:ClusterNodeInfoCache.get_alive_node_ids": [],
     "ray.serve._private.deployment_state:ActorReplicaWrapper._resolve_active_probe": [],
     "ray.serve._private.deployment_state:DeploymentState.migrate_replicas_on_draining_nodes": ["compacting_node_id"],
+    "ray.serve._private.deployment_state:DeploymentState._check_startup_replicas": ["original_state", "stop_on_slow"],
     "ray.serve._private.deployment_state:DeploymentState.stop_replicas": ["replicas_to_stop"],
     "ray.serve._private.proxy_state:ActorProxyWrapper.is_healthy": ["timeout_s"],
     "ray.serve._private.haproxy:HAProxyApi.has_alive_old_procs": [],

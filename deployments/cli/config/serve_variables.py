@@ -16,6 +16,9 @@ RECOVERY = {
     CONTROLLER_HOOK: OUR_HOOK,
     # Each Ray worker lowers its own priority by this as it starts, by default 15, and cannot raise it again.
     "RAY_worker_niceness": "0",
+    # A new head kills a replica whose settings it cannot fetch in 30 s. Over 100 KiB they would take Ray's object
+    # store, which can be slower than that to learn of the new head.
+    "RAY_max_direct_call_object_size": str(8 << 20),
     # Serve would let a frozen replica finish its requests, which it never does.
     "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",
     # A dead HAProxy is replaced after three checks, which are 10 s apart by default.

@@ -34,6 +34,8 @@ def broken_replies(calls, timeline):
             yield f"a 404: {call}"
         elif not call.break_ and not call.error:
             yield f"ended as if whole: {call}"
+        elif call.break_ == "ClientConnectorError" and timeline.is_draining(call.entry, call.began, call.ended):
+            continue  # A drained node's port is closed.
         elif not has_lost_ingress and not _is_refused_for_store(call, timeline):
             yield f"failed with no need: {call}"
 

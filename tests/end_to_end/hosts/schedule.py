@@ -128,10 +128,13 @@ class Runner:
             steps.append((start + fault.seconds, self._end, index))
 
         began_at = time.monotonic()
-        for due, step, index in sorted(steps, key=lambda step: step[0]):
-            time.sleep(max(began_at + due - time.monotonic(), 0))
-            step(index)
-        self._recover()
+        try:
+            for due, step, index in sorted(steps, key=lambda step: step[0]):
+                time.sleep(max(began_at + due - time.monotonic(), 0))
+                step(index)
+        finally:
+            self._cluster.cut(set())
+            self._recover()
 
     def _begin(self, index):
         fault = self._faults[index]
@@ -171,10 +174,12 @@ class Runner:
 
     def _drain(self, node):
         self.timeline.drains.append((node, Span(time.monotonic())))
-        done = self._cluster.raygate("drain", ADDRESSES[node])
-        assert done.returncode == 0, done.stderr
-        self._lose(node, time.monotonic())
-        self._cluster[node].kill()
+        try:
+            done = self._cluster.raygate("drain", ADDRESSES[node])
+            assert done.returncode == 0, done.stderr
+        finally:
+            self._lose(node, time.monotonic())
+            self._cluster[node].kill()
 
     def _recover(self):
         for node in NODES:

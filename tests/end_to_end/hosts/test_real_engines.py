@@ -19,7 +19,9 @@ from tests.support.tiny_model import SMALL_CACHE, SMOL
 ENGINE = {"max_model_len": 512, "max_num_seqs": 8, "dtype": "float32"} | SMALL_CACHE
 MODEL = {"name": "logical", "source": SMOL, "device": "gpu", "engine": ENGINE, "replicas": 2}
 # One ingress, on the head, so that only replicas come and go.
-CONFIG = config_with(MODEL, ingress={"ray_actor_options": {"resources": {"node:__internal_head__": 0.01}}}, heartbeat_s=1)
+CONFIG = config_with(
+    MODEL, ingress={"ray_actor_options": {"resources": {"node:__internal_head__": 0.01}}}, heartbeat_s=1
+)
 COLOURS = {"type": "array", "items": {"enum": ["red", "green", "blue"]}, "minItems": 25, "maxItems": 25}
 AS_JSON = {"response_format": {"type": "json_schema", "json_schema": {"name": "colours", "schema": COLOURS}}}
 REQUESTS = [
@@ -108,11 +110,9 @@ def test_streams_leave_a_vanished_worker_and_nothing_is_killed(cluster, undistur
 
 def drain_as_ray_does(cluster, worker):
     """Give the notice of a spot machine that names no deadline."""
-    script = (
-        "import ray; ray.init(); "
-        f"print(next(n['NodeID'] for n in ray.nodes() if n['Alive'] and n['NodeManagerAddress'] == '{ADDRESSES[worker]}'))"
-    )
-    node = cluster["head"].run("python", "-c", script).stdout.split()[-1]
+    listing = "import json, ray; ray.init(); print(json.dumps(ray.nodes()))"
+    nodes = json.loads(cluster["head"].run("python", "-c", listing).stdout.splitlines()[-1])
+    (node,) = [node["NodeID"] for node in nodes if node["Alive"] and node["NodeName"] == ADDRESSES[worker]]
     reason = "--reason DRAIN_NODE_REASON_PREEMPTION --reason-message spot"
     return lambda: cluster["head"].shell(f"ray drain-node --node-id {node} {reason}")
 

@@ -63,7 +63,7 @@ def wrong_usage_once_written(calls, work, timeline):
         time.sleep(1)
 
 
-@pytest.mark.parametrize("seed", seeds())
+@pytest.mark.parametrize("seed", list(seeds()))
 def test_a_schedule(cluster, seed):
     schedule = schedule_of(seed)
     (_, main), (side_at, side) = schedule
