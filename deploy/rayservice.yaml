@@ -31,6 +31,9 @@ spec:
               image: &image registry.example.com/raygate:0.1.0
               envFrom: &secrets  # PGPASSWORD, HF_TOKEN and upstreams' keys
                 - secretRef: {name: raygate, optional: true}
+              env:
+                # With Ray's five failed checks, a network outage of 30 seconds can end every worker.
+                - {name: RAY_health_check_failure_threshold, value: "7"}
               volumeMounts: &mounts
                 - {name: models, mountPath: /home/ray/.cache/huggingface}
                 - {name: shared-mem, mountPath: /dev/shm}
@@ -59,9 +62,10 @@ spec:
               - name: worker
                 image: *image
                 envFrom: *secrets
-                env: &patience
+                env: &variables
                   # A worker exits when it has had no head for this long. A new head may need a machine and the image.
                   - {name: RAY_gcs_rpc_server_reconnect_timeout_s, value: "1800"}
+                  - {name: TRITON_CACHE_DIR, value: /home/ray/.cache/huggingface/triton}  # so that kernels outlast a pod
                 volumeMounts: *mounts
                 resources:
                   limits: {cpu: "3", memory: 8Gi}
@@ -80,7 +84,7 @@ spec:
               - name: worker
                 image: *image
                 envFrom: *secrets
-                env: *patience
+                env: *variables
                 volumeMounts: *mounts
                 resources:
                   limits: {cpu: "6", memory: 48Gi, nvidia.com/gpu: "1"}

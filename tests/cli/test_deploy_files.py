@@ -142,6 +142,12 @@ def test_the_head_finds_the_redis_and_its_password():
     assert REDIS_SERVICE["spec"]["selector"] == pod["metadata"]["labels"]
 
 
+def test_both_heads_are_equally_slow_to_give_a_node_up():
+    (head,) = SERVICE["spec"]["rayClusterConfig"]["headGroupSpec"]["template"]["spec"]["containers"]
+    (variable,) = head["env"]
+    assert f"{variable['name']}={variable['value']} ray start" in CLUSTER["head_start_ray_commands"][-1]
+
+
 def test_nothing_that_serves_ends_with_the_head():
     cluster = SERVICE["spec"]["rayClusterConfig"]
     assert SERVICE["spec"]["excludeHeadPodFromServeSvc"]

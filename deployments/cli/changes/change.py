@@ -7,7 +7,7 @@ from typing import Any
 from deployments.cli.changes.deploy import submit, unpin_additions
 from deployments.cli.changes.plan import Plan, plan_of
 from deployments.cli.changes.preflight import check_cluster, check_ingress_environment, check_nodes
-from deployments.cli.changes.progress import Patience, Stalled, wait_until_up
+from deployments.cli.changes.progress import Patience, Stalled, wait_until_in_reach, wait_until_up
 from deployments.cli.changes.revocation import without_revoked_keys
 from deployments.cli.changes.risks import confirm, revokes_every_key, risks_of
 from deployments.cli.changes.rollout import carry_out
@@ -50,6 +50,11 @@ def change_to(file: ServeFile, is_confirmed: bool, is_rollback: bool) -> None:
     else:
         plan = _print_checked_plan(file, running, is_rollback)
 
+    # Serve takes a replica on a silent node for one that serves, so it would feel free to stop the others first.
+    if plan.tight and running.gateway_app and wait_until_in_reach(running.gateway_app, plan.tight.values()):
+        running = _still_the_same(file, running)
+        plan = _print_checked_plan(file, running, is_rollback)
+
     if is_local_cluster() and plan.starting:
         fetch(file)  # so that a model with no room for its successor is not down for the download
     if not is_rollback:
@@ -73,8 +78,15 @@ def _ask(file: ServeFile, running: Running, risks: list[str], is_rollback: bool)
     with _naming_unrevoked_keys(names):
         _print_checked_plan(file, running, is_rollback)
         confirm(risks)
-        if Running.find(file).apps != running.apps:
-            raise ConfigError("another config was applied meanwhile, so nothing was changed. Run this again.")
+        _still_the_same(file, running)
+
+
+def _still_the_same(file: ServeFile, before: Running) -> Running:
+    """Return what runs after a wait, unless someone has changed the config during it."""
+    now = Running.find(file)
+    if now.apps != before.apps:
+        raise ConfigError("another config was applied meanwhile, so this change has not begun. Run this again.")
+    return now
 
 
 @contextmanager

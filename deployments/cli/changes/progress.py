@@ -75,6 +75,26 @@ def wait_until_up(
         hindrances.note(*_hindrances_in(status, parts, view))
 
 
+def wait_until_in_reach(gateway: App, models: Collection[str]) -> bool:
+    """Wait until each replica of these models answers or has been given up. Return whether there was a wait."""
+    view = GatewayView(gateway["name"])
+    has_waited = False
+    while True:
+        nodes = set()
+        for model in view.status(gateway)["models"]:
+            if model["name"] in models:
+                nodes |= {replica["node"] for replica in model["replica_states"] if replica["state"] == "unreachable"}
+        if not nodes:
+            return has_waited
+        if not has_waited:
+            has_waited = True
+            print(
+                f"  Waiting. Replicas on {', '.join(sorted(nodes))} are out of reach, and this change might stop those "
+                "that still serve. It begins when they answer, or when Ray gives them up."
+            )
+        time.sleep(_POLL_S)
+
+
 def _hindrances_in(status: Json, parts: list[Json], view: GatewayView) -> tuple[list[str], bool]:
     """Return what may hold the parts up, and whether any of it surely does. A dead node, say, may have a stand-in."""
     messages = [problem["message"] for problem in status["problems"] if problem["kind"] in _HINDERING_KINDS]

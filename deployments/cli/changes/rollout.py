@@ -133,8 +133,10 @@ def _restore(gateway: str, running: Running, plan: Plan, rollout: _Rollout, caus
     tight = {name: without_surge(apps[name], model) for name, model in plan.tight.items() if name in apps}
     changed = _changed(rollout.sent, apps)
     models = [name for name in models_of(apps[gateway]) if name in plan.touched or model_app(gateway, name) in changed]
-    rollout.begin_undo(cause, steps=2 if tight else 1)
-    if tight:
+    if not tight:
+        rollout.begin_undo(cause, steps=1)
+    else:
+        rollout.begin_undo(cause, steps=2)
         with suppress(Stalled):  # the last step must still be sent
             rollout.send(apps | tight, running.schema, changed, models)
     rollout.send(apps, running.schema, changed, models)

@@ -99,7 +99,14 @@ class LocalModel(ABC):
         return replace(self._plan, model=self.spec.with_weights_of(theirs))
 
     async def replica_counts(self) -> Replicas:
-        return (await self._status.read())[self.name]
+        """Ask the controller. While that is away, its last word stands, less the replicas that are out of reach."""
+        try:
+            return (await self._status.read())[self.name]
+        except GatewayError:
+            last = self._status.last[self.name]
+            if last.app is None:  # it has never spoken of this model
+                raise
+            return last
 
     def is_removed(self, replicas: Replicas) -> bool:
         """Tell whether it is gone or has moved to another application. Serve would keep its calls waiting for ever."""

@@ -89,9 +89,8 @@ class Admin:
 
     def _troubles(self) -> dict[str, str]:
         troubles = {}
-        store = self.accounting.store.get()
-        if store and store.problem:
-            troubles["store"] = f"The store is down: {store.problem.rstrip('.')}."
+        if self.accounting.store.warning:
+            troubles["store"] = self.accounting.store.warning
         if self.accounting.limits.problem:
             troubles["limiter"] = f"The rate limiter is out of reach: {self.accounting.limits.problem}."
         return troubles

@@ -58,7 +58,7 @@ class Applying:
         return self._log.read_text()
 
     def wait_for(self, text):
-        eventually(lambda: text in self.output or self._process.poll() is not None, timeout=120)
+        eventually(lambda: text in self.output or self._process.poll() is not None, timeout=180)
         assert text in self.output
 
     def end(self, number=None):
@@ -103,7 +103,9 @@ def test_health_counts_no_replica_on_the_silent_node(cluster):
 
 def test_a_change_says_what_it_waits_for_and_its_undo_ends(cluster):
     applying = Applying(cluster)
-    applying.wait_for(f"Waiting. Node {ADDRESSES['w2']} is")
+    applying.wait_for(f"Waiting. Replicas on {ADDRESSES['w2']} are out of reach")
+    assert cluster.status()["models"][0]["replicas"] == 1
+    applying.wait_for(f"Waiting. Node {ADDRESSES['w2']} is dead")
     with timed("the undo"):
         applying.end(signal.SIGINT)
     assert "Serve has the last config again" in applying.output
@@ -119,7 +121,7 @@ def test_the_status_tells_of_a_change_whose_command_was_killed(cluster):
 
 
 def test_the_status_names_a_dead_node(cluster):
-    eventually(lambda: f"Node {ADDRESSES['w2']} is dead" in problems(cluster.status(), "node"), timeout=90)
+    assert f"Node {ADDRESSES['w2']} is dead" in problems(cluster.status(), "node")
 
 
 def test_a_change_ends_when_the_head_dies_under_it(cluster):

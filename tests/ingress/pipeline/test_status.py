@@ -40,6 +40,12 @@ def test_both_routes_answer_without_the_controller(server, http, monkeypatch):
     assert problem["message"].startswith("Serve's controller does not answer.")
 
 
+def test_the_models_are_described_without_the_controller(server, http, monkeypatch):
+    monkeypatch.setitem(server.replicas.last, "scripted", replace(WHOLE, app="raygate"))
+    monkeypatch.setattr(server.replicas, "read", AsyncMock(side_effect=controller_unavailable()))
+    assert http.get("/props").status_code == 200
+
+
 def test_the_status_says_why_the_store_is_down(server, http):
     server.configure(store={"url": f"postgresql://raygate@127.0.0.1:{free_port()}/none"})
     (problem,) = eventually(lambda: http.get("/admin/status").json()["problems"])
