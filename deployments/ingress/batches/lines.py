@@ -7,6 +7,7 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from functools import partial
 
+from deployments.ingress.batches.outages import Outages
 from deployments.ingress.batches.results import LINES, Results
 from deployments.ingress.batches.turns import Turns
 from deployments.ingress.catalog.catalog import Catalog
@@ -20,14 +21,13 @@ from deployments.store.objects import ObjectPart
 from deployments.util.log import logger
 from deployments.util.threads import INLINE_BODY_BYTES, compute
 from gateway.batches.format import BatchFormat, BatchProgress, Result
-from gateway.batches.retries import TRIES, Cause, ModelRetries, cause_of_failure, pause_after, probe_for
+from gateway.batches.retries import TRIES, Cause, cause_of_failure, pause_after
 from gateway.errors import GatewayError, internal
 from gateway.protocols import operation_named
 from gateway.protocols.common.json_slices import dump_in_slices
 from gateway.protocols.common.wire import parse_body
 from gateway.routing.aliases import matches_any
 
-_ABSENT_PAUSE_S = 0.5
 _NO_MODEL = ""  # the lane of lines whose model no gateway had, and which are refused at once
 _IGNORED_FIELDS = ("stream", "stream_options", "background")
 
@@ -46,13 +46,11 @@ class _Lane:
     """This is the queue of a batch's lines for one model."""
 
     model: str
+    outages: Outages
     positions: deque[int] = field(default_factory=deque)  # of the lines that have not begun
     has_reader: bool = False
     under_way: int = 0
     at_model: int = 0  # among those
-    has_waited: bool = False  # for an outage
-    retries: ModelRetries = field(default_factory=ModelRetries)
-    starting: asyncio.Lock = field(default_factory=asyncio.Lock)  # so that a limit refuses only one line at a time
 
 
 @dataclass(slots=True)
@@ -79,7 +77,6 @@ class Lines:
         self._progress = progress
         self._results = results
         self._operation = operation_named(progress.operation)
-        self._probing = probe_for(self._operation)
         self._lanes: dict[str, _Lane] = {}
         self._is_sorted = False
 
@@ -109,7 +106,8 @@ class Lines:
 
     def _enqueue(self, position: int, model: str, group: asyncio.TaskGroup) -> None:
         if model not in self._lanes:
-            self._lanes[model] = _Lane(model)
+            outages = Outages(self._pipeline, self._catalog, self._lease, self._operation, model)
+            self._lanes[model] = _Lane(model, outages)
         lane = self._lanes[model]
         lane.positions.append(position)
         if not lane.has_reader:
@@ -159,7 +157,10 @@ class Lines:
                 has_cost_money = attempt.request is not None and attempt.request.has_cost_money
                 if has_cost_money:
                     self._results.charge(part.position)
-                cause = await self._cause_of(error, lane, attempt, first_sent_at)
+                if attempt.request and cause_of_failure(error) is Cause.UNCLEAR:
+                    # The wait may be long, and the probe needs some of the budget too.
+                    attempt.request.bill.free_reservation()
+                cause = await lane.outages.cause_of(error, attempt.began_at, first_sent_at)
                 if has_cost_money or cause is not Cause.OUTAGE:
                     failures += 1
                 if cause is Cause.REFUSAL or failures == TRIES:
@@ -169,74 +170,12 @@ class Lines:
                 if cause is not Cause.OUTAGE:
                     await asyncio.sleep(pause_after(error, failures))
             else:
-                lane.retries.note_answer(attempt.began_at)
+                lane.outages.note_answer(attempt.began_at)
                 result = Result(custom_id, "succeeded", reply, None, request_id, headers)
                 break
         has_begun.set()
         await self._results.add(part.position, result)
         lane.under_way -= 1
-
-    async def _cause_of(self, error: GatewayError, lane: _Lane, attempt: _Try, first_sent_at: float) -> Cause:
-        """Find out whether the model or the line is at fault. The result is never `UNCLEAR`."""
-        cause = cause_of_failure(error)
-        if cause is Cause.OUTAGE:
-            self._note_outage(lane, error, attempt.began_at)
-        if cause is not Cause.UNCLEAR:
-            return cause
-        if attempt.request:  # the wait may be long, and the probe needs some of the budget too
-            attempt.request.bill.free_reservation()
-        if self._probing:
-            await self._until_model_answers(lane, error)
-        elif not lane.retries.has_answered_since(first_sent_at):  # only another line can show that it is up
-            self._note_outage(lane, error, attempt.began_at)
-        if lane.retries.was_down_since(attempt.began_at):
-            return Cause.OUTAGE
-        return Cause.MISHAP
-
-    def _note_outage(self, lane: _Lane, error: GatewayError, began_at: float) -> None:
-        lane.retries.note_outage(error, began_at, time.monotonic())
-        if not lane.has_waited:
-            lane.has_waited = True
-            message = "Batch %s waits for model %a, which has answered %d."
-            logger.warning(message, self._lease.held.id, lane.model, error.status)
-
-    async def _until_model_answers(self, lane: _Lane, error: GatewayError) -> None:
-        """Wait until the model has answered something else: another line, or else a request of a few tokens.
-
-        The failed line is not sent meanwhile, and no new one is, since the upstream may bill each of them.
-        """
-        failed_at = time.monotonic()
-        await asyncio.sleep(pause_after(error, 0))
-        async with lane.starting:
-            while not lane.retries.has_answered_since(failed_at):
-                await self._probe(lane, error)
-
-    async def _probe(self, lane: _Lane, lines_error: GatewayError) -> None:
-        assert self._probing and self._probing.probe
-        await self._until_lane_may_send(lane)
-        raw = RawRequest(self._probing, dump_in_slices(self._probing.probe | {"model": lane.model}))
-        began_at = time.monotonic()
-        batch = self._lease.held
-        with self._pipeline.begin_line(f"{batch.id}-probe", batch.key, self._format.kind) as request:
-            try:
-                reply = await self._pipeline.run(request, raw)
-                await reply.whole()
-            except GatewayError as error:
-                request.fail(error)
-                if not request.has_cost_money:
-                    request.bill.waive()
-                lacks_only_probes_route = error.status == 404 and lines_error.status != 404
-                seems_down = cause_of_failure(error) in (Cause.OUTAGE, Cause.UNCLEAR) and not lacks_only_probes_route
-                if seems_down or self.is_absent(lane.model):
-                    self._note_outage(lane, error, began_at)
-                    return
-        lane.retries.note_answer(began_at)  # a refusal also shows that it is up
-
-    async def _until_lane_may_send(self, lane: _Lane) -> None:
-        await asyncio.sleep(lane.retries.paused_until - time.monotonic())
-        while self.is_absent(lane.model):  # noqa: ASYNC110
-            await asyncio.sleep(_ABSENT_PAUSE_S)
-        await self._lease.until_store_keeps_up()
 
     def _request_in(self, data: bytes) -> tuple[str, bytes]:
         custom_id, body = self._format.read_line(parse_body(data), self._progress)
@@ -246,7 +185,7 @@ class Lines:
     async def _reply(self, lane: _Lane, attempt: _Try) -> tuple[bytes, Headers]:
         async with AsyncExitStack() as held:
             try:
-                async with lane.starting:
+                async with lane.outages.starting:
                     reply = await self._prepare(lane, attempt, held)
                 attempt.has_begun.set()
                 lane.at_model += 1
@@ -256,7 +195,7 @@ class Lines:
                     lane.at_model -= 1
             except GatewayError as error:
                 is_unknown = error.code in ("model_not_found", "invalid_api_key")
-                if is_unknown and self.is_absent(lane.model):  # it was removed just now
+                if is_unknown and lane.outages.is_absent:  # it was removed just now
                     raise GatewayError(error.message, 503, "model_unavailable") from None
                 raise
             except Exception:
@@ -265,7 +204,7 @@ class Lines:
 
     async def _prepare(self, lane: _Lane, attempt: _Try, held: AsyncExitStack) -> ModelReply:
         """Wait for the line's turn, and prepare it. Its turns and its request last until `held` is closed."""
-        await self._until_lane_may_send(lane)
+        await lane.outages.until_over()
         key_name = self._lease.held.key
         await held.enter_async_context(self._turns.of_key(key_name, len(attempt.body)))
 

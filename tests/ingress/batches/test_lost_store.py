@@ -48,6 +48,8 @@ def pair(new_ingress, postgres, tmp_path, monkeypatch, short_leases):
 
         first = start()
         second = start()
+        # Until then the first holds the whole budget, which a successor would have to wait 15 seconds for.
+        eventually(lambda: second.server.service.accounting.budgets._ledger.books["ada"].accounts["tokens"].credit)
         yield first, second
 
 
