@@ -2,9 +2,11 @@
 
 import time
 from contextlib import suppress
+from pathlib import Path
 from typing import Self
 
 import orjson
+import ray
 from ray import serve
 
 from deployments.cluster.ray_internals import read_shared, write_shared
@@ -32,6 +34,21 @@ class ReplicaNotes:
     def failure(self, cause: str) -> None:
         failure = LastFailure(time=time.time(), cause=cause)
         _write(f"failure/{self.app}/{self._model}", orjson.dumps(failure))
+
+
+def earlier_node_of_store(file: Path) -> str | None:
+    """Note that this ingress has a SQLite store here. Return the address of the node before, if that was another."""
+    app = serve.get_replica_context().app_name
+    key = f"store/{app}/{file}"
+    address = ray.util.get_node_ip_address()
+    try:
+        note = read_shared(key)
+    except TimeoutError:
+        return None
+    _write(key, address.encode())
+    if not note or note.decode() == address:
+        return None
+    return note.decode()
 
 
 def _write(key: str, note: bytes | None) -> None:

@@ -1,5 +1,6 @@
 """`Ingress` is the replica that Serve runs. Its methods without an underscore are the handle's interface."""
 
+import asyncio
 from collections.abc import AsyncIterator, Mapping
 from contextlib import aclosing
 from typing import Any
@@ -8,6 +9,7 @@ from ray import serve
 from starlette.types import ASGIApp
 
 from deployments.cluster.draining import LEAVES_AT_ONCE
+from deployments.cluster.notes import earlier_node_of_store
 from deployments.cluster.ray_patches import on_http_server, told_to_stop
 from deployments.engine.settings import EnginePlan
 from deployments.ingress.handle_calls import HandleCalls
@@ -21,7 +23,7 @@ from deployments.telemetry.traffic import Snapshot
 from deployments.util.gc_tuning import tune_garbage_collector
 from deployments.util.imports import hide_torch_from_transformers
 from deployments.util.log import keep_log_open, logger
-from deployments.util.tasks import dead_tasks, supervise
+from deployments.util.tasks import dead_tasks, spawn, supervise
 from deployments.util.threads import favour_event_loop
 from gateway.config.upstreams import UpstreamConfig
 from gateway.config.variables import environment_errors
@@ -55,6 +57,7 @@ class Ingress:
 
     async def reconfigure(self, user_config: Any) -> None:
         await self._service.configure(user_config)
+        spawn(self._notice_move(), detached=True)
         if not self._is_tuned:  # the first config has brought the models
             self._is_tuned = True
             tune_garbage_collector()
@@ -68,6 +71,13 @@ class Ingress:
     async def record_replica_metadata(self) -> dict[str, str]:
         """Serve calls it once, and its controller keeps the result."""
         return LEAVES_AT_ONCE
+
+    async def _notice_move(self) -> None:
+        store = self._service.store.get()
+        if store and store.file:
+            address = await asyncio.to_thread(earlier_node_of_store, store.file)
+            if address:
+                self._service.store.note_move_from(address)
 
     async def _hand_over_when_stopped(self) -> None:
         """Leave stored work to the other ingresses, while this one finishes its open requests."""

@@ -119,6 +119,7 @@ class Service:
     async def configure(self, user_config: Any) -> None:
         """Take a new config. A running ingress survives a bad one, but a new ingress must not start with it."""
         try:
+            await self.store.check_is_shared(user_config)
             self.catalog.configure(user_config)
         except ConfigError as error:
             if not self._is_configured:

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from deployments.cluster.replica_status import ReplicaStatus
+from deployments.cluster.store_node import has_local_store, split_store_error
 from deployments.store import heirs
 from deployments.store.store import Store
 from deployments.util.log import logger
@@ -18,14 +19,10 @@ from gateway.errors import GatewayError, unsupported
 
 _FIRST_UPKEEP_PAUSE_S = 2  # short, since other replicas may be starting too
 _UPKEEP_PERIOD_S = 60
-_CONTROLLER_WAIT_S = 1
+_CONTROLLER_WAIT_S = 2
 # A disk is nearly full if it has less than this part free, unless that is still ample.
 _LOW_PART = 0.1
 _AMPLE_BYTES = 20 << 30
-_SPLIT_STORE = (
-    "The store is SQLite and ingress replicas run on several nodes, so each node has only its own responses. "
-    "Set user_config.store.url to a PostgreSQL database."
-)
 
 
 class CurrentStore:
@@ -37,6 +34,7 @@ class CurrentStore:
         self._upkeep: asyncio.Task[None] | None = None
         self._heirs: set[str] = set()  # the keys whose claim the store has heard
         self._disk_warning: str | None = None
+        self._move_warning: str | None = None
 
     def configure(self, config: StoreConfig | None) -> None:
         if self._has(config):
@@ -44,6 +42,7 @@ class CurrentStore:
         self.stop()
         self._heirs = set()
         self._disk_warning = None
+        self._move_warning = None
         self._store = None
         if config:
             self._store = Store(config)
@@ -75,7 +74,19 @@ class CurrentStore:
         """Return what an operator should know of the store. It may name the database's host."""
         if self._store and self._store.why_down:
             return f"The store is down: {self._store.why_down.rstrip('.')}."
-        return self._disk_warning
+        return self._disk_warning or self._move_warning
+
+    async def check_is_shared(self, user_config: object) -> None:
+        """Refuse a config that would give each of several nodes a store of its own."""
+        if has_local_store(user_config) and await self._is_on_several_nodes():
+            raise split_store_error()
+
+    def note_move_from(self, address: str) -> None:
+        self._move_warning = (
+            f"The ingress has moved here from the node {address}, and its store is a SQLite file, so what was stored "
+            "has stayed there. Bring the file along, or set `store.url` to a PostgreSQL database."
+        )
+        logger.error(self._move_warning)
 
     async def claim_inheritance(self, key: Key) -> None:
         """Give a key from a flag what was stored under the name that it inherits."""
@@ -86,27 +97,23 @@ class CurrentStore:
             await store.write(partial(heirs.claim, key=key))
             self._heirs.add(key.name)
 
-    async def is_split(self) -> bool:
-        """Tell whether each of several nodes has a store of its own."""
-        if self._store is None or not self._store.is_local:
-            return False
-        try:
-            replicas = await self._replicas.read(_CONTROLLER_WAIT_S)
-        except GatewayError:
-            return False
-        return replicas[INGRESS].nodes > 1
-
-    async def explained(self, not_found: GatewayError) -> GatewayError:
+    def explained(self, not_found: GatewayError) -> GatewayError:
         """Add the likely cause to an error which says that a response was not found."""
         if self._store is None:
             cause = "This gateway's config has `store: null`."
-        elif await self.is_split():
-            cause = _SPLIT_STORE
         else:
             cause = (
                 "It was never stored, has expired or was deleted. A background response is stored once it completes."
             )
         return GatewayError(f"{not_found.message} {cause}", not_found.status, not_found.code, not_found.param)
+
+    async def _is_on_several_nodes(self) -> bool:
+        try:
+            replicas = await self._replicas.read(_CONTROLLER_WAIT_S)
+        except GatewayError:
+            return False
+        # A lone ingress and its successor are on two nodes only for a moment.
+        return replicas[INGRESS].nodes > 1 and replicas[INGRESS].target > 1
 
     def _has(self, config: StoreConfig | None) -> bool:
         if self._store is None or config is None:
@@ -115,16 +122,12 @@ class CurrentStore:
         return config == self._store.config and config.has_own_ttl == self._store.config.has_own_ttl
 
     async def _keep_up(self, store: Store) -> None:
-        has_warned = False
         pause_s = _FIRST_UPKEEP_PAUSE_S
         while True:
             with suppress(GatewayError):
                 await store.delete_expired()
             if store.file:
                 self._disk_warning = await asyncio.to_thread(_warning_for_disk, store.file)
-            if not has_warned and await self.is_split():
-                logger.warning(_SPLIT_STORE)
-                has_warned = True
             await asyncio.sleep(pause_s)
             pause_s = min(2 * pause_s, _UPKEEP_PERIOD_S)
 

@@ -171,8 +171,14 @@ def test_a_mistake_is_named(tmp_path, of_key, rest, message):
 
 
 def test_sqlite_is_shared_only_on_one_node(tmp_path):
-    check_shared_store(read(tmp_path, BUDGET), nodes=2)
-    check_shared_store(read(tmp_path, BUDGET, "ingress: {num_replicas: 2}\nstore: {url: 'postgres://db/a'}"), nodes=2)
-    file = read(tmp_path, BUDGET, "ingress: {num_replicas: 2}")
-    with pytest.raises(ConfigError, match="PostgreSQL"):
-        check_shared_store(file, nodes=2)
+    def check(rest, nodes=2):
+        check_shared_store(read(tmp_path, "admin: true", rest), nodes)
+
+    check("")
+    check("ingress: {num_replicas: 2}", nodes=1)
+    check("ingress: {num_replicas: 2}\nstore: {url: 'postgres://db/a'}")
+    check("ingress: {num_replicas: 2}\nstore: null")
+    check("ingress: {num_replicas: 2, ray_actor_options: {resources: {'node:10.0.0.2': 0.01}}}")
+    for several in ("num_replicas: 2", "num_replicas: auto", "autoscaling_config: {max_replicas: 2}"):
+        with pytest.raises(ConfigError, match="PostgreSQL"):
+            check(f"ingress: {{{several}}}")

@@ -9,6 +9,8 @@ import ray
 from deployments.cli.launch.cluster import running_cluster
 from deployments.cli.signals import StopSignals
 from deployments.cluster.ray_internals import drain_node, proxy_has_requests, serve_details
+from deployments.cluster.store_node import has_local_store
+from gateway.config.models import INGRESS
 from gateway.errors import ConfigError
 
 _POLL_S = 0.25
@@ -22,6 +24,7 @@ _SHORTEST_ID = 6
 def run(arguments: Namespace, signals: StopSignals) -> None:
     with running_cluster(signals):
         node = chosen_node(arguments.node, ray.nodes())
+        check_leaves_no_store(node)
         try:
             drain_node(node, "raygate drain", time.time() + _NOTICE_S)
         except TimeoutError:
@@ -43,6 +46,26 @@ def chosen_node(name: str, nodes: list[dict[str, Any]]) -> str:
     if _HEAD_RESOURCE in node["Resources"]:
         raise ConfigError(f"{name} is Ray's head, which the other nodes need. Only a worker can be drained.")
     return str(node["NodeID"])
+
+
+def check_leaves_no_store(node: str) -> None:
+    """Refuse a node on which an ingress keeps its store in SQLite, since the ingress would go on with an empty one."""
+    try:
+        details = serve_details(_ANSWER_S)
+    except TimeoutError:
+        return  # the drain matters more, and the ingress says so if it has left its store behind
+    if details is None:
+        return
+    for app in details["applications"].values():
+        ingress = app["deployments"].get(INGRESS)
+        if ingress is None or not any(replica.get("node_id") == node for replica in ingress["replicas"]):
+            continue
+        user_config = ingress["deployment_config"].get("user_config")
+        if user_config is not None and has_local_store(user_config):  # a gateway's ingress always has a config
+            raise ConfigError(
+                "this node has the gateway's store, which is a SQLite file. First apply a config whose `store.url` is "
+                "a PostgreSQL database, or that places the ingress on another node, and take the file there"
+            )
 
 
 def _is_named(node: dict[str, Any], name: str) -> bool:

@@ -25,6 +25,7 @@ from deployments.cluster.applications import (
     options_of,
     user_config_of,
 )
+from deployments.cluster.store_node import split_store_error
 from gateway.config.live import LiveConfig, read_live_config
 from gateway.config.models import INGRESS, ModelSpec, read_models
 from gateway.errors import NOWHERE, ConfigError, Place, at_setting
@@ -103,19 +104,15 @@ def read_serve_file(raw: Any) -> ServeFile:
 
 
 def check_shared_store(file: ServeFile, nodes: int) -> None:
-    """Refuse budgets where each node's ingress would have its own SQLite file, and so give a key its whole budget."""
+    """Refuse ingress replicas that may run on several nodes, if each node would have its own SQLite file."""
     options = options_of(file.apps[file.name], INGRESS)
     most = most_replicas(options)
     most_on_one_node = options.get("max_replicas_per_node") or most
-    may_spread = most > 1 and (nodes > 1 or most > most_on_one_node)
-    has_local_store = file.live.store is not None and file.live.store.is_local
-    for key in file.live.keys or ():
-        if key.budget and may_spread and has_local_store:
-            raise ConfigError(
-                "it needs a store that every ingress replica shares, and these may run on several nodes. "
-                "Set `store.url` to a PostgreSQL database",
-                Place(("budget",), "key", key.name),
-            )
+    resources = (options.get("ray_actor_options") or {}).get("resources") or {}
+    names_its_node = any(name.startswith("node:") for name in resources)
+    may_spread = most > most_on_one_node or (most > 1 and nodes > 1 and not names_its_node)
+    if may_spread and file.live.store is not None and file.live.store.is_local:
+        raise split_store_error()
 
 
 def _gateway_name(schema: ServeDeploySchema, raw: Any) -> str:

@@ -65,7 +65,7 @@ class ResponseHistory:
             items = await asyncio.to_thread(fields.whole_input, records, caller.config.limits.body_bytes, earlier_items)
         except GatewayError as error:
             if error.status == 404:
-                raise await self._store.explained(error) from None
+                raise self._store.explained(error) from None
             raise
         return sent | {"input": items}
 

@@ -29,7 +29,7 @@ class StoredResponses:
                 raise
         store = self._store.get()
         if store is None or not await store.delete(id):
-            raise await self._not_found(id)
+            raise self._not_found(id)
 
     async def _record(self, id: str, key: Key) -> Record:
         store = self._store.get()
@@ -37,8 +37,8 @@ class StoredResponses:
             records = await store.get([id], key=key)
             if id in records:
                 return records[id]
-        raise await self._not_found(id)
+        raise self._not_found(id)
 
-    async def _not_found(self, id: str) -> GatewayError:
+    def _not_found(self, id: str) -> GatewayError:
         error = GatewayError(f"Response with id '{id[:256]}' not found.", 404, "response_not_found")
-        return await self._store.explained(error)
+        return self._store.explained(error)

@@ -55,7 +55,7 @@ class HealthChecks:
                 _check_model(model, counts, key, found)
         found.problems += self._own_problems()
         found.warnings += self._template_warnings(key)
-        found.warnings += await self._key_warnings(key)
+        found.warnings += self._key_warnings(key)
 
         report = _verdict(found.problems) | {
             "ready_replicas": {name: counts[name].ready for name in local.in_use if key.may_use(name)},
@@ -104,14 +104,12 @@ class HealthChecks:
                 warnings += [f"Model '{name}': {warning}" for warning in model.chat.warnings]
         return warnings
 
-    async def _key_warnings(self, reader: Key) -> list[str]:
+    def _key_warnings(self, reader: Key) -> list[str]:
         keys = [key for key in self.catalog.config.keys or () if reader.admin or reader in (PYTHON, key)]
         warnings = []
         for key in keys:
             if 0 < key.expires_at - time.time() < _EXPIRY_NOTICE_S:
                 warnings.append(f"Key '{key.name}' expires at {as_text(key.expires_at)}.")
-        if any(key.budget for key in keys) and await self.store.is_split():
-            warnings.append("Each node counts budgets apart, since the store is SQLite. Set `store.url` to PostgreSQL.")
         return warnings
 
 

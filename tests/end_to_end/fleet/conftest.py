@@ -17,7 +17,7 @@ SCALING = {
 
 
 @pytest.fixture(scope="package")
-def server(tmp_path_factory):
+def server(tmp_path_factory, postgres):
     folder = tmp_path_factory.mktemp("fleet")
     scripted = {"source": SMOL, "device": "gpu", "engine": {"max_model_len": 9999}}
     split = {"tensor_parallel_size": 2, "max_model_len": 256, "max_num_seqs": 4, "kv_cache_memory_bytes": 1 << 26}
@@ -31,7 +31,7 @@ def server(tmp_path_factory):
         "max_replicas_per_node": 1,
         "ray_actor_options": {"num_cpus": 0, "resources": {"front": 1}},
     }
-    user_config = {"store": {"url": f"sqlite:///{folder}/r.db"}, "heartbeat_s": 1, "max_failovers": 1}
+    user_config = {"store": {"url": postgres.new_database()}, "heartbeat_s": 1, "max_failovers": 1}
     with Fleet() as fleet:
         fleet.nodes = [
             fleet.add_node(num_gpus=4, resources={"accelerator_type:H100": 1, "front": 1}),
