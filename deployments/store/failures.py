@@ -19,7 +19,8 @@ class Failure(Enum):
     SLOW = auto()  # the database works, but this statement took too long
     REFUSED = auto()  # the database works, but this statement is wrong
     SILENT = auto()  # the connection was lost, so a commit may or may not have gone through
-    DOWN = auto()  # the database cannot be reached, or can take no such statement, as with a full disk
+    UNREACHABLE = auto()  # no connection could be made
+    BROKEN = auto()  # the database is there, but can take no such statement, as with a full disk
 
 
 def failure_of(error: Exception) -> Failure:
@@ -29,7 +30,7 @@ def failure_of(error: Exception) -> Failure:
         return Failure.REFUSED
     if isinstance(error, TimeoutError):
         return Failure.SILENT
-    return Failure.DOWN
+    return Failure.UNREACHABLE
 
 
 def cause_in(error: Exception) -> str:
@@ -51,8 +52,9 @@ def _of_driver(error: DBAPIError) -> Failure:
         return Failure.REFUSED
 
     is_from_psycopg = hasattr(error.orig, "sqlstate")
-    if is_from_psycopg and not code and error.statement:  # the connection is whole, so it was never sent
-        return Failure.REFUSED
+    if is_from_psycopg and not code:
+        # A statement that fails with no code, and on a whole connection, was never sent.
+        return Failure.REFUSED if error.statement else Failure.UNREACHABLE
     if cause_in(error).startswith(_SQLITE_LIMITS):
         return Failure.REFUSED
-    return Failure.DOWN
+    return Failure.BROKEN

@@ -41,9 +41,9 @@ _WORKERS_THREADS = 2
 class _Unavailable(GatewayError):
     """The store has failed a call, which may succeed later."""
 
-    def __init__(self, message: str, may_have_committed: bool = False) -> None:
+    def __init__(self, message: str, failure: Failure) -> None:
         super().__init__(message, 503, STORE_UNAVAILABLE, retry_after_s=1, blame=Blame.GATEWAY, retry=Retry.LATER)
-        self.may_have_committed = may_have_committed
+        self.failure = failure
 
 
 class _Abandoned(Exception):
@@ -144,8 +144,9 @@ class Store:
 
         try:
             _, stored = await self.write_once(put, undo)
-        except _Unavailable:
-            self._why_not_writable = self.problem
+        except _Unavailable as error:
+            if error.failure is Failure.BROKEN:
+                self._why_not_writable = self.problem
             raise
         self._why_not_writable = None
         return stored is not records.Stored.NEVER
@@ -176,7 +177,8 @@ class Store:
         try:
             return await self.write(once.run)
         except _Unavailable as error:
-            once.may_have_committed &= error.may_have_committed
+            if error.failure is not Failure.SILENT:
+                once.may_have_committed = False
             if not once.may_have_committed:
                 raise
             with suppress(TimeoutError):
@@ -226,16 +228,15 @@ class Store:
             return internal()
         if failure in (Failure.LOCKED, Failure.SLOW):
             logger.warning("The store has not finished a call in time: %s", cause)
-            return _Unavailable("The response store is too busy to answer this.")
+            return _Unavailable("The response store is too busy to answer this.", failure)
 
         if cause != self.problem:
             logger.error("The store is down: %s", cause)
         self.problem = cause
         self._failed_at = time.monotonic()
         if isinstance(error, NewerFormat):
-            return _Unavailable(f"The response store is down. It is left untouched: {error}.")
-        message = "The response store is down. The gateway's log has the cause."
-        return _Unavailable(message, may_have_committed=failure is Failure.SILENT)
+            return _Unavailable(f"The response store is down. It is left untouched: {error}.", failure)
+        return _Unavailable("The response store is down. The gateway's log has the cause.", failure)
 
 
 async def until_store_answers(call: Callable[[], Awaitable[Result]]) -> Result:

@@ -243,6 +243,22 @@ def test_an_outage_is_logged_without_secrets_and_passes(postgres, caplog, monkey
         postgres.start()
     assert ("is down" in caplog.text, PASSWORD in caplog.text, "drop table" in caplog.text) == (True, False, False)
     assert (list(asyncio.run(store.get(["resp_1"]))), store.problem) == (["resp_1"], None)
+    assert store.state == "ok"
+
+
+def test_a_store_that_takes_no_writes_is_down_although_it_can_be_read(postgres):
+    store = Store(StoreConfig(url=postgres.new_database()))
+    asyncio.run(store.get(()))
+
+    def fill_disk(connection):
+        connection.exec_driver_sql("DO $$ BEGIN RAISE disk_full USING MESSAGE = 'No space left'; END $$")
+
+    with pytest.raises(GatewayError, match="is down"):
+        asyncio.run(store.put(record(), fill_disk))
+    assert asyncio.run(store.get(["resp_1"])) == {}
+    assert store.why_down == "No space left"
+    asyncio.run(store.put(record()))
+    assert store.state == "ok"
 
 
 @pytest.mark.parametrize(
