@@ -126,7 +126,7 @@ def case_of(
         has_answer = not turn.calls and turn.text in written
         if not calls and not has_answer:
             continue
-        if markers:
+        if markers and not markers.channel:
             written = _after_prompt(written, prompt, markers, turn.reasoning)
 
         expected = AssistantTurn(calls=calls)
@@ -232,7 +232,7 @@ def _render(model: ChatModel, request: Json, sequel: list[Json] | None = None) -
 def _writings(model: ChatModel, request: Json, prompt: str, turn: AssistantTurn) -> Iterator[str]:
     """Yield the turn's text at the end of a history, and with more after it. Templates may get one of them wrong."""
     markers = model.format.markers
-    if markers:
+    if markers and not markers.channel:
         prompt = re.sub(rf"({re.escape(markers.start)}\s*)?({re.escape(markers.end)}\s*)?$", "", prompt)
     if not prompt.strip() and len(request["messages"]) <= 1:
         return
@@ -273,6 +273,8 @@ def _end_tokens(model: ChatModel) -> list[str]:
         rendered = _render(model, request, [*messages_of(AssistantTurn(text=ANSWER)), _THANKS])
         after_answer = rendered.partition(ANSWER)[2]
         markers = [token for token in model.tokenizer.get_added_vocab() if token.strip() and token in after_answer]
+        if model.format.markers:
+            markers = [token for token in markers if not model.format.markers.is_made_with(token)]
         if markers:
             tokens.append(min(markers, key=after_answer.index))
 

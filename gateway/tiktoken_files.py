@@ -1,19 +1,41 @@
 """This module makes a fast tokenizer from a tiktoken model's files, such as Kimi's, without running their code."""
 
 import ast
+import re
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from gateway.errors import ConfigError
 from gateway.hub_files import find_file
 
 _VOCABULARY = "tiktoken.model"
+_OTHER_VOCABULARY = re.compile(rb"""["']([\w.-]+\.tiktoken)["']""")
 _NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
 
 
 def is_tiktoken(source: str, **hub_options: Any) -> bool:
     if find_file(source, "tokenizer.json", **hub_options):
         return False
-    return find_file(source, _VOCABULARY, **hub_options) is not None
+    return _vocabulary_file(source, hub_options) is not None
+
+
+def _vocabulary_file(source: str, hub_options: dict[str, Any]) -> Path | None:
+    """Return the file of the usual name, or else the one that the tokenizer's code names."""
+    from transformers.models.auto.tokenization_auto import get_tokenizer_config
+
+    usual = find_file(source, _VOCABULARY, **hub_options)
+    if usual or not find_file(source, "tokenizer_config.json", **hub_options):
+        return usual
+
+    config = get_tokenizer_config(source, **hub_options)
+    if not config.get("added_tokens_decoder"):  # only its code knows its control tokens
+        return None
+    for code in _code_of(source, config, hub_options):
+        named = _OTHER_VOCABULARY.search(code)
+        if named:
+            return find_file(source, named[1].decode(), **hub_options)
+    return None
 
 
 def load_tiktoken(source: str, **hub_options: Any) -> Any:
@@ -24,7 +46,7 @@ def load_tiktoken(source: str, **hub_options: Any) -> Any:
 
     config = get_tokenizer_config(source, **hub_options)
     pattern = _split_pattern(source, config, hub_options)
-    vocabulary_file = find_file(source, _VOCABULARY, **hub_options)
+    vocabulary_file = _vocabulary_file(source, hub_options)
     backend = TikTokenConverter(str(vocabulary_file), pattern).converted()
     _add_tokens(backend, config)
 
@@ -59,15 +81,19 @@ def _named_tokens(config: dict[str, Any]) -> dict[str, str]:
     return named
 
 
-def _split_pattern(source: str, config: dict[str, Any], hub_options: dict[str, Any]) -> str:
-    """Return the regex that cuts text into words. Only the tokenizer's code has it, as its encoding's `pat_str`."""
+def _code_of(source: str, config: dict[str, Any], hub_options: dict[str, Any]) -> Iterator[bytes]:
     class_names = config.get("auto_map", {}).get("AutoTokenizer") or ()
     for class_name in filter(None, class_names):
         module = class_name.rpartition(".")[0]
         code_file = find_file(source, f"{module}.py", **hub_options)
-        if not code_file:
-            continue
-        pattern = _pattern_in(code_file.read_bytes())
+        if code_file:
+            yield code_file.read_bytes()
+
+
+def _split_pattern(source: str, config: dict[str, Any], hub_options: dict[str, Any]) -> str:
+    """Return the regex that cuts text into words. Only the tokenizer's code has it, as its encoding's `pat_str`."""
+    for code in _code_of(source, config, hub_options):
+        pattern = _pattern_in(code)
         if pattern:
             return pattern
     raise ConfigError(

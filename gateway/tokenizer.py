@@ -1,6 +1,7 @@
 """This module loads a model's tokenizer."""
 
 import hashlib
+import json
 import os
 from collections.abc import Iterable
 from functools import cache
@@ -13,19 +14,24 @@ from platformdirs import user_cache_path
 
 from gateway.config.models import ModelSpec
 from gateway.errors import ConfigError
+from gateway.hub_files import find_file
 from gateway.preprocess.long_texts import encode_in_slices
 from gateway.tiktoken_files import is_tiktoken, load_tiktoken
 
 # This is one of transformers' tokenizers. Naming the class would cost every process the import.
 Tokenizer: TypeAlias = Any
+# The files of these types of model name a class that would split text wrongly. vLLM sets it aside too.
+MISNAMED_TOKENIZERS = ("step3p7", "step5", "step5_vl", "unlimited-ocr", "unlimited_ocr")
 
 
 @cache
 def _load(source: str, trust_remote_code: bool = False, **hub_options: Any) -> Tokenizer:
-    from transformers import AutoTokenizer
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
     if is_tiktoken(source, **hub_options):
         return load_tiktoken(source, **hub_options)
+    if _model_type(source, hub_options) in MISNAMED_TOKENIZERS:
+        return PreTrainedTokenizerFast.from_pretrained(source, **hub_options)
 
     # With this flag, a tokenizer in Mistral's own format is converted to a fast tokenizer, with the same ids.
     tokenizer = AutoTokenizer.from_pretrained(
@@ -34,6 +40,13 @@ def _load(source: str, trust_remote_code: bool = False, **hub_options: Any) -> T
     if tokenizer.eos_token is None and {"[INST]", "</s>"} <= tokenizer.get_added_vocab().keys():
         tokenizer.eos_token = "</s>"  # Mistral's tekken.json alone does not name it
     return tokenizer
+
+
+def _model_type(source: str, hub_options: dict[str, Any]) -> object:
+    file = find_file(source, "config.json", **hub_options)
+    if file is None:
+        return None
+    return json.loads(file.read_bytes()).get("model_type")  # unlike orjson, it takes `Infinity`
 
 
 def forget_tokenizers() -> None:

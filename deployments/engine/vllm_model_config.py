@@ -3,6 +3,7 @@
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import orjson
 from pydantic import ValidationError
 from vllm import ModelRegistry
 from vllm.config import ModelConfig
@@ -12,6 +13,7 @@ from deployments.util.patching import replaced
 from gateway.config.models import ModelSpec
 from gateway.config.tasks import architecture_of
 from gateway.errors import ConfigError, at_setting
+from gateway.hub_files import find_file
 from gateway.vllm_versions import NEWEST, installed_version, may_patch
 
 # Only these settings are checked. The others depend on the card, which the checking machine may not have.
@@ -33,6 +35,7 @@ _CHECKED = {
 }
 # For a model that it lacks, vLLM tries transformers and then the model's own code, and the error may come from any.
 _SIGNS_OF_A_NEW_MODEL = ("are not supported for now", "does not recognize this architecture", "trust_remote_code")
+_MISTRAL_LARGE_4 = "MistralLarge4ForCausalLM"
 
 
 class NotChecked(Exception):
@@ -45,6 +48,7 @@ def check_against_config(model: ModelSpec) -> None:
     settings = {"runner": runner} | settings
 
     try:
+        _check_mistral_params(model)
         with _without_quantization(), inspecting_in_process():
             config = engine_args(model.source, settings).create_model_config()
     except ValidationError as error:
@@ -61,6 +65,15 @@ def check_against_config(model: ModelSpec) -> None:
     if heads % size:
         problem = f"{size} does not divide the model's {heads} attention heads"
         raise ConfigError(problem, at_setting("engine", "tensor_parallel_size"))
+
+
+def _check_mistral_params(model: ModelSpec) -> None:
+    """Refuse Mistral Large 4 where vLLM lacks it. Its file names no architecture, and would pass for Large 3's."""
+    if _MISTRAL_LARGE_4 in ModelRegistry.get_supported_archs() or "://" in model.source:
+        return
+    file = find_file(model.source, "params.json", revision=model.engine.get("revision"), **model.hub_options)
+    if file and orjson.loads(file.read_bytes()).get("dsa"):
+        raise ConfigError(_lacking(_MISTRAL_LARGE_4, has_own_code=False), at_setting("source"))
 
 
 def _without_quantization() -> AbstractContextManager[Any]:

@@ -100,6 +100,23 @@ _FORMATS = [
         opening_words=("to=functions",),
         remarks=RemarkPlace("<|start|>", "<|start|>assistant<|channel|>commentary<|message|>", "<|end|>"),
     ),
+    CallFormat(
+        "kimi_k3",
+        ("<|open|>tools<|sep|>",),
+        Layout(
+            begin='<|open|>call tool="NAME"<|sep|>',
+            end="<|close|>call<|sep|>",
+            opening="<|open|>tools<|sep|>",
+            closing="<|close|>tools<|sep|><|close|>message<|sep|>",
+            separator="",
+            arguments="kimi_k3_xml",
+            lead="<|close|>response<|sep|>",
+            call_id=r'" index="[0-9]{1,4}',
+            id_follows_name=True,
+        ),
+        end_tokens=("<|end_of_msg|>",),
+        opening_words=("<|open|>tools",),
+    ),
     CallFormat("seed_oss", ("<seed:tool_call>",), _xml("seed:tool_call")),
     CallFormat("minimax_m2", ("<minimax:tool_call>",), follows_padding=True),
     CallFormat(
@@ -162,7 +179,14 @@ _FORMATS = [
     ),
 ]
 # vLLM has these other names for the same parsers.
-_ALIASES = {"qwen3_xml": "qwen3_coder", "qwen3_json": "hermes", "granite4": "hermes", "glm47": "glm45"}
+_ALIASES = {
+    "qwen3_xml": "qwen3_coder",
+    "qwen4": "qwen3_coder",
+    "step5": "qwen3_coder",
+    "qwen3_json": "hermes",
+    "granite4": "hermes",
+    "glm47": "glm45",
+}
 
 
 def call_format_in(written: str) -> CallFormat | None:

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from gateway.config.models import ModelSpec
 from gateway.formats.reasoning import FROM_TEMPLATE, HARMONY, Markers, find_reasoning, markers_named
+from gateway.preprocess.encoders.kimi_k3 import KimiK3, KimiK31
+from gateway.preprocess.encoders.qwen4 import Qwen4
 from gateway.preprocess.renderer import JinjaRenderer
 from gateway.preprocess.template import ChatTemplate
 from gateway.tokenizer import Tokenizer, tokenizer_hub_options
@@ -16,6 +18,9 @@ OFF = "none"
 # In these tokenizer modes, vLLM's own code renders a chat.
 _DEEPSEEK_RENDERERS = ("deepseek_v32", "deepseek_v4", "deepseek_v41")
 _RENDERERS = ("mistral", *_DEEPSEEK_RENDERERS)
+# For these types of model, vLLM would run the model's own code.
+_ENCODERS: dict[str, type[Qwen4 | KimiK3]] = {"qwen4_moe": Qwen4, "kimi_k3": KimiK3, "kimi_k31": KimiK31}
+_ENCODER_MODES = ("qwen4", "kimi_k3")
 
 
 @dataclass(frozen=True)
@@ -42,7 +47,8 @@ class ModelFormat:
     @property
     def vllm_reasoning_parser(self) -> str | None:
         """Return the parser with which an engine can hold a grammar back until the reasoning has ended."""
-        if self.reasoning_parser == FROM_TEMPLATE:
+        has_channel = self.markers and self.markers.channel  # a grammar must then follow the whole reply
+        if self.reasoning_parser == FROM_TEMPLATE or has_channel:
             return None
         return self.reasoning_parser
 
@@ -88,9 +94,11 @@ def named_parsers(model: ModelSpec) -> dict[str, str]:
 
 
 def load_template(model: ModelSpec, tokenizer: Tokenizer, chat_template: str | None) -> ChatTemplate | None:
-    """Load vLLM's renderer if the model has one and no `chat_template` replaces it, and else a Jinja template."""
+    """Load the model's renderer if it has one and no `chat_template` replaces it, and else a Jinja template."""
     if chat_template is None:
         mode = _renderer_mode(model, tokenizer)
+        if mode in _ENCODERS:
+            return ChatTemplate(tokenizer, _ENCODERS[mode](tokenizer))
         if mode:
             from gateway.formats.vllm_renderers import load_renderer
 
@@ -106,14 +114,14 @@ def jinja_template(tokenizer: Tokenizer, source: str | None) -> ChatTemplate | N
 
 
 def _renderer_mode(model: ModelSpec, tokenizer: Tokenizer) -> str | None:
-    """Return the tokenizer mode in which vLLM renders this model's chats, or None if a Jinja template does."""
+    """Return the name of the code that renders this model's chats, or None if a Jinja template does."""
     from transformers import PreTrainedConfig
     from transformers.integrations.mistral.tokenizer import resolve_mistral_format
 
     mode: str = model.engine.get("tokenizer_mode", "auto")
     if mode in _RENDERERS:
         return mode
-    if mode != "auto":
+    if mode not in ("auto", *_ENCODER_MODES):
         return None
 
     is_mistral = resolve_mistral_format(model.tokenizer_source, **tokenizer_hub_options(model))[0]
@@ -125,6 +133,6 @@ def _renderer_mode(model: ModelSpec, tokenizer: Tokenizer) -> str | None:
     options = {"revision": model.engine.get("revision")} | model.hub_options
     config: dict[str, Any] = PreTrainedConfig.get_config_dict(model.source, **options)[0]
     model_type: str | None = config.get("model_type")
-    if model_type in _DEEPSEEK_RENDERERS:
+    if model_type in (*_DEEPSEEK_RENDERERS, *_ENCODERS):
         return model_type
     return None

@@ -64,6 +64,8 @@ def after_reasoning(body: Json, markers: Markers, is_open: bool, excludes: Itera
         opening, closing = markers.answer_tags
         rest_of_thought = sequence(rest_of_thought, optional(opening))
         body = sequence(body, optional(closing))
+    if markers.channel:
+        rest_of_thought = sequence(until(markers.end), optional(markers.channel.opening))
     if is_open:
         return sequence(rest_of_thought, body)
 

@@ -4,11 +4,19 @@ import re
 from typing import NamedTuple
 
 from gateway.conversation import Message
-from gateway.preprocess.effort import THINKING_ON
+from gateway.preprocess.effort import THINKING_OFF, THINKING_ON
 from gateway.preprocess.template import ANSWER, QUESTION, THOUGHT, THOUGHT_EXCHANGE, ChatTemplate
 
 HARMONY = "openai_gptoss"
 FROM_TEMPLATE = "template"  # the name of a format that vLLM has no parser for
+
+
+class Channel(NamedTuple):
+    """In some formats every answer stands in an element, which the prompt opens if there is to be no thought."""
+
+    opening: str
+    closing: str
+    calls_opening: str  # of the element that follows it
 
 
 class Markers(NamedTuple):
@@ -19,12 +27,19 @@ class Markers(NamedTuple):
     answer_tags: tuple[str, ...] = ()  # around the answer that follows a thought
     is_optional: bool = False  # its models often skip their thought, even when they are asked for one
     may_hold_answer: bool = False  # a thought that its model never closes is the answer
+    channel: Channel | None = None
 
     def is_open_after(self, prompt: str) -> bool:
         return prompt.rstrip().endswith(self.start)
 
     def is_closed_after(self, prompt: str) -> bool:
+        if self.channel and prompt.endswith(self.channel.opening):
+            return True
         return prompt.rstrip().endswith(self.end)
+
+    def is_made_with(self, token: str) -> bool:
+        """Say whether an added token is only a part of these markers, as `<|open|>` is in Kimi K3's."""
+        return self.channel is not None and token in self.start + self.end
 
 
 _THINK = Markers("<think>", "</think>")
@@ -36,6 +51,8 @@ _MARKERS = {
     "gemma4": Markers("<|channel>thought", "<channel|>", is_optional=True, may_hold_answer=True),
     "mistral": Markers("[THINK]", "[/THINK]", is_optional=True),
     "qwen3": _THINK,
+    "qwen4": _THINK,
+    "step5": _THINK,
     "glm45": _THINK,
     "glm47": _THINK,
     "kimi_k2": _THINK,
@@ -45,6 +62,11 @@ _MARKERS = {
     "deepseek_v3": _THINK,
     "deepseek_v4": _THINK,
     "deepseek_v41": _THINK,
+    "kimi_k3": Markers(
+        "<|open|>think<|sep|>",
+        "<|close|>think<|sep|>",
+        channel=Channel("<|open|>response<|sep|>", "<|close|>response<|sep|>", "<|open|>tools<|sep|>"),
+    ),
 }
 # vLLM has many names for the `<think>` format. This gives the one that goes with each format of calls.
 _THINK_NAMES = {
@@ -105,8 +127,9 @@ def _think_format(
     if tool_parser in _THINK_NAMES:
         return _THINK_NAMES[tool_parser], _THINK
 
-    always_thinks = _THINK.is_open_after(opening) and "enable_thinking" not in template.source
-    if always_thinks:
+    without_thinking = template.probe([Message("user", QUESTION)], [], "new_turn", THINKING_OFF)
+    has_switch = "enable_thinking" in template.source or _THINK.is_closed_after(without_thinking)
+    if _THINK.is_open_after(opening) and not has_switch:
         return "deepseek_r1", _THINK
     return "qwen3", _THINK
 

@@ -75,3 +75,9 @@ def listed(value: Any) -> list[Any]:
     if value is None:
         return []
     return [value]
+
+
+def json_type_of(value: Any) -> str:
+    """Return the name of a value's type in JSON, which has one for all numbers."""
+    names = {str: "string", bool: "boolean", int: "number", float: "number", list: "array", dict: "object"}
+    return names.get(type(value), "null")

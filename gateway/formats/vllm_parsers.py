@@ -23,6 +23,7 @@ from gateway.formats.reading.syntaxes import SYNTAXES
 from gateway.formats.reasoning import FROM_TEMPLATE, HARMONY
 from gateway.formats.vllm_grammars import structured_outputs
 from gateway.formats.vllm_reading import HarmonyParser, VllmParser, WholeCallParser
+from gateway.postprocess.channels import ChannelParser
 from gateway.postprocess.parsed import Parser
 from gateway.postprocess.thoughts import AfterReasoning, MarkerIds, ThoughtParser
 from gateway.preprocess.effort import THINKING_ON
@@ -149,12 +150,14 @@ class Parsers:
                 return self._vllm_reasoning_parser(parsing)
             return self._call_parser(parsing, with_reasoning=parsing.reasons)
 
-        if not parsing.tools:
-            return ThoughtParser(markers, self._marker_ids, parsing, answer_parser=None)
-        call_parser = self._call_parser(parsing, with_reasoning=False)
-        if parsing.reasons or parsing.may_reason:
-            return ThoughtParser(markers, self._marker_ids, parsing, call_parser)
-        return call_parser
+        answer_parser = None
+        if parsing.tools:
+            answer_parser = self._call_parser(parsing, with_reasoning=False)
+        if markers.channel:
+            answer_parser = ChannelParser(markers.channel, answer_parser)
+        if answer_parser is None or parsing.reasons or parsing.may_reason:
+            return ThoughtParser(markers, self._marker_ids, parsing, answer_parser)
+        return answer_parser
 
     def _call_parser(self, parsing: Parsing, with_reasoning: bool) -> Parser:
         """Return a parser of calls. If it is `with_reasoning`, vLLM's parser takes out the reasoning ahead of them."""

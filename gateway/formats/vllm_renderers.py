@@ -8,6 +8,7 @@ from vllm.tokenizers import TokenizerRegistry
 from gateway.config.models import ModelSpec
 from gateway.conversation import Ending, Json
 from gateway.errors import GatewayError, invalid
+from gateway.preprocess.effort import nearest_effort
 from gateway.preprocess.renderer import Refused, Renderer
 from gateway.tokenizer import tokenizer_hub_options
 
@@ -50,8 +51,7 @@ class _Mistral(Renderer):
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        if tokenizer.version >= 15:
-            self.efforts = ("none", "high")
+        self.efforts = _efforts_of(tokenizer)
         self._unknown_keys = {"reasoning_content", "thinking"}
         if tokenizer.version < 13:
             self._unknown_keys.add("reasoning")
@@ -59,8 +59,9 @@ class _Mistral(Renderer):
     def render(self, messages: list[Json], tools: list[Json], ending: Ending, variables: Json) -> list[int]:
         effort = None
         if self.efforts:  # an older tokenizer refuses any
-            default_effort = "high" if variables.get("enable_thinking") else None
-            effort = variables.get("reasoning_effort", default_effort)
+            effort = variables.get("reasoning_effort")
+            if effort is None and variables.get("enable_thinking"):
+                effort = nearest_effort("high", self.efforts)
         try:
             token_ids: list[int] = self._tokenizer.apply_chat_template(
                 [self._message(message) for message in messages],
@@ -80,6 +81,14 @@ class _Mistral(Renderer):
 
     def _message(self, message: Json) -> Json:
         return {key: value for key, value in message.items() if key not in self._unknown_keys}
+
+
+def _efforts_of(tokenizer: Any) -> tuple[str, ...]:
+    """Return the levels that a Mistral tokenizer's file lists. Small 4 has two, and Large 4 three that all think."""
+    settings = tokenizer.tokenizer.model_settings_builder
+    if not (settings and settings.reasoning_effort):
+        return ()
+    return tuple(str(level) for level in settings.reasoning_effort.values)
 
 
 def _with_parameters(tool: Json) -> Json:

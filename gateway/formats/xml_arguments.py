@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from gateway.conversation import Json
 from gateway.errors import UnusableSchema
-from gateway.formats.schemas import listed, referred
+from gateway.formats.schemas import json_type_of, listed, referred
 from gateway.formats.tags import (
     PADDING,
     any_text,
@@ -22,6 +22,8 @@ from gateway.schemas.patterns import ANY, for_whole_text
 
 _TRIMMED = rf"(\S({ANY}*\S)?)?"  # parsers drop whitespace around a value, and it would then break its limits
 _ANY_NAME = "[A-Za-z_-][A-Za-z0-9_.-]*"
+_TYPE = "TYPE"
+_TYPES_BUT_STRING = ("number", "boolean", "null", "array", "object")
 
 
 class XmlStyle(NamedTuple):
@@ -29,7 +31,7 @@ class XmlStyle(NamedTuple):
 
     before_name: str
     before_text: str  # after the name. A line break in this or the next stands for any padding.
-    before_json: str
+    before_json: str  # `TYPE` in it stands for the value's type
     end: str
     call_ends: tuple[str, ...]
     line: str = ""  # around a value
@@ -50,6 +52,13 @@ XML_STYLES = {
     "qwen_xml": XmlStyle("<parameter=", ">", ">", "</parameter>", ("</function>", "</tool_call>"), line="\n"),
     "glm_xml": XmlStyle("<arg_key>", _GLM_JOINT, _GLM_JOINT, "</arg_value>", ("</tool_call>",)),
     "minimax_xml": XmlStyle('<parameter name="', '">', '">', "</parameter>", ("</invoke>",)),
+    "kimi_k3_xml": XmlStyle(
+        before_name='<|open|>argument key="',
+        before_text='" type="string"<|sep|>',
+        before_json=f'" type="{_TYPE}"<|sep|>',
+        end="<|close|>argument<|sep|>",
+        call_ends=("<|close|>call<|sep|>",),
+    ),
     "deepseek_xml": _deepseek("｜DSML｜"),
     "deepseek_v4_1_xml": _deepseek("｜DSML｜ "),
 }
@@ -139,7 +148,19 @@ def _value(schema: Json, root: Json, style: XmlStyle, free_string: Json) -> Json
 def _json(schema: Json, root: Json, style: XmlStyle) -> Json:
     if "$defs" in root:
         schema = schema | {"$defs": root["$defs"]}
-    return xml_value(style.before_json, json_value(schema), style)
+    if _TYPE not in style.before_json:
+        return xml_value(style.before_json, json_value(schema), style)
+
+    if "const" in schema:
+        by_type = {json_type_of(schema["const"]): schema}
+    elif "type" in schema:
+        by_type = {schema["type"].replace("integer", "number"): schema}
+    else:
+        by_type = dict.fromkeys(_TYPES_BUT_STRING, schema)
+    forms = [
+        xml_value(style.before_json.replace(_TYPE, name), json_value(typed), style) for name, typed in by_type.items()
+    ]
+    return one_of(*forms)
 
 
 def _string(schema: Json, style: XmlStyle, free_string: Json) -> Json:

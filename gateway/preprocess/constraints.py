@@ -51,11 +51,14 @@ class OutputPlanner:
         self._always_reasons = False
         markers = parsers.format.markers if parsers else None
         if template and markers:
+            added = prompts.tokenizer.get_added_vocab()
+            self._turn_marker_ids -= {token_id for token, token_id in added.items() if markers.is_made_with(token)}
+
             question = [Message("user", QUESTION)]
             with_thinking = template.probe(question, [], "new_turn", THINKING_ON)
             without_thinking = template.probe(question, [], "new_turn", THINKING_OFF)
             has_switch = with_thinking != without_thinking
-            _, templates_markers = find_reasoning(template, prompts.tokenizer.get_added_vocab())
+            _, templates_markers = find_reasoning(template, added)
 
             self._template_opens_thought = markers.is_open_after(with_thinking)
             self._template_has_markers = templates_markers is not None
@@ -109,7 +112,8 @@ class OutputPlanner:
             start_id, _ = parsers.reasoning_ids
             parsing = replace(parsing, reasons=parsing.reasons and start_id in parsing.opening)
 
-        if parsing.reasons or parsing.may_reason or parsing.tools:
+        has_channel = markers and markers.channel
+        if parsing.reasons or parsing.may_reason or parsing.tools or has_channel:
             return OutputPlan(parsing, constraint)
         return OutputPlan(None, constraint)
 

@@ -108,7 +108,7 @@ class PromptBuilder:
 
         rendered, images = self.template.render(dialogue)
         if isinstance(rendered, list):
-            return Prompt(self.decode(rendered, "messages"), rendered)
+            return Prompt(self.decode(rendered, "messages"), rendered, images)
 
         guard = self.template.guard
         is_guarded = guard.is_needed(rendered)

@@ -15,11 +15,12 @@ class Refused(Exception):
 
 
 class Renderer(ABC):
-    """A `ChatTemplate` runs a renderer, which is a Jinja template or code of vLLM's in its place."""
+    """A `ChatTemplate` runs a renderer, which is a Jinja template or code in its place."""
 
     source = ""
     reserved: frozenset[str] = frozenset()  # variables that are not the caller's to set
     makes_ids = False
+    takes_images = False  # said only by a renderer that makes ids
     efforts: tuple[str, ...] = ()  # the words for `reasoning_effort` of a renderer that has no source to read
 
     @abstractmethod

@@ -58,7 +58,8 @@ class ChatTemplate:
         self._style = self._find_style()
 
         self.shows_tools = _TOOL.name in self.probe([_USER], [_TOOL]) + self.probe(_CHAT, [_TOOL])
-        self.shows_images = not renderer.makes_ids and self._shows_image(_CHAT)
+        may_show_images = renderer.takes_images or not renderer.makes_ids
+        self.shows_images = may_show_images and self._shows_image(_CHAT)
         documents = [{"title": "a", "text": _RESULT}]
         self._shows_documents = _RESULT in self.probe([_USER], variables={"documents": documents})
 

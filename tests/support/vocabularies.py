@@ -24,7 +24,7 @@ _SPECIAL = re.compile(
 )
 _ORDINARY = re.compile(r"</?(?:\w+:)?(?:think|tool_call|tool_response|arg_key|arg_value)>|｜DSML｜|\]<\]minimax\[>\[")
 _ENDS = ["<|return|>", "<|im_end|>", "<|eot_id|>", "<|eot|>", "<|end_of_text|>", "<end_of_turn>", "<turn|>", "[e~["]
-_ENDS += ["<SPECIAL_12>", "<｜end▁of▁sentence｜>"]
+_ENDS += ["<SPECIAL_12>", "<｜end▁of▁sentence｜>", "<|end_of_msg|>"]
 
 
 def _npm(name):
@@ -84,7 +84,7 @@ def write_model(folder, name, template, markers="", model_type="llama"):
     return str(folder)
 
 
-def write_mistral(folder, version):
+def write_mistral(folder, version, efforts=("none", "high")):
     """Mistral's real vocabulary, with the control tokens of a tokenizer version."""
     from mistral_common.tokens.tokenizers.tekken import Tekkenizer
 
@@ -105,7 +105,7 @@ def write_mistral(folder, version):
     content["config"]["version"] = f"v{version}"
     content.pop("multimodal", None)
     if version >= 15:
-        effort = {"type": "enum", "accepts_none": True, "default": "none", "values": ["none", "high"]}
+        effort = {"type": "enum", "accepts_none": True, "default": efforts[0], "values": efforts}
         content["model_settings_builder"] = {"reasoning_effort": effort}
     Path(folder, "tekken.json").write_text(json.dumps(content))
     return str(folder)

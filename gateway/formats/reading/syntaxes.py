@@ -136,6 +136,21 @@ def _kimi() -> CallSyntax:
     return _named(opening, (block_start, block_end), (header, end), _json_arguments)
 
 
+def _kimi_k3() -> CallSyntax:
+    opening = regex.escape("<|open|>")
+    closing = regex.escape("<|close|>")
+    separator = regex.escape("<|sep|>")
+    call_end = f"{closing}call{separator}"
+    block_end = f"{closing}tools{separator}"
+    tags = TagPatterns(
+        call_start=rf'{opening}call tool="(?P<name>[^"\n]{{1,256}}+)"(?: index="\d*+")?{separator}',
+        call_end=f"{call_end}|{block_end}",
+        value_start=rf'{opening}argument key="(?P<name>[^"\n]{{1,256}}+)"(?: type="(?P<is_text>\w++)")?{separator}',
+        value_end=f"{closing}argument{separator}",
+    )
+    return _tags_in_block((f"{opening}tools{separator}", block_end), tags, call_end)
+
+
 _MISTRAL_START = regex.escape("[TOOL_CALLS]")
 _MISTRAL_LIST = _next(rf"(?:{_MISTRAL_START}\s*+){{1,2}}(?=\{{|\[\s*+[{{\]])")
 _MISTRAL_HEADER = _next(
@@ -294,6 +309,7 @@ SYNTAXES = {
     "deepseek_v3": _deepseek_json(),
     "deepseek_v31": _deepseek_json(),
     "kimi_k2": _kimi(),
+    "kimi_k3": _kimi_k3(),
     "gemma4": _gemma(),
     "qwen3_coder": _qwen("tool_call"),
     "seed_oss": _qwen("seed:tool_call"),

@@ -225,4 +225,4 @@ def _is_marked_as_text(opening: Match) -> bool | None:
     mark = opening.groupdict().get("is_text")
     if mark is None:
         return None
-    return mark == "true"
+    return mark in ("true", "string")

@@ -4,7 +4,7 @@ import pytest
 from huggingface_hub import snapshot_download
 
 from gateway import Preprocessor
-from tests.gateway.families.models import DEEPSEEK_MARKERS, GRANITE, UNWRITTEN_MARKERS
+from tests.gateway.families.models import DEEPSEEK_MARKERS, ENCODED_MARKERS, GRANITE, UNWRITTEN_MARKERS
 from tests.support.outside import TEMPLATE_FILES, why_skipped
 from tests.support.vocabularies import write_mistral, write_model
 
@@ -20,6 +20,10 @@ def model(tmp_path_factory):
             source = snapshot_download(GRANITE, allow_patterns=["*.json", "*.jinja"])
         elif name.startswith("tekken-v"):
             source = write_mistral(folder, int(name.removeprefix("tekken-v")))
+        elif name == "mistral-large-4":
+            source = write_mistral(folder, 15, efforts=["low", "medium", "high"])
+        elif name in ENCODED_MARKERS:
+            source = write_model(folder, name, None, ENCODED_MARKERS[name], name)
         elif name.startswith("deepseek_v"):
             source = write_model(folder, name, None, DEEPSEEK_MARKERS, name)
         elif name in TEMPLATE_FILES:

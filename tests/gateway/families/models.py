@@ -5,6 +5,12 @@ from tests.support.vocabularies import WANTS_REAL
 
 GRANITE = "ibm-granite/granite-4.0-350m"
 DEEPSEEK_MARKERS = "<｜User｜><｜Assistant｜>｜DSML｜</think><｜begin▁of▁sentence｜><｜end▁of▁sentence｜>"
+# Their chats are written by raygate's own code. Each has its `model_type` as its name.
+ENCODED_MARKERS = {
+    "qwen4_moe": "<|im_start|><|im_end|></think><tool_call></tool_call><|vision_start|><|image_pad|><|vision_end|>",
+    "kimi_k3": "<|open|><|close|><|sep|><|end_of_msg|>",
+    "kimi_k31": "<|open|><|close|><|sep|><|end_of_msg|>",
+}
 # The real vocabulary has these, though the template does not write them.
 UNWRITTEN_MARKERS = {"llama-3.2": "<|python_tag|>"}
 
@@ -16,6 +22,9 @@ PARSERS = {
     "deepseek_v32": ("deepseek_v32", "deepseek_v3"),
     "deepseek_v4": ("deepseek_v4", "deepseek_v4"),
     "deepseek_v41": ("deepseek_v41", "deepseek_v41"),
+    # ENCODED_MARKERS
+    "qwen4_moe": ("qwen3_coder", "qwen3"),
+    "kimi_k31": ("kimi_k3", "kimi_k3"),
     # TEMPLATE_FILES
     "deepseek-r1": ("deepseek_v3", "deepseek_r1"),
     "deepseek-r1-vllm": ("deepseek_v3", "deepseek_r1"),

@@ -33,6 +33,7 @@ MARKERS = {
     "minimax_m2": "<minimax:tool_call></minimax:tool_call>",
     "kimi_k2": "<|tool_calls_section_begin|><|tool_call_begin|><|tool_call_argument_begin|><|tool_call_end|>"
     "<|tool_calls_section_end|>",
+    "kimi_k3": "<|open|><|close|><|sep|>",
     "nemotron_json": "",
     "granite": "<|tool_call|>",
     "llama4_json": "<|python_start|><|python_end|>",
