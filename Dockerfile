@@ -14,7 +14,9 @@ COPY --chown=ray requirements requirements
 COPY --chown=ray gateway gateway
 COPY --chown=ray deployments deployments
 ARG DEVICE=gpu
-RUN UV_NO_CACHE=1 PIP_NO_CACHE_DIR=1 make install DEVICE=$DEVICE
+# Another release of vLLM than the default: --build-arg VLLM=0.36.0.
+ARG VLLM=
+RUN UV_NO_CACHE=1 PIP_NO_CACHE_DIR=1 make install DEVICE=$DEVICE VLLM=$VLLM
 # The image has no nvcc, so FlashInfer's kernels are off unless they come prebuilt: --build-arg KERNELS=prebuilt.
 # A build has no GPU, and the `vllm` command needs some platform.
 ARG KERNELS=none

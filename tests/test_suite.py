@@ -61,7 +61,7 @@ def test_the_other_targets_run_all_that_ci_leaves_out():
 
 def test_each_familys_template_has_a_source():
     names = {name for source in yaml.safe_load(SOURCES.read_text()) for name in source["files"]}
-    without_file = ("granite", "tekken-", "deepseek_v")  # Granite's is on the hub, and vLLM renders the others
+    without_file = ("granite", "tekken-", "deepseek_v", "qwen4", "kimi_k3")  # on the hub, or written by code
     for family in PARSERS:
         assert family.startswith(without_file) or f"templates/{family}.jinja" in names
 

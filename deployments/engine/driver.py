@@ -6,6 +6,7 @@
 import ctypes
 import os
 import sys
+from importlib import metadata
 
 NEEDED_CUDA = (13, 0)
 FIRST_DRIVER = 580  # This is the first driver that has that CUDA.
@@ -32,6 +33,10 @@ def old_driver_message() -> str | None:
     """Return what to do about a driver that is too old. Having none is fine, as on a head or in an image's build."""
     # With this, vLLM gives its engine a newer libcuda than the one that this process finds.
     if os.environ.get("VLLM_ENABLE_CUDA_COMPATIBILITY", "").strip().lower() in ("1", "true"):
+        return None
+
+    # vLLM 0.32 also has a build for CUDA 12, which someone may have installed for the sake of their driver.
+    if any("+cu12" in found.version for found in metadata.distributions(name="vllm")):
         return None
 
     version = cuda_version()

@@ -3,6 +3,7 @@
 import argparse
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import asdict
 from typing import Any, NoReturn
 
 import orjson
@@ -94,4 +95,4 @@ def _plain(value: Any) -> Any:
 def _plain_item(item: Any) -> Any:
     if isinstance(item, str):
         return item
-    return vars(item)  # of a LoRA
+    return asdict(item)  # of a LoRA

@@ -2,14 +2,16 @@
 
 import json
 import tomllib
+from importlib import metadata
 from pathlib import Path
 
 import pytest
 from packaging.requirements import Requirement
 
-from deployments.cli.doctor.gpu import check_version
+from deployments.cli.doctor.gpu import check_build, check_version
 from deployments.cli.models.checks import check_models
 from deployments.cli.models.own_files import check_configs
+from deployments.engine import driver
 from gateway.errors import ConfigError
 from gateway.vllm_versions import NEWEST, OLDEST, TESTED, may_patch
 from tests.support.releases import as_release
@@ -35,6 +37,39 @@ def test_the_extra_allows_the_tested_releases_and_no_later_one():
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
     (allowed,) = [Requirement(text).specifier for text in extras["gpu"]]
     assert list(allowed.filter(["0.31.0", *TESTED, f"{NEWEST}.post1", "0.99.0"])) == list(TESTED)
+
+
+def test_without_an_extra_nothing_asks_for_vllm_or_torch():
+    texts = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    waiting = [Requirement(text) for text in texts]
+    seen = set()
+    while waiting:
+        requirement = waiting.pop()
+        for extra in {"", *requirement.extras}:
+            if (requirement.name, extra) in seen:
+                continue
+            seen.add((requirement.name, extra))
+            for found in metadata.distributions(name=requirement.name):
+                needs = map(Requirement, found.requires or ())
+                waiting += [need for need in needs if not need.marker or need.marker.evaluate({"extra": extra})]
+
+    names = {name for name, _ in seen}
+    assert "grpcio" in names  # which only Ray's extra asks for
+    assert names.isdisjoint({"vllm", "torch", "triton"})
+
+
+@pytest.mark.parametrize(("build", "is_refused"), [("", True), ("+cu129", False)])
+def test_a_build_for_cuda_12_needs_no_newer_driver(tmp_path, monkeypatch, build, is_refused):
+    monkeypatch.setattr(driver, "cuda_version", lambda: (12, 9))
+    with as_release(OLDEST + build, tmp_path):
+        monkeypatch.setattr("sys.path", [str(tmp_path)])
+        assert bool(driver.old_driver_message()) == is_refused
+
+
+def test_vllms_own_cpu_build_is_not_taken_for_its_gpu_build(tmp_path, monkeypatch):
+    with as_release(f"{NEWEST}+cpu", tmp_path):
+        monkeypatch.setattr("sys.path", [str(tmp_path)])
+        assert "the CPU build" in check_build([]).text
 
 
 @pytest.mark.parametrize(
@@ -76,8 +111,18 @@ def test_a_release_that_is_too_old_is_refused(tmp_path, folder):
 def test_a_model_that_vllm_lacks_is_named_from_its_config_alone(folder, config):
     usual = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(usual | config | {"architectures": ["NextYearForCausalLM"]}))
-    file = file_with(folder)
+    file = file_with(folder, engine={"model_impl": "vllm"})  # or vLLM would run a Llama through transformers
     with pytest.raises(ConfigError, match=r"does not have the architecture NextYearForCausalLM\. A newer release may"):
+        check_configs(file, file.models)
+
+
+def test_mistral_large_4_is_not_taken_for_large_3(folder, monkeypatch):
+    from vllm import ModelRegistry
+
+    monkeypatch.delitem(ModelRegistry.models, "MistralLarge4ForCausalLM", raising=False)
+    (folder / "params.json").write_text('{"dsa": {"index_topk": 8}}')
+    file = file_with(folder)
+    with pytest.raises(ConfigError, match="does not have the architecture MistralLarge4ForCausalLM"):
         check_configs(file, file.models)
 
 

@@ -31,7 +31,8 @@ def check_build(footprints: list[Footprint]) -> Finding:
     versions = {}
     for device, package in _PACKAGES.items():
         for distribution in metadata.distributions(name=package):
-            versions[device] = distribution.version
+            is_official_cpu_build = distribution.version.endswith("+cpu")
+            versions.setdefault("cpu" if is_official_cpu_build else device, distribution.version)
 
     if not versions and not footprints:
         return Finding("ok", "vllm", "vLLM is not installed, and a relay needs none.")
