@@ -28,7 +28,7 @@ _MEMORY_ADVICE = (
 
 
 def check_build(footprints: list[Footprint]) -> Finding:
-    versions = {}
+    versions: dict[str, str] = {}
     for device, package in _PACKAGES.items():
         for distribution in metadata.distributions(name=package):
             is_official_cpu_build = distribution.version.endswith("+cpu")

@@ -16,6 +16,7 @@ from gateway.config.models import PREFILL
 from gateway.conversation import Json
 from gateway.errors import GatewayError, shutting_down
 from gateway.usage.days import DAY_S, as_text
+from gateway.vllm_versions import untested_warning
 
 _CONTROLLER_WAIT_S = 1
 _EXPIRY_NOTICE_S = 7 * DAY_S
@@ -54,6 +55,7 @@ class HealthChecks:
             if name not in local.being_added:
                 _check_model(model, counts, key, found)
         found.problems += self._own_problems()
+        found.warnings += self._version_warnings()
         found.warnings += self._template_warnings(key)
         found.warnings += self._key_warnings(key)
 
@@ -96,6 +98,14 @@ class HealthChecks:
             if reader.may_use(name):
                 states[name] = "resting" if upstream.is_cooling_down else "ok"
         return states
+
+    def _version_warnings(self) -> list[str]:
+        if not self.catalog.local.in_use:
+            return []
+        warning = untested_warning()
+        if warning is None:
+            return []
+        return [warning]
 
     def _template_warnings(self, reader: Key) -> list[str]:
         warnings = []

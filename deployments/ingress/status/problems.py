@@ -9,6 +9,7 @@ from deployments.cluster.survey import Survey
 from deployments.ingress.status.report import IngressReport
 from gateway.config.models import INGRESS
 from gateway.conversation import Json
+from gateway.vllm_versions import untested_warning
 
 _RECENT_S = 3600
 _MOST_KILLS = 3
@@ -25,6 +26,7 @@ def problems_of(
         *_of_links(counts, reports),
         *_of_shared_parts(reports),
         *_of_memory(survey, now),
+        *_of_vllm(reports),
     ]
     if survey.change:
         problems += _of_change(survey.change, any(replicas.is_deploying for replicas in counts.values()))
@@ -33,6 +35,14 @@ def problems_of(
 
 def _problem(kind: str, message: str, time: float | None = None) -> Json:
     return {"kind": kind, "message": message, "time": time}
+
+
+def _of_vllm(reports: list[IngressReport]) -> Iterator[Json]:
+    if not any(report["models"] for report in reports):
+        return
+    warning = untested_warning()
+    if warning:
+        yield _problem("vllm", warning)
 
 
 def _of_head(survey: Survey, is_controller_silent: bool) -> Iterator[Json]:

@@ -8,6 +8,7 @@ import pytest
 from deployments.cluster.replica_status import Replicas, controller_unavailable
 from gateway.config.models import PrefillSpec
 from tests.support.keys import bearer, key
+from tests.support.releases import as_release
 from tests.support.server import eventually, free_port
 
 WHOLE = Replicas(ready=1, wanted=True, is_changing=False, is_deploying=False)
@@ -31,6 +32,15 @@ def test_an_earlier_check_changes_no_verdict_on_a_prefill_pool(
     health = http.get("/health")
     assert health.status_code == status
     assert "no ready prefill replica" in health.text
+
+
+def test_both_routes_say_what_is_off_on_an_untested_vllm(server, http, tmp_path):
+    with as_release("0.99.0", tmp_path):
+        health = http.get("/health")
+        (problem,) = http.get("/admin/status").json()["problems"]
+    assert health.status_code == 200
+    assert problem["message"].startswith("vLLM 0.99.0 is not a release that raygate was tested on")
+    assert problem["message"] in health.json()["warnings"]
 
 
 def test_both_routes_answer_without_the_controller(server, http, monkeypatch):
