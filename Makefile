@@ -144,6 +144,7 @@ test-families: install-vocabularies
 VERSIONS ?= $(OLDEST_VLLM) $(NEWEST_VLLM)
 WHEELS := .venv/wheels
 CONTRACT := tests/engine/test_vllm_contract.py tests/engine/test_vllm_steps.py tests/engine/test_engine_settings.py tests/cli/test_flags.py tests/cli/test_vllm_versions.py tests/gateway/formats \
+  tests/engine/test_step_checks.py tests/engine/test_holding.py tests/engine/test_starts.py \
   tests/cli/test_short_config.py::test_no_architecture_that_vllm_generates_with_is_taken_for_another_task
 install-versions: $(VERSIONS:%=$(WHEELS)/%/installed)
 
