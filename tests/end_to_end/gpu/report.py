@@ -78,7 +78,18 @@ class Report:
     def __init__(self):
         self.results = []
         self.figures = {}
-        self.logged_errors = []
+        self._logs = {}
+
+    def take_logs(self, server):
+        """Keep what would explain a failure."""
+        self._logs["What `raygate serve` printed last"] = server.output.splitlines()
+        if "Logs are in" not in server.output:
+            return
+
+        errors = []
+        for log in server.logs.glob("worker-*"):
+            errors += [line for line in log.read_text(errors="replace").splitlines() if "ERROR" in line]
+        self._logs["The last errors in the replicas' logs"] = errors
 
     def text(self, seconds):
         lines = ["### `make test-gpu`", "", *_machine(), f"- Time: {seconds:.0f} s", "", *_cases(self.results)]
@@ -93,6 +104,7 @@ class Report:
                 failures.setdefault(result.longreprtext, _title(result))
         for failure, title in failures.items():
             lines += _folded(title, failure.splitlines())
-        if failures and self.logged_errors:
-            lines += _folded("The last errors in the replicas' logs", self.logged_errors)
+        for title, log in self._logs.items():
+            if failures and log:
+                lines += _folded(title, log)
         return "\n".join(lines).replace(str(ROOT), ".").replace(f"{Path.home()}/", "~/")

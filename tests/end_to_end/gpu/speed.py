@@ -3,6 +3,7 @@
 import statistics
 from functools import partial
 
+from benchmarks.alone import alone
 from benchmarks.front_end import CPU, RATE, costs
 from benchmarks.load import run_load
 from benchmarks.report import spread
@@ -15,9 +16,10 @@ _FIRST_TOKEN = "first token, ms"
 _TITLES = {CPU: "CPU a token without the engine, µs", _FIRST_TOKEN: "First token, ms", RATE: "Tokens a second"}
 
 
-def _round(server):
-    lone_replies, _ = run_load(server.url, streams=1, tokens=4, repeats=_LONE_REQUESTS)
-    rows = costs(server, partial(run_load, server.url, _STREAMS, _TOKENS))
+def _round(server, other):
+    with alone(server, [other]):
+        lone_replies, _ = run_load(server.url, streams=1, tokens=4, repeats=_LONE_REQUESTS)
+        rows = costs(server, partial(run_load, server.url, _STREAMS, _TOKENS))
     rows[_FIRST_TOKEN] = 1e3 * statistics.median(reply.first_text_s for reply in lone_replies)
     return rows
 
@@ -26,7 +28,7 @@ def speed_figures(ours, peer):
     """Return the report's rows. The servers take turns, and a reply of the wrong length raises."""
     for server in (ours, peer):
         run_load(server.url, _STREAMS, tokens=16)
-    rounds = [(_round(ours), _round(peer)) for _ in range(_ROUNDS)]
+    rounds = [(_round(ours, peer), _round(peer, ours)) for _ in range(_ROUNDS)]
 
     figures = {}
     for row, title in _TITLES.items():

@@ -55,13 +55,13 @@ def server(cards, tiny, other, report, tmp_path_factory):
         patch.setenv("CUDA_VISIBLE_DEVICES", "".join(cards[:1]))
         began_at = time.monotonic()
         with Server(config, folder) as server:
-            server.wait_for(lambda: "raygate is ready" in server.output, START_S)
-            report.figures["Start of the three models, s"] = f"{time.monotonic() - began_at:.0f}"
-            with attached(server.ray_address):
-                yield server
-            for log in server.logs.glob("worker-*"):
-                lines = log.read_text(errors="replace").splitlines()
-                report.logged_errors += [line for line in lines if "ERROR" in line]
+            try:
+                server.wait_for(lambda: "raygate is ready" in server.output, START_S)
+                report.figures["Start of the three models, s"] = f"{time.monotonic() - began_at:.0f}"
+                with attached(server.ray_address):
+                    yield server
+            finally:
+                report.take_logs(server)
 
 
 @pytest.fixture
@@ -207,6 +207,7 @@ def test_a_batch_is_paused_for_a_live_request_and_goes_on(sdk, cards, model, ref
     body = {"model": model, "max_tokens": tokens, "temperature": 0, "return_token_ids": True}
     lines = [{"custom_id": str(number), "body": body | {"prompt": [300 + number, *PROMPT]}} for number in range(8)]
     file = sdk.files.create(file="\n".join(map(json.dumps, lines)).encode(), purpose="batch")
+    assert generating(model) == 0
     time.sleep(QUIET_S)
     id = sdk.batches.create(input_file_id=file.id, endpoint="/v1/completions", completion_window="24h").id
     eventually(lambda: generating(model) == 8, timeout=60)
