@@ -25,6 +25,7 @@ def pinned(tool: Tool) -> Tool:
     Only a strict tool is refused for a keyword that cannot be enforced.
     """
     schema = {"type": "object"} | (tool.parameters or NO_ARGUMENTS)
+    schema.pop("nullable", None)  # a call's arguments are always an object
     marks: Json = {}
     if not tool.strict:
         marks[LENIENT] = True

@@ -14,6 +14,7 @@ import jsonschema_rs
 import orjson
 
 from gateway.errors import UnusableSchema
+from gateway.schemas.nullable import without_nullable
 from gateway.validation import dotted
 
 PATTERN_OPTIONS = jsonschema_rs.FancyRegexOptions(backtrack_limit=1_000_000)
@@ -30,9 +31,13 @@ _deadline: ContextVar[float] = ContextVar("deadline")
 
 
 def in_its_draft(schema: Any) -> Any:
-    """Return the schema with `$schema` naming the draft that it declares, or else the newest in which it is valid."""
+    """Return the schema as standard JSON Schema, which is what both the grammar and the validation start from.
+
+    Its `$schema` names the draft that it declares, or else the newest in which it is valid.
+    """
     if not isinstance(schema, dict):
         return schema
+    schema = without_nullable(schema)
 
     declared = _bare_address(str(schema.get("$schema")))
     drafts = [draft for draft in _DRAFTS + _OTHER_DRAFTS if _bare_address(draft) == declared]
