@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any
 
 from deployments.engine.engine_thought import EngineThought
-from deployments.engine.remote_prefill import Fetches
+from deployments.engine.remote_prefill import Fetches, watching_source
 from deployments.engine.runner import LoadLora, Runner
 from deployments.engine.sequence import Deliver, GoOn, SequenceRequest
 from deployments.engine.thinking_budget import BudgetedThought
@@ -261,6 +261,7 @@ class _Choice:
                     self._runner.note_prompt(began_at + chunk.queued_s)
 
             try:
-                await self._runner.engine.generate(request, deliver, on_first)
+                async with watching_source(transfer, fetching):
+                    await self._runner.engine.generate(request, deliver, on_first)
             finally:
                 self._running_id = None

@@ -3,12 +3,13 @@
 import asyncio
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import ExitStack, asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
 from msgspec import msgpack
 
+from deployments.cluster import reach
 from deployments.cluster.destination import Destination, SameReplica
 from deployments.cluster.ray_internals import able_to_carry
 from deployments.link.messages import Fault, Job, PrefillJob
@@ -37,6 +38,7 @@ class Transfer(NamedTuple):
     source: Json
     use: CacheUse  # as it would have been with no prefiller, which is what the client is told
     release: Callable[[], None]  # frees the prefiller's blocks, if they will not be fetched
+    prefiller: str | None = None
 
 
 # This takes a prompt, its LoRA and a rank, and asks the decoder's own engine.
@@ -73,7 +75,7 @@ class PrefillPool:
         source = await self._read(job, to, prefix, priority)
         if not source:
             return None
-        return Transfer(source, use, partial(self._release, job.id, to))
+        return Transfer(source, use, partial(self._release, job.id, to), to.replica)
 
     async def _read(self, job: PrefillJob, to: Destination, prefix: PrefixHashes, priority: int) -> Json | None:
         """Return where the decoder's engine can fetch the prompt's cache, or None if the pool has failed."""
@@ -96,7 +98,7 @@ class PrefillPool:
         encoded = msgpack.encode(job)
         call = able_to_carry(self._handle, len(encoded)).prefill.remote(encoded, to, prefix, priority)
         try:
-            async with _assigned_in_time(to):
+            async with _assigned_in_time(to), reach.this_process().watching(to):
                 result: Json | Fault | None = await call
         except (Exception, asyncio.CancelledError):
             call.cancel()
@@ -119,8 +121,10 @@ class PrefillPool:
 
     async def _wait_for_replica(self) -> None:
         """Return once the pool answers. A call that waits is also what makes Serve scale the pool up from zero."""
+        to = Destination(self._checkpoint)
         with suppress(Exception):
-            await self._handle.describe.remote(Destination(self._checkpoint))
+            async with reach.this_process().watching(to):
+                await self._handle.describe.remote(to)
 
 
 @asynccontextmanager
@@ -137,6 +141,15 @@ async def _assigned_in_time(to: Destination) -> AsyncIterator[None]:
             yield
         finally:
             timer.cancel()
+
+
+def watching_source(transfer: Transfer | None, fetching: ExitStack) -> AbstractAsyncContextManager[None]:
+    """Fail the block if the prefiller's host goes silent before `fetching` is closed. The engine would wait on."""
+    if transfer is None:
+        return nullcontext()
+    source = Destination("", transfer.prefiller)
+    fetching.callback(setattr, source, "replica", None)
+    return reach.this_process().watching(source)
 
 
 class Fetches:

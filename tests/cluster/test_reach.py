@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+from contextlib import ExitStack
 
 import pytest
 from hypothesis import given
@@ -11,6 +12,7 @@ from deployments.cluster import host_watch
 from deployments.cluster.destination import Destination
 from deployments.cluster.host_watch import Contact, Endpoint, HostWatch
 from deployments.cluster.reach import Reach
+from deployments.engine.remote_prefill import Transfer, watching_source
 from gateway.errors import GatewayError, Retry
 from tests.support.server import eventually, free_port
 
@@ -113,3 +115,21 @@ def test_a_call_fails_when_its_host_goes_silent_though_its_replica_has_left_the_
         assert reach._sweep().keys() == {"other"}
 
     asyncio.run(run())
+
+
+def test_a_decoder_gives_up_on_a_silent_prefiller_only_until_it_has_the_cache(monkeypatch):
+    reach = reach_of(prefiller=after_misses(3))
+    monkeypatch.setattr("deployments.cluster.reach.this_process", lambda: reach)
+
+    async def decode(has_cache):
+        with ExitStack() as fetching:
+            async with watching_source(Transfer({}, None, None, "prefiller"), fetching):
+                if has_cache:
+                    fetching.close()
+                reach._sweep()
+                await asyncio.sleep(0.05)
+        return "decoded"
+
+    assert asyncio.run(decode(has_cache=True)) == "decoded"
+    with pytest.raises(GatewayError, match="does not answer"):
+        asyncio.run(decode(has_cache=False))

@@ -22,4 +22,6 @@ class _NamingHost:
 
 
 def middlewares():
+    if socket.gethostname() == "head":  # This is Serve's fallback proxy, which cannot tell which ingress answers.
+        return []
     return [Middleware(_NamingHost)]
