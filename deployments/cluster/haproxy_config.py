@@ -1,17 +1,19 @@
 """This module changes Serve's template of HAProxy's config, where no variable of Serve's can."""
 
 _DEFAULTS = "\ndefaults\n"
+_SERVER = "\n    server {{ server.name }} {{ server.host }}:{{ server.port }} check"
 _NO_ROUTE = "\nbackend default_backend\n"
 
-# A connection to an ingress whose host is silent ends after 24 s, whether it is idle or has sent something. Health
-# checks must connect within their interval, and so give up such a host sooner than they give up a busy ingress.
+# A connection to an ingress ends when that one's host has been silent for 10 s. A longer limit would miss a link that
+# has failed in one direction, since each packet that the ingress sends again starts the wait anew.
+# With `timeout check`, a health check must connect within its interval, while a busy ingress has longer to answer.
 _DEADLINES = """\
     option srvtcpka
     srvtcpka-idle 2s
     srvtcpka-intvl 2s
-    default-server tcp-ut 24s
     timeout check 5s
 """
+_UNANSWERED_LIMIT = " tcp-ut 10s"  # A server does not inherit this from `default-server`.
 
 # HAProxy takes connections before it has heard of any route. A 404 would tell a client not to try again.
 _NOT_READY = """\
@@ -23,4 +25,6 @@ _NOT_READY = """\
 
 
 def adapted(template: str) -> str:
-    return template.replace(_DEFAULTS, _DEFAULTS + _DEADLINES).replace(_NO_ROUTE, _NO_ROUTE + _NOT_READY)
+    template = template.replace(_DEFAULTS, _DEFAULTS + _DEADLINES)
+    template = template.replace(_SERVER, _SERVER + _UNANSWERED_LIMIT)
+    return template.replace(_NO_ROUTE, _NO_ROUTE + _NOT_READY)

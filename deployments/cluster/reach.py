@@ -24,6 +24,7 @@ class _Call:
     to: Destination
     limit: asyncio.Timeout
     loop: asyncio.AbstractEventLoop
+    is_cut_off: bool = False
 
 
 class Reach:
@@ -95,24 +96,33 @@ class Reach:
             if limit.expired():
                 raise replica_unreachable() from None
             raise
+        except asyncio.CancelledError:
+            # Closing a connection cancels its calls, which must not pass for their callers' own wish.
+            task = asyncio.current_task()
+            if call.is_cut_off and task and not task.cancelling():
+                raise replica_unreachable() from None
+            raise
         finally:
             self._calls.discard(call)
 
+    def cut_off(self, replicas: set[str]) -> None:
+        """Fail the open calls to these replicas."""
+        for call in self._calls.copy():
+            if call.to.replica in replicas:
+                call.is_cut_off = True
+                call.loop.call_soon_threadsafe(self._expire, call)
+
     def _sweep(self) -> dict[str, int]:
         """Fail the calls to silent hosts, and return the hosts that are still to be watched."""
-        calls = self._calls.copy()
-        silent = self.silent_replicas()
-        for call in calls:
-            if call.to.replica in silent:
-                call.loop.call_soon_threadsafe(self._cut_off, call)
+        self.cut_off(self.silent_replicas())
 
         with self._lock:
             # A replica that Serve is stopping has left the rotation, but may run its calls for an hour more.
-            needed = {call.to.replica for call in calls}.union(*self._in_rotation.values())
+            needed = {call.to.replica for call in self._calls.copy()}.union(*self._in_rotation.values())
             self._endpoints = {replica: at for replica, at in self._endpoints.items() if replica in needed}
             return dict(self._endpoints.values())
 
-    def _cut_off(self, call: _Call) -> None:
+    def _expire(self, call: _Call) -> None:
         if call in self._calls and not call.limit.expired():
             call.limit.reschedule(0)
 

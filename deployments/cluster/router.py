@@ -88,6 +88,7 @@ class PrefixRouter(ExactRouter):
                 self.skip_asking_for_load(by_id[id])
                 if self._outages_seen.get(id) != contact.outages:
                     self._outages_seen[id] = contact.outages
+                    known.cut_off({id})  # A brief silence may have left some calls open.
                     await self.reconnect(by_id[id])
         return [by_id[id] for id in reachable]
 

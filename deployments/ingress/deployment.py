@@ -86,6 +86,8 @@ class Ingress:
 
     async def __del__(self) -> None:
         if hasattr(self, "_service"):
+            # Serve has waited only for open connections, and it limits this wait as it does that one.
+            await self._service.workers.finish()
             await self._service.stop()
 
     async def _report(self) -> IngressReport:

@@ -63,6 +63,12 @@ class Workers:
         for running in self._running.values():
             _give_up_soon(running, even_if_it_cannot_go_on=False)
 
+    async def finish(self) -> None:
+        """Hand over, and wait for the work that no other ingress could go on with."""
+        self.hand_over()
+        while self._running:
+            await asyncio.wait([running.task for running in self._running.values()])
+
     async def stop(self) -> None:
         self._has_handed_over = True
         if self._polling:

@@ -34,4 +34,9 @@ def test_a_proxy_that_has_no_route_yet_asks_its_clients_to_try_again(tmp_path, m
     reply = asyncio.run(ask())
     assert reply.status_code == 503
     assert reply.json()["error"]["message"] == "The gateway is starting."
-    assert "tcp-ut" in (tmp_path / "haproxy.cfg").read_text()
+
+
+def test_the_template_still_has_the_places_for_our_deadlines():
+    template = adapted(haproxy.HAPROXY_CONFIG_TEMPLATE)
+    assert template.count("option srvtcpka") == 1
+    assert template.count("check tcp-ut") == 1

@@ -133,3 +133,17 @@ def test_a_decoder_gives_up_on_a_silent_prefiller_only_until_it_has_the_cache(mo
     assert asyncio.run(decode(has_cache=True)) == "decoded"
     with pytest.raises(GatewayError, match="does not answer"):
         asyncio.run(decode(has_cache=False))
+
+
+@pytest.mark.parametrize(("is_cut_off", "expected"), [(True, GatewayError), (False, asyncio.CancelledError)])
+def test_a_call_whose_connection_is_replaced_fails_over(is_cut_off, expected):
+    reach = reach_of(back=after_misses(0))
+
+    async def call():
+        async with reach.watching(Destination("", "back")):
+            if is_cut_off:
+                reach.cut_off({"back"})
+            raise asyncio.CancelledError  # as gRPC does when its channel is closed
+
+    with pytest.raises(expected):
+        asyncio.run(call())

@@ -10,14 +10,22 @@ LONGEST_PAUSE_S = 20
 _BROKEN_WITHIN_S = 30
 _NOTICED_WITHIN_S = 20
 _STATUS_WITHIN_S = 40  # with the start of Python, on a busy machine
+_TURNED_AWAY_WITHIN_S = 10
 _UNWRITTEN_S = 3
 
 
 def _path_trouble(call, timeline):
     """Return when the call's client could not have heard from its ingress."""
     spans = timeline.trouble(CLIENT, call.entry)
-    for ingress in [call.ingress] if call.ingress else WORKERS:
-        spans += timeline.trouble(call.entry, ingress)
+    if call.ingress:
+        return spans + timeline.trouble(call.entry, call.ingress)
+
+    # It got no reply, so either ingress may have had it. But a proxy must soon stop using one that it cannot reach.
+    troubles = [timeline.trouble(call.entry, worker) for worker in WORKERS]
+    has_no_other = all(any(span.overlaps(call.began, call.ended) for span in trouble) for trouble in troubles)
+    for span in itertools.chain(*troubles):
+        if has_no_other or call.began < span.began + _TURNED_AWAY_WITHIN_S:
+            spans.append(span)
     return spans
 
 
@@ -41,15 +49,16 @@ def broken_replies(calls, timeline):
 
 
 def _is_refused_for_store(call, timeline):
-    is_refused = call.status in (429, 503) and call.ingress
+    is_refused = call.key == "live" and call.status == 503 and call.ingress
     return is_refused and not timeline.is_sound(call.ingress, "db", call.began - _NOTICED_WITHIN_S, call.ended)
 
 
 def late_breaks(calls, timeline):
     """A proxy that still reaches its client must end a connection whose ingress is gone."""
     for call in calls:
-        if call.ingress and timeline.is_sound(CLIENT, call.entry, call.began, call.ended):
-            for span in timeline.cut_spans(call.entry, call.ingress):
+        has_had_ingress = call.ingress or not call.is_whole  # Otherwise it has waited for one, in the fallback proxy.
+        if has_had_ingress and timeline.is_sound(CLIENT, call.entry, call.began, call.ended):
+            for span in _path_trouble(call, timeline):
                 if min(span.ended, call.ended) - max(span.began, call.began) > _BROKEN_WITHIN_S:
                     yield f"stayed open with no ingress: {call}"
 

@@ -99,8 +99,11 @@ class Cluster(Network):
         path.write_text(yaml.safe_dump(file))
         return path
 
-    def deploy(self, config):
+    def start_deploying(self, config):
         self["head"].shell(f"serve run --non-blocking --address={RAY_ADDRESS} {self.write(config)}")
+
+    def deploy(self, config):
+        self.start_deploying(config)
         self.wait_until_whole()
 
     def raygate(self, *words, node="head", timeout=120):

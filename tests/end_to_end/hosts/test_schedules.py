@@ -28,7 +28,12 @@ CONFIG = config_with(
             "model": "echo",
         }
     },
-    keys=[key("live", budget=_BUDGET, **_LIMITS), key("batch", budget=_BUDGET), key("background", budget=_BUDGET)],
+    keys=[
+        key("live", budget=_BUDGET, **_LIMITS),
+        key("unbudgeted", **_LIMITS),
+        key("batch", budget=_BUDGET),
+        key("background", budget=_BUDGET),
+    ],
 )
 _WRITTEN_WITHIN_S = 30
 

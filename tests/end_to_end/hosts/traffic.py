@@ -29,6 +29,7 @@ class Call:
     entry: str  # the node whose port it went to
     model: str
     protocol: str
+    key: str
     expected: str
     user: str = field(default_factory=lambda: uuid.uuid4().hex)
     began: float = field(default_factory=time.monotonic)
@@ -147,10 +148,10 @@ class Traffic(threading.Thread):
     async def _call(self, entry, length):
         model = self._chance.choice(["scripted", "scripted", "echo"])
         protocol = self._chance.choice(["chat", "anthropic"])
-        call = Call(entry, model, protocol, digits(self._chance, length))
+        call = Call(entry, model, protocol, self._chance.choice(["live", "unbudgeted"]), digits(self._chance, length))
         path, body = call.request()
         try:
-            async with self._session.post(url_of(entry) + path, json=body) as response:
+            async with self._session.post(url_of(entry) + path, json=body, headers=bearer(call.key)) as response:
                 call.status = response.status
                 call.ingress = response.headers.get(HEADER)
                 if response.status != 200:
