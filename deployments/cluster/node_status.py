@@ -34,7 +34,7 @@ def node_of(record: Any) -> Node:
         ended_at = record.end_time_ms / 1000
         death = record.death_info
         if death.Reason.Name(death.reason) not in _PLANNED_ENDS:
-            cause = death.reason_message or "Ray gives no cause"
+            cause = death.reason_message.rstrip(".") or "Ray gives no cause"
     return Node(
         id=record.node_id.hex(),
         address=record.node_manager_address,

@@ -149,7 +149,7 @@ def dead_node(reason, age_s=5):
 @pytest.mark.parametrize(
     ("reason", "age_s", "expected"),
     [
-        ("UNEXPECTED_TERMINATION", 5, ["Node 127.0.0.4 is dead: it missed its heartbeats"]),
+        ("UNEXPECTED_TERMINATION", 5, ["Node 127.0.0.4 is dead: it missed its heartbeats."]),
         ("UNEXPECTED_TERMINATION", 7200, []),
         ("AUTOSCALER_DRAIN_IDLE", 5, []),
         ("EXPECTED_TERMINATION", 5, []),

@@ -61,7 +61,7 @@ def _of_nodes(survey: Survey, now: float) -> Iterator[Json]:
             yield _problem("node", f"Node {node.address} is being drained, and takes no new work.")
     for node in lost_among(survey.nodes):
         if node.ended_at and now - node.ended_at < _RECENT_S:
-            yield _problem("node", f"Node {node.address} is dead: {node.cause_of_death}", node.ended_at)
+            yield _problem("node", f"Node {node.address} is dead: {node.cause_of_death}.", node.ended_at)
 
 
 def _of_ingresses(ingresses: Replicas, reports: list[IngressReport], is_controller_silent: bool) -> Iterator[Json]:
