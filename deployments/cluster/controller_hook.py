@@ -3,7 +3,7 @@
 import os
 import time
 
-from deployments.cluster import controller_patches, proxy_patches, shared_port
+from deployments.cluster import controller_patches, placement_patches, proxy_patches, shared_port
 from deployments.cluster.controller_patches import ControlStep
 from deployments.cluster.draining import LEAVES_AT_ONCE
 from deployments.cluster.host_watch import Endpoint, HostWatch
@@ -74,6 +74,7 @@ def install() -> None:
     controller_patches.excuse_silence(nodes.is_in_doubt)
     controller_patches.excuse_slow_recovery(nodes.is_any_in_doubt)
     controller_patches.stop_at_once_on_drained_nodes(LEAVES_AT_ONCE)
+    placement_patches.keep_lone_ingress_with_its_store()
     proxy_patches.use_own_haproxy()
     if shared_port.SOCKET_VARIABLE in os.environ:
         controller_patches.on_control_step(ProxyGate().needs_proxies)

@@ -22,7 +22,9 @@ from tests.support.server import ROOT, free_port
 
 REVIEWED = "2.61"
 FENCE = ROOT / "deployments/cluster/ray_internals.py"
-FENCED = sorted([FENCE, *(FENCE.with_name(f"{part}_patches.py") for part in ("controller", "proxy", "ray"))])
+FENCED = sorted(
+    [FENCE, *(FENCE.with_name(f"{part}_patches.py") for part in ("controller", "placement", "proxy", "ray"))]
+)
 # Each name, with the parameters that we pass to it.
 NAMES = {
     "ray.serve._private.api:serve_start": ["http_options", "proxy_location", "grpc_options", "controller_options"],
