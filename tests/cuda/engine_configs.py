@@ -52,9 +52,15 @@ def served_config(model):
         return _config_given_to_engine(main)
 
 
+def _attributes_of(value):
+    if hasattr(value, "__dict__"):
+        return vars(value)
+    return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}  # it has slots
+
+
 def flattened(value, path=""):
     if dataclasses.is_dataclass(value) or (path.endswith(".quant_config") and value):
-        inner = [flattened(each, f"{path}.{name}") for name, each in vars(value).items()]
+        inner = [flattened(each, f"{path}.{name}") for name, each in _attributes_of(value).items()]
         return {name: text for each in inner for name, text in each.items()}
     return {path.lstrip("."): repr(value)}
 

@@ -4,6 +4,7 @@ import re
 from importlib.metadata import version
 
 import pytest
+from packaging.version import Version
 
 from tests.cuda.machines import CARDS, Machine
 
@@ -62,10 +63,11 @@ def test_prebuilt_kernels_bring_flashinfer_back_and_the_users_variable_wins(tmp_
         (info / "METADATA").write_text(f"Name: flashinfer-{name}\nVersion: {version('flashinfer-python')}\n")
     asked = {name: models[name] for name in ("fp8", "two cards")}
     kernels = machine.ask("kernel_choices", asked, PYTHONPATH=str(tmp_path), VLLM_USE_FLASHINFER_SAMPLER="0")
-    assert kernels == {
-        "fp8": ["CutlassFp8BlockScaledMMKernel", "FlashInferBackend"],
-        "two cards": ["FlashInfer all-reduce", "FlashInfer fused all-reduce"],
-    }
+    assert kernels["two cards"] == ["FlashInfer all-reduce", "FlashInfer fused all-reduce"]
+    assert kernels["fp8"] in (
+        ["CutlassFp8BlockScaledMMKernel", "FlashInferBackend"],
+        ["FlashInferBackend", "FlashInferTrtllmFp8BlockLinearKernel"],  # as 0.36 prefers
+    )
 
 
 def test_the_engine_finds_the_environments_ninja_though_nothing_activated_it(tmp_path, sources):
@@ -79,9 +81,11 @@ assert shutil.which("ninja") == sys.prefix + "/bin/ninja"
 
 
 def test_a_worker_and_the_model_families_import_without_flashinfer(tmp_path):
-    modules = ["v1.worker.gpu.model_runner", "v1.worker.gpu_model_runner", "compilation.passes.pass_manager"]
+    modules = ["v1.worker.gpu.model_runner", "compilation.passes.pass_manager"]
     modules += ["model_executor.warmup.kernel_warmup", "distributed.device_communicators.all2all"]
     modules += ["distributed.device_communicators.flashinfer_pcie_ipc_all_reduce"]
+    if Version(version("vllm")) < Version("0.34"):
+        modules += ["v1.worker.gpu_model_runner"]
     families = ["Qwen3_5MoeForConditionalGeneration", "Glm4MoeForCausalLM", "MiniMaxM2ForCausalLM", "LlamaForCausalLM"]
     families += ["Llama4ForConditionalGeneration", "Mistral3ForConditionalGeneration", "NemotronHForCausalLM"]
     families += ["Gemma3ForConditionalGeneration", "Gemma4ForConditionalGeneration", "GraniteMoeHybridForCausalLM"]
