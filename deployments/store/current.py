@@ -9,6 +9,7 @@ from pathlib import Path
 from deployments.cluster.replica_status import ReplicaStatus
 from deployments.cluster.store_node import has_local_store, split_store_error
 from deployments.store import heirs
+from deployments.store.quota import RoomForResponses
 from deployments.store.store import Store
 from deployments.util.log import logger
 from deployments.util.tasks import supervise
@@ -35,6 +36,7 @@ class CurrentStore:
         self._heirs: set[str] = set()  # the keys whose claim the store has heard
         self._disk_warning: str | None = None
         self._move_warning: str | None = None
+        self.room_for_responses = RoomForResponses()
 
     def configure(self, config: StoreConfig | None) -> None:
         if self._has(config):
@@ -43,6 +45,7 @@ class CurrentStore:
         self._heirs = set()
         self._disk_warning = None
         self._move_warning = None
+        self.room_for_responses = RoomForResponses()
         self._store = None
         if config:
             self._store = Store(config)
@@ -74,7 +77,7 @@ class CurrentStore:
         """Return what an operator should know of the store. It may name the database's host."""
         if self._store and self._store.why_down:
             return f"The store is down: {self._store.why_down.rstrip('.')}."
-        return self._disk_warning or self._move_warning
+        return self._disk_warning or self._move_warning or self.room_for_responses.warning
 
     async def check_is_shared(self, user_config: object) -> None:
         """Refuse a config that would give each of several nodes a store of its own."""

@@ -10,6 +10,9 @@ from gateway.errors import GatewayError
 
 _AMPLE_BYTES = 256 << 20
 _TRUSTED_S = 5
+# Responses are stored unless a client says no. They leave this part of the limit to what a client has asked to keep.
+_SPARED_PART = 0.1
+_REMEMBERED_S = 3600
 
 
 def check_room(connection: Connection, caller: Caller, more_bytes: int) -> int:
@@ -30,10 +33,28 @@ class RoomForResponses:
 
     def __init__(self) -> None:
         self._ample_until: dict[tuple[str, int], float] = {}  # by the key's name and its limit
+        self._full_key = ""
+        self._warned_until = 0.0
 
-    def check(self, connection: Connection, caller: Caller) -> None:
-        name_and_limit = (caller.key.name, caller.config.limits.stored_bytes)
+    @property
+    def warning(self) -> str | None:
+        if time.monotonic() >= self._warned_until:
+            return None
+        return f"Responses of the key '{self._full_key}' are not stored, since it has reached `limits.stored_bytes`."
+
+    def check(self, connection: Connection, caller: Caller, is_demanded: bool = True) -> None:
+        limit = caller.config.limits.stored_bytes
+        name_and_limit = (caller.key.name, limit)
         if time.monotonic() < self._ample_until.get(name_and_limit, 0):
             return
-        if check_room(connection, caller, more_bytes=1) > _AMPLE_BYTES:
+
+        spared = round(_SPARED_PART * limit)
+        needed = 1 if is_demanded else 1 + spared
+        try:
+            room = needed + check_room(connection, caller, needed)
+        except GatewayError:
+            self._full_key = caller.key.name
+            self._warned_until = time.monotonic() + _REMEMBERED_S
+            raise
+        if room > spared + _AMPLE_BYTES:
             self._ample_until[name_and_limit] = time.monotonic() + _TRUSTED_S

@@ -13,7 +13,6 @@ from deployments.ingress.pipeline.route import RoutedRequest
 from deployments.ingress.streams.buffer import BeforeEnd, Ending
 from deployments.store import conversations, objects
 from deployments.store.current import CurrentStore
-from deployments.store.quota import RoomForResponses
 from deployments.store.store import Store
 from gateway.access.caller import Caller
 from gateway.conversation import Json
@@ -37,7 +36,6 @@ class WholeFields(NamedTuple):
 class ResponseHistory:
     def __init__(self, store: CurrentStore) -> None:
         self._store = store
-        self._room = RoomForResponses()
 
     async def whole_fields(self, routed: RoutedRequest, model: Model) -> WholeFields:
         sent = dict(routed.incoming.fields)
@@ -73,8 +71,9 @@ class ResponseHistory:
         """Settle `store` in the filled-in fields, and return the step that stores the reply at its end."""
         fields = StoreFields.read(whole)
         store = self._store.get()
-        check_room = partial(self._room.check, caller=routed.caller)
-        if fields.store or fields.conversation_id:
+        is_demanded = bool(fields.store or fields.conversation_id)
+        check_room = partial(self._store.room_for_responses.check, caller=routed.caller, is_demanded=is_demanded)
+        if is_demanded:
             await self._store.needed("store").read(check_room)  # a store that is down or full shows before the headers
         is_wanted = fields.store is not False
         keeps_response = is_wanted and store is not None and not store.has_just_failed

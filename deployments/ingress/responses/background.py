@@ -33,7 +33,6 @@ from deployments.store import objects
 from deployments.store.current import CurrentStore
 from deployments.store.leases import Lease
 from deployments.store.objects import Object, ObjectPart
-from deployments.store.quota import RoomForResponses
 from deployments.store.workers import Workers
 from gateway.access.caller import Caller
 from gateway.access.keys import Key
@@ -57,7 +56,6 @@ class Background:
         self._catalog = catalog
         self._store = store
         self._workers = workers
-        self._room = RoomForResponses()
 
     async def create(self, routed: RoutedRequest, streams: bool) -> EventReply:
         """Start the response. A request that is refused gets its error now, as any other does."""
@@ -165,7 +163,7 @@ class Background:
         if objects.count_open(connection, [KIND], caller.key) >= _MAX_OPEN:
             message = f"A key may have up to {_MAX_OPEN} background responses that have not ended."
             raise GatewayError(message, 429, "rate_limit_exceeded", retry_after_s=5)
-        self._room.check(connection, caller)
+        self._store.room_for_responses.check(connection, caller)
         objects.create(connection, new)
         objects.append(connection, new.id, REQUEST, [ObjectPart(0, dump_in_slices(whole))])
         objects.append(connection, new.id, RESPONSE, [ObjectPart(0, dump_in_slices(response))])

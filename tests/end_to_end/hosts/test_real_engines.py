@@ -10,7 +10,7 @@ import openai
 import pytest
 
 from tests.end_to_end.hosts.checks import LONGEST_PAUSE_S
-from tests.end_to_end.hosts.cluster import NODES, Cluster, config_with, url_of
+from tests.end_to_end.hosts.cluster import NODES, WORKERS, Cluster, config_with, url_of
 from tests.end_to_end.hosts.network import ADDRESSES, links_of
 from tests.support.replies import user
 from tests.support.server import eventually
@@ -31,6 +31,7 @@ REQUESTS = [
     {"messages": user("Name many colours."), "max_tokens": 300} | AS_JSON,
 ]
 FREE_WITHIN_S = 10
+_VERDICTS_S = 45  # By then Ray and Serve have killed whatever they were going to.
 
 
 @pytest.fixture(scope="module")
@@ -105,6 +106,22 @@ def test_streams_leave_a_vanished_worker_and_nothing_is_killed(cluster, undistur
     assert max(stream.longest_pause_s for stream in streams) < LONGEST_PAUSE_S
     assert failovers(cluster) > 0
     eventually(lambda: ready_replicas() == 2)
+    assert [cluster.pids(node) for node in NODES] == pids
+
+
+def test_a_head_that_was_cut_off_for_30_seconds_kills_nothing(cluster, undisturbed):
+    pids = [cluster.pids(node) for node in NODES]
+    with streaming() as streams:
+        cluster.cut(links_of("head", WORKERS))
+        time.sleep(30)
+        cluster.cut(set())
+        healed_at = time.monotonic()
+    print(f"\nlongest pause {max(stream.longest_pause_s for stream in streams):.1f} s")
+
+    # The ingress is on the head, so no stream could go on during the cut.
+    assert [stream.text for stream in streams] == undisturbed
+    assert max(stream.longest_pause_s for stream in streams) < 30 + LONGEST_PAUSE_S
+    time.sleep(max(healed_at + _VERDICTS_S - time.monotonic(), 0))
     assert [cluster.pids(node) for node in NODES] == pids
 
 

@@ -21,7 +21,7 @@ def small_store(server, tmp_path):
 def fill(sdk):
     """Return the ids of the responses that are stored, and the first response that is not."""
     ids = []
-    for number in range(20):
+    for number in range(200):
         response = sdk.responses.create(model="scripted", input=script(str(number)))
         if not response.store:
             return ids, response
@@ -44,9 +44,19 @@ def test_past_the_limit_a_response_is_answered_and_says_that_it_is_not_stored(se
     assert len(fill(sdk)[0]) >= len(ids) - 1 > 0
 
 
+def test_responses_that_nobody_asked_to_keep_leave_room_for_files(server, sdk, tmp_path):
+    server.configure(store={"url": f"sqlite:///{tmp_path}/store.db"}, limits={"stored_bytes": 30_000})
+    assert "stored_bytes" not in (server.service.store.room_for_responses.warning or "")
+    fill(sdk)
+    assert "key 'ada' are not stored" in server.service.store.warning
+    assert sdk.files.create(file=b"a" * 500, purpose="user_data").bytes == 500
+
+
 def test_what_must_be_stored_is_refused_before_a_model_runs(server, sdk, small_store):
     conversation = sdk.conversations.create().id
-    fill(sdk)
+    with pytest.raises(openai.APIStatusError):
+        for _ in range(20):
+            sdk.responses.create(model="scripted", input=script("a"), store=True)
     engine = server.handles["scripted"].target
     served = server.run(engine.probe())["served"]
     for demand in ({"store": True}, {"background": True}, {"conversation": conversation}):
