@@ -4,16 +4,16 @@ _DEFAULTS = "\ndefaults\n"
 _SERVER = "\n    server {{ server.name }} {{ server.host }}:{{ server.port }} check"
 _NO_ROUTE = "\nbackend default_backend\n"
 
-# A connection to an ingress ends when that one's host has been silent for 10 s. A longer limit would miss a link that
-# has failed in one direction, since each packet that the ingress sends again starts the wait anew.
+# A connection to an ingress ends when that one's host has been silent for 8 s. If the link has failed in only one
+# direction, that takes up to three times as long, since each packet that the ingress sends again restarts the wait.
 # With `timeout check`, a health check must connect within its interval, while a busy ingress has longer to answer.
 _DEADLINES = """\
     option srvtcpka
     srvtcpka-idle 2s
-    srvtcpka-intvl 2s
+    srvtcpka-intvl 1s
     timeout check 5s
 """
-_UNANSWERED_LIMIT = " tcp-ut 10s"  # A server does not inherit this from `default-server`.
+_UNANSWERED_LIMIT = " tcp-ut 8s"  # A server does not inherit this from `default-server`.
 
 # HAProxy takes connections before it has heard of any route. A 404 would tell a client not to try again.
 _NOT_READY = """\

@@ -22,7 +22,8 @@ def check_room(connection: Connection, caller: Caller, more_bytes: int) -> int:
     room = limit - used - more_bytes
     if room < 0:
         message = (
-            f"A key's responses, conversations, files and batches may take up to {limit} bytes. Delete some first."
+            f"A key's responses, conversations, files and batches may take up to {limit} bytes. "
+            "Delete some first, or have the operator raise `limits.stored_bytes`."
         )
         raise GatewayError(message, 413, "storage_full")
     return room

@@ -1,5 +1,6 @@
 """`raygate drain` moves the gateway's work off a node, and returns when the node can be turned off."""
 
+import asyncio
 import time
 from argparse import Namespace
 from typing import Any
@@ -8,6 +9,7 @@ import ray
 
 from deployments.cli.launch.cluster import running_cluster
 from deployments.cli.signals import StopSignals
+from deployments.cluster.node_status import known_nodes, silent_among
 from deployments.cluster.ray_internals import drain_node, proxy_has_requests, serve_details
 from deployments.cluster.store_node import has_local_store
 from gateway.config.models import INGRESS
@@ -25,10 +27,10 @@ def run(arguments: Namespace, signals: StopSignals) -> None:
     with running_cluster(signals):
         node = chosen_node(arguments.node, ray.nodes())
         check_leaves_no_store(node)
-        try:
-            drain_node(node, "raygate drain", time.time() + _NOTICE_S)
-        except TimeoutError:
-            raise ConfigError(f"the node {arguments.node} does not answer, so it cannot be drained") from None
+        # Ray passes the request on to the node, and would wait for its answer until it gives the node up.
+        if asyncio.run(silent_among([known for known in known_nodes() if known.id == node])):
+            raise ConfigError(f"the node {arguments.node} does not answer, so it cannot be drained")
+        drain_node(node, "raygate drain", time.time() + _NOTICE_S)
         _wait_until_empty(node)
     print(f"{arguments.node} can be turned off. To use it again, run `ray stop` and `ray start` there.")
 

@@ -11,6 +11,7 @@ _BROKEN_WITHIN_S = 30
 _NOTICED_WITHIN_S = 20
 _STATUS_WITHIN_S = 40  # with the start of Python, on a busy machine
 _TURNED_AWAY_WITHIN_S = 10
+_DRAINED_WITHIN_S = 15  # with the start of Python
 _UNWRITTEN_S = 3
 
 
@@ -86,6 +87,14 @@ def long_pauses(calls, timeline):
             yield f"paused for {pause_s:.0f} s: {call}"
 
 
+def calls_to_drained(calls, timeline):
+    for call in calls:
+        for node, span in timeline.drains:
+            (lost,) = [lost for host, lost in timeline.losses if host == node]
+            if call.ingress == node and span.began + _DRAINED_WITHIN_S < call.began < lost.began:
+                yield f"went to a drained ingress: {call}"
+
+
 def wrong_results(work):
     counts = Counter(user for user, _, _ in work.results)
     for user in work.expected:
@@ -106,6 +115,10 @@ def wrong_usage(calls, work, billed, timeline):
                 yield f"billed {usage} for less: {call}"
         elif usage != call.usage and not (usage is None and _may_be_unwritten(call, timeline)):
             yield f"billed {usage}: {call}"
+
+    for stranger in billed.keys() - work.expected.keys() - {call.user for call in calls}:
+        if billed[stranger] != (0, 0):
+            yield f"billed {billed[stranger]} for nobody's request, as {stranger!r}"
 
     for user, _, told in work.results:
         if billed.get(user) != told:

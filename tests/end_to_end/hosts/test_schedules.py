@@ -53,16 +53,16 @@ def cluster():
         yield cluster
 
 
-def billed_by_user():
-    query = "select end_user, sum(input_tokens), sum(output_tokens) from raygate_usage group by 1"
+def billed_by_user(since):
+    query = "select end_user, sum(input_tokens), sum(output_tokens) from raygate_usage where time >= %s group by 1"
     with psycopg.connect(STORE_URL) as connection:
-        return {user: (int(read), int(written)) for user, read, written in connection.execute(query)}
+        return {user: (int(read), int(written)) for user, read, written in connection.execute(query, [since])}
 
 
-def wrong_usage_once_written(calls, work, timeline):
+def wrong_usage_once_written(calls, work, timeline, since):
     deadline = time.monotonic() + _WRITTEN_WITHIN_S
     while True:
-        wrong = list(checks.wrong_usage(calls, work, billed_by_user(), timeline))
+        wrong = list(checks.wrong_usage(calls, work, billed_by_user(since), timeline))
         if not wrong or time.monotonic() > deadline:
             return wrong
         time.sleep(1)
@@ -74,6 +74,7 @@ def test_a_schedule(cluster, seed):
     (_, main), (side_at, side) = schedule
     print(f"\n{seed}: {main.name}; after {side_at} s, {side.name}", flush=True)
     pids = {node: cluster.pids(node) for node in NODES}
+    began_at = time.time()
     runner = Runner(cluster)
     timeline = runner.timeline
 
@@ -89,8 +90,9 @@ def test_a_schedule(cluster, seed):
         *checks.broken_replies(calls, timeline),
         *checks.late_breaks(calls, timeline),
         *checks.long_pauses(calls, timeline),
+        *checks.calls_to_drained(calls, timeline),
         *checks.wrong_results(work),
-        *wrong_usage_once_written(calls, work, timeline),
+        *wrong_usage_once_written(calls, work, timeline, began_at),
         *checks.false_health(traffic.health, timeline),
         *checks.false_status(status.readings, timeline),
     ]
@@ -104,4 +106,5 @@ def test_a_schedule(cluster, seed):
     (cluster.folder / f"broken-{seed}.txt").write_text("\n".join([repr(timeline), *broken]))
     assert outcomes["whole"] > 20
     assert traffic.health
+    assert status.readings
     assert not broken, f"{len(broken)} broken promises, the first of them:\n" + "\n".join(broken[:5])

@@ -207,7 +207,7 @@ class StatusReader(threading.Thread):
         self.join()
 
     def run(self):
-        while not self._is_over.wait(10):
+        while not self._is_over.wait(8):
             began = time.monotonic()
             done = self._cluster.raygate("status", "--json", node=self._node, timeout=None)
             report = json.loads(done.stdout or "null")
