@@ -10,13 +10,14 @@ from tests.cuda.machines import CARDS, Machine
 
 KINDS = ["dense", "fp8", "moe", "fp8 moe", "linear attention", "latent attention", "gpt-oss"]
 NEEDS_NVCC = re.compile("flashinfer|trtllm|deepgemm", re.IGNORECASE)
-# Cases that would not start without a toolkit, if they were left to vLLM.
+# Cases that would not start without a toolkit, if they were left to vLLM. Each has a pattern, since releases rename
+# their kernels.
 WITH_A_TOOLKIT = {
     "L40S": {"fp8 cache": "FlashInferBackend", "two cards": "FlashInfer sampler"},
-    "H100": {"fp8": "FlashInferFp8DeepGEMMDynamicBlockScaledKernel", "linear attention": "flashinfer GDN"},
+    "H100": {"fp8": "FlashInferFp8DeepGemm", "linear attention": "flashinfer GDN"},
     "B200": {
         "dense": "FlashInferBackend",
-        "fp8": "DeepGemmFp8BlockScaledMMKernel",
+        "fp8": "DeepGemmFp8Block|FlashInferTrtllmFp8Block",
         "latent attention": "FlashInferMLABackend",
         "gpt-oss": "TrtLlmMxfp4ExpertsMonolithic",
         "two cards": "FlashInfer fused all-reduce",
@@ -52,7 +53,8 @@ def test_with_no_usable_toolkit_no_kernel_needs_nvcc(tmp_path, sources, models, 
 def test_with_a_toolkit_vllm_keeps_its_own_choices(tmp_path, models, card):
     expected = WITH_A_TOOLKIT[card]
     kernels = Machine(tmp_path, card, toolkit=13).ask("kernel_choices", {name: models[name] for name in expected})
-    assert all(kernel in kernels[name] for name, kernel in expected.items()), kernels
+    for name, pattern in expected.items():
+        assert re.search(pattern, " ".join(kernels[name]), re.IGNORECASE), kernels
 
 
 def test_prebuilt_kernels_bring_flashinfer_back_and_the_users_variable_wins(tmp_path, models):

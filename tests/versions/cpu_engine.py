@@ -58,7 +58,7 @@ def _replace_in(file, changes):
 def _copy_python(wheel, output):
     """Copy the wheel's Python, and make it a CPU build by its name and by its choice of a platform."""
     shutil.rmtree(output, ignore_errors=True)
-    shutil.copytree(wheel, output, ignore=shutil.ignore_patterns("*.so", "__pycache__", "installed"))
+    shutil.copytree(wheel, output, ignore=shutil.ignore_patterns("__pycache__", "installed"))
     (info,) = output.glob("vllm-*.dist-info")
     _replace_in(info / "METADATA", {"Name: vllm": "Name: vllm-cpu"})
     info.rename(output / info.name.replace("vllm", "vllm_cpu"))
