@@ -123,7 +123,7 @@ class Cluster(Network):
                 with contextlib.suppress(httpx.TransportError):
                     reply = httpx.get(f"{url_of(node)}/health", headers=self.headers, trust_env=False)
                     if reply.status_code == 200 and set(reply.json()["ready_replicas"].values()) == {2}:
-                        missing.discard((node, reply.headers[HEADER]))
+                        missing.discard((node, reply.headers.get(HEADER)))
             return not missing
 
         eventually(is_whole, timeout, period=0.5)
