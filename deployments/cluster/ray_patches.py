@@ -28,6 +28,17 @@ def keep_ray_out_of_process_group() -> None:
     services.ConsolePopen.__init__ = partialmethod(services.ConsolePopen.__init__, process_group=0)
 
 
+def print_notices_as_errors() -> None:
+    """Keep Ray's notices, such as that a node has died, out of a command's output, which may be JSON or CSV."""
+    worker: Any = ray._private.worker
+    usual = worker.print_to_stdstream
+
+    def print_notice(data: dict[str, Any], ignore_prefix: bool) -> None:
+        usual(data | {"is_err": True}, ignore_prefix)
+
+    worker.print_to_stdstream = print_notice
+
+
 @contextmanager
 def without_optional_processes() -> Iterator[None]:
     """Leave the dashboard, the autoscaler and the log monitor out of a Ray that starts in this block.

@@ -190,6 +190,24 @@ def test_the_fast_path_follows_its_variables(value, expected):
     )
 
 
+def test_a_notice_of_rays_stays_out_of_a_commands_output(monkeypatch, capsys):
+    from ray._private import worker
+
+    from deployments.cluster.ray_patches import print_notices_as_errors
+
+    messages = iter([(None, {"job_id": None, "error_message": "A node has died."})])
+    subscriber = SimpleNamespace(subscribe=lambda: None, poll=lambda: next(messages))
+    driver = SimpleNamespace(gcs_error_subscriber=subscriber, current_job_id=worker.JobID.nil())
+    stop = SimpleNamespace(is_set=iter([False, True]).__next__)
+
+    monkeypatch.setattr(worker, "print_to_stdstream", worker.print_to_stdstream)
+    print_notices_as_errors()
+    worker.listen_error_messages(driver, stop)
+    printed = capsys.readouterr()
+    assert printed.out == ""
+    assert "A node has died." in printed.err
+
+
 def test_the_helpers_that_need_no_cluster(internals):
     assert [internals.replicas_at_capacity(4, capacity) for capacity in (None, 50, 1, 0)] == [4, 2, 1, 0]
     assert internals.resources_of_this_machine()["CPU"] >= 1

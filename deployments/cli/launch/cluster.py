@@ -19,6 +19,7 @@ from deployments.cluster.head import HeadGone, check_head
 from deployments.cluster.ray_internals import ensure_auth_token
 from deployments.cluster.ray_patches import (
     keep_ray_out_of_process_group,
+    print_notices_as_errors,
     without_optional_processes,
     write_prometheus_targets,
 )
@@ -30,6 +31,7 @@ _NODE_ADDRESS = "127.0.0.2"
 
 
 def _init(address: str, **options: Any) -> Any:
+    print_notices_as_errors()
     context = ray.init(address, namespace="serve", log_to_driver=False, logging_level=logging.ERROR, **options)
     quiet_serve_logger()
     return context

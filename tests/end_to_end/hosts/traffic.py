@@ -1,6 +1,7 @@
 """These clients keep long and short requests flowing through every node's port, and note all that they are told."""
 
 import asyncio
+import contextlib
 import json
 import random
 import socket
@@ -210,7 +211,9 @@ class StatusReader(threading.Thread):
         while not self._is_over.wait(8):
             began = time.monotonic()
             done = self._cluster.raygate("status", "--json", node=self._node, timeout=None)
-            report = json.loads(done.stdout or "null")
+            report = None
+            with contextlib.suppress(ValueError):
+                report = json.loads(done.stdout)
             self.readings.append(StatusReading(began, time.monotonic(), self._node, report, done.stderr))
 
 
