@@ -16,7 +16,7 @@ class QueuePlace:
 
 @dataclass(slots=True)
 class _KeyLoad:
-    running: int = 0
+    running: set[QueuePlace] = field(default_factory=set)
     waiting: dict[QueuePlace, None] = field(default_factory=dict)  # oldest first
 
 
@@ -36,7 +36,7 @@ class FairOrder:
 
     def enter(self, key: str) -> QueuePlace:
         load = self._loads.setdefault(key, _KeyLoad())
-        priority = self._clock + load.running + len(load.waiting)
+        priority = self._clock + len(load.running) + len(load.waiting)
         if load.waiting:
             # A key's own sequences stay in order.
             priority = max(priority, next(reversed(load.waiting)).priority + 1)
@@ -50,7 +50,7 @@ class FairOrder:
         load = self._loads[place.key]
         if place in load.waiting:
             del load.waiting[place]
-            load.running += 1
+            load.running.add(place)
             self._advance_clock(load)
 
     def leave(self, place: QueuePlace) -> None:
@@ -58,7 +58,7 @@ class FairOrder:
         if place in load.waiting:
             del load.waiting[place]
         else:
-            load.running -= 1
+            load.running.remove(place)
 
         self._advance_clock(load)
         if not load.running and not load.waiting:
@@ -67,4 +67,8 @@ class FairOrder:
     def _advance_clock(self, load: _KeyLoad) -> None:
         if load.waiting:
             next_place = next(iter(load.waiting))
-            self._clock = max(self._clock, next_place.priority - load.running)
+            self._clock = max(self._clock, next_place.priority - len(load.running))
+        if load.running:
+            # An engine whose cache is full sends a running sequence back to its queue, and tells nobody.
+            last_priority = max(place.priority for place in load.running)
+            self._clock = max(self._clock, last_priority - (len(load.running) - 1))

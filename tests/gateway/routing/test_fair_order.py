@@ -65,6 +65,14 @@ def test_a_flood_does_not_wait_for_ever_behind_keys_with_one_request_each():
     assert last not in engine.waiting
 
 
+def test_a_preempted_sequence_is_not_passed_once_its_keys_others_have_ended():
+    engine = Engine(3)
+    *others, preempted = engine.add("agent", 3)
+    for place in others:
+        engine.end(place)
+    assert engine.order.enter("newcomer").priority >= preempted.priority
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_a_keys_own_sequences_stay_in_order_and_nothing_leaks(seed):
     chance = random.Random(seed)
