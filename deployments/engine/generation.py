@@ -195,10 +195,10 @@ class _Choice:
         made: list[int] | None = self._made_earlier
 
         markers = self._runner.engine.thought_markers
-        # Such a grammar could refuse the token that the engine forces.
-        grammar_covers_thought = self._job.constraint and self._job.reasoning_switches is None
+        # A grammar could refuse the token that the engine forces. Even one that waits for the thought's end may have
+        # begun by then, since some models start a call without ending their thought.
         engine_budget = None
-        if markers and not grammar_covers_thought and len(self._made_earlier) < budget.tokens:
+        if markers and not self._job.constraint and len(self._made_earlier) < budget.tokens:
             engine_budget = markers.engine_budget(budget, self._prompt)
 
         if markers and engine_budget is not None:

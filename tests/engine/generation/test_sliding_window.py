@@ -16,7 +16,8 @@ from deployments.engine.vllm_engine import Engine
 from deployments.engine.vllm_start import start_llm
 from deployments.link.messages import BATCH_PRIORITY, Job
 from gateway.config.models import ModelSpec
-from gateway.conversation import Sampling, ThinkingBudget
+from gateway.conversation import Constraint, Sampling, ThinkingBudget
+from gateway.events import EngineChunk
 from gateway.routing.prefix_hashes import NO_PREFIX
 from tests.support.made_up import TOLERANCE, MadeUpModel
 from tests.support.one_gpu import with_share
@@ -59,10 +60,10 @@ class Replica:
                 self._has_news.clear()
                 await self._has_news.wait()
 
-    def start(self, prompt, tokens, **fields):
+    def start(self, prompt, tokens, constraint=None, **fields):
         """Return the job's task, and the list that its reply's tokens go to."""
         sampling = Sampling(max_tokens=tokens, temperature=0)
-        job = Job(None, len(self.replies), 0, [prompt], "prompt", 1, sampling, None, None, **fields)
+        job = Job(None, len(self.replies), 0, [prompt], "prompt", 1, sampling, constraint, None, **fields)
         self.replies.append([])
         return asyncio.create_task(Generation(self.runner, job, NO_PREFIX, None).run()), self.replies[-1]
 
@@ -111,6 +112,25 @@ def test_the_engine_ends_a_thought_where_the_replica_would_and_reads_nothing_aga
     monkeypatch.setattr(replica.engine, "thought_markers", None)
     assert replica.run(think()) == by_engine
     assert replica.prompts_read[-1] == prompt + by_engine[:21]
+
+
+def test_the_engine_forces_no_token_on_a_grammar_that_may_have_begun(replica, model, monkeypatch):
+    budget = ThinkingBudget(20, "", ["</think>"], model.tokenizer.encode("</think>"))
+    engine_budgets = []
+
+    async def generate(request, deliver, on_first):
+        engine_budgets.append(request.settings.get("thinking_token_budget"))
+        deliver(EngineChunk([], 0, "stop"))
+
+    async def think(**fields):
+        task, _ = replica.start(model.tokenizer.encode("Go<think>\n"), 40, thinking_budget=budget, **fields)
+        await task
+
+    monkeypatch.setattr(replica.engine, "generate", generate)
+    replica.run(think())
+    replica.run(think(constraint=Constraint("regex", "a+"), reasoning_switches={}))
+    assert engine_budgets[0] is not None
+    assert engine_budgets[1:] == [None]
 
 
 @pytest.mark.parametrize(("lines", "has_room"), [(8, True), (12, False)])
