@@ -2,6 +2,7 @@
 
 import json
 import time
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -58,7 +59,8 @@ def ready_replicas():
 
 class Stream:
     def __init__(self, request):
-        self._request = request
+        # With a new salt it is a new conversation, so the streams spread over the replicas.
+        self._request = request | {"extra_body": {"cache_salt": uuid.uuid4().hex}}
         self.text = ""
         self.longest_pause_s = 0
 
