@@ -58,8 +58,10 @@ class SharedLimiter:
         try:
             async with asyncio.timeout(_ANSWER_S):
                 while True:
-                    await self._is_found.wait()
                     actor = self._actor
+                    if actor is None:  # One that has just been found may be lost again before this task runs.
+                        await self._is_found.wait()
+                        continue
                     try:
                         return await remote(actor, method)(self._ingress, *arguments, **named)
                     except RayError:
