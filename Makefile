@@ -64,6 +64,8 @@ $(INSTALLED): requirements/$(DEVICE).txt pyproject.toml $(if $(IS_SAME_VLLM),,an
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("raygate needs Python 3.11 or newer: make PYTHON=python3.12")'
 	@test $(DEVICE) = gpu -o -z "$(VLLM)" || { echo "error: the CPU build of vLLM has only one release here. Add DEVICE=gpu, or set VLLM to nothing." >&2; exit 1; }
 	@test $(DEVICE) = cpu || $(PYTHON) -m deployments.engine.driver
+	@# A mistyped release must fail before the working environment is emptied.
+	@test -z "$(VLLM)" -o ! -x $(BIN)/uv || echo vllm==$(VLLM) | $(UV) pip compile --quiet --no-deps - >/dev/null
 	test -e $@ -a -n "$(IS_SAME_VLLM)" || $(PYTHON) -m venv --clear .venv
 	$(BIN)/python -m pip install --quiet uv==$(UV_VERSION)
 	$(if $(VLLM),$(call lock_for_vllm,$(VLLM),$(PINS)))
