@@ -42,9 +42,9 @@ class Ingress:
                 "under controller_options.runtime_env.env_vars, and start Serve again."
             )
         hide_torch_from_transformers()
-        self._http = HttpServer()
-        on_http_server(self._http.adapt)
         service = Service(runtime)
+        self._http = HttpServer(service.is_configured)
+        on_http_server(self._http.adapt)
         await service.start(plans, handles)
         self._service = service
         self._calls = HandleCalls(service)

@@ -55,7 +55,7 @@ from gateway.protocols.responses.protocol import CREATE_RESPONSE
 class Service:
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
-        self._is_configured = False
+        self.is_configured = asyncio.Event()
         self._wire_pipeline()
         self._wire_stored_work()
         self._wire_reports()
@@ -122,14 +122,14 @@ class Service:
             await self.store.check_is_shared(user_config)
             self.catalog.configure(user_config)
         except ConfigError as error:
-            if not self._is_configured:
+            if not self.is_configured.is_set():
                 raise
             self.catalog.refuse(user_config, error)
             await self.accounting.configure(self.catalog.config)
             return
 
         config = self.catalog.config
-        self._is_configured = True
+        self.is_configured.set()
         self._grammars.limit_s = config.limits.grammar_s
         self.store.configure(config.store)
         await self.accounting.configure(config)

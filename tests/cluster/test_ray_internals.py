@@ -152,7 +152,7 @@ def test_a_request_to_serves_http_server_can_write_straight_to_its_socket(monkey
 
     # This makes pytest undo the patch afterwards.
     monkeypatch.setattr(replica, "start_asgi_http_server", replica.start_asgi_http_server)
-    on_http_server(HttpServer().adapt)
+    on_http_server(HttpServer(asyncio.Event()).adapt)
     assert asyncio.run(ask(free_port())) == "usual, quick, usual"
 
 

@@ -112,7 +112,8 @@ class DirectConnection(Connection):
 class HttpServer:
     """This gives the server that Serve runs in the ingress our connections, and the gateway's port if it is lent."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_configured: asyncio.Event) -> None:
+        self._is_configured = is_configured
         self._server: uvicorn.Server | None = None
 
     async def adapt(self, server: uvicorn.Server) -> None:
@@ -135,6 +136,8 @@ class HttpServer:
                 return
             while not server.started:  # noqa: ASYNC110 - uvicorn offers only the flag
                 await asyncio.sleep(_START_POLL_S)
+            # Serve starts the server before it gives the first config, and until then every key is unknown.
+            await self._is_configured.wait()
 
             port, recall = loan
             listener = await asyncio.get_running_loop().create_server(
