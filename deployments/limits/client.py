@@ -35,7 +35,6 @@ class LimitsClient:
         self._stand_in = RateLimiter()
         self._has_stood_in = False  # since the shared limiter last answered a request
         self._reporting: asyncio.Task[None] | None = None
-        self._answered_at = 0.0
 
     def __len__(self) -> int:
         return len(self._tickets)
