@@ -37,7 +37,7 @@ from gateway.events import EngineChunk
 from gateway.formats.backends import feature_beyond_xgrammar
 from gateway.formats.vllm_grammars import structured_outputs
 from gateway.preprocess.limits import ModelFacts
-from gateway.vllm_versions import installed_version, may_patch
+from gateway.vllm_versions import installed_version, may_patch, untested_warning
 
 # This takes the place of a grammar for llguidance. It only makes vLLM ask the scheduler for a grammar.
 _STAND_IN = Constraint("regex", "a")
@@ -291,4 +291,5 @@ def _facts_of(llm: Any, task: str) -> ModelFacts:
         max_logprobs=max_logprobs,
         labels=labels,
         lowercases=bool(encoder_config.get("do_lower_case")),
+        vllm_warning=untested_warning(),
     )

@@ -91,7 +91,7 @@ class Ingress:
             await self._service.stop()
 
     async def _report(self) -> IngressReport:
-        return self._service.admin.own_report()
+        return await self._service.admin.own_report()
 
     async def _check_upstreams(self, upstreams: Mapping[str, UpstreamConfig]) -> list[ConfigError]:
         """`raygate apply` asks this before it loads a model."""

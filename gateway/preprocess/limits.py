@@ -26,6 +26,7 @@ class ModelFacts(Struct, frozen=True):
     lowercases: bool = False  # its input, as a sentence-transformers config may ask
     max_logprobs: int = 20
     labels: list[str] = []  # of a classifier
+    vllm_warning: str | None = None  # what is off on the replica's release, which need not be the ingress's
 
 
 def check_token_ids(token_ids: Collection[int], vocab_size: int, param: str) -> None:

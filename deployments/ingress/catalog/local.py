@@ -76,6 +76,12 @@ class LocalModel(ABC):
             )
         return self.last_facts
 
+    @property
+    def vllm_warning(self) -> str | None:
+        if self.last_facts is None:
+            return None
+        return self.last_facts.vllm_warning
+
     async def window(self) -> int | None:
         """Return the context length, and wake no model for it. With no replica, it is the config's, if that has one."""
         with suppress(GatewayError):

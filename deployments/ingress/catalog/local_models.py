@@ -29,6 +29,7 @@ Loaded = GenerativeModel | PoolingModel
 
 _POLL_S = 0.5
 _RETRY_S = 30
+_FACTS_WAIT_S = 1
 
 
 @dataclass
@@ -69,6 +70,12 @@ class LocalModels:
 
     def is_changing(self, name: str) -> bool:
         return name in self._wanted and self.in_use[name] is not self._wanted[name].loaded
+
+    async def learn_facts(self) -> None:
+        """Ask the running models that no request has used yet for their facts. This wakes none, and waits little."""
+        counts = self._runtime.replicas.last
+        unknown = [model for name, model in self.loaded.items() if model.last_facts is None and counts[name].ready]
+        await asyncio.gather(*(model.facts(_FACTS_WAIT_S) for model in unknown), return_exceptions=True)
 
     async def load_bundled(self, plans: list[EnginePlan], handles: list[Any]) -> None:
         self.bundled = [plan.model for plan in plans]

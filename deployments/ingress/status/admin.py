@@ -69,7 +69,8 @@ class Admin:
     async def own_traffic(self) -> Snapshot:
         return self.accounting.traffic_snapshot(await self.adapter.progress())
 
-    def own_report(self) -> IngressReport:
+    async def own_report(self) -> IngressReport:
+        await self.catalog.local.learn_facts()
         upstreams = self.catalog.upstreams.named
         return IngressReport(
             replica=self.runtime.replica_id,
@@ -83,7 +84,7 @@ class Admin:
         )
 
     async def _reports(self) -> list[IngressReport]:
-        own = self.own_report()
+        own = await self.own_report()
         reports = await self._from_several_ingresses("_report")
         return [own, *(report for report in reports if report["replica"] != own["replica"])]
 
@@ -109,10 +110,12 @@ class Admin:
             replicas=self.runtime.replicas.last[name].ready,
             is_changing=self.catalog.local.is_changing(name),
             problem=self.catalog.local.problem_of(name),
+            vllm_warning=None,
             last_failure=activities[name].last_failure,
         )
         if isinstance(model, LocalModel):
             report["task"] = model.spec.task
+            report["vllm_warning"] = model.vllm_warning
             if model.last_facts:
                 report["slots"] = model.last_facts.slots
         return report

@@ -16,7 +16,6 @@ from gateway.config.models import PREFILL
 from gateway.conversation import Json
 from gateway.errors import GatewayError, shutting_down
 from gateway.usage.days import DAY_S, as_text
-from gateway.vllm_versions import untested_warning
 
 _CONTROLLER_WAIT_S = 1
 _EXPIRY_NOTICE_S = 7 * DAY_S
@@ -51,6 +50,7 @@ class HealthChecks:
             found.warnings.append(f"{error.message} The counts of replicas may be out of date.")
 
         local = self.catalog.local
+        await local.learn_facts()
         for name, model in local.in_use.items():
             if name not in local.being_added:
                 _check_model(model, counts, key, found)
@@ -100,12 +100,7 @@ class HealthChecks:
         return states
 
     def _version_warnings(self) -> list[str]:
-        if not self.catalog.local.in_use:
-            return []
-        warning = untested_warning()
-        if warning is None:
-            return []
-        return [warning]
+        return sorted({model.vllm_warning for model in self.catalog.local.loaded.values() if model.vllm_warning})
 
     def _template_warnings(self, reader: Key) -> list[str]:
         warnings = []

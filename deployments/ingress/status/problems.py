@@ -9,7 +9,6 @@ from deployments.cluster.survey import Survey
 from deployments.ingress.status.report import IngressReport
 from gateway.config.models import INGRESS
 from gateway.conversation import Json
-from gateway.vllm_versions import untested_warning
 
 _RECENT_S = 3600
 _MOST_KILLS = 3
@@ -38,10 +37,8 @@ def _problem(kind: str, message: str, time: float | None = None) -> Json:
 
 
 def _of_vllm(reports: list[IngressReport]) -> Iterator[Json]:
-    if not any(report["models"] for report in reports):
-        return
-    warning = untested_warning()
-    if warning:
+    warnings = {model.get("vllm_warning") for report in reports for model in report["models"].values()}
+    for warning in sorted(filter(None, warnings)):
         yield _problem("vllm", warning)
 
 

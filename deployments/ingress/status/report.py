@@ -13,6 +13,7 @@ class ModelReport(TypedDict):
     replicas: int  # when the ingress last asked
     is_changing: bool
     problem: str | None
+    vllm_warning: str | None  # from a replica
     last_failure: LastFailure | None
 
 

@@ -6,6 +6,7 @@ from unittest.mock import AsyncMock
 import pytest
 
 from deployments.cluster.replica_status import Replicas, controller_unavailable
+from deployments.engine.vllm_engine import Engine
 from gateway.config.models import PrefillSpec
 from tests.support.keys import bearer, key
 from tests.support.releases import as_release
@@ -34,13 +35,37 @@ def test_an_earlier_check_changes_no_verdict_on_a_prefill_pool(
     assert "no ready prefill replica" in health.text
 
 
-def test_both_routes_say_what_is_off_on_an_untested_vllm(server, http, tmp_path):
+@pytest.fixture
+def unused_model(server, monkeypatch):
+    """Gives a model that no request has used yet."""
+    model = server.service.catalog.local.in_use["scripted"]
+    monkeypatch.setattr(model, "last_facts", None)
+    return model
+
+
+@pytest.mark.parametrize("path", ["/health", "/admin/status"])
+def test_both_routes_say_what_is_off_on_a_replicas_untested_vllm(
+    server, http, unused_model, monkeypatch, tmp_path, path
+):
+    replica = server.handles["scripted"].target
     with as_release("0.99.0", tmp_path):
-        health = http.get("/health")
-        (problem,) = http.get("/admin/status").json()["problems"]
-    assert health.status_code == 200
-    assert problem["message"].startswith("vLLM 0.99.0 is not a release that raygate was tested on")
-    assert problem["message"] in health.json()["warnings"]
+        monkeypatch.setattr(replica, "_engine", Engine(replica._engine._llm))
+    reply = http.get(path)
+    assert reply.status_code == 200
+    assert reply.text.count("vLLM 0.99.0 is not a release that raygate was tested on") == 1
+
+
+def test_the_ingresss_own_vllm_is_not_taken_for_a_replicas(http, unused_model, tmp_path):
+    with as_release("0.99.0", tmp_path):
+        assert "0.99.0" not in http.get("/health").text
+        assert http.get("/admin/status").json()["problems"] == []
+
+
+def test_neither_route_wakes_a_model_that_has_no_replica(server, http, unused_model, monkeypatch):
+    monkeypatch.setitem(server.replicas.last, "scripted", replace(WHOLE, ready=0, wanted=False))
+    assert http.get("/health").status_code == 200
+    assert http.get("/admin/status").status_code == 200
+    assert unused_model.last_facts is None
 
 
 def test_both_routes_answer_without_the_controller(server, http, monkeypatch):
