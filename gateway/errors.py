@@ -9,6 +9,8 @@ from typing import Any, Literal, Self
 REPLICA_LOST = "replica_lost"
 REPLICA_LEAVING = "replica_leaving"
 MODEL_CHANGED = "model_changed"
+GUARD_BLOCKED = "guard_blocked"
+GUARD_FAILED = "guard_failed"
 NO_QUOTA = "insufficient_quota"  # a 429 that no quick retry can mend
 UPSTREAM_CREDENTIALS = "upstream_credentials"  # a 502: the operator's key, credit or access was refused
 
@@ -91,7 +93,7 @@ class Place:
     """
 
     steps: Steps = ()
-    kind: str = ""  # "model", "key", "deployment" or "application"
+    kind: str = ""  # such as "model", "key" or "application"
     name: str = ""
 
     def at(self, *steps: int | str) -> Self:

@@ -32,6 +32,7 @@ _MAY_BE_BARE = (
     "cors",
     "prices",
     "usage",
+    "guards",
 )
 _MAX_PROBLEMS = 5000
 UNION_MEMBER = "member:"  # begins the tag of a union's member, which pydantic gives as a step though it is no setting
@@ -67,7 +68,8 @@ _PLAIN_PROBLEMS = {
     "dict_type": _NOT_AN_OBJECT,
     "list_type": "it should be a list",
 }
-_ENTRY_KINDS = {"models": "model", "keys": "key"}  # of the lists whose entries a message calls by name
+# A message calls the entries of these lists by name.
+_ENTRY_KINDS = {"models": "model", "keys": "key", "teams": "team", "guards": "guard"}
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -29,6 +29,7 @@ class Runtime:
     actors: Actors
     nodes: Callable[[], Nodes]
     handle_of: Callable[[str], Any]  # a model that has an application of its own
+    app_handle: Callable[[str], Any]  # of someone else's application. It blocks, and raises if there is none.
     ask_ingresses: Callable[[str], Awaitable[list[Any]]]  # calls that method of each, this one too
     read_exporters: Callable[[], Awaitable[list[str]]]
     log_folder: Path  # Serve's
@@ -49,6 +50,7 @@ class Runtime:
             actors=actors,
             nodes=Nodes.live,
             handle_of=lambda model: ray_internals.handle_ahead_of(model, model_app(app, model)),
+            app_handle=lambda name: ray_internals.through_object_store(serve.get_app_handle(name)),
             ask_ingresses=partial(ask_ingresses, app),
             read_exporters=Exporters().read,
             log_folder=ray_internals.serve_log_folder(),

@@ -70,8 +70,8 @@ class Service:
         self.upstream_ids = UpstreamIds(self.store.get)
         history = ResponseHistory(self.store)
         preparer = Preparer(
-            LocalPreparer(self.adapter, history, self._grammars),
-            RelayPreparer(self.adapter, history, self.upstream_ids),
+            LocalPreparer(self.adapter, history, self._grammars, self.catalog.guards),
+            RelayPreparer(self.adapter, history, self.upstream_ids, self.catalog.guards),
         )
         self.pipeline = Pipeline(self.catalog, self.accounting, history, preparer)
         self.tokenizing = Tokenizing(self.catalog, self.accounting.limits)

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from pydantic import Discriminator, Field, Tag, field_validator
 
 from gateway.access.keys import Key
+from gateway.config.guards import GuardConfig
 from gateway.config.models import ModelSpec, Name, check_names
 from gateway.config.sources import Source
 from gateway.config.upstreams import Seconds, UpstreamConfig
@@ -190,6 +191,8 @@ class LiveConfig(Section):
     """These local models each have an application of their own."""
     keys: list[Key] | None = None
     """Only callers with one of these keys are admitted. Without this setting anyone is, and with `[]` nobody is."""
+    guards: list[GuardConfig] = []
+    """These read each request before a model does, in this order."""
     limits: Limits = Limits()
     """These limit the size and cost of a request."""
     cors: CorsConfig = CorsConfig()
@@ -267,6 +270,7 @@ def read_live_config(user_config: Any, models: Collection[ModelSpec]) -> LiveCon
     _check_fallbacks(config, names)
     _check_prices(config, names)
     _check_keys(config, names)
+    _check_guards(config, names)
     _check_budgets(config, names, local_models)
     return config
 
@@ -340,6 +344,18 @@ def _check_keys(config: LiveConfig, models: list[str]) -> None:
         digests.update(key.sha256)
 
         for name in key.models or ():
+            if name not in models:
+                raise _not_a_model(name, config, place.at("models"))
+
+
+def _check_guards(config: LiveConfig, models: list[str]) -> None:
+    names: set[str] = set()
+    for guard in config.guards:
+        place = Place(kind="guard", name=guard.name)
+        if guard.name in names:
+            raise ConfigError("two guards have this name", place.at("name"))
+        names.add(guard.name)
+        for name in guard.models or ():
             if name not in models:
                 raise _not_a_model(name, config, place.at("models"))
 

@@ -125,15 +125,7 @@ class UpstreamConfig(Section):
     @field_validator("headers")
     @classmethod
     def _check_headers(cls, given: dict[str, str]) -> dict[str, str]:
-        headers = {name.strip().lower(): value.strip() for name, value in given.items()}
-        for name, value in headers.items():
-            if not (re.fullmatch(r"[\w.-]+", name, re.ASCII) and value.isascii() and value.isprintable()):
-                raise ValueError("a name may have letters, digits and `-`, and a value only printable ASCII")
-            if name in _OWN_HEADERS:
-                raise ConfigError(f"`{name}` is set by the gateway", about=name)
-        if len(headers) < len(given):
-            raise ValueError("it has the same name twice")
-        return headers
+        return checked_headers(given)
 
     @model_validator(mode="after")
     def _check_defaults(self) -> Self:
@@ -170,6 +162,18 @@ class UpstreamConfig(Section):
         if fixed:
             raise ConfigError(f"`patch` cannot set `{min(fixed)}`", about="patch")
         return self
+
+
+def checked_headers(given: dict[str, str]) -> dict[str, str]:
+    headers = {name.strip().lower(): value.strip() for name, value in given.items()}
+    for name, value in headers.items():
+        if not (re.fullmatch(r"[\w.-]+", name, re.ASCII) and value.isascii() and value.isprintable()):
+            raise ValueError("a name may have letters, digits and `-`, and a value only printable ASCII")
+        if name in _OWN_HEADERS:
+            raise ConfigError(f"`{name}` is set by the gateway", about=name)
+    if len(headers) < len(given):
+        raise ValueError("it has the same name twice")
+    return headers
 
 
 def _one_of(names: Collection[str], given: str | None) -> str | None:

@@ -1,8 +1,9 @@
-"""This module fills in `${NAME}` in an upstream's `model` and `headers`, from the ingress's environment."""
+"""This module fills in `${NAME}` in the settings of upstreams and guards, from the ingress's environment."""
 
 import re
 from collections.abc import Mapping
 
+from gateway.config.guards import GuardConfig
 from gateway.config.upstreams import UpstreamConfig, at_upstream, key_of, read_variable
 from gateway.errors import ConfigError, Place
 
@@ -18,6 +19,13 @@ def with_variables(name: str, config: UpstreamConfig) -> UpstreamConfig:
     if model:
         model = _filled(model, at_upstream(name, "model"))
     return config.model_copy(update={"model": model, "headers": headers})
+
+
+def guard_with_variables(guard: GuardConfig) -> GuardConfig:
+    headers = {}
+    for header, value in guard.headers.items():
+        headers[header] = _filled(value, Place(("headers", header), "guard", guard.name))
+    return guard.model_copy(update={"headers": headers})
 
 
 def environment_errors(upstreams: Mapping[str, UpstreamConfig]) -> list[ConfigError]:

@@ -1,11 +1,14 @@
 """A multipart form is relayed as it came, except for the model's name and the patched fields."""
 
+import base64
 from collections.abc import Mapping
+from copy import copy
 from email.message import Message
 from email.parser import BytesHeaderParser
-from typing import Any
+from typing import Any, Self
 
 from gateway.errors import GatewayError
+from gateway.protocols.common.images import media_type_of
 from gateway.protocols.common.wire import to_json
 
 _MAX_PARTS = 256
@@ -41,6 +44,39 @@ class Form:
             if name in ("model", "stream"):
                 self.fields[name] = part[headers_end + len(_BLANK_LINE) :].decode(errors="replace")
 
+    def as_json(self) -> list[dict[str, str]]:
+        """Return an object for each part: a field under its name, or a file's name and its content as a data URL."""
+        values = []
+        for name, part in zip(self.names, self._parts, strict=True):
+            headers, content = _split(part)
+            file_name = headers.get_filename()
+            if file_name is None and headers.get_content_maintype() == "text":
+                values.append({name: content.decode(errors="replace")})
+                continue
+            media_type = media_type_of(content) or headers.get_content_type()
+            if file_name is not None and "content-type" not in headers and media_type == "text/plain":
+                media_type = "application/octet-stream"
+            url = f"data:{media_type};base64,{base64.b64encode(content).decode()}"
+            values.append({"filename": file_name or "", "file_data": url})
+        return values
+
+    def changed(self, before: list[dict[str, str]], after: list[dict[str, str]]) -> Self:
+        """Return the form with the changes that were made to the result of `as_json`."""
+        form = copy(self)
+        form._parts = list(self._parts)
+        for place, (old, new) in enumerate(zip(before, after, strict=True)):
+            if new == old:
+                continue
+            if len(new) == 1:
+                ((name, text),) = new.items()
+                part = _part_for(_quotable(name), text)
+            else:
+                part = _file_part_for(self.names[place], new["filename"], new["file_data"])
+            if self._delimiter in part:
+                raise GatewayError("A changed part of the form holds the form's boundary.", code="invalid_value")
+            form._parts[place] = part
+        return form
+
     def with_model(self, model: str, patch: Mapping[str, Any] | None = None) -> bytes:
         """Return the body with another model, and with the patch's fields. In the patch, None removes a field."""
         values = dict(patch or {})
@@ -70,6 +106,22 @@ def _boundary_in(content_type: str) -> bytes:
 def _name_in(header_lines: bytes) -> str:
     headers = BytesHeaderParser().parsebytes(header_lines.lstrip())
     return str(headers.get_param("name", header="content-disposition"))
+
+
+def _split(part: bytes) -> tuple[Message, bytes]:
+    header_lines, _, content = part.partition(_BLANK_LINE)
+    return BytesHeaderParser().parsebytes(header_lines[:_MAX_HEADER_BYTES].lstrip()), content
+
+
+def _quotable(name: str) -> str:
+    return name.translate(dict.fromkeys(b'"\\\r\n', "_"))
+
+
+def _file_part_for(name: str, file_name: str, data_url: str) -> bytes:
+    media_type, _, encoded = data_url.removeprefix("data:").partition(";base64,")
+    disposition = f'form-data; name="{_quotable(name)}"; filename="{_quotable(file_name)}"'
+    headers = f"\r\nContent-Disposition: {disposition}\r\nContent-Type: {_quotable(media_type)}"
+    return headers.encode(errors="replace") + _BLANK_LINE + base64.b64decode(encoded)
 
 
 def _part_for(name: str, value: Any) -> bytes:

@@ -98,6 +98,7 @@ class InProcessGateway:
             "store": {"url": f"sqlite:///{folder}/responses.db"},
             "request_log": {"folder": str(folder / "kept")},
         } | user_config
+        self.apps = {}  # the handles of other Serve applications
         self._loop = asyncio.new_event_loop()
 
     def __enter__(self):
@@ -155,6 +156,7 @@ class InProcessGateway:
             actors=_LocalActors(),
             nodes=lambda: _NODES,
             handle_of=self.handles.__getitem__,
+            app_handle=self.apps.__getitem__,
             ask_ingresses=None,
             read_exporters=None,
             log_folder=self._log.parent,

@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass
 from typing import Self
 
-from gateway.errors import UPSTREAM_CREDENTIALS, Blame, GatewayError
+from gateway.errors import GUARD_BLOCKED, UPSTREAM_CREDENTIALS, Blame, GatewayError
 from gateway.results import LastFailure
 
 # The gateway wrote the messages of these errors. An upstream's own may quote the prompt.
@@ -19,6 +19,8 @@ _WORDED_HERE = (
 
 def cause_of(error: GatewayError, is_relayed: bool) -> str:
     """Describe an error for a log. A refusal's message is left out too, since it may quote a schema or a field."""
+    if error.code == GUARD_BLOCKED:  # its reason may quote the prompt
+        return "A guard has blocked the request."
     if is_relayed and error.code not in _WORDED_HERE and error.blame is not Blame.GATEWAY:
         return f"The upstream failed with status {error.status}."
     if error.blame is Blame.CALLER and error.status == 400:

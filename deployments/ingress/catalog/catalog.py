@@ -1,9 +1,10 @@
-"""The `Catalog` has the live config, and the keys, local models and upstreams that it names."""
+"""The `Catalog` has the live config, and the keys, guards, local models and upstreams that it names."""
 
 from collections import defaultdict
 
 from deployments.grammar.checker import GrammarChecker
 from deployments.ingress.catalog.activity import Activity
+from deployments.ingress.catalog.guards import Guards
 from deployments.ingress.catalog.local import UnloadedModel
 from deployments.ingress.catalog.local_models import LocalModels
 from deployments.ingress.catalog.registry import Model, Registry
@@ -15,6 +16,7 @@ from deployments.util.log import logger
 from gateway.access.caller import Caller
 from gateway.access.keys import Key, Keyring, not_revoked_by
 from gateway.config.live import LiveConfig, read_live_config
+from gateway.config.variables import guard_with_variables
 from gateway.errors import ConfigError, GatewayError
 
 
@@ -26,13 +28,16 @@ class Catalog:
         self.keyring = Keyring([])
         self.local = LocalModels(runtime, adapter, grammars, self._rebuild_registry)
         self.upstreams = Upstreams()
+        self.guards = Guards(runtime.app_handle)
         self.activities: defaultdict[str, Activity] = defaultdict(Activity)  # by the name of a model
         self._rebuild_registry()
 
     def configure(self, user_config: object) -> None:
         """Take a new config, or raise `ConfigError` and change nothing. Its local models load in the background."""
         config = read_live_config(user_config, self.local.bundled)
+        guards = [guard_with_variables(guard) for guard in config.guards]
         self.upstreams.configure(config.upstreams)
+        self.guards.configure(guards)
         self._use(config)
         self.config_error = None
         self.local.configure(config.models)
@@ -87,6 +92,7 @@ class Catalog:
     async def stop(self) -> None:
         self.local.stop()
         await self.upstreams.close()
+        await self.guards.close()
 
     def _use(self, config: LiveConfig) -> None:
         self.config = config

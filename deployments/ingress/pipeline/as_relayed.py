@@ -7,7 +7,6 @@ from deployments.ingress.catalog.upstream import Upstream
 from deployments.ingress.pipeline.history import is_stored_here
 from deployments.ingress.pipeline.route import RoutedRequest
 from deployments.ingress.pipeline.upstream_ids import OwnIds
-from gateway.conversation import Json
 from gateway.errors import GatewayError
 from gateway.protocols.responses.conversations import own_conversation
 from gateway.protocols.upstream.draft import Changes, Draft
@@ -19,8 +18,9 @@ from gateway.routing.aliases import ModelNames
 _MODEL_LISTS = ("models", "fallbacks")  # with these fields, OpenRouter and LiteLLM let a request pick other models
 
 
-async def as_relayed(routed: RoutedRequest, upstream: Upstream, fields: Json, own_ids: OwnIds | None) -> Incoming:
-    """Return the request for this upstream. `fields` are filled in with the history from the gateway's store."""
+async def as_relayed(routed: RoutedRequest, upstream: Upstream, whole: Incoming, own_ids: OwnIds | None) -> Incoming:
+    """Return the request for this upstream. `whole` has its stored history, and has passed its guards."""
+    fields = whole.fields
     draft = Draft(fields, Changes(), is_translated=False, patch={})
     keeps_no_copy = False
     if is_stored_here(routed, upstream) and upstream.endpoint.passes_through(routed.operation):
@@ -36,7 +36,7 @@ async def as_relayed(routed: RoutedRequest, upstream: Upstream, fields: Json, ow
 
     has_history = fields.get("input") is not routed.incoming.fields.get("input")
     return replace(
-        routed.incoming,
+        whole,
         fields=draft.body,
         is_large=routed.incoming.is_large or has_history,
         dropped=frozenset(draft.changes.dropped),

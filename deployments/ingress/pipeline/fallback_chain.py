@@ -21,10 +21,11 @@ from deployments.ingress.streams.buffer import StreamBuffer, Write
 from deployments.util.failures import expected_or_internal
 from gateway.access.rate_limits import TokenDemand
 from gateway.conversation import Opened, ReplyPlan
-from gateway.errors import MODEL_CHANGED, Blame, GatewayError, internal
+from gateway.errors import GUARD_BLOCKED, GUARD_FAILED, MODEL_CHANGED, Blame, GatewayError, internal
 from gateway.routing.pool import Backend
 
 _CHANGE_PAUSE_S = 0.1
+_OF_GUARDS = (GUARD_BLOCKED, GUARD_FAILED)
 
 
 class _Candidate(NamedTuple):
@@ -157,6 +158,8 @@ class FallbackChain:
                 )
             except GatewayError as error:
                 if not candidate.is_asked:
+                    if error.code in _OF_GUARDS and not self._routed.caller.is_batch:  # a batch waits for its model
+                        self._failures.append(_Failure(candidate, error))
                     continue
                 if not isinstance(candidate.model, UnloadedModel):
                     raise
@@ -186,7 +189,12 @@ def _is_cooling_down(candidate: _Candidate) -> bool:
 
 
 def _error_to_report(failures: list[_Failure]) -> GatewayError:
-    """Pick the last error of the model that was asked for, or else the first of a fallback."""
+    """Pick a guard's refusal if that has ended the chain.
+
+    Otherwise pick the last error of the model that was asked for, or else the first of a fallback.
+    """
+    if failures and failures[-1].error.code in _OF_GUARDS:
+        return failures[-1].error
     for failure in reversed(failures):
         if failure.candidate.is_asked:
             return failure.error

@@ -7,10 +7,12 @@ from functools import partial
 from msgspec import structs
 
 from deployments.grammar.checker import GrammarChecker
+from deployments.ingress.catalog.guards import Guards
 from deployments.ingress.catalog.local import GenerativeModel, PoolingModel
 from deployments.ingress.pipeline import budgeting
 from deployments.ingress.pipeline.fetch_images import expanded, with_loaded_images
 from deployments.ingress.pipeline.generate import Generating, job_for
+from deployments.ingress.pipeline.guarding import guarded
 from deployments.ingress.pipeline.history import ResponseHistory, WholeFields
 from deployments.ingress.pipeline.pool import Pooling
 from deployments.ingress.pipeline.reply import JsonReply
@@ -30,10 +32,13 @@ _FACTS_WAIT_S = 2
 
 
 class LocalPreparer:
-    def __init__(self, adapter: AdapterSupervisor, history: ResponseHistory, grammars: GrammarChecker) -> None:
+    def __init__(
+        self, adapter: AdapterSupervisor, history: ResponseHistory, grammars: GrammarChecker, guards: Guards
+    ) -> None:
         self._adapter = adapter
         self._history = history
         self._grammars = grammars
+        self._guards = guards
 
     async def generation(
         self, routed: RoutedRequest, name: str, model: GenerativeModel, lora: str | None, opened: Opened | None
@@ -43,7 +48,7 @@ class LocalPreparer:
         if routed.operation.is_stored:
             save = await self._history.saving(routed, whole.fields)
 
-        conversation = await _read(routed, model, whole)
+        conversation = await self._read(routed, name, model, whole)
         prepared = await self._tokenized(routed, model, conversation, whole.is_small)
         hash_prefix = partial(prefix_hashes_of, prepared.conversation, prepared.prompts[0].token_ids, lora)
         prefix = await compute(whole.is_small, hash_prefix)
@@ -68,7 +73,8 @@ class LocalPreparer:
         )
 
     async def pooling(self, routed: RoutedRequest, model: PoolingModel) -> Pooling:
-        batch = await compute(routed.is_small, partial(read_batch, routed.operation, routed.incoming.fields))
+        incoming = await guarded(self._guards, routed, model.name)
+        batch = await compute(routed.is_small, partial(read_batch, routed.operation, incoming.fields))
         return Pooling(
             routed=routed, plan=routed.bare_plan(), result=AttemptResult(model.name), model=model, batch=batch
         )
@@ -77,7 +83,7 @@ class LocalPreparer:
         counting = routed.operation.counting
         assert counting, "only an operation that has a counting route is counted"
         whole = await self._history.whole_fields(routed, model)
-        conversation = await _read(routed, model, whole)
+        conversation = await self._read(routed, routed.first_name, model, whole)
         conversation = await compute(whole.is_small, partial(accepted, model.chat, conversation))
         build = partial(model.prompts.build, conversation.input, salt=conversation.cache_salt)
         (prompt,) = await compute(whole.is_small, build)
@@ -100,14 +106,14 @@ class LocalPreparer:
         prompted = await compute(is_small, partial(with_prompts, chat, routed.operation, conversation, facts))
         return await self._grammars.run(partial(with_grammar, chat, prompted), routed.key.name)
 
-
-async def _read(routed: RoutedRequest, model: GenerativeModel, whole: WholeFields) -> Conversation:
-    """Read the fields into a conversation, with its images loaded and its key's part of the cache."""
-    conversation = await compute(whole.is_small, partial(read_conversation, routed.operation, whole.fields))
-    source = await with_loaded_images(conversation.input, model, routed.config.images)
-    dropped = conversation.dropped | not_shown(conversation.input, images_in(source))
-    salt = routed.key.salted(conversation.cache_salt)
-    return structs.replace(conversation, input=source, cache_salt=salt, dropped=dropped)
+    async def _read(self, routed: RoutedRequest, name: str, model: GenerativeModel, whole: WholeFields) -> Conversation:
+        """Read the guarded fields into a conversation, with its images loaded and its key's part of the cache."""
+        incoming = await guarded(self._guards, routed, name, whole)
+        conversation = await compute(whole.is_small, partial(read_conversation, routed.operation, incoming.fields))
+        source = await with_loaded_images(conversation.input, model, routed.config.images)
+        dropped = conversation.dropped | not_shown(conversation.input, images_in(source))
+        salt = routed.key.salted(conversation.cache_salt)
+        return structs.replace(conversation, input=source, cache_salt=salt, dropped=dropped)
 
 
 def _plan_for(

@@ -81,6 +81,10 @@ class RoutedRequest:
         return self.incoming.operation
 
     @property
+    def first_name(self) -> str:
+        return next(iter(self.models))
+
+    @property
     def first_model(self) -> Model:
         return next(iter(self.models.values()))
 

@@ -94,6 +94,8 @@ class Admin:
             troubles["store"] = self.accounting.store.warning
         if self.accounting.limits.problem:
             troubles["limiter"] = f"The rate limiter is out of reach: {self.accounting.limits.problem}."
+        if self.catalog.guards.warning:
+            troubles["guards"] = self.catalog.guards.warning
         return troubles
 
     def _model_report(self, name: str, model: LocalModel | UnloadedModel) -> ModelReport:

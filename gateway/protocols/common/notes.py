@@ -67,7 +67,7 @@ def file_as_text(encoded: Any, media_type: Any, name: Any, param: str) -> Piece:
         except ValueError:
             return unreadable("a file whose data is not base64", param, name)
         with suppress(LookupError, ValueError):
-            return _decoded(data, _charset_of(str(media_type)))
+            return _decoded(data, charset_of(str(media_type)))
         return unreadable("a file in an unknown charset", param, name)
 
     if media_type and isinstance(media_type, str):
@@ -82,7 +82,7 @@ def _from_base64(encoded: str) -> bytes:
     return base64.b64decode(digits + padding, validate=True)
 
 
-def _charset_of(media_type: str) -> str:
+def charset_of(media_type: str) -> str:
     stated = _CHARSET.search(media_type[:256])
     if stated is None:
         return "utf-8"

@@ -15,7 +15,7 @@ from gateway.conversation import Json, Message
 
 _PACKED = re.compile(r"raygate\.([a-z]+)\.([A-Za-z0-9_=-]+);")
 _MAKER = "raygate_maker"
-_FOREIGN = "raygate.foreign.e30=;"
+FOREIGN = "raygate.foreign.e30=;"
 TEXT = "text"  # in place of a protocol, for reasoning that came with no signature
 # With an id of 8 digits, it is whole groups of base64 in either alphabet. Google's SDK decodes a signature.
 _MARK = "raygate0"
@@ -34,8 +34,14 @@ def signatures_of(reasoning: str | None, *given: Any) -> str:
     """Return a message's signatures. An upstream's own is not kept, but the fact that the reasoning has a maker is."""
     packed = "".join(map(signatures_in, given))
     if not packed and reasoning and any(given):
-        return _FOREIGN
+        return FOREIGN
     return packed
+
+
+def blocks_in(signatures: str) -> list[Json]:
+    """Return what every packed signature holds, whoever has made it."""
+    blocks = [_block_in(packed) or {} for _, packed in _PACKED.findall(signatures)]
+    return [{name: value for name, value in block.items() if name != _MAKER} for block in blocks]
 
 
 def _block_in(packed: str) -> Json | None:

@@ -16,7 +16,7 @@ from gateway.protocols.common.json_limits import check_shape
 from gateway.protocols.common.wire import WireModel, to_json
 from gateway.sse.payloads import objects_at, text_at
 
-_PREFIX = "raygate.summary."
+SUMMARY_PREFIX = "raygate.summary."
 _TRIGGER = "compaction_trigger"
 _INTRODUCTION = "The conversation so far was too long, so this summary has replaced it:"
 _REQUEST = (
@@ -48,7 +48,7 @@ class CompactionFields(WireModel):
 def compaction_item(summary: str, recent: list[Json]) -> Json:
     """Return a summary as an item. It is encoded, and not encrypted: the client has seen all that is in it."""
     content = base64.urlsafe_b64encode(orjson.dumps({"summary": summary, "recent": recent})).decode()
-    return {"type": "compaction", "id": f"cmp_{uuid.uuid4().hex}", "encrypted_content": _PREFIX + content}
+    return {"type": "compaction", "id": f"cmp_{uuid.uuid4().hex}", "encrypted_content": SUMMARY_PREFIX + content}
 
 
 def with_summaries(items: Any) -> Any:
@@ -166,12 +166,12 @@ def as_cut_off(summary: str) -> str:
 
 
 def _is_own(item: Any) -> bool:
-    return text_at(item, "type") == "compaction" and text_at(item, "encrypted_content").startswith(_PREFIX)
+    return text_at(item, "type") == "compaction" and text_at(item, "encrypted_content").startswith(SUMMARY_PREFIX)
 
 
 def _unpacked(item: Json) -> list[Json]:
     with suppress(ValueError, GatewayError):
-        text = base64.urlsafe_b64decode(item["encrypted_content"].removeprefix(_PREFIX))
+        text = base64.urlsafe_b64decode(item["encrypted_content"].removeprefix(SUMMARY_PREFIX))
         check_shape(text)
         content = orjson.loads(text)
         summary = {"type": "message", "role": "user", "content": f"{_INTRODUCTION}\n\n{text_at(content, 'summary')}"}

@@ -1,0 +1,1 @@
+"""This package finds the text in a request for its guards, and reads their answers."""

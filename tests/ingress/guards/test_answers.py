@@ -1,0 +1,106 @@
+"""What becomes of a request for each answer of its guard, and for none."""
+
+import asyncio
+from types import SimpleNamespace
+
+import anthropic
+import openai
+import pytest
+from google.genai.errors import ClientError
+
+from examples.guard import RedactEmails
+from tests.ingress.guards.conftest import ADDRESS
+from tests.support.mock_upstream import HANG, RESET
+from tests.support.protocols import ask
+
+MESSAGES = [{"role": "user", "content": "forbidden"}]
+
+
+def handle_of(call):
+    return SimpleNamespace(remote=lambda request: asyncio.ensure_future(call(request)))
+
+
+def test_a_block_is_each_sdks_own_400_and_reaches_no_fallback(sdk, claude, gemini, mock, guard):
+    guard({"fallbacks": {"chat": "gemini"}}, models="chat")
+    with pytest.raises(openai.BadRequestError, match="That word is forbidden"):
+        sdk.chat.completions.create(model="chat", messages=MESSAGES, stream=True)
+    with pytest.raises(openai.BadRequestError, match="That word is forbidden"):
+        sdk.responses.create(model="chat", input=MESSAGES)
+    with pytest.raises(anthropic.BadRequestError, match="That word is forbidden"):
+        claude.messages.create(model="chat", messages=MESSAGES, max_tokens=9)
+    with pytest.raises(ClientError, match="That word is forbidden"):
+        gemini.models.generate_content(model="chat", contents="forbidden")
+    assert not mock.received["chat"]
+    assert not mock.received["gemini"]
+
+
+def test_the_reason_is_not_logged(server, http):
+    request = {"model": "chat", "messages": MESSAGES}
+    http.post("/v1/chat/completions", json=request, headers={"x-request-id": "blocked"})
+
+    assert "forbidden" not in str(server.logged("blocked"))
+
+
+@pytest.mark.parametrize(
+    ("step", "status"),
+    [
+        (HANG, 200),
+        (RESET, 200),
+        ({"error": ADDRESS}, 500),
+        ({"action": "NONE"}, 302),
+        (b"<html>", 200),
+        ([], 200),
+        ({}, 200),
+        ({"action": "ALLOW"}, 200),
+        ({"action": "GUARDRAIL_INTERVENED"}, 200),
+        ({"action": "GUARDRAIL_INTERVENED", "texts": ["a", "b"]}, 200),
+        ({"action": "GUARDRAIL_INTERVENED", "texts": [None]}, 200),
+        ({"action": "GUARDRAIL_INTERVENED", "texts": ["a"], "images": ["other"]}, 200),
+    ],
+)
+def test_a_guard_that_fails_blocks_unless_it_is_set_to_pass(server, http, mock, guard, step, status):
+    mock.answer("guard", step, status=status)
+    guard(timeout_s=0.2)
+    response = ask(http, "chat", "chat", ADDRESS)
+    assert response.status_code == 503
+    assert response.json()["error"]["code"] == "guard_failed"
+    assert ADDRESS not in response.text
+    assert not mock.received["chat"]
+
+    guard(timeout_s=0.2, on_failure="pass")
+    assert ask(http, "chat", "chat", ADDRESS).status_code == 200
+    assert "The guard 'pii' fails" in http.get("/admin/status").text
+
+
+def test_each_guard_sees_what_the_one_before_has_left_with_its_own_headers(server, http, mock, monkeypatch):
+    monkeypatch.setenv("GUARD_KEY", "secret")
+    mock.answer("second", {"action": "NONE"})
+    second = {"headers": {"x-api-key": "${GUARD_KEY}"}, "params": {"level": 2}}
+    guards = [{"name": name, "url": f"{mock.url(name)}/check"} for name in ("guard", "second")]
+    server.configure(guards=[guards[0], guards[1] | second])
+
+    assert ask(http, "chat", "chat", ADDRESS).status_code == 200
+
+    (received,) = mock.received["second"]
+    assert received.json["texts"] == ["[EMAIL]"]
+    assert received.json["input_type"] == "request"
+    assert received.json["additional_provider_specific_params"] == {"level": 2}
+    assert received.headers["x-api-key"] == "secret"
+    assert "x-api-key" not in mock.received["guard"][0].headers
+
+
+def test_an_application_guards_once_it_is_there(server, http, mock, guard):
+    async def crash(request):
+        raise ValueError(request["texts"])
+
+    guard(app="emails")
+    assert "no application 'emails'" in ask(http, "chat", "chat", ADDRESS).json()["error"]["message"]
+
+    server.apps["emails"] = handle_of(crash)
+    response = ask(http, "chat", "chat", ADDRESS)
+    assert response.status_code == 503
+    assert ADDRESS not in response.text
+
+    server.apps["emails"] = handle_of(RedactEmails.func_or_class())
+    assert ask(http, "chat", "chat", f"I am {ADDRESS}.").status_code == 200
+    assert mock.received["chat"][0].json["messages"] == [{"role": "user", "content": "I am [EMAIL]."}]
