@@ -27,7 +27,7 @@ from deployments.engine.vllm_scheduler import (
     TOKEN_BUDGET,
     has_our_scheduler,
 )
-from deployments.engine.vllm_step_checks import StepChecks, refusal_of_setting
+from deployments.engine.vllm_step_checks import StepChecks, refusal_of_setting, sampling_defaults_of
 from deployments.engine.vllm_transfers import Transfers
 from deployments.link.messages import Job
 from deployments.util.threads import compute
@@ -64,7 +64,7 @@ class Engine:
         self.pooler = Pooler(llm, _VLLM_TASKS[task])
         self.images = ImageExpander(llm)
         self.transfers = Transfers(llm)
-        self.step_checks = StepChecks(llm)
+        self.step_checks = StepChecks(llm, self.facts)
 
         # These keep a reply in the engine. Most models need neither, since their cache gives it back.
         self.holds: Holds | None = None
@@ -286,7 +286,7 @@ def _facts_of(llm: Any, task: str) -> ModelFacts:
         window=model.max_model_len,
         vocab_size=vocab_size,
         slots=llm.scheduler_config.max_num_seqs * llm.vllm_config.parallel_config.data_parallel_size,
-        sampling_defaults=model.get_diff_sampling_param(),
+        sampling_defaults=sampling_defaults_of(llm),
         max_images=max_images,
         max_logprobs=max_logprobs,
         labels=labels,

@@ -14,9 +14,10 @@ from vllm.exceptions import VLLMClientError
 from vllm.sampling_params import SamplingParams
 
 from deployments.link.messages import Job
+from deployments.util.log import logger
 from gateway.conversation import Sampling
 from gateway.errors import GatewayError, invalid, unsupported
-from gateway.preprocess.limits import beyond_vocabulary
+from gateway.preprocess.limits import ModelFacts, beyond_vocabulary, logprobs_param, settle_sampling
 from gateway.vllm_versions import installed_version
 
 MAX_STOP_TOKEN_IDS = 128  # with `min_tokens`, and including the model's own
@@ -24,14 +25,18 @@ _SCORES_CHOSEN_TOKENS_OF_DRAFTS = Version("0.34")
 # For these, the sampler uses each of the prompt's ids as an index.
 _READERS_OF_THE_PROMPT = ("prompt_logprobs", "presence_penalty", "frequency_penalty", "repetition_penalty")
 _NEUTRAL_VALUES = {"temperature": 1, "top_p": 1, "repetition_penalty": 1, "prompt_logprobs": None, "seed": None}
+# A step keeps these on the card while it sorts them, which takes some hundreds of MiB that vLLM has not set aside.
+_MAX_LOGPROBS_IN_A_STEP = 1 << 24
+_USUAL_ALTERNATIVES = 20  # vLLM's default limit, which holds for an engine of any size
 
 
 class StepChecks:
     """A replica checks each job with this before it gives any of its choices to the engine."""
 
-    def __init__(self, llm: Any) -> None:
+    def __init__(self, llm: Any, facts: ModelFacts) -> None:
         self._llm = llm
-        self._vocab_size = llm.model_config.get_vocab_size()
+        self._facts = facts
+        self._vocab_size = facts.vocab_size
 
     def check(self, job: Job, expanded: dict[str, Any] | None = None) -> None:
         """Raise GatewayError for a job that a step would fail on. `expanded` is the input of one that has images."""
@@ -50,6 +55,25 @@ class StepChecks:
 
         if sampling.logprob_token_ids and self._loses_chosen_scores():
             raise unsupported("logprob_token_ids", "With speculative decoding, it needs vLLM 0.34 or newer.")
+        self._check_logprobs_fit(job)
+
+    def _check_logprobs_fit(self, job: Job) -> None:
+        """vLLM works out as many alternatives for every row of a step as any one of its requests asks for."""
+        scheduler = self._llm.scheduler_config
+        if job.sampling.logprobs:
+            rows = scheduler.max_num_seqs * (1 + self._llm.vllm_config.num_speculative_tokens)
+            self._check_alternatives(logprobs_param(job.input_param), job.sampling.logprobs, rows, "max_num_seqs")
+        if job.sampling.prompt_logprobs:
+            rows = scheduler.max_num_batched_tokens
+            self._check_alternatives("prompt_logprobs", job.sampling.prompt_logprobs, rows, "max_num_batched_tokens")
+
+    def _check_alternatives(self, param: str, count: int, rows: int, setting: str) -> None:
+        if count == -1:  # it asks for all tokens
+            count = self._vocab_size
+        most = max(_MAX_LOGPROBS_IN_A_STEP // rows, _USUAL_ALTERNATIVES)
+        if count > most:
+            problem = f"over {most} could exhaust the engine's memory. An engine with a smaller `{setting}` takes more"
+            raise invalid(param, problem)
 
     def _check_only_images_are_beyond(self, prompt: list[int], job: Job, expanded: dict[str, Any] | None) -> None:
         """A tokenizer can have more tokens than its model. Only an image's are replaced before they are looked up."""
@@ -60,9 +84,14 @@ class StepChecks:
         if max(text_ids) >= self._vocab_size:
             raise beyond_vocabulary(job.input_param, max(text_ids))
 
+        settings = settle_sampling(job.sampling, len(prompt), self._facts)
         for name in _READERS_OF_THE_PROMPT:
-            if _has_effect(name, getattr(job.sampling, name)):
-                raise unsupported(name, "This model cannot use it beside images.")
+            if not _has_effect(name, settings.get(name)):
+                continue
+            detail = "This model cannot use it beside images."
+            if getattr(job.sampling, name) is None:
+                detail += f" Its own default is {settings[name]}, so send {_NEUTRAL_VALUES.get(name, 0)}."
+            raise unsupported(name, detail)
 
     def _check_bad_words(self, words: list[str]) -> set[int]:
         """Return the tokens that the words forbid at every place."""
@@ -102,6 +131,18 @@ class StepChecks:
         if not self._llm.vllm_config.speculative_config:
             return False
         return Version(installed_version() or "0") < _SCORES_CHOSEN_TOKENS_OF_DRAFTS
+
+
+def sampling_defaults_of(llm: Any) -> dict[str, Any]:
+    """Return the model's sampling defaults, without one for which vLLM would refuse every sampled request."""
+    defaults = dict(llm.model_config.get_diff_sampling_param())
+    refuses_min_p = llm.vllm_config.speculative_config and hasattr(SamplingParams, "_validate_spec_decode")
+    if refuses_min_p and defaults.get("min_p"):
+        logger.warning(
+            "The model's default `min_p` of %s is not used, since speculative decoding needs vLLM 0.35 for it.",
+            defaults.pop("min_p"),
+        )
+    return defaults
 
 
 def refusal_of_setting(error: Exception, settings: dict[str, Any]) -> GatewayError | None:

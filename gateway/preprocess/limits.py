@@ -73,8 +73,13 @@ def check_fit(prompts: list[list[int]], sampling: Sampling, facts: ModelFacts, p
     check_logprobs(sampling, facts, param)
 
 
+def logprobs_param(input_param: str) -> str:
+    """Return the field that counts a reply's alternatives, in the protocol whose input has that name."""
+    return "logprobs" if input_param == "prompt" else "top_logprobs"
+
+
 def check_logprobs(sampling: Sampling, facts: ModelFacts, input_param: str) -> None:
-    own_param = "logprobs" if input_param == "prompt" else "top_logprobs"
+    own_param = logprobs_param(input_param)
     for param, count in [(own_param, sampling.logprobs), ("prompt_logprobs", sampling.prompt_logprobs)]:
         if count == -1:  # it asks for all tokens
             count = facts.vocab_size

@@ -6,6 +6,7 @@ from unittest.mock import MagicMock, patch
 
 import pytest
 import torch
+from msgspec import structs
 from pydantic import ValidationError
 from vllm.exceptions import VLLMClientError
 from vllm.inputs import tokens_input
@@ -17,7 +18,7 @@ from vllm.v1.worker.gpu.sample import logit_bias, sampler
 from vllm.v1.worker.gpu.spec_decode import rejection_sampler
 from vllm.v1.worker.gpu.states import RequestState
 
-from deployments.engine.vllm_step_checks import MAX_STOP_TOKEN_IDS, StepChecks, refusal_of_setting
+from deployments.engine.vllm_step_checks import MAX_STOP_TOKEN_IDS, StepChecks, refusal_of_setting, sampling_defaults_of
 from deployments.link.messages import Job
 from gateway.conversation import Constraint, Sampling
 from gateway.errors import GatewayError
@@ -31,7 +32,7 @@ VOCAB_SIZE = 2964  # The tokenizer has two more, the markers of a tool call.
 BEYOND = VOCAB_SIZE
 END_IDS = list(range(2000, 2070))
 PROMPT = [300, 400]
-FACTS = ModelFacts(512, VOCAB_SIZE, 1)
+FACTS = ModelFacts(512, VOCAB_SIZE, 1, max_logprobs=VOCAB_SIZE)
 
 
 class _Buffer:
@@ -46,16 +47,18 @@ class _Buffer:
 
 
 class Engine:
-    def __init__(self, source, speculates=False):
+    def __init__(self, source, speculates=False, **settings):
         with pytest.MonkeyPatch.context() as environment:
             environment.setenv("VLLM_TARGET_DEVICE", "cpu")
-            config = engine_config(source)
+            config = engine_config(source, **settings)
         if speculates:
             # Not every build can speculate with no card, and the checks only ask whether it does.
-            config.speculative_config = MagicMock()
+            config.speculative_config = MagicMock(num_speculative_tokens=3)
         self._processor = InputProcessor(config)
         llm = SimpleNamespace(vllm_config=config, model_config=config.model_config, renderer=self._processor.renderer)
-        self._checks = StepChecks(llm)
+        llm.scheduler_config = config.scheduler_config
+        self.facts = structs.replace(FACTS, sampling_defaults=sampling_defaults_of(llm))
+        self._checks = StepChecks(llm, self.facts)
 
         cpu = torch.device("cpu")
         with (
@@ -181,6 +184,30 @@ def test_only_an_images_own_tokens_may_be_beyond_the_vocabulary(engine):
     assert refusal(engine, Sampling(repetition_penalty=1.1), prompt, expanded) == "repetition_penalty"
 
 
+def test_the_models_own_penalty_is_held_to_that_too(source):
+    engine = Engine(source, override_generation_config={"repetition_penalty": 1.05})
+    expanded = {"mm_placeholders": {"image": [PlaceholderRange(offset=1, length=1)]}}
+    with pytest.raises(GatewayError, match=r"repetition_penalty.* default is 1\.05, so send 1\."):
+        engine.check(Sampling(), [300, BEYOND], expanded)
+    engine.check(Sampling(repetition_penalty=1), [300, BEYOND], expanded)
+    engine.check(Sampling(), [300, 400], expanded)
+
+
+@pytest.mark.parametrize(("field", "most"), [("logprobs", 2048), ("prompt_logprobs", 1024)])
+def test_the_larger_a_step_the_fewer_alternatives_a_request_may_ask_for(source, engine, field, most):
+    large = Engine(source, max_logprobs=-1, max_num_seqs=8192, max_num_batched_tokens=16384)
+    large.check(Sampling(**{field: most}))
+    assert refusal(large, Sampling(**{field: most + 1})) == field
+    assert refusal(large, Sampling(**{field: -1})) == field
+    engine.check(Sampling(**{field: -1}))
+
+
+def test_a_drafts_tokens_count_as_rows_of_a_step(source):
+    large = Engine(source, speculates=True, max_num_seqs=8192, max_num_batched_tokens=32768)
+    large.check(Sampling(logprobs=512))
+    assert refusal(large, Sampling(logprobs=513)) == "logprobs"
+
+
 def test_settings_that_leave_no_token_are_refused(engine):
     engine.check(Sampling(allowed_token_ids=END_IDS))
     assert refusal(engine, Sampling(allowed_token_ids=END_IDS, min_tokens=1)) == "allowed_token_ids"
@@ -205,6 +232,18 @@ def test_a_setting_that_speculation_refuses_is_named_and_not_the_schema(speculat
     with pytest.raises(VLLMClientError) as raised:
         speculating.process(settings | {"structured_outputs": structured_outputs(Constraint("regex", "a"))})
     assert refusal_of_setting(raised.value, settings).param == field
+
+
+def test_the_models_own_min_p_is_left_out_only_where_speculation_would_refuse_every_request(source):
+    defaults = {"min_p": 0.1, "top_k": 20}
+    assert Engine(source, override_generation_config=defaults).facts.sampling_defaults == defaults
+
+    speculating = Engine(source, speculates=True, override_generation_config=defaults)
+    params = speculating.process(settle_sampling(Sampling(), len(PROMPT), speculating.facts))
+    assert params.top_k == 20
+    if params.min_p == 0:
+        with pytest.raises(VLLMClientError, match="min_p"):
+            speculating.process(defaults)
 
 
 def test_a_grammar_that_vllm_refuses_is_not_blamed_on_a_setting_that_it_mentions(engine):

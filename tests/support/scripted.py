@@ -49,7 +49,7 @@ class ScriptedLLM:
     def __init__(self, plan):
         self._tokenizer = tokenizer_of(plan.model)
         self._decode = lru_cache(8)(lambda token_ids: self._tokenizer.decode(list(token_ids)))  # once for all choices
-        self.scheduler_config = SimpleNamespace(**{"max_num_seqs": 256} | plan.settings)
+        self.scheduler_config = SimpleNamespace(**{"max_num_seqs": 256, "max_num_batched_tokens": 2048} | plan.settings)
         parallel = SimpleNamespace(data_parallel_size=plan.model.ranks)
         self.vllm_config = SimpleNamespace(parallel_config=parallel, kv_transfer_config=None, speculative_config=None)
         self.model_config = SimpleNamespace(
@@ -65,6 +65,7 @@ class ScriptedLLM:
             get_sliding_window=lambda: None,
             attention_chunk_size=None,
         )
+        self.vllm_config.num_speculative_tokens = 0
         self.vllm_config.model_config = self.model_config
         self.vllm_config.cache_config = SimpleNamespace(enable_prefix_caching=True)
         self.output_processor = _OutputProcessor()
