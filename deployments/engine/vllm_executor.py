@@ -5,6 +5,7 @@ scheduler is a process on the replica's node, and its workers are in its part of
 """
 
 import os
+import signal
 import sysconfig
 from typing import Any
 
@@ -30,7 +31,10 @@ class BundleExecutor(RayExecutorV2):  # type: ignore[misc]
 
     def _init_executor(self) -> None:
         parallel = self.parallel_config
+        # Ray's own handler would end this process without the engine's shutdown, which stops the workers.
+        on_terminate = signal.getsignal(signal.SIGTERM)
         ray.init(runtime_env=parallel.ray_runtime_env, log_to_driver=False)
+        signal.signal(signal.SIGTERM, on_terminate)
 
         # This node's bundles come first, so the very first worker is at the address where the others look for it.
         bundles = [str(index) for index, *_ in get_bundles_sorted_by_node(parallel.placement_group)]

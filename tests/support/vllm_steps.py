@@ -63,6 +63,10 @@ def _one_layer():
     return caches.KVCacheGroup.from_layers({"layer": FullAttentionManager.layer_config(caches.AttentionSpec(**shape))})
 
 
+def cache_config():
+    return caches.KVCacheConfig(_BLOCKS, [], [_one_layer()])
+
+
 class Reply:
     """This is one request. Its model writes the `wanted` ids where a grammar lets it, and else the lowest that may."""
 
@@ -72,6 +76,7 @@ class Reply:
         self.wanted = list(wanted)
         self.chunks = []
         self.slow_outputs = 0
+        self.last_output = None
         self.error = None
         self.is_over = False
 
@@ -100,18 +105,21 @@ class Steps:
         self._replies = {}
         self.stats = IterationStats()
 
-        self.grammars = StructuredOutputManager(config)
-        self.scheduler = config.scheduler_config.get_scheduler_cls()(
-            vllm_config=config,
-            kv_cache_config=caches.KVCacheConfig(_BLOCKS, [], [_one_layer()]),
-            structured_output_manager=self.grammars,
-            block_size=_BLOCK_SIZE,
-        )
+        self._start(config)
 
         names = inspect.signature(OutputProcessor).parameters
         with_stats = {"collect_stats" if "collect_stats" in names else "log_stats": True}
         self._processor = OutputProcessor(None, stream_interval=stream_interval, **with_stats)
         self._fast_path = TokenFastPath(self._processor)
+
+    def _start(self, config):
+        self.grammars = StructuredOutputManager(config)
+        self.scheduler = config.scheduler_config.get_scheduler_cls()(
+            vllm_config=config,
+            kv_cache_config=cache_config(),
+            structured_output_manager=self.grammars,
+            block_size=_BLOCK_SIZE,
+        )
 
     def add(self, prompt, wanted=(), grammar=None, made=(), is_thinking=False, grammar_token_s=1, **settings):
         job = Job(None, 0, 0, [prompt], "messages", 1, Sampling(), None, None, grammar_token_s=grammar_token_s)
@@ -180,6 +188,7 @@ class Steps:
     def _deliver(self, output):
         reply = self._replies[output.request_id]
         reply.slow_outputs += 1
+        reply.last_output = output
         reply.is_over = output.finished
         try:
             reply.chunks.append(chunk_of(output, 0, reply.prompt, reply.params))

@@ -12,7 +12,8 @@ def plugin_environment(folder):
     (info := Path(folder, "cpu_as_gpu-0.dist-info")).mkdir()
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: cpu-as-gpu\nVersion: 0\n")
     (info / "entry_points.txt").write_text(f"[vllm.platform_plugins]\ncpu_as_gpu = {__name__}:platform\n")
-    return {"PYTHONPATH": os.pathsep.join([str(folder), str(Path(__file__).parents[3])])}
+    paths = [str(folder), str(Path(__file__).parents[3]), os.environ.get("PYTHONPATH")]  # which may hold a newer vLLM
+    return {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
 
 
 def platform():
