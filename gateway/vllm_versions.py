@@ -4,6 +4,8 @@ A patch of vLLM can break with no error, as by giving one request the logprobs o
 releases, and any other is used through its public API.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from importlib import metadata
 
@@ -56,3 +58,17 @@ def untested_warning() -> str | None:
 def needs_patch(feature: str) -> str:
     """Return the reason for refusing a feature that would be wrong on the installed release."""
     return f"{feature} needs a patch of vLLM that was tested on {OLDEST} to {NEWEST}, and not on {installed_version()}"
+
+
+@contextmanager
+def refusing_changed_vllm(part: str) -> Iterator[None]:
+    """Raise ConfigError if the block fails as it would on an untested release that has moved or changed that part."""
+    try:
+        yield
+    except (ImportError, AttributeError, TypeError) as error:
+        if installed_version() is None or may_patch():
+            raise
+        raise ConfigError(
+            f"raygate cannot use the {part} of vLLM {installed_version()}, a release that it was not tested on: "
+            f"{error}. Upgrade raygate, or install vLLM {NEWEST}"
+        ) from error

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from deployments.cli.variables import restored_environment
 from gateway.errors import ConfigError
+from gateway.vllm_versions import refusing_changed_vllm
 
 Result = TypeVar("Result")
 
@@ -26,7 +27,7 @@ def importing_vllm() -> Iterator[None]:
     logging.getLogger("torch.utils.cpp_extension").addFilter(_drop_record)
     logging.disable(logging.WARNING)
     try:
-        with restored_environment():
+        with restored_environment(), refusing_changed_vllm("flags or parsers"):
             os.environ.update(VLLM_TARGET_DEVICE="cpu", VLLM_LOGGING_LEVEL="ERROR")
             yield
     finally:

@@ -10,6 +10,7 @@ from gateway.preprocess.encoders.qwen4 import Qwen4
 from gateway.preprocess.renderer import JinjaRenderer
 from gateway.preprocess.template import ChatTemplate
 from gateway.tokenizer import Tokenizer, tokenizer_hub_options
+from gateway.vllm_versions import refusing_changed_vllm
 
 if TYPE_CHECKING:
     from gateway.formats.vllm_parsers import Parsers
@@ -55,9 +56,10 @@ class ModelFormat:
     def load_parsers(self, tokenizer: Tokenizer) -> "Parsers | None":
         if not self.has_parser:
             return None
-        from gateway.formats.vllm_parsers import Parsers
+        with refusing_changed_vllm("parsers"):
+            from gateway.formats.vllm_parsers import Parsers
 
-        return Parsers(tokenizer, self)
+            return Parsers(tokenizer, self)
 
 
 def format_of(model: ModelSpec, tokenizer: Tokenizer, chat_template: str | None) -> ModelFormat:
@@ -100,9 +102,10 @@ def load_template(model: ModelSpec, tokenizer: Tokenizer, chat_template: str | N
         if mode in _ENCODERS:
             return ChatTemplate(tokenizer, _ENCODERS[mode](tokenizer))
         if mode:
-            from gateway.formats.vllm_renderers import load_renderer
+            with refusing_changed_vllm("renderers"):
+                from gateway.formats.vllm_renderers import load_renderer
 
-            return ChatTemplate(tokenizer, load_renderer(mode, model))
+                return ChatTemplate(tokenizer, load_renderer(mode, model))
     return jinja_template(tokenizer, chat_template)
 
 

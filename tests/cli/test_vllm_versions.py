@@ -1,6 +1,8 @@
 """What the commands say of the installed release of vLLM, and of a model that it lacks."""
 
 import json
+import subprocess
+import sys
 import tomllib
 from importlib import metadata
 from pathlib import Path
@@ -8,11 +10,14 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
+from deployments.cli.config.flags import config_of
 from deployments.cli.doctor.gpu import check_build, check_version
 from deployments.cli.models.checks import check_models
 from deployments.cli.models.own_files import check_configs
 from deployments.engine import driver
+from gateway.config.models import ModelSpec
 from gateway.errors import ConfigError
+from gateway.loading import load_model
 from gateway.vllm_versions import NEWEST, OLDEST, TESTED, may_patch
 from tests.support.releases import as_release
 from tests.support.serve_files import write_file
@@ -37,6 +42,15 @@ def test_the_extra_allows_the_tested_releases_and_no_later_one():
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
     (allowed,) = [Requirement(text).specifier for text in extras["gpu"]]
     assert list(allowed.filter(["0.31.0", *TESTED, f"{NEWEST}.post1", "0.99.0"])) == list(TESTED)
+
+
+def test_on_a_cpu_make_takes_the_release_that_the_build_has_as_the_default():
+    def commands(*variables):
+        make = ["make", "--dry-run", "--always-make", "install", "DEVICE=cpu", *variables]
+        return subprocess.check_output(make, cwd=ROOT, text=True)
+
+    assert commands(f"VLLM={OLDEST}") == commands("VLLM=")
+    assert commands(f"VLLM={NEWEST}") != commands("VLLM=")
 
 
 def test_without_an_extra_nothing_asks_for_vllm_or_torch():
@@ -93,6 +107,27 @@ def test_an_untested_release_takes_a_model_and_refuses_a_prefill_pool(tmp_path, 
         check_models(file_with(folder))
         with pytest.raises(ConfigError, match=r"prefill: a prefill pool needs a patch .* not on 0\.99\.0"):
             check_models(file_with(folder, prefill={}))
+
+
+USES_OF_VLLM = {
+    "flags": lambda folder: config_of([str(folder), "--swap-spice", "1"]),
+    "settings": lambda folder: check_models(file_with(folder, engine={"kv_cache_metrics": True})),
+    "a parser's name": lambda folder: check_models(file_with(folder, tool_parser="pythonic")),
+    "parsers": lambda folder: load_model(ModelSpec(name="a", source=str(folder), tool_parser="pythonic"), None),
+}
+
+
+@pytest.mark.parametrize("use", USES_OF_VLLM)
+def test_an_untested_release_that_has_moved_a_module_is_refused_by_name(tmp_path, folder, monkeypatch, use):
+    for ours in ("gateway.formats.vllm_parsers", "deployments.engine.vllm_arguments", "deployments.engine.vllm_flags"):
+        monkeypatch.delitem(sys.modules, ours, raising=False)
+    for moved in ("vllm.parser.parser_manager", "vllm.utils.argparse_utils"):
+        monkeypatch.setitem(sys.modules, moved, None)
+
+    with pytest.raises(ImportError):  # On a tested release this is a broken install, and its traceback helps.
+        USES_OF_VLLM[use](folder)
+    with as_release("0.99.0", tmp_path), pytest.raises(ConfigError, match=r"of vLLM 0\.99\.0, .* vllm\.(parser|utils)"):
+        USES_OF_VLLM[use](folder)
 
 
 def test_a_release_that_is_too_old_is_refused(tmp_path, folder):
