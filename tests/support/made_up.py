@@ -22,6 +22,19 @@ _SIZES = {
     "max_position_embeddings": WINDOW,
     "initializer_range": 0.1,
 }
+# This is Granite 4's design. Qwen3.5's runs on a CPU only in bfloat16, which is too coarse to compare tokens.
+HYBRID = {
+    "kind": "granitemoehybrid",
+    "layer_types": ["mamba", "attention"],
+    "mamba_n_heads": 4,
+    "mamba_d_state": 64,
+    "mamba_chunk_size": 64,
+    "num_local_experts": 0,
+    "num_experts_per_tok": 0,
+    "shared_intermediate_size": 256,
+    "attention_multiplier": 0.125,
+    "position_embedding_type": "nope",
+}
 _MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
 _CLOSED_THOUGHT = (
     "{%- if add_generation_prompt and enable_thinking is defined and not enable_thinking -%}"

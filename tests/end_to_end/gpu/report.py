@@ -80,16 +80,16 @@ class Report:
         self.figures = {}
         self._logs = {}
 
-    def take_logs(self, server):
+    def take_logs(self, server, title):
         """Keep what would explain a failure."""
-        self._logs["What `raygate serve` printed last"] = server.output.splitlines()
+        self._logs[f"What `raygate serve` printed last, for {title}"] = server.output.splitlines()
         if "Logs are in" not in server.output:
             return
 
         errors = []
         for log in server.logs.glob("worker-*"):
             errors += [line for line in log.read_text(errors="replace").splitlines() if "ERROR" in line]
-        self._logs["The last errors in the replicas' logs"] = errors
+        self._logs[f"The last errors in the replicas' logs, for {title}"] = errors
 
     def text(self, seconds):
         lines = ["### `make test-gpu`", "", *_machine(), f"- Time: {seconds:.0f} s", "", *_cases(self.results)]
