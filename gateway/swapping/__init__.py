@@ -1,0 +1,1 @@
+"""Models with `min: 0` take turns where the cluster cannot hold them all. This package decides who gives way."""
