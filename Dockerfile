@@ -5,7 +5,7 @@ FROM python:3.12-slim-bookworm
 RUN apt-get update && apt-get install -y --no-install-recommends g++ make wget && rm -rf /var/lib/apt/lists/*
 RUN useradd --create-home --uid 1000 ray
 USER ray
-# Made here as ray, since a folder that is made for a mount belongs to root, and vLLM compiles into ~/.cache too.
+# Made here as ray, since a folder that is made for a mount belongs to root.
 RUN mkdir -p ~/raygate ~/.cache/huggingface ~/.local/share/raygate
 WORKDIR /home/ray/raygate
 
@@ -30,3 +30,5 @@ VOLUME /home/ray/.local/share/raygate
 # GKE mounts the driver in /usr/local/nvidia, and leaves it to the image to look there.
 ENV PATH=/home/ray/raygate/.venv/bin:$PATH:/usr/local/nvidia/bin LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility RAY_USAGE_STATS_ENABLED=0
+# What vLLM, Triton and FlashInfer compile is kept in the models' volume, so that it outlasts the container.
+ENV VLLM_CACHE_ROOT=/home/ray/.cache/huggingface/vllm FLASHINFER_WORKSPACE_BASE=/home/ray/.cache/huggingface/flashinfer

@@ -29,6 +29,8 @@ PARTS = [
     "batches",
     "usage",
     "startup",
+    "swapping",
+    "swap_time",
 ]
 
 

@@ -65,7 +65,6 @@ spec:
                 env: &variables
                   # A worker exits when it has had no head for this long. A new head may need a machine and the image.
                   - {name: RAY_gcs_rpc_server_reconnect_timeout_s, value: "1800"}
-                  - {name: TRITON_CACHE_DIR, value: /home/ray/.cache/huggingface/triton}  # so that kernels outlast a pod
                 volumeMounts: *mounts
                 resources:
                   limits: {cpu: "3", memory: 8Gi}

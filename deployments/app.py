@@ -105,6 +105,7 @@ def _engine(plan: EnginePlan, replica_class: type, *handles: Any, **options: Any
         max_queued_requests=_MAX_QUEUED_REQUESTS,
         request_router_config=router_config(),
         graceful_shutdown_timeout_s=_LONGEST_REQUEST_S,
+        graceful_shutdown_wait_loop_s=0.2,  # Another model may be waiting for its room, and Serve would look after 2 s.
         **_HEALTH_CHECKS,
         **resource_options(plan),
         **options,

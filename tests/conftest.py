@@ -32,6 +32,7 @@ collect_ignore = [
     "end_to_end/real_models",
     "end_to_end/replicas_and_images",
     "end_to_end/soak",
+    "end_to_end/swapping_on_nodes",
 ]
 
 

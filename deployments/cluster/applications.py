@@ -26,6 +26,15 @@ def model_app(gateway: str, model: str) -> str:
     return f"{gateway}-{plain}-{digest}"
 
 
+def pool_key(app: str, deployment: str) -> str:
+    """Return a name for a deployment that is unique in the cluster. No model's name has a space."""
+    return f"{app} {deployment}"
+
+
+def name_in_pool_key(key: str) -> str:
+    return key.rpartition(" ")[2]
+
+
 def deployed_apps(details: dict[str, Any]) -> dict[str, App]:
     """Return the applications that a Serve file made, as the file gave them."""
     apps = {}

@@ -76,7 +76,8 @@ def stop_at_once_on_drained_nodes(metadata: dict[str, str]) -> None:
     def migrate(state: Any, draining_nodes: Mapping[str, float], compacting_node_id: str | None = None) -> None:
         drained = draining_nodes.keys() - {compacting_node_id}
         if drained:
-            ours = [replica for replica in state._replicas.get(_SERVING) if replica.replica_metadata == metadata]
+            serving = state._replicas.get(_SERVING)
+            ours = [replica for replica in serving if metadata.items() <= (replica.replica_metadata or {}).items()]
             state.stop_replicas({replica.replica_id for replica in ours if _nodes_of(replica) & drained})
         usual(state, draining_nodes, compacting_node_id)
 

@@ -1,6 +1,7 @@
-"""A replica learns here that its node is being drained."""
+"""A replica learns here that it must leave: its node is being drained, or another model needs its room."""
 
 import asyncio
+from concurrent.futures import Future
 from contextlib import suppress
 
 import ray
@@ -11,6 +12,19 @@ from deployments.cluster.ray_patches import told_to_stop
 # A replica's `record_replica_metadata` returns this, so that the controller knows it for one of raygate's.
 LEAVES_AT_ONCE = {"raygate": "leaves a drained node at once"}
 _POLL_S = 0.5
+# Off the fast path, Serve runs our code on another loop than Ray's calls.
+_finishing_s: Future[float] = Future()
+
+
+def give_way(actor: object, finishing_s: float) -> None:
+    """The scheduler runs this in a replica that it stops. Its open streams have that long to finish."""
+    if not _finishing_s.done():
+        _finishing_s.set_result(finishing_s)
+
+
+async def until_told_to_give_way() -> float:
+    """Return how long this replica's open streams have to finish."""
+    return await asyncio.shield(asyncio.wrap_future(_finishing_s))
 
 
 async def until_drained() -> float:

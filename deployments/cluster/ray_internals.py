@@ -5,11 +5,11 @@ tests/cluster/test_ray_internals.py states what is assumed of each. Run it first
 
 import math
 import os
-from collections.abc import Awaitable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 import ray._private.state
@@ -19,10 +19,11 @@ from ray import serve
 from ray._common.utils import get_default_system_temp_dir
 from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
 from ray._private.authentication.http_token_authentication import get_auth_headers_if_auth_enabled
+from ray._private.ray_constants import DEBUG_AUTOSCALING_STATUS
 from ray._private.resource_and_label_spec import ResourceAndLabelSpec
 from ray._private.services import canonicalize_bootstrap_address
 from ray._private.utils import estimate_available_memory
-from ray.core.generated.autoscaler_pb2 import DRAIN_NODE_REASON_PREEMPTION  # type: ignore[attr-defined]
+from ray.core.generated.autoscaler_pb2 import DRAIN_NODE_REASON_PREEMPTION, GetClusterStatusReply  # type: ignore[attr-defined]
 from ray.core.generated.gcs_pb2 import GcsNodeInfo, WorkerTableData  # type: ignore[attr-defined]
 from ray.exceptions import RayError, RpcError
 from ray.serve._private import constants
@@ -37,6 +38,8 @@ from ray.serve.request_router import PendingRequest, RequestRouter, RunningRepli
 from ray.serve.schema import ServeApplicationSchema, ServeDeploySchema
 
 from deployments.cluster.host_watch import Endpoint
+
+Result = TypeVar("Result")
 
 # This has no type, since the module makes its error classes on import.
 pynvml: Any = ray._private.thirdparty.pynvml
@@ -59,6 +62,13 @@ def serve_details(timeout_s: float | None = None) -> dict[str, Any] | None:
         return None
     details: dict[str, Any] = ray.get(client._controller.get_serve_instance_details.remote(), timeout=timeout_s)
     return details
+
+
+def call_in_controller(timeout_s: float, function: Callable[..., Result], *arguments: object) -> Result:
+    """Run a function on the loop of Serve's controller, which is also its first argument. This blocks."""
+    client: Any = _get_global_client()
+    result: Result = ray.get(client._controller.__ray_call__.remote(function, *arguments), timeout=timeout_s)
+    return result
 
 
 def head_address(address: str) -> str | None:
@@ -138,6 +148,19 @@ def node_records() -> list[Any]:
     """Return the head's `GcsNodeInfo` of each node. Unlike `ray.nodes()`, it says when one died. This blocks."""
     with _head() as head:
         return list(head.get_all_node_info(timeout=_HEAD_TIMEOUT_S).values())
+
+
+def autoscaler_state() -> Any:
+    """Return the head's `GetClusterStatusReply`, which has what the autoscaler last said. This blocks."""
+    with _head() as head:
+        return GetClusterStatusReply.FromString(head.get_cluster_status(timeout_s=_HEAD_TIMEOUT_S))
+
+
+def older_autoscaler_status() -> bytes | None:
+    """Return the JSON that the first version of Ray's autoscaler writes. This blocks."""
+    with _head() as head:
+        status: bytes | None = head.internal_kv_get(DEBUG_AUTOSCALING_STATUS.encode(), None, timeout=_HEAD_TIMEOUT_S)
+    return status
 
 
 def dead_actors() -> list[dict[str, Any]]:

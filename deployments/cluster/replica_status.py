@@ -8,12 +8,15 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from deployments.cluster.applications import App, deployed_apps, model_app, models_run_by
+from ray.exceptions import RayTaskError
+
+from deployments.cluster.applications import App, deployed_apps, model_app, models_run_by, pool_key
 from deployments.cluster.node_status import Node, known_nodes, silent_among
 from deployments.cluster.notes import progress_of
 from deployments.cluster.placement import Nodes
-from deployments.cluster.ray_internals import serve_details
+from deployments.cluster.ray_internals import call_in_controller, serve_details
 from deployments.cluster.shared_reading import SharedReading
+from deployments.swapping.messages import SwapState, swap_states
 from gateway.config.models import INGRESS, PREFILL
 from gateway.errors import GatewayError, unavailable
 
@@ -49,6 +52,15 @@ class Replicas:
     problem: str | None = None  # why the config cannot be reached
     node_ids: dict[str, str] = field(default_factory=dict)  # of each replica that Serve takes for ready
     lacks_node: bool = False  # Serve has long found no node for a replica
+    gives_way: bool = False  # it has `min: 0`
+    swap: SwapState | None = None  # of one that gives way, once the scheduler runs
+
+    @property
+    def is_taking_its_turn(self) -> bool:
+        """Say whether it has no replica only because it has given way, or is being loaded for a request."""
+        if self.swap is None or self.is_deploying or self.unreachable:
+            return False
+        return not (self.problem or self.swap.lacks_room)
 
     @property
     def unreachable(self) -> list[dict[str, Any]]:
@@ -131,6 +143,7 @@ class ReplicaStatus:
     async def keep_current(self, own_node: str) -> None:
         """Keep `last` true whether or not anyone asks, since it is all there is once the head has gone."""
         node_list = SharedReading(known_nodes)
+        self._controller.begin(_RECENT_S)
         while True:
             await asyncio.sleep(_PROBE_PERIOD_S)
             self._controller.begin(_RECENT_S)
@@ -140,6 +153,9 @@ class ReplicaStatus:
                     self._nodes = {node.id: node for node in await node_list.get(0, _PROBE_PERIOD_S)}
             silent = await silent_among([node for node in self._nodes.values() if node.id in in_use])
             self._on_silent_nodes = replicas_on(silent, self._counts)
+
+    def has_models_that_give_way(self) -> bool:
+        return any(replicas.gives_way for replicas in list(self._counts.values()))
 
     def forget(self, model: str) -> None:
         """Drop what is known under that name, since it is of an earlier model."""
@@ -172,6 +188,7 @@ class ReplicaStatus:
                 else:
                     counts[name] = self._while_building(name, app_name, app)
 
+        _add_swap_states(counts)
         self._counts = counts
         self.apps = apps
         self.config = deployed_apps(details).get(self._app_name, {})
@@ -241,7 +258,27 @@ def _count(deployment: dict[str, Any], app_name: str) -> Replicas:
         problem=_problem_of(deployment),
         node_ids={replica["replica_id"]: replica.get("node_id") for replica in ready},
         lacks_node=_lacks_node(deployment),
+        gives_way=(options.get("autoscaling_config") or {}).get("min_replicas") == 0,
     )
+
+
+def _add_swap_states(counts: dict[str, Replicas]) -> None:
+    giving_way = {name: replicas for name, replicas in counts.items() if replicas.gives_way}
+    if not giving_way:
+        return
+    try:
+        states = call_in_controller(_TIMEOUT_S, swap_states)
+    except RayTaskError:  # The controller cannot import raygate, which the ingress logs.
+        return
+
+    for name, replicas in giving_way.items():
+        swap = states.get(pool_key(replicas.app or "", name))
+        if swap:
+            problem = replicas.problem
+            if swap.failure and not replicas.ready:
+                problem = cause_in(swap.failure)
+            wanted = replicas.wanted or swap.waited_s is not None
+            counts[name] = replace(replicas, swap=swap, problem=problem, wanted=wanted)
 
 
 def _state_of(replica: dict[str, Any]) -> dict[str, Any]:

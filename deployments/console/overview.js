@@ -45,10 +45,13 @@ function tiles(status, { total, series }) {
   ];
 }
 
+const waited = (swap) => swap?.waited_s != null && html("small", {}, `for ${duration(swap.waited_s)} so far`);
+const lastSwap = (swap) => [duration(swap.last_s) ?? "–", html("small", {}, swap.loads === 1 ? "1 load" : `${whole(swap.loads)} loads`)];
+
 function models(rows) {
   const columns = [
     ["Model", "text", (row) => named(row.name, row.source !== row.name && row.source)],
-    ["State", "text", (row) => [badge(row.state), row.detail && html("small", {}, row.detail)]],
+    ["State", "text", (row) => [badge(row.state), row.detail && html("small", {}, row.detail), waited(row.swap)]],
     ["Replicas", "number", (row) => `${row.replicas} of ${row.target_replicas}`],
     ["Open", "number", (row) => (row.slots ? `${whole(row.requests)} of ${whole(row.slots)}` : whole(row.requests))],
     ["Queued", "number", (row) => (row.task === "generate" ? whole(row.waiting ?? 0) : null)],
@@ -57,6 +60,9 @@ function models(rows) {
     ["First token", "number", (row) => duration(row.first_token_p50_s)],
     ["Cache hits", "number", (row) => (row.task === "generate" ? percent(row.cache_hits) : null)],
   ];
+  if (rows.some((row) => row.swap)) {
+    columns.splice(3, 0, ["Last swap", "number", (row) => row.swap && lastSwap(row.swap)]);
+  }
   return table(columns, rows, "No local model is configured. Add one under “models” in the config file.");
 }
 

@@ -54,6 +54,9 @@ class Generation:
         """Return how long the job would take to reach its limit of tokens, at its pace so far."""
         return max((choice.seconds_left() for choice in self._choices), default=math.inf)
 
+    def may_pause(self) -> bool:
+        return all(choice.may_pause() for choice in self._choices)
+
     async def run(self) -> None:
         job = self._job
         with self._runner.spare_capacity.call(is_batch=job.priority == BATCH_PRIORITY):
@@ -181,6 +184,13 @@ class _Choice:
             await self._run_with_budget(go_on, budget)
         else:
             await go_on(self._made_earlier, self._send)
+
+    def may_pause(self) -> bool:
+        """Say whether it can go on at another replica. A batch's seeded line must come out as it would alone."""
+        is_sampled_with_seed = self._job.sampling.seed is not None and self._settings.get("temperature") != 0
+        if self._job.priority == BATCH_PRIORITY and is_sampled_with_seed:
+            return False
+        return self._runner.engine.can_resume(self._job, self._settings)
 
     def seconds_left(self) -> float:
         made_here = self._offset - len(self._made_earlier)

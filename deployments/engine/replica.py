@@ -12,13 +12,13 @@ from msgspec import msgpack
 from ray import serve
 
 from deployments.cluster.destination import Destination, SameReplica
-from deployments.cluster.draining import LEAVES_AT_ONCE, until_drained
+from deployments.cluster.draining import LEAVES_AT_ONCE, until_drained, until_told_to_give_way
 from deployments.cluster.notes import ReplicaNotes
 from deployments.cluster.pins import pinned, weights_in_folder
 from deployments.engine.card_lock import card_lock
 from deployments.engine.engine_thought import HARMONY_REASONING
 from deployments.engine.environment import own_cards, prepare_process
-from deployments.engine.evacuation import Evacuation, SecondsLeft
+from deployments.engine.evacuation import Call, Evacuation
 from deployments.engine.fitting import start_with_slots_that_fit
 from deployments.engine.generation import Generation
 from deployments.engine.lora_files import lora_folder
@@ -27,9 +27,10 @@ from deployments.engine.runner import Runner
 from deployments.engine.settings import LOADED_LORAS, EnginePlan
 from deployments.engine.startup import LogTail, reporting_progress, root_cause
 from deployments.engine.uplink import Uplinks
+from deployments.engine.use import CARDS, USE, UseCounter
 from deployments.engine.vllm_spare_process import SpareProcess
 from deployments.engine.watchdog import Watchdog
-from deployments.link.messages import Fault, Job, PrefillJob
+from deployments.link.messages import BATCH_PRIORITY, Fault, Job, PrefillJob
 from deployments.util.gc_tuning import paused_garbage_collector, tune_garbage_collector
 from deployments.util.log import keep_log_open, logger
 from deployments.util.tasks import dead_tasks, spawn, supervise
@@ -44,16 +45,12 @@ from gateway.preprocess.limits import ModelFacts
 from gateway.routing.affinity import LoadReporter
 from gateway.routing.prefix_hashes import PrefixHashes
 from gateway.tokenizer import converted_for_engine, fingerprint, tokenizer_of
+from gateway.vllm_versions import may_patch, refusing_changed_vllm
 
 if TYPE_CHECKING:
     from deployments.engine.vllm_engine import Engine
 
 Result = TypeVar("Result")
-
-
-def _brief() -> float:
-    """Return how long a call that streams nothing is expected to take."""
-    return 0
 
 
 class EngineReplica:
@@ -71,7 +68,8 @@ class EngineReplica:
         try:
             with reporting_progress(plan.model, notes.progress) as on_imported, paused_garbage_collector():
                 self._plan = _settled(plan, notes.app)
-                self._engine = await self._start_engine(on_imported)
+                with refusing_changed_vllm("engine"):
+                    self._engine = await self._start_engine(on_imported)
         except Exception as error:
             logger.exception("Model '%s' did not start.", plan.model.name)
             cause = root_cause(error, log)
@@ -82,10 +80,12 @@ class EngineReplica:
         model = self._plan.model
         self._checkpoint = model.checkpoint
         self._reporter = LoadReporter()
+        self._use = UseCounter()
         self._watchdog = Watchdog(model, self._engine, notes)
         self._runner = Runner(model, self._engine, self._uplinks, self._watchdog, prefillers)
         self._evacuation = Evacuation()
         supervise(self._leave_when_drained(), "the watch for a drain")
+        supervise(self._leave_when_in_the_way(), "the watch for another model's turn")
         tune_garbage_collector()
         favour_event_loop()
         self._watchdog.start()
@@ -109,8 +109,10 @@ class EngineReplica:
         return engine
 
     def _spare_process(self) -> SpareProcess | None:
-        if self._plan.device == "cpu" and self._plan.model.workers == 1:
-            return SpareProcess()
+        if SpareProcess.forked:
+            return SpareProcess.forked
+        if self._plan.device == "cpu" and self._plan.model.workers == 1 and may_patch():
+            return SpareProcess.spawn()
         # A GPU engine's start is mostly its warm-up, so it starts in vLLM's usual way.
         return None
 
@@ -156,14 +158,16 @@ class EngineReplica:
         job = msgpack.decode(encoded_job, type=Job)
         job.priority = priority
         generation = Generation(self._runner, job, prefix, self._lora)
-        return await self._serve(generation.run, to, prefix, generation.seconds_left)
+        call = Call(priority != BATCH_PRIORITY, generation.seconds_left, generation.may_pause)
+        return await self._serve(generation.run, to, prefix, call)
 
     async def prefill(
         self, encoded: bytes, to: Destination, prefix: PrefixHashes, priority: int
     ) -> Json | Fault | None:
         """Read a prompt for a decoder, and return where the decoder can fetch its cache."""
         job = msgpack.decode(encoded, type=PrefillJob)
-        return await self._serve(partial(self._runner.prefill, job, prefix, priority, self._lora), to, prefix)
+        work = partial(self._runner.prefill, job, prefix, priority, self._lora)
+        return await self._serve(work, to, prefix, Call(priority != BATCH_PRIORITY))
 
     async def release(self, id: str, at: SameReplica) -> None:
         """Drop a prompt that was given to `prefill`, since its decoder will not fetch it."""
@@ -173,12 +177,14 @@ class EngineReplica:
     async def pool(self, shard: bytes, to: Destination, prefix: PrefixHashes, priority: int) -> list[bytes] | Fault:
         """Return a vector of embeddings or scores for each input of the shard."""
         inputs = msgpack.decode(shard, type=list[PoolingInput])
-        return await self._serve(partial(self._runner.pool, inputs, priority), to, prefix)
+        work = partial(self._runner.pool, inputs, priority)
+        return await self._serve(work, to, prefix, Call(priority != BATCH_PRIORITY))
 
     async def expand(self, encoded: bytes, to: Destination, prefix: PrefixHashes, priority: int) -> list[int] | Fault:
         """Return a prompt's ids together with those of its images."""
         prompt = msgpack.decode(encoded, type=Prompt)
-        expanded = await self._serve(partial(self._runner.expand, prompt.token_ids, prompt.images), to, prefix)
+        work = partial(self._runner.expand, prompt.token_ids, prompt.images)
+        expanded = await self._serve(work, to, prefix, Call(priority != BATCH_PRIORITY))
         if isinstance(expanded, Fault):
             return expanded
         token_ids: list[int] = expanded["prompt_token_ids"]
@@ -189,7 +195,7 @@ class EngineReplica:
         work: Callable[[], Awaitable[Result]],
         to: Destination,
         prefix: PrefixHashes,
-        seconds_left: SecondsLeft = _brief,
+        call: Call,
     ) -> Result | Fault:
         """Do the work of one call, and count it for the router. Return a failure, since Serve logs what is raised."""
         if to.checkpoint != self._checkpoint:
@@ -198,8 +204,9 @@ class EngineReplica:
         self._reporter.note(prefix, time.monotonic())
         self._reporter.running += 1
         try:
-            async with self._evacuation.movable(seconds_left):
-                return await work()
+            async with self._evacuation.movable(call):
+                with self._use.call(call.is_live):
+                    return await work()
         except Exception as error:
             return Fault.of(self._runner.as_gateway_error(error))
         finally:
@@ -224,11 +231,11 @@ class EngineReplica:
 
     # Calls from Serve
 
-    async def record_replica_metadata(self) -> dict[str, str]:
-        return LEAVES_AT_ONCE
+    async def record_replica_metadata(self) -> dict[str, Any]:
+        return {**LEAVES_AT_ONCE, CARDS: own_cards()}
 
     async def record_routing_stats(self) -> dict[str, Any]:
-        return self._reporter.report(time.monotonic()) | {"checkpoint": self._checkpoint}
+        return self._reporter.report(time.monotonic()) | {"checkpoint": self._checkpoint, USE: self._use.report()}
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         return self._runner.report_load()._asdict()
@@ -241,6 +248,9 @@ class EngineReplica:
 
     async def _leave_when_drained(self) -> None:
         self._evacuation.begin(await until_drained())
+
+    async def _leave_when_in_the_way(self) -> None:
+        self._evacuation.give_way(await until_told_to_give_way())
 
     async def __del__(self) -> None:
         has_started = hasattr(self, "_watchdog")

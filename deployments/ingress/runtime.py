@@ -17,6 +17,7 @@ from deployments.cluster.placement import Nodes
 from deployments.cluster.reach import this_process
 from deployments.cluster.replica_status import ReplicaStatus
 from deployments.cluster.survey import Surveyor
+from deployments.swapping import demand
 from deployments.util.tasks import supervise
 
 
@@ -42,6 +43,10 @@ class Runtime:
         actors = Actors()
         replicas = ReplicaStatus(app, this_process().silent_replicas)
         supervise(replicas.keep_current(actors.node_id()), "the count of replicas")
+        reporting = demand.of_this_process().keep_reporting(
+            context.replica_id.unique_id, replicas.has_models_that_give_way
+        )
+        supervise(reporting, "the reports to the scheduler")
         return cls(
             app_name=app,
             replica_id=context.replica_id.unique_id,

@@ -1,10 +1,10 @@
 """This module works out a model's task from its own files. The rules agree with vLLM's, but do not import it."""
 
+import json
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import orjson
 from huggingface_hub import hf_hub_download
 
 from gateway.config.models import ModelSpec
@@ -33,18 +33,22 @@ def _task_of(model: ModelSpec) -> Task:
         return "rerank"
 
     is_encoder = architecture.endswith("Model") and not architecture.endswith(_GENERATORS)
-    if runner == "pooling" or conversion == "embed" or is_encoder or b"Pooling" in _read(model, "modules.json"):
+    if runner == "pooling" or conversion == "embed" or is_encoder or b"Pooling" in read_file(model, "modules.json"):
         return "embed"
     return "generate"
 
 
 def architecture_of(model: ModelSpec) -> str:
     """Return the class that the model's config.json names, or "" if it names none."""
-    config = _object(_read(model, "config.json")) | _object(model.engine.get("hf_overrides"))
-    return str(next(iter(config.get("architectures") or ()), ""))
+    return str(next(iter(config_of(model).get("architectures") or ()), ""))
 
 
-def _read(model: ModelSpec, name: str) -> bytes:
+def config_of(model: ModelSpec) -> dict[str, Any]:
+    """Return the model's config.json, with the overrides that its settings give."""
+    return _object(read_file(model, "config.json")) | _object(model.engine.get("hf_overrides"))
+
+
+def read_file(model: ModelSpec, name: str) -> bytes:
     """Return one of the model's files, or no bytes if it has none. Loading the model reports a wrong source."""
     source = str(model.engine.get("hf_config_path", model.source))
     revision = model.engine.get("revision")
@@ -58,8 +62,8 @@ def _read(model: ModelSpec, name: str) -> bytes:
 
 def _object(value: Any) -> dict[str, Any]:
     if isinstance(value, str | bytes):
-        with suppress(orjson.JSONDecodeError):
-            value = orjson.loads(value)
+        with suppress(ValueError):
+            value = json.loads(value)  # unlike orjson, it takes `Infinity`
     if isinstance(value, dict):
         return value
     return {}

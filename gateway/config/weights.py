@@ -7,7 +7,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download
+from huggingface_hub import HfApi, hf_hub_download, snapshot_download
 
 from gateway.config.sources import WEIGHT_FILES
 
@@ -30,6 +30,37 @@ def commit_of(source: str, revision: str | None, files: tuple[str, ...], options
         with suppress(OSError, ValueError):
             return Path(hf_hub_download(source, name, revision=revision, **options)).parent.name
     return None
+
+
+def weight_bytes(source: str, revision: object, options: dict[str, Any]) -> int | None:
+    """Return the size of a model's weights, or None if they can be found neither here nor on the hub."""
+    if Path(source).is_dir():
+        return _size_of_weights(_sizes_in(source))
+
+    branch = str(revision) if revision else None
+    with suppress(Exception):  # the hub's client has many errors, and the cache may still know
+        files = HfApi().list_repo_tree(source, revision=branch, token=options["token"])
+        return _size_of_weights({file.path: getattr(file, "size", 0) for file in files})
+    with suppress(OSError, ValueError):
+        folder = snapshot_download(
+            source, revision=branch, local_files_only=True, allow_patterns=list(MODEL_FILES), **options
+        )
+        return _size_of_weights(_sizes_in(folder))
+    return None
+
+
+def _sizes_in(folder: str) -> dict[str, int]:
+    return {path.name: path.stat().st_size for path in Path(folder).iterdir() if path.is_file()}
+
+
+def _size_of_weights(sizes: dict[str, int]) -> int:
+    """Count one copy, since a repository may have its weights in several formats."""
+    for suffix in WEIGHT_FILES:
+        weights = {name: size for name, size in sizes.items() if name.endswith(suffix)}
+        in_mistrals_form = sum(size for name, size in weights.items() if name.startswith("consolidated"))
+        if weights:
+            return in_mistrals_form or sum(weights.values())
+    return 0
 
 
 def folder_digest(folder: str) -> str:

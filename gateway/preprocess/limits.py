@@ -13,6 +13,7 @@ _MAX_TOKENS_OF_CHOICES = 1 << 22
 _MAX_RETURNED_TOKEN_IDS = 1 << 20
 _MAX_ECHOED_CHARACTERS = 1 << 23
 _MAX_ECHOED_LOGPROBS = 1 << 18
+_UNCHECKED = 1 << 31
 
 
 class ModelFacts(Struct, frozen=True):
@@ -27,6 +28,11 @@ class ModelFacts(Struct, frozen=True):
     max_logprobs: int = 20
     labels: list[str] = []  # of a classifier
     vllm_warning: str | None = None  # what is off on the replica's release, which need not be the ingress's
+
+    @classmethod
+    def before_start(cls, window: int, slots: int) -> "ModelFacts":
+        """Return the facts of a model that is not loaded. All but its window are left for its replica to check."""
+        return cls(window, vocab_size=_UNCHECKED, slots=slots, max_images=_UNCHECKED, max_logprobs=_UNCHECKED)
 
 
 def check_token_ids(token_ids: Collection[int], vocab_size: int, param: str) -> None:

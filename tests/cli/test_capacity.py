@@ -5,7 +5,7 @@ import re
 import pytest
 import yaml
 
-from deployments.cli.models.capacity import cannot_wake, footprints_of, shortfalls
+from deployments.cli.models.capacity import footprints_of, shortfalls
 from deployments.cluster.placement import Nodes
 from tests.end_to_end.main_job.conftest import config_in as main_config
 from tests.end_to_end.replicas_and_images.conftest import config_in as heavy_config
@@ -81,11 +81,6 @@ def test_a_target_capacity_scales_the_count(tmp_path):
         not report(file_of(tmp_path, [{}], {"num_replicas": 4}, target_capacity=percent), TWO) for percent in (50, 75)
     ]
     assert fits == [True, False]
-
-
-def test_a_model_at_zero_with_no_room_to_wake_is_found(tmp_path):
-    file = file_of(tmp_path, [{}, {}], {"autoscaling_config": {"min_replicas": 0}})
-    assert [cannot_wake(footprints_of(file, Nodes(nodes)), Nodes(nodes)) for nodes in (ONE, TWO)] == [["a"], []]
 
 
 @pytest.mark.parametrize("path", [ROOT / "serve.yaml", *sorted(ROOT.glob("examples/*.yaml"))], ids=lambda p: p.name)

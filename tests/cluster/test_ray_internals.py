@@ -23,7 +23,7 @@ from tests.support.server import ROOT, free_port
 REVIEWED = "2.61"
 FENCE = ROOT / "deployments/cluster/ray_internals.py"
 FENCED = sorted(
-    [FENCE, *(FENCE.with_name(f"{part}_patches.py") for part in ("controller", "placement", "proxy", "ray"))]
+    [FENCE, *(FENCE.with_name(f"{part}_patches.py") for part in ("controller", "placement", "proxy", "ray", "swap"))]
 )
 # Each name, with the parameters that we pass to it.
 NAMES = {
@@ -61,6 +61,13 @@ NAMES = {
     "ray.serve._private.deployment_state:DeploymentState.migrate_replicas_on_draining_nodes": ["compacting_node_id"],
     "ray.serve._private.deployment_state:DeploymentState._check_startup_replicas": ["original_state", "stop_on_slow"],
     "ray.serve._private.deployment_state:DeploymentState.stop_replicas": ["replicas_to_stop"],
+    "ray.serve._private.deployment_state:DeploymentState._stop_replica": ["replica", "graceful_stop"],
+    "ray.serve._private.deployment_state:DeploymentState._terminally_failed": [],
+    "ray.serve._private.deployment_state:DeploymentStateManager._reserve_gang_placement_groups": [],
+    "ray.serve._private.deployment_state:DeploymentStateManager.autoscale": ["deployment_id", "target_num_replicas"],
+    "ray.serve._private.autoscaling_state:DeploymentAutoscalingState.apply_bounds": ["num_replicas"],
+    "ray.serve._private.version:DeploymentVersion.requires_actor_restart": ["new_version"],
+    "ray._common.utils:resources_from_ray_options": ["options_dict"],
     "ray.serve._private.proxy_state:ActorProxyWrapper.is_healthy": ["timeout_s"],
     "ray.serve._private.haproxy:HAProxyApi.has_alive_old_procs": [],
     "ray.experimental.internal_kv:_internal_kv_put": ["overwrite", "namespace"],

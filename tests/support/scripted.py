@@ -218,6 +218,8 @@ class ScriptedReplica(ProbedReplica):
         return None
 
     def _start_llm(self):
+        if self._plan.model.name.endswith("-broken"):
+            raise RuntimeError("this model is broken")
         return ScriptedLLM(self._plan)
 
     async def probe(self):

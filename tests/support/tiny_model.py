@@ -8,7 +8,7 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMALL_CACHE = {"kv_cache_memory_bytes": 1 << 26}
 
 
-def write_tiny_model(folder, tokenizer=None, **generation_config):
+def write_tiny_model(folder, tokenizer=None, weights_seed=0, **generation_config):
     import torch
     from transformers import AutoTokenizer, GenerationConfig, LlamaConfig, LlamaForCausalLM
     from transformers.utils import logging
@@ -28,7 +28,7 @@ def write_tiny_model(folder, tokenizer=None, **generation_config):
         eos_token_id=tokenizer.eos_token_id,
         initializer_range=0.2,
     )
-    torch.manual_seed(0)
+    torch.manual_seed(weights_seed)
     model = LlamaForCausalLM(config)
     model.generation_config = GenerationConfig(**{"eos_token_id": tokenizer.eos_token_id, **generation_config})
     model.save_pretrained(folder)

@@ -7,8 +7,10 @@ from deployments.cli.changes.ownership import check_beside_others
 from deployments.cli.changes.running import GatewayView, Running
 from deployments.cli.config.serve_file import ServeFile, check_shared_store
 from deployments.cli.models.capacity import check_gpus
+from deployments.cli.models.turns import check_turns
 from deployments.cli.variables import is_local_cluster, restored_environment
 from deployments.cluster.applications import App, options_of
+from deployments.cluster.node_supply import Supply, node_supply
 from deployments.cluster.placement import Nodes
 from gateway.config.models import INGRESS
 from gateway.config.variables import environment_errors
@@ -34,6 +36,7 @@ def check_cluster(file: ServeFile, running: Running) -> None:
 def check_nodes(file: ServeFile) -> None:
     nodes = Nodes.live()
     check_gpus(file, nodes, is_local_cluster())
+    check_turns(file, nodes, can_grow=node_supply() is not Supply.FIXED)
     check_shared_store(file, len(nodes.resources))
 
 

@@ -111,7 +111,10 @@ def _hindrances_in(status: Json, parts: list[Json], view: GatewayView) -> tuple[
 
 
 def is_up(part: Json) -> bool:
-    return part["state"] in ("ready", "idle")
+    # Under traffic, some of the models that take turns are always waiting or being loaded.
+    swap = part.get("swap")
+    is_taking_its_turn = swap and swap["waited_s"] is not None and part["state"] in ("waiting", "starting")
+    return part["state"] in ("ready", "idle") or bool(is_taking_its_turn)
 
 
 def _cause_of_failure(app: Json) -> str:

@@ -9,11 +9,11 @@ from deployments.cli.changes.running import Running, models_of
 from deployments.cli.config.serve_file import ServeFile
 from deployments.cli.models.capacity import Footprint, fits, footprint_of, footprints_of, total_gpus
 from deployments.cli.models.hub import look_up
-from deployments.cli.models.memory import memory_of_replica
 from deployments.cli.models.repos import repos_of
 from deployments.cluster.applications import model_app, options_of
 from deployments.cluster.placement import Nodes
 from deployments.cluster.ray_internals import free_memory_bytes
+from deployments.engine.memory import memory_of_replica
 from gateway.config.models import PREFILL, ModelSpec
 from gateway.errors import ConfigError
 
@@ -69,7 +69,7 @@ class Room:
         for repo in repos_of(self._file):
             if footprint.model in repo.model.pools and repo.kind in ("model", "draft"):
                 weight_bytes += look_up(repo).weight_bytes
-        return footprint.replicas * memory_of_replica(footprint.model.workers, weight_bytes)
+        return footprint.replicas * memory_of_replica(footprint.plan, weight_bytes)
 
 
 def _running_footprints(gateway: str, running: Running, nodes: Nodes) -> dict[str, Footprint]:

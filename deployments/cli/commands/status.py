@@ -10,8 +10,9 @@ from deployments.cli.launch.cluster import running_cluster
 from deployments.cli.signals import StopSignals
 from gateway.conversation import Json
 
-Row = tuple[str, str, str, str, str]
+Row = tuple[str, ...]
 _HEADINGS = ("NAME", "KIND", "STATE", "REPLICAS", "REQUESTS")
+_SWAP_HEADINGS = ("TAKES TURNS", "LOADS", "LAST SWAP", "WAITED", "WAITS FOR")
 
 
 def run(arguments: Namespace, signals: StopSignals) -> None:
@@ -27,6 +28,9 @@ def run(arguments: Namespace, signals: StopSignals) -> None:
 def as_text(status: Json, now: float) -> str:
     """Return the table, and below it a line for each thing that needs attention."""
     lines = _aligned([_HEADINGS, *_rows(status)])
+    swap_rows = [_swap_row(model) for model in status["models"] if model.get("swap")]
+    if swap_rows:
+        lines += ["", *_aligned([_SWAP_HEADINGS, *swap_rows])]
     notes = _notes(status, now)
     if notes:
         lines += ["", *notes]
@@ -47,6 +51,18 @@ def _rows(status: Json) -> list[Row]:
     ingress = status["ingress"]
     rows.append(("ingress", "gateway", ingress["state"], _replicas(ingress), str(ingress["requests"])))
     return rows
+
+
+def _swap_row(model: Json) -> Row:
+    swap = model["swap"]
+    waits_for = ", ".join(swap["waits_for"]) or "-"
+    return (model["name"], str(swap["loads"]), _or_dash(swap["last_s"]), _or_dash(swap["waited_s"]), waits_for)
+
+
+def _or_dash(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    return _duration(seconds)
 
 
 def _replicas(pool: Json) -> str:

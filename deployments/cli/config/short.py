@@ -28,17 +28,22 @@ class ReplicaRange(Section):
     """A pool scales with its load between these numbers of replicas."""
 
     min: int = Field(1, ge=0)
-    """The pool keeps at least this many replicas. At 0, a request starts one."""
-    max: Count
+    """The pool keeps at least this many replicas. At 0, a request starts one, and it gives way to other models."""
+    max: Count = 1
     """The pool grows to at most this many."""
     target_first_token_s: float | None = Field(None, gt=0, le=3600)
     """With this target for the time to a first token, the pool scales on what its engines report. Without it, Serve
     counts open requests."""
+    idle_s: float | None = Field(None, gt=0, le=10**9)
+    """With `min: 0`, a pool that has had no request for this long stops, though no other model needs its room. The
+    default is 600."""
 
     @model_validator(mode="before")
     @classmethod
     def _read_number(cls, given: Any) -> Any:
         if isinstance(given, dict):
+            if "max" not in given and given.get("min") != 0:
+                raise ConfigError("a range needs `max`, unless it has `min: 0`")
             return given
         if not str(given).isdecimal() or int(given) < 1:
             raise ValueError("it should be a number above 0, or a range such as {min: 0, max: 4}")
@@ -51,6 +56,8 @@ class ReplicaRange(Section):
         if self.target_first_token_s and self.min == self.max:
             problem = "`target_first_token_s` needs room to scale, so `max` must be above `min`"
             raise ConfigError(problem, about="target_first_token_s")
+        if self.idle_s and self.min:
+            raise ConfigError("`idle_s` says when the last replica stops, so it needs `min: 0`", about="idle_s")
         return self
 
 
@@ -84,7 +91,7 @@ class _Pool(Section):
         if self.replicas.min == self.replicas.max and "autoscaling_config" not in self.deployment:
             return {"num_replicas": self.replicas.max} | self.deployment
 
-        scaling = {
+        scaling: dict[str, Any] = {
             "min_replicas": self.replicas.min,
             "max_replicas": self.replicas.max,
             "target_ongoing_requests": _target_requests(pool),
@@ -92,6 +99,8 @@ class _Pool(Section):
         given = self.deployment.get("autoscaling_config") or {}
         if self.replicas.target_first_token_s:
             scaling |= autoscaling_options(self.replicas.target_first_token_s, given)
+        if self.replicas.idle_s:
+            scaling["downscale_to_zero_delay_s"] = self.replicas.idle_s
         return self.deployment | {"autoscaling_config": scaling | given}
 
 

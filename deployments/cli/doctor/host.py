@@ -12,9 +12,9 @@ from deployments.cli.doctor.findings import Finding, problem_if
 from deployments.cli.launch.environment import check_port
 from deployments.cli.models.capacity import Footprint
 from deployments.cli.models.hub import Listing
-from deployments.cli.models.memory import GATEWAY_BYTES, REPLICA_BYTES, SPARE_BYTES
 from deployments.cli.sizes import GIB, MIB, size
 from deployments.cluster.ray_internals import free_memory_bytes, temp_folder
+from deployments.engine.memory import GATEWAY_BYTES, REPLICA_BYTES, SPARE_BYTES
 from gateway.errors import ConfigError
 
 _SHARED_MEMORY = Path("/dev/shm")

@@ -25,6 +25,7 @@ from deployments.cli.launch.stopping import end_requests, wait_while_cluster_liv
 from deployments.cli.models.capacity import check_gpus, this_machine
 from deployments.cli.models.checks import check_models
 from deployments.cli.models.download import fetch
+from deployments.cli.models.turns import check_turns
 from deployments.cli.signals import StopSignals
 from deployments.cli.start_note import StartNote
 from deployments.cli.variables import is_local_cluster
@@ -92,7 +93,9 @@ def _serve(file: ServeFile, signals: StopSignals, note: StartNote) -> None:
 def _serve_on_own_cluster(file: ServeFile, signals: StopSignals, note: StartNote) -> None:
     check_port(file.schema.http_options.host, file.schema.http_options.port)
     check_own_environment(file)
-    check_gpus(file, this_machine(), is_local=True)
+    machine = this_machine()
+    check_gpus(file, machine, is_local=True)
+    check_turns(file, machine, can_grow=False)
 
     note.say("downloading its models")
     fetch(file)

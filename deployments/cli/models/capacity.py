@@ -1,6 +1,6 @@
 """This module works out whether the GPUs hold all the replicas that a config starts with."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from deployments.cli.config.serve_file import ServeFile
@@ -28,6 +28,7 @@ class Footprint:
     replicas: int
     pieces: list[Piece]  # of one replica
     max_per_node: int | None
+    bundles: list[dict[str, float]]  # all that Ray reserves for one replica
 
     @property
     def model(self) -> ModelSpec:
@@ -63,7 +64,8 @@ def footprint_of(
     (plan,) = place([pool], [None], nodes)
     options = resource_options(plan) | given
     replicas = replicas_at_capacity(first_replicas(options), target_capacity)
-    return Footprint(plan, replicas, _pieces(options), options.get("max_replicas_per_node"))
+    bundles = options.get("placement_group_bundles") or [_bundle_of_actor(options["ray_actor_options"] or {})]
+    return Footprint(plan, replicas, _pieces(bundles, options), options.get("max_replicas_per_node"), bundles)
 
 
 def total_gpus(footprints: list[Footprint]) -> float:
@@ -96,8 +98,6 @@ def check_gpus(file: ServeFile, nodes: Nodes, is_local: bool) -> None:
             raise ConfigError(driver_problem)
     if report:
         raise ConfigError(f"the models do not fit the GPUs:\n  {report}")
-    for name in cannot_wake(footprints, nodes):
-        print(f"Warning: model '{name}' starts with no replica, and has no room for one while the others run.")
 
 
 def shortfalls(footprints: list[Footprint], nodes: Nodes) -> list[str]:
@@ -117,17 +117,7 @@ def shortfalls(footprints: list[Footprint], nodes: Nodes) -> list[str]:
     return lines
 
 
-def cannot_wake(footprints: list[Footprint], nodes: Nodes) -> list[str]:
-    """Return the models that start with no replica, and have no room for one beside the others."""
-    names = []
-    for footprint in footprints:
-        if footprint.replicas == 0 and not fits([*footprints, replace(footprint, replicas=1)], nodes):
-            names.append(footprint.model.name)
-    return names
-
-
-def _pieces(options: dict[str, Any]) -> list[Piece]:
-    bundles = options.get("placement_group_bundles") or [_bundle_of_actor(options["ray_actor_options"] or {})]
+def _pieces(bundles: list[dict[str, float]], options: dict[str, Any]) -> list[Piece]:
     pieces = []
     for bundle in bundles:
         if bundle.get("GPU"):
@@ -140,11 +130,15 @@ def _pieces(options: dict[str, Any]) -> list[Piece]:
 
 
 def _bundle_of_actor(actor_options: dict[str, Any]) -> dict[str, float]:
-    bundle = {"GPU": actor_options.get("num_gpus") or 0}
+    bundle = {
+        "GPU": actor_options.get("num_gpus") or 0,
+        "CPU": actor_options.get("num_cpus", 1),
+        "memory": actor_options.get("memory") or 0,
+    }
     if actor_options.get("accelerator_type"):
         bundle[_ACCELERATOR + actor_options["accelerator_type"]] = 1
     bundle.update(actor_options.get("resources", {}))
-    return bundle
+    return {name: amount for name, amount in bundle.items() if amount}
 
 
 def _resources_of(pieces: list[Piece]) -> frozenset[str]:

@@ -22,6 +22,7 @@ from deployments.util.log import logger
 from deployments.util.tasks import spawn
 from gateway.access.keys import Key
 from gateway.config.models import ModelSpec
+from gateway.config.window import window_of
 from gateway.errors import ConfigError, GatewayError, unavailable
 from gateway.formats.families import jinja_template
 from gateway.loading import load_model, uses_xgrammar
@@ -51,24 +52,41 @@ class LocalModel(ABC):
         except (OSError, ValueError) as error:
             raise ConfigError(f"model '{self.name}': {error}") from None
         self.last_facts: ModelFacts | None = None
+        self._declared_window = window_of(self.spec, plan.settings, plan.device)
         self._asking: asyncio.Task[None] | None = None
 
     @abstractmethod
     def _load(self, tokenizer: Tokenizer, grammars: GrammarChecker) -> None: ...
 
     def known_facts(self) -> ModelFacts | None:
-        """Return what the engine has said. The first use asks it, so a model scaled to zero is not woken sooner."""
-        if self.last_facts is None:
-            self.wake()
-        return self.last_facts
+        """Return what the engine has said, and ask it at the first use. A model that has given way is not woken."""
+        if self.last_facts:
+            return self.last_facts
+        replicas = self._status.last[self.name]
+        if replicas.gives_way and not replicas.ready and self._declared_window:
+            return ModelFacts.before_start(self._declared_window, self._plan.slots)
+        self.wake()
+        return None
 
     def wake(self) -> None:
-        """Ask a replica for its facts. A call that waits is what makes Serve scale a model up from zero."""
+        """Ask a replica for its facts. A model with no replica gets one, unless others are busy in its room."""
         if self._asking is None or self._asking.done():
             self._asking = spawn(self._ask_facts(), detached=True)
 
-    async def facts(self, wait_s: float | None = _FACTS_WAIT_S) -> ModelFacts:
-        if self.known_facts() is None and self._asking:
+    async def facts(self, wait_s: float = _FACTS_WAIT_S) -> ModelFacts:
+        """Return the known facts, or else wait for the engine's."""
+        return self.known_facts() or await self._engines_facts(wait_s)
+
+    async def facts_of_engine(self, is_live: bool) -> ModelFacts:
+        """Return what the engine says, and have the model loaded for that if need be."""
+        if self.last_facts:
+            return self.last_facts
+        with self.replicas.needed(is_live):
+            return await self._engines_facts(wait_s=None)
+
+    async def _engines_facts(self, wait_s: float | None) -> ModelFacts:
+        self.wake()
+        if self._asking:
             await asyncio.wait([self._asking], timeout=wait_s)
         if self.last_facts is None:
             raise unavailable(
@@ -83,15 +101,12 @@ class LocalModel(ABC):
         return self.last_facts.vllm_warning
 
     async def window(self) -> int | None:
-        """Return the context length, and wake no model for it. With no replica, it is the config's, if that has one."""
+        """Return the context length, and wake no model for it. With no replica, its files tell, if they can."""
         with suppress(GatewayError):
             if self.last_facts or (await self.replica_counts()).ready:
                 facts = await self.facts(_LISTING_WAIT_S)
                 return facts.window
-        given = str(self.spec.engine.get("max_model_len"))
-        if given.isdecimal():
-            return int(given)
-        return None
+        return self._declared_window
 
     async def plan_for_other_weights(self) -> EnginePlan | None:
         """Return this model with a replica's weights, if no replica has its own, as after a folder is overwritten."""
@@ -127,7 +142,13 @@ class LocalModel(ABC):
     def why_down(self, replicas: Replicas, key: Key) -> str:
         if not key.may_use(self.name):  # such as a key that has only a LoRA of it
             return "A model is down."
+        if replicas.swap and replicas.swap.failure:
+            return f"The model '{self.name}' failed to start. The gateway's status has the cause."
         shortfall = self.shortfall(replicas)
+        if replicas.swap and replicas.swap.lacks_room:
+            shortfall = shortfall or "there is no room for it beside the models that do not give way"
+        elif replicas.swap and replicas.swap.waits_for:
+            shortfall = "it waits for other models to give way"
         if shortfall:
             return f"The model '{self.name}' has no ready replica: {shortfall}."
         return f"The model '{self.name}' has no ready replica."

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, nullcontext
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 from msgspec import msgpack
@@ -11,11 +11,13 @@ from ray.exceptions import RayActorError
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 
 from deployments.cluster import reach
+from deployments.cluster.applications import pool_key
 from deployments.cluster.destination import Destination
 from deployments.cluster.ray_internals import able_to_carry
 from deployments.engine.replica import EngineReplica
 from deployments.ingress.catalog.fair_queue import FairQueue
 from deployments.link.messages import BATCH_PRIORITY, Fault, Job
+from deployments.swapping import demand
 from deployments.util.log import logger
 from deployments.util.remote import remote
 from gateway.config.models import ModelSpec
@@ -38,16 +40,22 @@ class ReplicaClient:
         self._name = model.name
         self._checkpoint = model.checkpoint
         self._handle = handle
+        self._pool = pool_key(handle.app_name, model.name)
         self._fair_queue = fair_queue
 
     def destination(self) -> Destination:
         """Return a new destination. After a call with it, it names the replica that got the call."""
         return Destination(self._checkpoint)
 
+    def needed(self, is_live: bool, to: Destination | None = None) -> AbstractContextManager[None]:
+        """Have the model loaded for the block. Only a live request can make a busy model give way."""
+        return demand.of_this_process().call(self._pool, is_live, to)
+
     async def describe(self) -> tuple[ModelSpec, ModelFacts]:
         to = self.destination()
         async with reach.this_process().watching(to):
-            return await remote(self._handle, EngineReplica.describe)(to)
+            with self.needed(is_live=False, to=to):
+                return await remote(self._handle, EngineReplica.describe)(to)
 
     async def generate(self, job: Job, to: Destination, prefix: PrefixHashes, key: str | None = None) -> Fault | None:
         return await self._call(EngineReplica.generate, replace(job, key=key), to, prefix, key)
@@ -79,21 +87,27 @@ class ReplicaClient:
         self, method: Method[Result], work: object, to: Destination, prefix: PrefixHashes, key: str | None
     ) -> Result | Fault:
         try:
-            async with self._turn(key) as priority, reach.this_process().watching(to):
-                encoded = msgpack.encode(work)
-                handle = able_to_carry(self._handle, len(encoded))
-                call = remote(handle, method)(encoded, to, prefix, priority)
-                try:
-                    result = await call
-                except asyncio.CancelledError:
-                    call.cancel()
-                    raise
+            with self.needed(key != BATCH_KEY, to):
+                result = await self._send(method, work, to, prefix, key)
         except Exception as error:
             return Fault.of(self._as_gateway_error(error))
 
         if isinstance(result, Fault) and result.code == REPLICA_LEAVING:
             reach.this_process().avoid(to.replica, is_leaving=True)
         return result
+
+    async def _send(
+        self, method: Method[Result], work: object, to: Destination, prefix: PrefixHashes, key: str | None
+    ) -> Result | Fault:
+        async with self._turn(key) as priority, reach.this_process().watching(to):
+            encoded = msgpack.encode(work)
+            handle = able_to_carry(self._handle, len(encoded))
+            call = remote(handle, method)(encoded, to, prefix, priority)
+            try:
+                return await call
+            except asyncio.CancelledError:
+                call.cancel()
+                raise
 
     def _turn(self, key: str | None) -> AbstractAsyncContextManager[int]:
         """Wait for the call's turn, and give its priority in the engine."""

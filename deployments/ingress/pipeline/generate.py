@@ -91,6 +91,8 @@ class Generating(StreamedAttempt):
     def on_first_token(self) -> None:
         if self._queue_watch:
             self._queue_watch.cancel()
+        if self.model.last_facts is None:  # it was loaded for this request
+            self.model.wake()
 
     def on_replica_lost(self, resume: Resume) -> None:
         if not resume.is_replayed and not resume.is_planned:

@@ -62,7 +62,7 @@ class Pooling(Attempt):
 
     async def _body(self, queue_watch: asyncio.Task[None]) -> bytes:
         routed = self.routed
-        facts = await self.model.facts(wait_s=None)
+        facts = await self.model.facts_of_engine(is_live=not routed.caller.is_batch)
         cut_into_shards = partial(self.model.inputs.shards, self.batch, facts, routed.key.salted(None))
         shards = await compute(routed.is_small, cut_into_shards)
         lengths = [len(item.token_ids) for shard in shards for item in shard]

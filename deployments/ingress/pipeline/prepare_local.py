@@ -57,7 +57,7 @@ class LocalPreparer:
         if routed.key.budget:
             with suppress(GatewayError):
                 await model.facts(_FACTS_WAIT_S)  # its window bounds what the request reserves
-            prepared = await budgeting.local(routed, name, prepared, model.last_facts)
+            prepared = await budgeting.local(routed, name, prepared, model.known_facts())
 
         link = await self._adapter.link()
         return Generating(
@@ -121,7 +121,7 @@ def _plan_for(
 ) -> ReplyPlan:
     plan = prepared.reply_plan(routed.new_reply_id(), time.time())
     plan = structs.replace(plan, opened=opened, fingerprint=model.fingerprint_with(lora))
-    facts = model.last_facts
+    facts = model.known_facts()
     if facts:
         plan = structs.replace(plan, window=facts.window, sampling_defaults=facts.sampling_defaults)
     return routed.framed(plan)

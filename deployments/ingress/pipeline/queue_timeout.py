@@ -47,6 +47,8 @@ async def queue_timeout(
             why_down = None
             continue
         why_down = model.why_down(replicas, caller.key)
+        if replicas.swap and replicas.swap.is_resting:
+            return unavailable(why_down, "model_unavailable")
         # A model that scales needs the waiting call, which is what brings it a node.
         is_hopeless = model.shortfall(replicas) and not (replicas.scales or is_resumed)
         if falls_back or is_hopeless:

@@ -10,6 +10,7 @@ from deployments.cluster.replica_status import Replicas, ReplicaStatus, replicas
 from deployments.cluster.survey import Survey, Surveyor
 from deployments.ingress.status.problems import problems_of
 from deployments.ingress.status.report import IngressReport, UpstreamReport
+from deployments.swapping.messages import SwapState
 from gateway.config.models import INGRESS, PREFILL
 from gateway.conversation import Json
 from gateway.errors import GatewayError
@@ -104,8 +105,16 @@ def _model(
         "source": source,
         "task": _first(report["task"] for report in reports),
         "detail": problem or _progress(replicas),
+        "swap": _swap(replicas),
         "last_failure": _latest([failure, *(report["last_failure"] for report in reports)]),
     }
+
+
+def _swap(replicas: Replicas) -> Json | None:
+    swap = replicas.swap
+    if swap is None:
+        return None
+    return {"waits_for": swap.waits_for, "waited_s": swap.waited_s, "loads": swap.swaps, "last_s": swap.last_swap_s}
 
 
 def _add_prefill(model: Json, pool: Replicas) -> None:
@@ -128,6 +137,8 @@ def _state(replicas: Replicas, is_changing: bool, problem: str | None) -> str:
     if not replicas.ready:
         if replicas.unreachable:
             return "unreachable"
+        if replicas.swap and replicas.swap.is_waiting:
+            return "waiting"
         if replicas.wanted or is_changing:
             return "starting"
         return "idle"
@@ -137,6 +148,8 @@ def _state(replicas: Replicas, is_changing: bool, problem: str | None) -> str:
 
 
 def _progress(replicas: Replicas) -> str | None:
+    if replicas.swap and replicas.swap.is_waiting:
+        return _reason_to_wait(replicas.swap)
     if replicas.progress:
         return replicas.progress[-1]
     if replicas.unreachable:
@@ -145,6 +158,14 @@ def _progress(replicas: Replicas) -> str | None:
     if replicas.stopping:
         return "waiting for the requests of replicas that are stopping"
     return None
+
+
+def _reason_to_wait(swap: SwapState) -> str:
+    if swap.lacks_room:
+        return "no node has room for it, even if all models with `min: 0` give way"
+    if swap.waits_for:
+        return f"waiting for {', '.join(swap.waits_for)} to give way"
+    return "waiting for room"
 
 
 def _upstreams(ingresses: list[IngressReport]) -> list[Json]:

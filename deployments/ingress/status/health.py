@@ -144,4 +144,6 @@ def _check_model(model: LocalModel | UnloadedModel, counts: dict[str, Replicas],
 
 
 def _is_down(replicas: Replicas) -> bool:
-    return bool(replicas.wanted) and not replicas.ready
+    if replicas.ready or replicas.is_taking_its_turn:
+        return False
+    return replicas.wanted or bool(replicas.swap and replicas.swap.failure)

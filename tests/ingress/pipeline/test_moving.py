@@ -1,13 +1,14 @@
 """Streams whose replica's node is drained. tests/end_to_end/hosts drains real nodes."""
 
 import asyncio
+import math
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from ray.exceptions import ActorDiedError
 
-from deployments.engine.evacuation import Evacuation
+from deployments.engine.evacuation import Call, Evacuation
 from gateway.errors import REPLICA_LEAVING, GatewayError
 from tests.ingress.pipeline.test_lost_adapter import WORDS, inputs, lose_adapter, seen_in
 from tests.support.protocols import NAMES, ask, seen_by_client
@@ -97,7 +98,7 @@ def test_a_call_that_overstays_is_moved_and_a_late_one_is_sent_on(monkeypatch):
     evacuation = Evacuation()
 
     async def call():
-        async with evacuation.movable(lambda: 0):
+        async with evacuation.movable(Call(is_live=True)):
             evacuation.begin()
             await asyncio.Future()
 
@@ -105,3 +106,33 @@ def test_a_call_that_overstays_is_moved_and_a_late_one_is_sent_on(monkeypatch):
         with pytest.raises(GatewayError) as raised:
             asyncio.run(call())
         assert raised.value.code == REPLICA_LEAVING
+
+
+def test_a_replica_that_gives_way_lets_live_calls_finish_and_pauses_the_rest():
+    async def outcomes():
+        evacuation = Evacuation()
+
+        async def outcome(call, seconds):
+            try:
+                async with evacuation.movable(call):
+                    await asyncio.sleep(seconds)
+            except GatewayError as error:
+                return error.code
+            return "finished"
+
+        def endless():
+            return math.inf
+
+        calls = {
+            "short": outcome(Call(True, endless), 0.05),
+            "long": outcome(Call(True, endless), 60),
+            "batch": outcome(Call(False, endless), 0.05),
+            "unpausable": outcome(Call(False, endless, may_pause=lambda: False), 0.4),
+        }
+        tasks = {name: asyncio.create_task(call) for name, call in calls.items()}
+        await asyncio.sleep(0)
+        evacuation.give_way(finishing_s=0.2)
+        return {name: await task for name, task in tasks.items()} | {"new": await outcome(Call(True), 0)}
+
+    moved = dict.fromkeys(["long", "batch", "new"], REPLICA_LEAVING)
+    assert asyncio.run(outcomes()) == moved | dict.fromkeys(["short", "unpausable"], "finished")
