@@ -28,6 +28,7 @@ PARTS = [
     "costly",
     "batches",
     "usage",
+    "keys",
     "startup",
     "swapping",
     "swap_time",

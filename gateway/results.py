@@ -235,12 +235,15 @@ class LastFailure(TypedDict):
 
 
 class BudgetUse(TypedDict):
-    key: str
+    key: str | None  # None for a team's own budget
+    team: str | None
     per: Literal["day", "week", "month"]
     tokens: int | None
     cost: float | None
     used_tokens: int
     used_cost: float
+    left_tokens: int | None
+    left_cost: float | None
     renews_at: int
 
 

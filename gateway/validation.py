@@ -33,6 +33,7 @@ _MAY_BE_BARE = (
     "prices",
     "usage",
     "guards",
+    "teams",
 )
 _MAX_PROBLEMS = 5000
 UNION_MEMBER = "member:"  # begins the tag of a union's member, which pydantic gives as a step though it is no setting

@@ -105,14 +105,16 @@ COMMANDS = (
     ),
     Command(
         "usage",
-        ("[--by FIELDS] [--since TIME] [--until TIME] [--json | --csv]",),
-        "Show the requests, tokens and cost of each key, model, user or day.",
+        ("[--by FIELDS] [--team TEAM] [--since TIME] [--until TIME] [--json | --csv]",),
+        "Show the requests, tokens and cost of each key, team, model, user or day.",
+        "It also shows what is left of each budget.",
         options=(
             Option(
                 ("--by",),
-                "Group by any of key, model, user and day. Leave it empty for one total.",
+                "Group by any of key, team, model, user and day. Leave it empty for one total.",
                 {"metavar": "FIELDS", "default": "key,model"},
             ),
+            Option(("--team",), "Count only this team.", {"metavar": "TEAM"}),
             Option(
                 ("--since",),
                 "Start at an age such as 7d or 12h, a date such as 2027-06-01, or a time, in UTC.",
@@ -157,6 +159,40 @@ COMMANDS = (
         "Print a new API key and its line for the config.",
         "The key is shown only once, and works when you have applied that line.",
         (Option(("name",), "Name the key with letters, digits and `_.@+-`.", {"metavar": "NAME"}),),
+    ),
+    Command(
+        "keys",
+        (
+            "create NAME [--team TEAM] [--models MODEL...] [--expires TIME] [--admin] [--json]",
+            "list [--json]",
+            "rotate NAME [--grace TIME] [--json]",
+            "revoke NAME [--json]",
+            "history [NAME] [--json]",
+        ),
+        "Manage the keys in the running gateway's store.",
+        "A change reaches every ingress within two seconds, and `history` shows who made it. "
+        "A secret is shown only once. After the first key, every caller needs one.",
+        (
+            Option(
+                ("action",),
+                "Give one of create, list, rotate, revoke and history.",
+                {"metavar": "ACTION", "choices": ["create", "list", "rotate", "revoke", "history"]},
+            ),
+            Option(("name",), "Name the key with letters, digits and `_.@+-`.", {"metavar": "NAME", "nargs": "?"}),
+            Option(("--team",), "Put the new key in this team of the config.", {"metavar": "TEAM"}),
+            Option(("--models",), "Let it use only these models.", {"metavar": "MODEL", "nargs": "+"}),
+            Option(
+                ("--expires",), "End it after a date such as 2027-06-30, or in a time such as 90d.", {"metavar": "TIME"}
+            ),
+            _switch("--admin", description="Let it use the routes under `/admin/`."),
+            _switch("--private-cache", description="Keep its prefix cache apart from its team's."),
+            Option(("--requests-per-minute",), "Limit its requests.", {"metavar": "N"}),
+            Option(("--tokens-per-minute",), "Limit its tokens.", {"metavar": "N"}),
+            Option(("--concurrent-requests",), "Limit its open requests.", {"metavar": "N"}),
+            Option(("--budget",), "Give it a budget, as in `'{cost: 20, per: month}'`.", {"metavar": "BUDGET"}),
+            Option(("--grace",), "Keep the old secret valid for a time such as 1h.", {"metavar": "TIME"}),
+            _switch("--json", description="Print JSON. A new secret is its `key`."),
+        ),
     ),
 )
 

@@ -23,12 +23,12 @@ export class Refusal extends Error {
 
 export const urlOf = (path) => new URL(path, document.baseURI).href;
 
-export async function call(path, { body, signal = AbortSignal.timeout(TIMEOUT_MS) } = {}) {
+export async function call(path, { body, method = body ? "POST" : "GET", signal = AbortSignal.timeout(TIMEOUT_MS) } = {}) {
   const headers = session.key ? { authorization: `Bearer ${session.key}` } : {};
   if (body) headers["content-type"] = "application/json";
   let response;
   try {
-    const request = { method: body ? "POST" : "GET", headers, body: body && JSON.stringify(body), signal };
+    const request = { method, headers, body: body && JSON.stringify(body), signal };
     response = await fetch(urlOf(path), { ...request, cache: "no-store" });
   } catch (error) {
     throw error.name === "AbortError" ? error : new Refusal("The gateway does not answer.", 0);

@@ -2,6 +2,7 @@
 
 import { read, session } from "./api.js";
 import { byId, notice } from "./dom.js";
+import * as keys from "./keys.js";
 import * as overview from "./overview.js";
 import * as playground from "./playground.js";
 import * as usage from "./usage.js";
@@ -15,7 +16,7 @@ let timer = null;
 let visit = 0;
 
 function display(name) {
-  for (const id of ["sign-in", "overview", "usage", "playground"]) byId(id).hidden = id !== name;
+  for (const id of ["sign-in", "overview", "usage", "keys", "playground"]) byId(id).hidden = id !== name;
   for (const tab of tabs) {
     tab.hidden = !pages?.[tab.hash.slice(1)];
     tab.ariaCurrent = tab.hash === `#${name}` ? "page" : null;
@@ -49,7 +50,8 @@ async function allowedPages() {
     if (error.status !== 403) throw error;
     session.isAdmin = false;
   }
-  return session.isAdmin ? { overview, usage, playground } : { usage, playground };
+  if (!session.isAdmin) return { usage, playground };
+  return session.key ? { overview, usage, keys, playground } : { overview, usage, playground };
 }
 
 async function refresh() {

@@ -10,7 +10,7 @@ export const periodMs = 15000;
 const DAY_S = 86400;
 const MOST_ROWS = 200;
 const NO_USAGE = "No usage is recorded for this time. Try a request in the playground.";
-const TITLES = { key: "Key", model: "Model", user: "End user" };
+const TITLES = { key: "Key", team: "Team", model: "Model", user: "End user" };
 const MEASURES = {
   tokens: { title: "Tokens", of: (row) => row.input_tokens + row.output_tokens, format: compact, leastStep: 1 },
   cost: { title: "Cost", of: (row) => row.cost, format: money, leastStep: 1e-6 },
@@ -32,7 +32,8 @@ function asked() {
   const length = Number(byId("usage-days").value);
   const days = Array.from({ length }, (_, place) => dayOf(Date.now() / 1000 - (length - 1 - place) * DAY_S));
   const by = byId("usage-by").value;
-  return { days, by: by.split(","), path: `${session.isAdmin ? "admin" : "v1"}/usage?by=day,${by}&since=${days[0]}` };
+  const team = encodeURIComponent(byId("usage-team").value.trim());
+  return { days, by: by.split(","), path: `${session.isAdmin ? "admin" : "v1"}/usage?by=day,${by}&since=${days[0]}&team=${team}` };
 }
 
 export async function refresh() {
@@ -93,15 +94,17 @@ function totals(groups, by) {
 
 function budgets(uses) {
   const rows = uses
+    .slice(0, MOST_ROWS)
+    .map((use) => ({ ...use, holder: use.key ?? `Team ${use.team}` }))
     .flatMap((use) => [
       { ...use, used: use.used_tokens, limit: use.tokens, format: whole, unit: "tokens" },
       { ...use, used: use.used_cost, limit: use.cost, format: money, unit: "in cost" },
     ])
     .filter((row) => row.limit != null)
     .map((row) => ({ ...row, share: row.limit ? row.used / row.limit : 1 }));
-  const meter = (row) => html("meter", { value: row.share, low: 0.8, high: 0.999, optimum: 0, "aria-label": `Used by ${row.key}` });
+  const meter = (row) => html("meter", { value: row.share, low: 0.8, high: 0.999, optimum: 0, "aria-label": `Used by ${row.holder}` });
   const columns = [
-    ["Key", "text", (row) => html("b", {}, row.key)],
+    ["Key or team", "text", (row) => html("b", {}, row.holder)],
     ["Used", "short", (row) => `${row.format(row.used)} of ${row.format(row.limit)} ${row.unit} a ${row.per}`],
     ["Share", "", meter],
     ["Left", "number", (row) => (row.share < 1 ? percent(1 - row.share) : html("span", { class: "badge bad" }, "spent"))],

@@ -103,9 +103,22 @@ class Ingress:
     async def _drain(self) -> int:
         return await self._service.drain() or self._http.unsent_replies
 
-    async def _stream_in_groups(self, method: str, request: Mapping[str, Any]) -> AsyncIterator[list[Any]]:
+    async def _call_with_key(self, secret: str, method: str, *arguments: Any) -> Any:
+        """Run a method for a client that has an `api_key`."""
+        return await vars(Methods)[method].work(await self._calls.with_secret(secret), *arguments)
+
+    async def _manage_keys(self, action: str, *arguments: Any) -> Any:
+        """`raygate keys` calls this with the name of a method of `KeyAdmin`."""
+        return await getattr(self._service.keys, action)(*arguments)
+
+    async def _stream_in_groups(
+        self, method: str, request: Mapping[str, Any], secret: str | None = None
+    ) -> AsyncIterator[list[Any]]:
         """Stream lists of chunks, for the clients. A handle's own streams take a Ray message for each chunk."""
-        async with aclosing(vars(Methods)[method].work(self._calls, request)) as groups:
+        calls = self._calls
+        if secret is not None:
+            calls = await calls.with_secret(secret)
+        async with aclosing(vars(Methods)[method].work(calls, request)) as groups:
             async for group in groups:
                 yield group
 

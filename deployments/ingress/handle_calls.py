@@ -1,4 +1,4 @@
-"""These are the calls that reach the ingress through a handle. They carry dicts, and need no API key.
+"""These are the calls that reach the ingress through a handle. They carry dicts, and may have an API key.
 
 A stream gives lists of chunks: all that are ready, since each Ray message is costly.
 """
@@ -14,12 +14,13 @@ from deployments.ingress.pipeline.reply import Headers, JsonReply
 from deployments.ingress.pipeline.request import OpenRequest
 from deployments.ingress.pipeline.route import RawRequest
 from deployments.ingress.service import Service
-from gateway.access.keys import PYTHON
+from gateway.access.keys import PYTHON, Key
 from gateway.conversation import Json
 from gateway.errors import GatewayError, invalid, shutting_down
 from gateway.protocols import operation_named, operations
 from gateway.protocols.common.dropped import DROPPED_HEADER, as_member
 from gateway.protocols.common.wire import to_json
+from gateway.results import UsageReport
 from gateway.sse.framing import Frame, Framer
 from gateway.sse.payloads import load
 
@@ -31,9 +32,26 @@ _SDK_OPTIONS = ("api_key", "api_base", "base_url", "headers", "extra_headers", "
 
 
 class HandleCalls:
-    def __init__(self, service: Service) -> None:
+    """These are the calls of one key. Those with no key may do everything, since whoever can reach Ray can anyway."""
+
+    def __init__(self, service: Service, key: Key = PYTHON) -> None:
         self.service = service
+        self.key = key
         self._pipeline = service.pipeline
+
+    async def with_secret(self, secret: str) -> "HandleCalls":
+        """Return the calls of the key that has this secret, or raise what an HTTP request with it would get."""
+        key, refusal = await self.service.catalog.access.admit([secret.strip()])
+        if refusal:
+            raise refusal
+        if key.inherits:
+            await self.service.store.claim_inheritance(key)
+        return HandleCalls(self.service, key)
+
+    async def usage(self, query: Fields) -> UsageReport:
+        if self.key is PYTHON or self.key.admin:
+            return await self.service.admin.usage(query)
+        return await self.service.admin.usage_of(self.key, query)
 
     async def whole(self, operation: str, fields: Fields) -> Json:
         with self._begin(operation) as request:
@@ -78,7 +96,7 @@ class HandleCalls:
         return reply.body | _headers_member(reply.headers, fields)
 
     async def response_events(self, fields: Fields) -> AsyncGenerator[list[Json], None]:
-        reply = await self.service.responses.stream(fields["id"], PYTHON, fields.get("starting_after"))
+        reply = await self.service.responses.stream(fields["id"], self.key, fields.get("starting_after"))
         async with aclosing(reply.events) as events:
             async for event in events:
                 if event:
@@ -89,20 +107,20 @@ class HandleCalls:
             return await self.service.files.create(request.caller, dict(fields), BytesIO(content))
 
     async def file_content(self, id: str) -> bytes:
-        return b"".join([data async for data in self.service.files.content(id, PYTHON)])
+        return b"".join([data async for data in self.service.files.content(id, self.key)])
 
     async def create_message_batch(self, fields: Fields) -> Json:
         with self._begin("create_message_batch") as request:
             return await self.service.message_batches.create(request.caller, BytesIO(_body_of(fields)), "")
 
     async def message_batch_results(self, fields: Fields) -> AsyncGenerator[list[Json], None]:
-        async for data in await self.service.message_batches.results(fields["id"], PYTHON):
+        async for data in await self.service.message_batches.results(fields["id"], self.key):
             yield [load(line) for line in data.splitlines()]
 
     def _begin(self, route: str) -> OpenRequest:
         if self._pipeline.is_draining:
             raise shutting_down()
-        return self._pipeline.begin(current_request_id(), PYTHON, route)
+        return self._pipeline.begin(current_request_id(), self.key, route)
 
 
 def _body_of(fields: Fields) -> bytes:

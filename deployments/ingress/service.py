@@ -15,12 +15,14 @@ from deployments.ingress.batches.message_batches import MessageBatches
 from deployments.ingress.batches.openai_batches import OpenAiBatches
 from deployments.ingress.batches.turns import Turns
 from deployments.ingress.catalog.catalog import Catalog
+from deployments.ingress.catalog.key_admin import KeyAdmin
 from deployments.ingress.catalog.listing import ModelListing
 from deployments.ingress.http.admin_routes import admin_routes
 from deployments.ingress.http.app import HttpApp
 from deployments.ingress.http.batch_routes import BatchRoutes
 from deployments.ingress.http.bodies import Bodies
 from deployments.ingress.http.info_routes import info_routes
+from deployments.ingress.http.key_routes import key_routes
 from deployments.ingress.http.model_routes import model_routes
 from deployments.ingress.http.routes import router
 from deployments.ingress.http.store_routes import conversation_routes, response_routes
@@ -47,7 +49,6 @@ from deployments.store.workers import Workers
 from deployments.util.log import logger
 from deployments.util.tasks import spawn
 from gateway.access.exposure import exposure
-from gateway.config.live import LiveConfig
 from gateway.errors import ConfigError, GatewayError, shutting_down
 from gateway.protocols.responses.protocol import CREATE_RESPONSE
 
@@ -67,6 +68,7 @@ class Service:
         self.store = CurrentStore(self.runtime.replicas)
         self.catalog = Catalog(self.runtime, self.adapter, self._grammars)
         self.accounting = Accounting(self.runtime, self.store)
+        self.catalog.access.on_new_keys = self.accounting.expect
         self.upstream_ids = UpstreamIds(self.store.get)
         history = ResponseHistory(self.store)
         preparer = Preparer(
@@ -93,6 +95,7 @@ class Service:
             self.workers.register(batches.format.kind, batches.run)
 
     def _wire_reports(self) -> None:
+        self.keys = KeyAdmin(self.catalog)
         self.listing = ModelListing(self.catalog)
         self.admin = Admin(self.runtime, self.catalog, self.pipeline, self.accounting, self.adapter)
         self.health = HealthChecks(
@@ -108,6 +111,7 @@ class Service:
             *BatchRoutes(self.files, self.batches, self.message_batches, self._bodies).routes(),
             *info_routes(self.listing, self.tokenizing, self._bodies),
             *admin_routes(self.admin),
+            *key_routes(self.keys, self._bodies),
         ]
         self.router = router(routes, ResponsesSocket(self.pipeline, self.catalog, self.store))
         self.http_app = HttpApp(self.router, self.pipeline, self.catalog, self.health, self.store)
@@ -132,8 +136,9 @@ class Service:
         self.is_configured.set()
         self._grammars.limit_s = config.limits.grammar_s
         self.store.configure(config.store)
+        self.catalog.access.stored.configure(self.store.get())
         await self.accounting.configure(config)
-        spawn(self._warn_if_exposed(config), detached=True)
+        spawn(self._warn_if_exposed(), detached=True)
         await self.catalog.local.finish_starting()
         self.workers.start()
 
@@ -172,10 +177,12 @@ class Service:
             "adapter": await self.adapter.open_streams(),
         }
 
-    async def _warn_if_exposed(self, config: LiveConfig) -> None:
+    async def _warn_if_exposed(self) -> None:
         replicas = self.runtime.replicas
         with suppress(GatewayError):
             await replicas.read()
-        warning = exposure(replicas.http_host or "localhost", config.keys)
+        access = self.catalog.access
+        await access.stored.first_try()
+        warning = exposure(replicas.http_host or "localhost", access.is_closed or not access.stored.is_read)
         if warning:
             logger.warning(warning)

@@ -35,6 +35,9 @@ class RateLimiterActor:
     def reserve(self, ingress: str, ticket: int, demand: TokenDemand) -> LimitRefusal | None:
         return self._limiter.reserve(ingress, ticket, demand, time.monotonic())
 
+    def withdraw(self, ingress: str, ticket: int) -> None:
+        self._limiter.withdraw(ingress, ticket, time.monotonic())
+
     def settle(self, ingress: str, ticket: int, tokens: int, output_tokens: int) -> None:
         self._limiter.settle(ingress, ticket, tokens, time.monotonic(), output_tokens)
 

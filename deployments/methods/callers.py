@@ -19,7 +19,10 @@ _ACCEPTANCE_S = 1
 
 
 class _Caller:
-    def __init__(self, app_name: str = "raygate", address: str = "auto") -> None:
+    def __init__(self, app_name: str = "raygate", address: str = "auto", *, api_key: str | None = None) -> None:
+        if not isinstance(api_key, str | None):
+            raise TypeError("api_key should be a string")
+        self._api_key = api_key
         if not ray.is_initialized():
             check_head(address)
             ray.init(address=address, log_to_driver=False)
@@ -28,13 +31,24 @@ class _Caller:
         self._handle = through_object_store(serve.get_app_handle(app_name))
         # Each Ray message is costly, so this method of the ingress sends all the chunks that are ready as one list.
         self._stream_in_groups = self._handle.options(stream=True, method_name="_stream_in_groups")
+        self._with_key = self._handle.options(method_name="_call_with_key")
+
+    def _send(self, method: str, arguments: list[Any]) -> Any:
+        if self._api_key is None:
+            return getattr(self._handle, method).remote(*arguments)
+        return self._with_key.remote(self._api_key, method, *arguments)
+
+    def _send_for_stream(self, method: str, arguments: list[Any]) -> Any:
+        if self._api_key is None:
+            return self._stream_in_groups.remote(method, *arguments)
+        return self._stream_in_groups.remote(method, *arguments, self._api_key)
 
 
 class BlockingCaller(_Caller):
     """This is the base of `Client`, whose methods all go through `_call` or `_stream`."""
 
     def _call(self, method: str, arguments: list[Any]) -> Any:
-        response = getattr(self._handle, method).remote(*arguments)
+        response = self._send(method, arguments)
         with _cancelled_on_exit(response):
             return response.result()
 
@@ -42,7 +56,7 @@ class BlockingCaller(_Caller):
         return Stream(self._chunks(method, arguments))
 
     def _chunks(self, method: str, arguments: list[Any]) -> Generator[Any, None, None]:
-        response = self._stream_in_groups.remote(method, *arguments)
+        response = self._send_for_stream(method, arguments)
         with _cancelled_on_exit(response):
             for group in response:
                 yield from group
@@ -52,7 +66,7 @@ class AsyncCaller(_Caller):
     """This is the base of `AsyncClient`, whose methods all go through `_call` or `_stream`."""
 
     async def _call(self, method: str, arguments: list[Any]) -> Any:
-        response = getattr(self._handle, method).remote(*arguments)
+        response = self._send(method, arguments)
         with _cancelled_on_exit(response):
             await _until_accepted(response)
             return await response
@@ -61,7 +75,7 @@ class AsyncCaller(_Caller):
         return AsyncStream(self._chunks(method, arguments))
 
     async def _chunks(self, method: str, arguments: list[Any]) -> AsyncGenerator[Any, None]:
-        response = self._stream_in_groups.remote(method, *arguments)
+        response = self._send_for_stream(method, arguments)
         with _cancelled_on_exit(response):
             await _until_accepted(response)
             async for group in response:

@@ -8,7 +8,8 @@ from deployments.methods.kinds import install
 class Client(Methods, BlockingCaller):
     """This client calls a gateway and waits for the result. Its methods raise GatewayError.
 
-    It connects to Ray at `address`, unless this process is already connected.
+    It connects to Ray at `address`, unless this process is already connected. With an `api_key`, its calls count as
+    that key's.
     """
 
 

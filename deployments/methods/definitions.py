@@ -11,7 +11,6 @@ from typing import Any, Literal
 
 from deployments.methods.kinds import calls, runs, streams, yields
 from gateway import results
-from gateway.access.keys import PYTHON
 from gateway.conversation import Json
 
 Messages = Sequence[Mapping[str, Any]]
@@ -105,19 +104,19 @@ class Methods:
     def detokenize(self, /, *, tokens: Sequence[int], model: str | None = None) -> results.Detokenized:
         """Call `POST /detokenize` for the text of token ids."""
 
-    @calls(lambda ingress, id: ingress.service.responses.get(id, PYTHON))
+    @calls(lambda ingress, id: ingress.service.responses.get(id, ingress.key))
     def get_response(self, /, id: str) -> results.Response:
         """Call `GET /v1/responses/{id}` for a stored response."""
 
-    @calls(lambda ingress, id: ingress.service.responses.delete(id, PYTHON))
+    @calls(lambda ingress, id: ingress.service.responses.delete(id, ingress.key))
     def delete_response(self, /, id: str) -> results.Deletion:
         """Call `DELETE /v1/responses/{id}`."""
 
-    @calls(lambda ingress, id, page=None: ingress.service.responses.input_items(id, dict(page or {}), PYTHON))
+    @calls(lambda ingress, id, page=None: ingress.service.responses.input_items(id, dict(page or {}), ingress.key))
     def response_input_items(self, /, id: str, **page: Any) -> results.ListPage:
         """Call `GET /v1/responses/{id}/input_items`. `page` has the query's parameters, such as `limit`."""
 
-    @calls(lambda ingress, id: ingress.service.responses.cancel(id, PYTHON))
+    @calls(lambda ingress, id: ingress.service.responses.cancel(id, ingress.key))
     def cancel_response(self, /, id: str) -> results.Response:
         """Call `POST /v1/responses/{id}/cancel`, for a background response."""
 
@@ -133,7 +132,7 @@ class Methods:
     def create_conversation(self, /, **request: Any) -> Json:
         """Call `POST /v1/conversations`."""
 
-    @calls(lambda ingress, id: ingress.service.conversations.get(id, PYTHON))
+    @calls(lambda ingress, id: ingress.service.conversations.get(id, ingress.key))
     def get_conversation(self, /, id: str) -> Json:
         """Call `GET /v1/conversations/{id}`."""
 
@@ -145,7 +144,7 @@ class Methods:
     def update_conversation(self, /, id: str, *, metadata: Mapping[str, str]) -> Json:
         """Call `POST /v1/conversations/{id}`."""
 
-    @calls(lambda ingress, id: ingress.service.conversations.delete(id, PYTHON))
+    @calls(lambda ingress, id: ingress.service.conversations.delete(id, ingress.key))
     def delete_conversation(self, /, id: str) -> results.Deletion:
         """Call `DELETE /v1/conversations/{id}`."""
 
@@ -157,15 +156,15 @@ class Methods:
     def add_conversation_items(self, /, id: str, *, items: Messages) -> results.ListPage:
         """Call `POST /v1/conversations/{id}/items`."""
 
-    @calls(lambda ingress, id, page=None: ingress.service.conversations.items(id, dict(page or {}), PYTHON))
+    @calls(lambda ingress, id, page=None: ingress.service.conversations.items(id, dict(page or {}), ingress.key))
     def conversation_items(self, /, id: str, **page: Any) -> results.ListPage:
         """Call `GET /v1/conversations/{id}/items`."""
 
-    @calls(lambda ingress, id, item_id: ingress.service.conversations.item(id, item_id, PYTHON))
+    @calls(lambda ingress, id, item_id: ingress.service.conversations.item(id, item_id, ingress.key))
     def get_conversation_item(self, /, id: str, item_id: str) -> Json:
         """Call `GET /v1/conversations/{id}/items/{item_id}`."""
 
-    @calls(lambda ingress, id, item_id: ingress.service.conversations.delete_item(id, item_id, PYTHON))
+    @calls(lambda ingress, id, item_id: ingress.service.conversations.delete_item(id, item_id, ingress.key))
     def delete_conversation_item(self, /, id: str, item_id: str) -> Json:
         """Call `DELETE /v1/conversations/{id}/items/{item_id}`."""
 
@@ -173,11 +172,11 @@ class Methods:
     def create_file(self, /, content: bytes, *, purpose: str = "batch", **options: Any) -> Json:
         """Call `POST /v1/files`. `options` may have `filename` and `expires_after`."""
 
-    @calls(lambda ingress, id: ingress.service.files.get(id, PYTHON))
+    @calls(lambda ingress, id: ingress.service.files.get(id, ingress.key))
     def get_file(self, /, id: str) -> Json:
         """Call `GET /v1/files/{id}`."""
 
-    @calls(lambda ingress, page=None: ingress.service.files.listed(dict(page or {}), PYTHON))
+    @calls(lambda ingress, page=None: ingress.service.files.listed(dict(page or {}), ingress.key))
     def files(self, /, **page: Any) -> results.ListPage:
         """Call `GET /v1/files`."""
 
@@ -185,7 +184,7 @@ class Methods:
     def file_content(self, /, id: str) -> bytes:
         """Call `GET /v1/files/{id}/content`."""
 
-    @calls(lambda ingress, id: ingress.service.files.delete(id, PYTHON))
+    @calls(lambda ingress, id: ingress.service.files.delete(id, ingress.key))
     def delete_file(self, /, id: str) -> results.Deletion:
         """Call `DELETE /v1/files/{id}`."""
 
@@ -193,15 +192,15 @@ class Methods:
     def create_batch(self, /, *, input_file_id: str, endpoint: str, **options: Any) -> Json:
         """Call `POST /v1/batches`."""
 
-    @calls(lambda ingress, id: ingress.service.batches.get(id, PYTHON))
+    @calls(lambda ingress, id: ingress.service.batches.get(id, ingress.key))
     def get_batch(self, /, id: str) -> Json:
         """Call `GET /v1/batches/{id}`."""
 
-    @calls(lambda ingress, page=None: ingress.service.batches.listed(dict(page or {}), PYTHON))
+    @calls(lambda ingress, page=None: ingress.service.batches.listed(dict(page or {}), ingress.key))
     def batches(self, /, **page: Any) -> results.ListPage:
         """Call `GET /v1/batches`."""
 
-    @calls(lambda ingress, id: ingress.service.batches.cancel(id, PYTHON))
+    @calls(lambda ingress, id: ingress.service.batches.cancel(id, ingress.key))
     def cancel_batch(self, /, id: str) -> Json:
         """Call `POST /v1/batches/{id}/cancel`."""
 
@@ -209,19 +208,19 @@ class Methods:
     def create_message_batch(self, /, *, requests: Messages) -> Json:
         """Call Anthropic's `POST /v1/messages/batches`."""
 
-    @calls(lambda ingress, id: ingress.service.message_batches.get(id, PYTHON, ""))
+    @calls(lambda ingress, id: ingress.service.message_batches.get(id, ingress.key, ""))
     def get_message_batch(self, /, id: str) -> Json:
         """Call `GET /v1/messages/batches/{id}`."""
 
-    @calls(lambda ingress, page=None: ingress.service.message_batches.listed(dict(page or {}), PYTHON, ""))
+    @calls(lambda ingress, page=None: ingress.service.message_batches.listed(dict(page or {}), ingress.key, ""))
     def message_batches(self, /, **page: Any) -> results.ListPage:
         """Call `GET /v1/messages/batches`."""
 
-    @calls(lambda ingress, id: ingress.service.message_batches.cancel(id, PYTHON, ""))
+    @calls(lambda ingress, id: ingress.service.message_batches.cancel(id, ingress.key, ""))
     def cancel_message_batch(self, /, id: str) -> Json:
         """Call `POST /v1/messages/batches/{id}/cancel`."""
 
-    @calls(lambda ingress, id: ingress.service.message_batches.delete(id, PYTHON))
+    @calls(lambda ingress, id: ingress.service.message_batches.delete(id, ingress.key))
     def delete_message_batch(self, /, id: str) -> Json:
         """Call `DELETE /v1/messages/batches/{id}`."""
 
@@ -229,24 +228,33 @@ class Methods:
     def message_batch_results_stream(self, /, *, id: str) -> None:
         """Call `GET /v1/messages/batches/{id}/results`, and yield one result at a time."""
 
-    @calls(lambda ingress: ingress.service.listing.models(PYTHON))
+    @calls(lambda ingress: ingress.service.listing.models(ingress.key))
     def models(self, /) -> results.Models:
         """Call `GET /v1/models`."""
 
-    @calls(lambda ingress, name: ingress.service.listing.model(PYTHON, name))
+    @calls(lambda ingress, name: ingress.service.listing.model(ingress.key, name))
     def model(self, /, name: str) -> results.Model:
         """Call `GET /v1/models/{name}`."""
 
-    @calls(lambda ingress, model=None: ingress.service.listing.props(PYTHON, model))
+    @calls(lambda ingress, model=None: ingress.service.listing.props(ingress.key, model))
     def props(self, /, model: str | None = None) -> results.Props:
         """Call llama.cpp's `GET /props` for a model's context length and chat template."""
 
-    @calls(lambda ingress, query=None: ingress.service.admin.usage(query or {}))
+    @calls(lambda ingress, query=None: ingress.usage(query or {}))
     def usage(
-        self, /, *, by: Texts = "key,model", since: str | float | None = None, until: str | float | None = None
+        self,
+        /,
+        *,
+        by: Texts = "key,model",
+        since: str | float | None = None,
+        until: str | float | None = None,
+        team: str | None = None,
     ) -> results.UsageReport:
-        """Call `GET /admin/usage` for requests, tokens and cost, summed by any of key, model, user and day."""
+        """Call `GET /admin/usage` for requests, tokens and cost, summed by any of key, team, model, user and day.
 
-    @calls(lambda ingress: ingress.service.health.of_gateway(PYTHON))
+        With an `api_key` that is no admin's, it calls `GET /v1/usage`.
+        """
+
+    @calls(lambda ingress: ingress.service.health.of_gateway(ingress.key))
     def health(self, /) -> results.Health:
         """Call `GET /health`. It does not raise when a model is down: read `status`."""

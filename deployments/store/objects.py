@@ -125,14 +125,14 @@ def page(
 def count_open(connection: sql.Connection, kinds: Collection[str], key: Key) -> int:
     """Count the key's objects of these kinds that still have work left."""
     is_open = objects.c.leased_until.is_not(None)
-    query = sql.select(sql.func.count()).where(objects.c.key == key.name, objects.c.kind.in_(kinds), is_open)
+    query = sql.select(sql.func.count()).where(objects.c.key == key.id, objects.c.kind.in_(kinds), is_open)
     return connection.scalar(query) or 0
 
 
 def bytes_of(connection: sql.Connection, key: Key) -> int:
     """Return the size of all of the key's objects that have not expired."""
     is_alive = objects.c.expires_at > now(connection)
-    query = sql.select(sql.func.sum(objects.c.size)).where(objects.c.key == key.name, is_alive)
+    query = sql.select(sql.func.sum(objects.c.size)).where(objects.c.key == key.id, is_alive)
     return int(connection.scalar(query) or 0)
 
 
@@ -308,7 +308,7 @@ def _is_of(key: Key) -> Any:
     """Return the condition that an object belongs to the key. An admin key also has what was made with no key."""
     if key is PYTHON:
         return sql.true()
-    names = [key.name]
+    names = [key.id]
     if key.admin:
         names.append(ANYONE.name)
     is_own = objects.c.key.in_(names)

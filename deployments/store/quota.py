@@ -33,7 +33,7 @@ class RoomForResponses:
     """A key may store many responses each second. So while it has ample room, that is counted only now and then."""
 
     def __init__(self) -> None:
-        self._ample_until: dict[tuple[str, int], float] = {}  # by the key's name and its limit
+        self._ample_until: dict[tuple[str, int], float] = {}  # by the key's id and its limit
         self._full_key = ""
         self._warned_until = 0.0
 
@@ -45,8 +45,8 @@ class RoomForResponses:
 
     def check(self, connection: Connection, caller: Caller, is_demanded: bool = True) -> None:
         limit = caller.config.limits.stored_bytes
-        name_and_limit = (caller.key.name, limit)
-        if time.monotonic() < self._ample_until.get(name_and_limit, 0):
+        id_and_limit = (caller.key.id, limit)
+        if time.monotonic() < self._ample_until.get(id_and_limit, 0):
             return
 
         spared = round(_SPARED_PART * limit)
@@ -58,4 +58,4 @@ class RoomForResponses:
             self._warned_until = time.monotonic() + _REMEMBERED_S
             raise
         if room > spared + _AMPLE_BYTES:
-            self._ample_until[name_and_limit] = time.monotonic() + _TRUSTED_S
+            self._ample_until[id_and_limit] = time.monotonic() + _TRUSTED_S

@@ -12,7 +12,7 @@ import sqlalchemy as sql
 from sqlalchemy.dialects import postgresql, sqlite
 
 # Any change but an optional field in JSON raises this, and brings a migration and a sample under tests/store/formats.
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 
 metadata = sql.MetaData()
 _ID = sql.String(64)
@@ -26,7 +26,7 @@ format = sql.Table(
 
 # A row is a finished response. Its `record` is a JSON object with these members:
 # - `response`, with null in place of its instructions and tools
-# - `owner`, which is its key's name
+# - `owner`, which is its key's id
 # - `history` and `shared`, which name the last segment of its input, and of its instructions and tools
 # A row from format 1 has its whole history in `input` instead.
 #
@@ -82,7 +82,7 @@ segment_uses = sql.Table(
     sql.Column("segment", _ID, nullable=False, index=True),
 )
 
-# A row is a conversation, a file, a batch or a background response. `key` is its key's name, `state` is plain JSON,
+# A row is a conversation, a file, a batch or a background response. `key` is its key's id, `state` is plain JSON,
 # and `worker` and `leased_until` are its lease.
 objects = sql.Table(
     "raygate_objects",
@@ -119,7 +119,7 @@ heirs = sql.Table(
     "raygate_heirs", metadata, sql.Column("name", _ID, primary_key=True), sql.Column("heir", _ID, nullable=False)
 )
 
-# A row's id is a hash of a key's name, an upstream's host, and an id that the upstream made for that key.
+# A row's id is a hash of a key's id, an upstream's host, and an id that the upstream made for that key.
 upstream_ids = sql.Table(
     "raygate_upstream_ids",
     metadata,
@@ -145,6 +145,36 @@ budget_holds = sql.Table(
     sql.Column("holds", sql.LargeBinary, nullable=False),
 )
 
+# A row is a key that was made in the store, or a JWT's subject: see `StoredKey`. `settings` and `secrets` are plain
+# JSON, and the latter has only hashes. A revoked key keeps its row, so that every ingress learns of that.
+keys = sql.Table(
+    "raygate_keys",
+    metadata,
+    sql.Column("id", _ID, primary_key=True),
+    sql.Column("kind", _ID, nullable=False),
+    sql.Column("name", sql.Text, nullable=False, index=True),
+    sql.Column("settings", sql.LargeBinary, nullable=False),
+    sql.Column("secrets", sql.LargeBinary, nullable=False),
+    sql.Column("created_at", sql.Double, nullable=False),
+    sql.Column("created_by", sql.Text, nullable=False),
+    sql.Column("is_revoked", sql.Boolean, nullable=False),
+    sql.Column("revision", sql.BigInteger, nullable=False, index=True),
+    sql.Column("changed_at", sql.Double, nullable=False),
+)
+
+# A row says who has created, rotated or revoked a key. `details` is plain JSON.
+key_changes = sql.Table(
+    "raygate_key_changes",
+    metadata,
+    sql.Column("number", sql.BigInteger, primary_key=True, autoincrement=False),
+    sql.Column("time", sql.Double, nullable=False),
+    sql.Column("key_id", _ID, nullable=False),
+    sql.Column("name", sql.Text, nullable=False, index=True),
+    sql.Column("action", _ID, nullable=False),
+    sql.Column("author", sql.Text, nullable=False),
+    sql.Column("details", sql.LargeBinary, nullable=False),
+)
+
 
 def _sums() -> list[sql.Column[Any]]:
     counts = ("requests", "failures", "input_tokens", "cached_tokens", "output_tokens", "reasoning_tokens")
@@ -157,7 +187,7 @@ def _daily(name: str, *groups: str) -> sql.Table:
     return sql.Table(name, metadata, *keys, *_sums(), sqlite_with_rowid=False)
 
 
-# A row is one request's usage. An empty `model` or `end_user` means none.
+# A row is one request's usage. An empty `model`, `end_user` or `team` means none.
 usage = sql.Table(
     "raygate_usage",
     metadata,
@@ -174,12 +204,17 @@ usage = sql.Table(
     sql.Column("estimated", sql.Boolean, nullable=False),
     sql.Column("first_token_s", sql.Double),
     sql.Column("total_s", sql.Double, nullable=False),
+    sql.Column("team", sql.Text, nullable=False, server_default=""),
+    # This tells apart keys that have had one name. Older formats left it empty, when a key's id was its name.
+    sql.Column("key_id", sql.Text, nullable=False, server_default=""),
 )
 
 # These two hold the daily sums of those rows. Budgets and most reports read the first, whose size does not depend on
 # what clients send.
-usage_days = _daily("raygate_usage_days", "key", "day", "model")
-usage_users = _daily("raygate_usage_users", "day", "key", "model", "end_user")
+usage_days = _daily("raygate_usage_days", "key_id", "day", "model", "team", "key")
+usage_users = _daily("raygate_usage_users", "day", "key_id", "model", "end_user", "team", "key")
+# Teams' budgets read this one, whose size does not depend on how many keys they have.
+usage_teams = _daily("raygate_usage_teams", "team", "day")
 
 # A row has the last batch of usage that one ingress replica wrote, so that a repeated write counts once.
 usage_writers = sql.Table(

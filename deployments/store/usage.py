@@ -9,17 +9,18 @@ from typing import Any
 import sqlalchemy as sql
 from msgspec.structs import asdict
 
-from deployments.store.tables import insert, usage, usage_days, usage_users, usage_writers
+from deployments.store.tables import insert, usage, usage_days, usage_teams, usage_users, usage_writers
 from gateway.conversation import Json
 from gateway.errors import too_complex
 from gateway.usage.days import DAY_S, day_of
 from gateway.usage.query import Query
-from gateway.usage.records import Group, Sums, UsageRecord
+from gateway.usage.records import TEAM_PREFIX, Group, Sums, UsageRecord
 
 # This has the column for each field of a Group. The names differ because `user` is reserved in SQL.
-_GROUP_COLUMNS = {"key": "key", "day": "day", "model": "model", "user": "end_user"}
+_GROUP_COLUMNS = {"key": "key", "day": "day", "model": "model", "user": "end_user", "team": "team", "key_id": "key_id"}
 _SUMS = Sums.__struct_fields__
 _MAX_ROWS = 100_000
+_IDS_AT_ONCE = 5000
 _DELETED_AT_ONCE = 5000
 _WRITER_TTL_S = 90 * DAY_S
 
@@ -45,10 +46,15 @@ def write(connection: sql.Connection, batch: UsageBatch) -> None:
         connection.execute(usage.insert(), rows)
 
     of_all_users: defaultdict[Group, Sums] = defaultdict(Sums)
+    of_teams: defaultdict[Group, Sums] = defaultdict(Sums)
     for group, sums in batch.sums.items():
         of_all_users[group._replace(user="")] += sums
+        if group.team:
+            of_teams[Group("", group.day, "", "", group.team)] += sums
     _add_to_sums(connection, usage_days, of_all_users)
     _add_to_sums(connection, usage_users, batch.sums)
+    if of_teams:
+        _add_to_sums(connection, usage_teams, of_teams)
 
 
 def delete_older_than(connection: sql.Connection, moment: float) -> bool:
@@ -62,11 +68,16 @@ def delete_older_than(connection: sql.Connection, moment: float) -> bool:
 
 
 def recent_days(connection: sql.Connection, keys: Collection[str], now: float) -> dict[str, defaultdict[str, Sums]]:
-    """Return these keys' sums by key and day, for as long as any budget looks back."""
+    """Return the sums of these ids of keys and teams, by id and day, for as long as any budget looks back."""
     days: dict[str, defaultdict[str, Sums]] = {key: defaultdict(Sums) for key in keys}
-    is_wanted = usage_days.c.key.in_(keys) & (usage_days.c.day >= day_of(now - 31 * DAY_S))
-    for key, day, *figures in connection.execute(_summed(usage_days, ("key", "day"), is_wanted)):
-        days[key][day] = Sums(*figures)
+    teams = [id.removeprefix(TEAM_PREFIX) for id in keys if id.startswith(TEAM_PREFIX)]
+    key_ids = [id for id in keys if not id.startswith(TEAM_PREFIX)]
+    first_day = day_of(now - 31 * DAY_S)
+    for table, group, names, prefix in [(usage_days, "key_id", key_ids, ""), (usage_teams, "team", teams, TEAM_PREFIX)]:
+        for start in range(0, len(names), _IDS_AT_ONCE):
+            is_wanted = table.c[group].in_(names[start : start + _IDS_AT_ONCE]) & (table.c.day >= first_day)
+            for name, day, *figures in connection.execute(_summed(table, (group, "day"), is_wanted)):
+                days[prefix + name][day] = Sums(*figures)
     return days
 
 
@@ -76,7 +87,9 @@ def report(connection: sql.Connection, query: Query) -> list[Json]:
     totals: defaultdict[tuple[str, ...], Sums] = defaultdict(Sums)
     for table, is_wanted in _sources_for(query):
         if query.key is not None:
-            is_wanted &= table.c.key == query.key
+            is_wanted &= _is_of_key(table, query.key)
+        if query.team is not None:
+            is_wanted &= table.c.team == query.team
         for row in connection.execute(_summed(table, query.by, is_wanted).limit(_MAX_ROWS + 1)):
             sums = Sums(*row[group_count:])
             if sums.requests or sums.input_tokens or sums.output_tokens:
@@ -84,6 +97,12 @@ def report(connection: sql.Connection, query: Query) -> list[Json]:
     if len(totals) > _MAX_ROWS:
         raise too_complex(f"The report has over {_MAX_ROWS:,} rows. Ask for a shorter time, or for fewer groups.")
     return [_report_row(query.by, names, sums) for names, sums in sorted(totals.items())]
+
+
+def _is_of_key(table: sql.Table, id: str) -> Any:
+    if table is usage:  # whose older rows have no id
+        return (table.c.key_id == id) | ((table.c.key_id == "") & (table.c.key == id))
+    return table.c.key_id == id
 
 
 def _sources_for(query: Query) -> list[tuple[sql.Table, Any]]:
@@ -132,4 +151,5 @@ def _add_to_sums(connection: sql.Connection, table: sql.Table, sums: Mapping[Gro
 
 def _row(group: Group, sums: Sums) -> Json:
     names = {column: getattr(group, name) for name, column in _GROUP_COLUMNS.items()}
+    names["key_id"] = group.key_id or group.key
     return names | asdict(sums)

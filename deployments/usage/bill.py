@@ -1,6 +1,7 @@
-"""A bill is one request's part in its key's usage and budget."""
+"""A bill is one request's part in the usage and budgets of its key and its team."""
 
 from deployments.usage.budgets import Budgets, Reservation
+from gateway.access.keys import Key
 from gateway.usage.claims import Claim
 from gateway.usage.prices import Price
 from gateway.usage.records import Sums, UsageRecord
@@ -9,9 +10,9 @@ from gateway.usage.records import Sums, UsageRecord
 class Bill:
     """A bill is settled once: when its request has ended, and any work that has put it off has decided."""
 
-    def __init__(self, budgets: Budgets, key: str) -> None:
+    def __init__(self, budgets: Budgets, key: Key) -> None:
         self._budgets = budgets
-        self._reservation = Reservation(key)
+        self._reservations = [Reservation(holder) for holder in key.holders]
         self._records: list[UsageRecord] = []
         self._has_ended = False
         self._is_put_off = False
@@ -19,8 +20,13 @@ class Bill:
         self._is_settled = False
 
     async def reserve(self, claim: Claim, price: Price | None, used: Sums, is_batch: bool) -> int:
-        """Return the output limit that the budget allows. `used` is what the request's earlier model calls took."""
-        return await self._budgets.reserve(self._reservation, claim, price or Price(), used, is_batch)
+        """Return the output limit that the budgets allow. `used` is what the request's earlier model calls took."""
+        for reservation in self._reservations:
+            if reservation.holder.budget:
+                limit = await self._budgets.reserve(reservation, claim, price or Price(), used, is_batch)
+                if limit < claim.most:
+                    claim = claim._replace(most=limit, has_limit=True)
+        return claim.most
 
     def end(self, records: list[UsageRecord]) -> None:
         """Note that the request has ended. One that has run no model has no record."""
@@ -38,7 +44,7 @@ class Bill:
 
     def free_reservation(self) -> None:
         """Give back what a request that has failed had reserved, while its bill stays open."""
-        self._budgets.settle(self._reservation, [])
+        self._budgets.settle(self._reservations, [])
 
     def charge(self) -> None:
         self._is_put_off = False
@@ -60,4 +66,4 @@ class Bill:
             return
         self._is_settled = True
         records = [] if self._is_waived else self._records
-        self._budgets.settle(self._reservation, records)
+        self._budgets.settle(self._reservations, records)

@@ -1,4 +1,4 @@
-"""`Budgets` keeps keys to their budgets.
+"""`Budgets` keeps keys and teams to their budgets.
 
 A request reserves the most that it may use, and returns the rest at its end. One that cannot reserve enough waits until
 another request ends, or until the ledger has got more credit from the store.
@@ -11,9 +11,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from deployments.store.store import STORE_UNAVAILABLE
-from deployments.usage.ledger import Book, Ledger
+from deployments.usage.ledger import MOST_IDLE_BOOKS, Book, Ledger
 from deployments.usage.recorder import Recorder
-from gateway.access.keys import Key
+from gateway.access.keys import Holder, Key
 from gateway.errors import Blame, GatewayError, unavailable
 from gateway.usage.accounts import AMPLE_OUTPUT, Need
 from gateway.usage.budgets import Budget, Unit, amount_of
@@ -26,9 +26,9 @@ _WAIT_S = 20  # longer than a dead ingress's holds last
 
 @dataclass(slots=True, eq=False)
 class Reservation:
-    """This is what one request has taken of its key's budget."""
+    """This is what one request has taken of its key's budget, or of its team's."""
 
-    key: str
+    holder: Holder
     amounts: defaultdict[Unit, int] = field(default_factory=lambda: defaultdict(int))
     has_ended: bool = False
 
@@ -61,24 +61,33 @@ class Budgets:
         self._ledger = Ledger(recorder, on_change=self._serve_all)
         self._waiters: dict[str, list[_Waiter]] = {}  # by key, the oldest first
 
-    def configure(self, keys: Iterable[Key]) -> None:
-        self._ledger.configure({key.name: key.budget for key in keys if key.budget})
+    def configure(self, holders: Iterable[Holder]) -> None:
+        self._ledger.configure({holder.id: holder.budget for holder in holders if holder.budget})
+
+    def expect(self, key: Key) -> None:
+        """Get credit for a stored key ahead of its first request, by which time the store may be down."""
+        if key.budget and len(self._ledger.books) < MOST_IDLE_BOOKS:
+            self._ledger.book_of(key.id, key.budget)
 
     async def stop(self) -> None:
         await self._ledger.stop()
 
     def admit(self, key: Key) -> None:
         """Refuse a key that has no tokens left. A spent `cost` is noticed later, since some models cost nothing."""
-        book = self._ledger.books.get(key.name)
-        if book and book.budget.tokens is not None and book.left("tokens") <= 0:
-            raise book.budget.refusal(key.name, "tokens", 0, time.time())
+        for holder in key.holders:
+            if holder.budget:
+                book = self._ledger.book_of(holder.id, holder.budget)
+                if book.budget.tokens is not None and book.left("tokens") <= 0:
+                    raise book.budget.refusal(holder.label, "tokens", 0, time.time())
 
     async def reserve(self, reservation: Reservation, claim: Claim, price: Price, used: Sums, is_batch: bool) -> int:
         """Reserve for one call of a model, and return the output limit that the budget allows.
 
         This takes the place of what the request has reserved before, except for what it has `used` of that.
         """
-        book = self._ledger.books[reservation.key]
+        holder = reservation.holder
+        assert holder.budget, "only a budget is reserved from"
+        book = self._ledger.book_of(holder.id, holder.budget)
         self._resize(reservation, {unit: amount_of(used, unit) for unit in book.budget.units})
 
         waiter = _Waiter(reservation, claim, price, is_batch, asyncio.get_running_loop().create_future())
@@ -88,23 +97,26 @@ class Budgets:
             await self._wait(book, waiter)
         return waiter.limit.result()
 
-    def settle(self, reservation: Reservation, records: list[UsageRecord]) -> None:
-        """End a reservation. With no `records`, the request is not billed."""
-        reservation.has_ended = True
-        book = self._ledger.books.get(reservation.key)
+    def settle(self, reservations: list[Reservation], records: list[UsageRecord]) -> None:
+        """End a request's reservations. With no `records`, it is not billed."""
         used = Sums()
         for record in records:
             used += record.sums
-            self._recorder.add(record, is_urgent=book is not None)
+            self._recorder.add(record, is_urgent=any(name in self._ledger.books for name in record.group.payers))
             self._ledger.add(record)
+        for reservation in reservations:
+            self._release(reservation, used)
+
+    def _release(self, reservation: Reservation, used: Sums) -> None:
+        reservation.has_ended = True
+        book = self._ledger.books.get(reservation.holder.id)
         if book is None:
             return
-
         # The budget's units may have changed since the request reserved.
         for unit in {*book.budget.units, *reservation.amounts}:
             reserved = reservation.amounts.pop(unit, 0)
             book.accounts[unit].release(reserved, amount_of(used, unit))
-        self._serve(reservation.key)
+        self._serve(reservation.holder.id)
 
     def accounts_in_use(self) -> int:
         """Count the accounts that have a reservation."""
@@ -114,14 +126,14 @@ class Budgets:
         return count
 
     def _resize(self, reservation: Reservation, amounts: dict[Unit, int]) -> None:
-        accounts = self._ledger.books[reservation.key].accounts
+        accounts = self._ledger.books[reservation.holder.id].accounts
         for unit, amount in amounts.items():
             accounts[unit].reserve(amount - reservation.amounts[unit])
             reservation.amounts[unit] = amount
 
     async def _wait(self, book: Book, waiter: _Waiter) -> None:
         """Wait until `_serve` has answered the request, or raise an error that SDKs retry."""
-        name = waiter.reservation.key
+        name = waiter.reservation.holder.id
         self._waiters.setdefault(name, []).append(waiter)
         self._ledger.sync_soon(name)
         try:
@@ -133,7 +145,9 @@ class Budgets:
                 del self._waiters[name]
 
         if not waiter.limit.done():
-            message = f"The rest of the budget of the key '{name}' is reserved by its running requests."
+            message = (
+                f"The rest of the budget of the {waiter.reservation.holder.label} is reserved by its running requests."
+            )
             raise GatewayError(f"{message} Try again when one has ended.", 429, "rate_limit_exceeded", retry_after_s=5)
 
     def _serve_all(self, asked_for: set[str]) -> None:
@@ -173,7 +187,7 @@ class Budgets:
         """
         wanted = _wanted_limit(book, waiter.reservation, needs)
         if self._ledger.may_have_been_freed:
-            raise _cannot_be_checked(waiter.reservation.key)
+            raise _cannot_be_checked(waiter.reservation.holder)
         possible = min(book.accounts[unit].limit_now(need, book.left(unit)) for unit, need in needs.items())
         if possible >= wanted:
             return wanted
@@ -186,13 +200,13 @@ class Budgets:
             return possible
 
         if has_asked_store and self._ledger.is_cut_off and not owns_all:
-            raise _cannot_be_checked(waiter.reservation.key)
+            raise _cannot_be_checked(waiter.reservation.holder)
         book.shortfalls[waiter] = {unit: need.amount(enough) + 1 for unit, need in needs.items()}
         return None
 
 
-def _cannot_be_checked(key: str) -> GatewayError:
-    message = f"The budget of the key '{key}' cannot be checked, since the store is down."
+def _cannot_be_checked(holder: Holder) -> GatewayError:
+    message = f"The budget of the {holder.label} cannot be checked, since the store is down."
     return unavailable(message, STORE_UNAVAILABLE, Blame.GATEWAY)
 
 
@@ -203,6 +217,6 @@ def _wanted_limit(book: Book, reservation: Reservation, needs: dict[Unit, Need])
         left = book.left(unit) - reservation.amounts[unit]
         limit = need.wanted_limit(left, book.accounts[unit].reserved - reservation.amounts[unit])
         if limit < need.least:
-            raise book.budget.refusal(reservation.key, unit, left, time.time())
+            raise book.budget.refusal(reservation.holder.label, unit, left, time.time())
         limits.append(limit)
     return min(limits)

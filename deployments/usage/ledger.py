@@ -38,22 +38,31 @@ _CONTENDED_S = 5  # after an ingress has waited for a budget, none keeps credit 
 _STEADY_S = 3  # after an outage, other ingresses get this long to renew their holds
 _TRUSTED_S = 12  # how long its holds can be counted on with no trade, which is less than a silent row lasts
 _LAST_WRITE_S = 2
+# Each trade writes a hold for every book. So beyond this many, a stored key has a book only while it is in use.
+MOST_IDLE_BOOKS = 1000
+_IDLE_S = 60
 
 
 @dataclass(slots=True)
 class Book:
-    """A book has one key's usage, and an account for each unit of its budget."""
+    """A book has one key's or team's usage, and an account for each unit of its budget."""
 
     budget: Budget
     spent: ByDay = field(default_factory=lambda: defaultdict(Sums))  # all that this ingress knows of
     accounts: defaultdict[Unit, Account] = field(default_factory=lambda: defaultdict(Account))
     shortfalls: dict[object, Mapping[Unit, int]] = field(default_factory=dict)  # the credit that each waiter needs
     contended_until: float = 0
+    used_at: float = 0
 
     @property
     def is_contended(self) -> bool:
         """Return whether a request waits for this budget here, or has lately waited at another ingress."""
         return bool(self.shortfalls) or self.contended_until > time.monotonic()
+
+    @property
+    def is_idle(self) -> bool:
+        is_reserved = any(account.reserved for account in self.accounts.values())
+        return not (is_reserved or self.is_contended) and time.monotonic() - self.used_at > _IDLE_S
 
     def left(self, unit: Unit) -> int:
         spent_in_period = self.budget.spent(self.spent, time.time())
@@ -99,7 +108,8 @@ class Ledger:
         self._recorder = recorder
         self._on_change = on_change
         self._id = uuid.uuid4().hex
-        self.books: dict[str, Book] = {}  # by key
+        self.books: dict[str, Book] = {}  # by the id of a key or a team
+        self._configured: set[str] = set()  # the books that the config has
 
         self._store: Store | None = None
         self.is_cut_off = False  # whether the last trade failed
@@ -129,10 +139,18 @@ class Ledger:
             if book.budget != budget:
                 book.change_budget(budget)
 
+        self._configured = set(budgets)
         if self.books:
-            self.sync_soon(*self.books)
-            if self._syncing is None:
-                self._syncing = supervise(self._keep_in_step(), "the ledger of budgets")
+            self._start(*self.books)
+
+    def book_of(self, name: str, budget: Budget) -> Book:
+        """Return a book that is about to be used. A stored key's is opened here, and its budget never changes."""
+        if name not in self.books:
+            self.books[name] = Book(budget)
+            self._start(name)
+        book = self.books[name]
+        book.used_at = time.monotonic()
+        return book
 
     async def stop(self) -> None:
         """Free this ingress's holds, unless they stand for usage that could not be written."""
@@ -149,19 +167,38 @@ class Ledger:
 
     def add(self, record: UsageRecord) -> None:
         """Count a request that has just ended here."""
-        book = self.books.get(record.group.key)
-        if book:
-            book.spent[record.group.day] += record.sums
-            self._stale.add(record.group.key)
+        for name in record.group.payers:
+            book = self.books.get(name)
+            if book:
+                book.spent[record.group.day] += record.sums
+                self._stale.add(name)
 
     def sync_soon(self, *names: str) -> None:
         self._stale.update(names)
         self._is_urgent.set()
 
+    def _start(self, *names: str) -> None:
+        self.sync_soon(*names)
+        if self._syncing is None:
+            self._syncing = supervise(self._keep_in_step(), "the ledger of budgets")
+
+    def _close_idle_books(self) -> None:
+        """Close books until few enough are left. The next trade frees their holds."""
+        surplus = len(self.books) - len(self._configured) - MOST_IDLE_BOOKS
+        if surplus <= 0 or self.is_cut_off:
+            return
+        in_use = self._configured | self._stale | self._recorder.unwritten().keys()
+        idle = [name for name, book in self.books.items() if name not in in_use and book.is_idle]
+        for name in idle[:surplus]:
+            del self.books[name]
+            for unit in get_args(Unit):
+                self._written.pop(_account_name(name, unit), None)
+
     async def _keep_in_step(self) -> None:
         while True:
             self._is_urgent.clear()
             await self._sync()
+            self._close_idle_books()
             await asyncio.sleep(_CONTENDED_PERIOD_S)
             if self.is_cut_off or not self._contended():
                 with suppress(TimeoutError):

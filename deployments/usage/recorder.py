@@ -99,11 +99,12 @@ class Recorder:
         self._write_soon(is_urgent)
 
     def unwritten(self) -> defaultdict[str, defaultdict[str, Sums]]:
-        """Return the sums of all that waits here, by key and day."""
+        """Return the sums of all that waits here, by the id of a key or a team, and by day."""
         found: defaultdict[str, defaultdict[str, Sums]] = defaultdict(lambda: defaultdict(Sums))
         for batch in self._batches:
             for group, sums in batch.sums.items():
-                found[group.key][group.day] += sums
+                for payer in group.payers:
+                    found[payer][group.day] += sums
         return found
 
     async def flush(self) -> bool:

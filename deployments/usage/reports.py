@@ -2,16 +2,24 @@
 
 import asyncio
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from deployments.store import usage
 from deployments.usage.recorder import Recorder
 from gateway.access.keys import Key
+from gateway.access.teams import Team
 from gateway.errors import GatewayError
 from gateway.results import UsageReport
+from gateway.usage.budgets import Budget
 from gateway.usage.query import Query
+
+
+class _Budgeted(NamedTuple):
+    key: str | None
+    team: str | None
+    budget: Budget
 
 
 class Reports:
@@ -21,13 +29,17 @@ class Reports:
         self._recorder = recorder
         self._turn = asyncio.Lock()
 
-    async def report(self, given: Mapping[str, Any], keys: list[Key], only: Key | None = None) -> UsageReport:
-        """Return the report that `given` asks for, with the budgets of `keys`. It covers all keys or `only` one."""
+    async def report(
+        self, given: Mapping[str, Any], holders: Iterable[Key | Team], only: Key | None = None
+    ) -> UsageReport:
+        """Return the report that `given` asks for, with the holders' budgets. It covers all keys or `only` one.
+
+        The holders may be very many, so they are gone through in a thread.
+        """
         now = time.time()
         query = Query.read(given, now).with_records_from(now - self._recorder.ttl_s)
         if only:
-            query = query._replace(key=only.name)
-        budgets = {key.name: key.budget for key in keys if key.budget}
+            query = query._replace(key=only.id)
 
         store = self._recorder.store()
         if store is None:
@@ -35,8 +47,26 @@ class Reports:
             raise GatewayError(message, 400, "unsupported_route")
 
         async with self._turn:
+            budgets = await asyncio.to_thread(_budgets_among, holders, query.team)
             is_complete = await self._recorder.flush()
             rows = await store.read(partial(usage.report, query=query))
             spent = await store.read(partial(usage.recent_days, keys=budgets.keys(), now=now))
-        uses = [budget.use(name, spent[name], now) for name, budget in budgets.items()]
+        uses = await asyncio.to_thread(
+            lambda: [budget.use(key, team, spent[id], now) for id, (key, team, budget) in budgets.items()]
+        )
         return UsageReport(by=list(query.by), rows=rows, budgets=uses, incomplete=not is_complete)
+
+
+def _budgets_among(holders: Iterable[Key | Team], team: str | None) -> dict[str, _Budgeted]:
+    """Return the budgets by their holders' ids. With a `team`, return only its own and those of its keys."""
+    budgets = {}
+    for holder in holders:
+        if holder.budget is None:
+            continue
+        if isinstance(holder, Team):
+            budgeted = _Budgeted(None, holder.name, holder.budget)
+        else:
+            budgeted = _Budgeted(holder.name, holder.team, holder.budget)
+        if team in (None, budgeted.team):
+            budgets[holder.id] = budgeted
+    return budgets

@@ -18,6 +18,7 @@ class Caller:
     config: LiveConfig  # a later change does not reach a request that has begun
     user: str = ""  # the end user, if a header names one
     traceparent: Mapping[str, str] = field(default_factory=dict)
+    has_rivals: bool = False  # the gateway has other keys to be fair to
     is_batch: bool = False  # it may use only spare capacity
     is_resumed: bool = False  # another ingress began the work
     billed_before: Usage = field(default_factory=lambda: Usage(0, 0, 0))  # by the ingresses that had the work before

@@ -2,16 +2,14 @@
 
 import ipaddress
 
-from gateway.access.keys import Key
 
-
-def exposure(host: str, keys: list[Key] | None) -> str | None:
+def exposure(host: str, needs_key: bool) -> str | None:
     """Return the warning, if the gateway has no keys and listens beyond loopback."""
-    if keys is not None or is_loopback(host):
+    if needs_key or is_loopback(host):
         return None
     return (
         f"The gateway listens on {host} with no `keys`, so anyone who can reach it can use every model and upstream. "
-        "Run `raygate key NAME` to create a key."
+        "That ends with its first key: see `raygate keys` and `raygate key`."
     )
 
 

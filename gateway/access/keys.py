@@ -8,27 +8,30 @@ import math
 import re
 import secrets
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Annotated, Any
 
 from pydantic import Field, field_validator
 
+from gateway.access.teams import NAME_PATTERN, Rate, Team
 from gateway.errors import GatewayError
 from gateway.usage.budgets import Budget
 from gateway.usage.days import as_text, read_moment
 from gateway.validation import ONE_OR_MANY, Section
 
-Rate = Annotated[int, Field(ge=1, lt=2**63)]
 _DIGEST = re.compile("[0-9a-f]{64}")
+_NEW_KEY = re.compile(r"rg-[\w-]{43}")
 
 
 class Key(Section):
     """A key admits a caller, and says what that caller may use."""
 
-    name: str = Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.@+-]*$", max_length=64)
+    name: str = Field(pattern=NAME_PATTERN, max_length=64)
     """The name stands for the key in logs, metrics and usage, and owns what the key stores."""
     sha256: Annotated[list[str], ONE_OR_MANY] = Field(repr=False)
     """This is the key's hash, which `raygate key` prints. List two while you rotate the key."""
+    team: str | None = None
+    """The key belongs to this team, whose models, limits and budget apply beside its own."""
     models: Annotated[list[str] | None, ONE_OR_MANY] = None
     """The key may use only these local models, LoRAs and upstreams. By default it may use all. Aliases cannot be
     listed."""
@@ -38,10 +41,11 @@ class Key(Section):
     """The key may use this many tokens a minute. Prompt tokens count, cached or not, and so do output tokens."""
     concurrent_requests: Rate | None = None
     """The key may have this many requests open at once."""
-    private_cache: bool = True
-    """If true, the key has a prefix cache of its own. Keys that have `false` share one."""
+    private_cache: bool | None = None
+    """If true, the key has a prefix cache of its own. That is the default, except in a team, whose keys share one.
+    Keys with no team that have `false` share another."""
     admin: bool = False
-    """If true, the key may read the routes under `/admin/`, and so see all of the console."""
+    """If true, the key may use the routes under `/admin/`, and so see all of the console and manage the stored keys."""
     expires: str | None = None
     """The key works through this day or until this time, in UTC, as in `2027-06-30` or `2027-06-30T18:00Z`."""
     budget: Budget | None = None
@@ -79,15 +83,45 @@ class Key(Section):
         return None
 
     @property
-    def is_limited(self) -> bool:
-        return bool(self.requests_per_minute or self.tokens_per_minute or self.concurrent_requests)
+    def id(self) -> str:
+        """Return what the key's data, limits and usage are kept under. For a key in the config, that is its name."""
+        return self.name
+
+    @property
+    def label(self) -> str:
+        return f"key '{self.name}'"
+
+    @property
+    def team_settings(self) -> Team | None:
+        return None
+
+    @property
+    def holders(self) -> "tuple[Holder, ...]":
+        """Return the key and its team. A request must stay within the limits and the budget of each."""
+        team = self.team_settings
+        if team is None:
+            return (self,)
+        return (self, team)
+
+    @property
+    def party(self) -> str:
+        """Return the id of its team, or else its own. What is scarce is shared equally among parties."""
+        return self.holders[-1].id
+
+    @property
+    def has_budget(self) -> bool:
+        return any(holder.budget for holder in self.holders)
+
+    @property
+    def has_all_models(self) -> bool:
+        return all(holder.models is None for holder in self.holders)
 
     @property
     def owner(self) -> str | None:
-        """Return the name that owns what the key stores, or None for a caller with no key."""
+        """Return the id that owns what the key stores, or None for a caller with no key."""
         if not self.sha256:
             return None
-        return self.name
+        return self.id
 
     def may_use(self, model: str) -> bool:
         return self.models is None or model in self.models
@@ -101,12 +135,42 @@ class Key(Section):
 
     def salted(self, cache_salt: str | None) -> str | None:
         """Return the salt for the engine. Every salt is hashed, so no caller can send the one that stands for a key."""
-        if self.private_cache:
-            return digest_of(f"key:{self.name}:{cache_salt or ''}")
+        if self.team is not None and not self.private_cache:
+            return digest_of(f"team:{self.team}:{cache_salt or ''}")
+        if self.private_cache is not False:
+            return digest_of(f"key:{self.id}:{cache_salt or ''}")
         if not cache_salt:
             return cache_salt
         return digest_of(f"shared:{cache_salt}")
 
+
+class AdmittedKey(Key):
+    """This is a key together with what its own settings cannot say: its id, and its team's settings."""
+
+    given_id: str
+    given_team: Team | None
+
+    @classmethod
+    def of(cls, key: Key, id: str, team: Team | None) -> "AdmittedKey":
+        return cls.model_construct(**vars(key), given_id=id, given_team=team)
+
+    @property
+    def id(self) -> str:
+        return self.given_id
+
+    @property
+    def team_settings(self) -> Team | None:
+        return self.given_team
+
+    @property
+    def owner(self) -> str:
+        return self.given_id
+
+    def may_use(self, model: str) -> bool:
+        return super().may_use(model) and (self.given_team is None or self.given_team.may_use(model))
+
+
+Holder = Key | Team
 
 # These stand for callers without a key. No configured name has parentheses.
 ANYONE = Key.model_construct(name="(open)", sha256=[], private_cache=False)
@@ -115,11 +179,27 @@ UNKNOWN_KEY = Key.model_construct(name="(none)", sha256=[], models=[])
 
 
 def digest_of(key: str) -> str:
-    return hashlib.sha256(key.encode()).hexdigest()
+    return hashlib.sha256(key.encode(errors="surrogatepass")).hexdigest()
 
 
 def new_key() -> str:
     return f"rg-{secrets.token_urlsafe(32)}"
+
+
+def looks_like_key(secret: str) -> bool:
+    return _NEW_KEY.fullmatch(secret) is not None
+
+
+def has_rate_limits(holder: Holder) -> bool:
+    return bool(holder.requests_per_minute or holder.tokens_per_minute or holder.concurrent_requests)
+
+
+def with_team(key: Key, teams: Iterable[Team]) -> Key:
+    """Return a key of the config with its team's settings."""
+    for team in teams:
+        if team.name == key.team:
+            return AdmittedKey.of(key, key.name, team)
+    return key
 
 
 def key_of_flag(digest: str, number: int) -> dict[str, Any]:
@@ -152,29 +232,28 @@ def not_revoked_by(edit: Any, digests: list[str]) -> list[str]:
 
 
 class Keyring:
-    """A keyring finds the key of a caller, or of stored work. With no list of keys, it admits anyone."""
+    """A keyring finds a key of the config, for a caller or for stored work."""
 
-    def __init__(self, keys: list[Key] | None) -> None:
-        self._is_open = keys is None
+    def __init__(self, keys: Iterable[Key], teams: Collection[Team] = ()) -> None:
         self._by_digest: dict[str, Key] = {}
-        for key in keys or ():
+        self._by_name: dict[str, Key] = {PYTHON.name: PYTHON}
+        for given in keys:
+            key = with_team(given, teams)
             self._by_digest.update(dict.fromkeys(key.sha256, key))
+            self._by_name[key.name] = key
+            if key.inherits:
+                self._by_name.setdefault(key.inherits, key)
 
     def named(self, name: str) -> Key | None:
         """Return the key that has left work behind under this name, or None if it is revoked."""
-        keys = list(self._by_digest.values())
-        if self._is_open:
-            keys = [ANYONE]
-        by_earlier_name = {key.inherits: key for key in keys}
-        by_name = {key.name: key for key in (PYTHON, *keys)}
-        return by_name.get(name) or by_earlier_name.get(name)
+        return self._by_name.get(name)
+
+    def with_digest(self, digest: str) -> Key | None:
+        return self._by_digest.get(digest)
 
     def find(self, offered: Iterable[str]) -> Key:
-        """Return the first valid key, since an SDK may send a placeholder in one header and the key in another."""
-        if self._is_open:
-            return ANYONE
         for secret in offered:
-            key = self._by_digest.get(digest_of(secret))
+            key = self.with_digest(digest_of(secret))
             if key is not None:
                 return key
         return UNKNOWN_KEY

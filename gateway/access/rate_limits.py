@@ -19,7 +19,7 @@ _LEAST_GUESS = 128
 
 
 class Allowance(NamedTuple):
-    """These are a key's limits. They come with each request, so the limiter needs no config."""
+    """These are a key's limits, or a team's. They come with each request, so the limiter needs no config."""
 
     key: str
     requests: int | None  # in a minute
@@ -196,10 +196,7 @@ class RateLimiter:
         beyond_charge = max(most_tokens - held.token_charge.amount, 0)
         burst = account.tokens.total(now) + account.reserved + beyond_charge
         if account.reservations and burst > _BURST_FACTOR * limit:
-            # A refused request costs nothing.
-            if held.request_charge:
-                account.requests.correct(held.request_charge, 0, now)
-            self.settle(ingress, ticket, 0, now)
+            self.withdraw(ingress, ticket, now)
             return LimitRefusal("tokens_per_minute", limit, wait_s=1, is_reserved=True)
 
         held.choices = demand.choices
@@ -208,6 +205,13 @@ class RateLimiter:
         account.reservations += 1
         account.reserved += beyond_charge
         return None
+
+    def withdraw(self, ingress: str, ticket: int, now: float) -> None:
+        """End a request that a limit has refused after all, so that it costs nothing."""
+        held = self._tickets[ingress].get(ticket)
+        if held and held.request_charge:
+            self._accounts[held.allowance.key].requests.correct(held.request_charge, 0, now)
+        self.settle(ingress, ticket, 0, now)
 
     def settle(self, ingress: str, ticket: int, tokens: int, now: float, output_tokens: int = 0) -> None:
         """End a request, and charge what it has really used."""

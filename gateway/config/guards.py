@@ -23,7 +23,10 @@ class GuardConfig(Section):
     """The guard applies only to these local models, LoRAs and upstreams, by whatever way a request reaches them. A
     local model includes its LoRAs. By default it applies to all."""
     keys: Annotated[list[str] | None, ONE_OR_MANY] = None
-    """The guard applies only to the keys of these names. By default it applies to every caller."""
+    """The guard applies only to the keys of these names, and to those of its `teams`. By default it applies to every
+    caller."""
+    teams: Annotated[list[str] | None, ONE_OR_MANY] = None
+    """The guard applies only to these teams, and to its `keys`."""
     timeout_s: Seconds = 10
     """The guard must answer within this time."""
     on_failure: Literal["block", "pass"] = "block"
@@ -45,7 +48,7 @@ class GuardConfig(Section):
             raise ValueError("it may not hold a user or password: use `headers`")
         return str(url)
 
-    @field_validator("models", "keys")
+    @field_validator("models", "keys", "teams")
     @classmethod
     def _refuse_empty_list(cls, names: list[str] | None) -> list[str] | None:
         if not names:
@@ -67,4 +70,6 @@ class GuardConfig(Section):
         """Tell whether it guards a key's request. `models` has the model's name and, for a LoRA, its base model's."""
         if self.models is not None and models.isdisjoint(self.models):
             return False
-        return self.keys is None or key.name in self.keys
+        if self.keys is None and self.teams is None:
+            return True
+        return key.name in (self.keys or ()) or key.team in (self.teams or ())

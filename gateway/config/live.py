@@ -7,9 +7,11 @@ from typing import Annotated, Any
 
 from pydantic import Discriminator, Field, Tag, field_validator
 
-from gateway.access.keys import Key
+from gateway.access.keys import Holder, Key, with_team
+from gateway.access.teams import Team
 from gateway.config.guards import GuardConfig
 from gateway.config.models import ModelSpec, Name, check_names
+from gateway.config.sign_on import JwtConfig
 from gateway.config.sources import Source
 from gateway.config.upstreams import Seconds, UpstreamConfig
 from gateway.errors import ConfigError, Place, at_setting
@@ -33,7 +35,7 @@ _HOST_NAME = re.compile(r"(?:https?://)?([\w-]+(?:\.[\w-]+)*)\.?(?::\d+)?/?", re
 
 
 class StoreConfig(Section):
-    """The store is the database that keeps responses, conversations, files, batches and usage."""
+    """The store is the database that keeps responses, conversations, files, batches, usage and keys."""
 
     url: str | None = Field(None, repr=False)
     """Write `sqlite:///relative.db`, `sqlite:////absolute.db` or `postgresql://…`. The default is the SQLite file
@@ -190,7 +192,11 @@ class LiveConfig(Section):
     models: list[ModelSpec] = []
     """These local models each have an application of their own."""
     keys: list[Key] | None = None
-    """Only callers with one of these keys are admitted. Without this setting anyone is, and with `[]` nobody is."""
+    """These keys are admitted, beside those in the store. With this setting, even as `[]`, every caller needs a key."""
+    teams: list[Team] = []
+    """The keys of a team share its models, limits and budget."""
+    jwt: JwtConfig | None = None
+    """This turns single sign-on on. Every caller then needs a token or a key."""
     guards: list[GuardConfig] = []
     """These read each request before a model does, in this order."""
     limits: Limits = Limits()
@@ -237,8 +243,15 @@ class LiveConfig(Section):
     @classmethod
     def _refuse_bare_keys(cls, keys: Any) -> Any:
         if keys is None:  # what deleting the last key's line leaves
-            raise ValueError("it is empty: write `[]` to admit nobody, or remove it to admit everybody")
+            raise ValueError("it is empty: write `[]` to admit nobody but the store's keys, or remove it")
         return keys
+
+    @field_validator("jwt", mode="before")
+    @classmethod
+    def _refuse_bare_jwt(cls, jwt: Any) -> Any:
+        if jwt is None:  # which could open the gateway by a slip
+            raise ValueError("it is empty: give it an `issuer` and an `audience`, or remove it")
+        return jwt
 
     @field_validator("allowed_hosts")
     @classmethod
@@ -250,6 +263,11 @@ class LiveConfig(Section):
                 raise ValueError("each should be one host name, such as gpu-box.local. IP addresses need no entry")
             names.append(found[1])
         return names
+
+    @property
+    def needs_key(self) -> bool:
+        """Tell whether the config closes the gateway. A key in the store does that too."""
+        return self.keys is not None or self.jwt is not None
 
     def price_of(self, model: str) -> Price | None:
         """Return the price of a model. A LoRA with no price of its own has its base model's."""
@@ -269,10 +287,16 @@ def read_live_config(user_config: Any, models: Collection[ModelSpec]) -> LiveCon
     _check_aliases(config, names)
     _check_fallbacks(config, names)
     _check_prices(config, names)
-    _check_keys(config, names)
+    _check_teams(config, names, local_models)
+    _check_keys(config, names, local_models)
     _check_guards(config, names)
-    _check_budgets(config, names, local_models)
     return config
+
+
+def check_stored_key(key: Key, config: LiveConfig, models: Collection[ModelSpec]) -> None:
+    """Check the names in a key for the store, as they are for a key of the config."""
+    local_models = {model.name: model for model in [*models, *config.models]}
+    _check_key(key, config, _served_names(config, list(local_models)), local_models)
 
 
 def _served_names(config: LiveConfig, local_names: list[str]) -> list[str]:
@@ -327,7 +351,19 @@ def _check_prices(config: LiveConfig, names: list[str]) -> None:
             raise _not_a_model(name, config, _USER_CONFIG.at("prices"))
 
 
-def _check_keys(config: LiveConfig, models: list[str]) -> None:
+def _check_teams(config: LiveConfig, models: list[str], local_models: dict[str, ModelSpec]) -> None:
+    names: set[str] = set()
+    for team in config.teams:
+        place = Place(kind="team", name=team.name)
+        if team.name in names:
+            raise ConfigError("two teams have this name", place.at("name"))
+        names.add(team.name)
+        _check_holder(team, place, config, models, local_models)
+    if config.jwt and not config.teams:
+        raise ConfigError("it needs `teams`, since a token is admitted as one of a team", _USER_CONFIG.at("jwt"))
+
+
+def _check_keys(config: LiveConfig, models: list[str], local_models: dict[str, ModelSpec]) -> None:
     names: set[str] = set()
     digests: set[str] = set()
     for key in config.keys or ():
@@ -343,9 +379,20 @@ def _check_keys(config: LiveConfig, models: list[str]) -> None:
         names.add(key.name)
         digests.update(key.sha256)
 
-        for name in key.models or ():
-            if name not in models:
-                raise _not_a_model(name, config, place.at("models"))
+        _check_key(key, config, models, local_models)
+
+
+def _check_key(key: Key, config: LiveConfig, models: list[str], local_models: dict[str, ModelSpec]) -> None:
+    place = Place(kind="key", name=key.name)
+    if key.team is not None:
+        _check_is_team(key.team, config, place.at("team"))
+    _check_holder(with_team(key, config.teams), place, config, models, local_models)
+
+
+def _check_is_team(name: str, config: LiveConfig, place: Place) -> None:
+    teams = [team.name for team in config.teams]
+    if name not in teams:
+        raise ConfigError(f"'{name}' is not a team (teams: {', '.join(teams) or 'none'})", place, about=name)
 
 
 def _check_guards(config: LiveConfig, models: list[str]) -> None:
@@ -355,23 +402,29 @@ def _check_guards(config: LiveConfig, models: list[str]) -> None:
         if guard.name in names:
             raise ConfigError("two guards have this name", place.at("name"))
         names.add(guard.name)
+        for name in guard.teams or ():
+            _check_is_team(name, config, place.at("teams"))
         for name in guard.models or ():
             if name not in models:
                 raise _not_a_model(name, config, place.at("models"))
 
 
-def _check_budgets(config: LiveConfig, names: list[str], local_models: dict[str, ModelSpec]) -> None:
-    for key in config.keys or ():
-        if key.budget is None:
-            continue
-        place = Place(("budget",), "key", key.name)
-        if config.store is None:
-            raise ConfigError("it needs the store, and this config has `store: null`", place)
-        if key.budget.cost is None:
-            continue
-        for name in filter(key.may_use, names):
-            may_generate = name not in local_models or local_models[name].task == "generate"
-            _check_whole_price(name, config.price_of(name), may_generate, place)
+def _check_holder(
+    holder: Holder, place: Place, config: LiveConfig, models: list[str], local_models: dict[str, ModelSpec]
+) -> None:
+    """Check the models and the budget of a key or a team."""
+    for name in holder.models or ():
+        if name not in models:
+            raise _not_a_model(name, config, place.at("models"))
+    if holder.budget is None:
+        return
+    if config.store is None:
+        raise ConfigError("it needs the store, and this config has `store: null`", place.at("budget"))
+    if holder.budget.cost is None:
+        return
+    for name in filter(holder.may_use, models):
+        may_generate = name not in local_models or local_models[name].task == "generate"
+        _check_whole_price(name, config.price_of(name), may_generate, place.at("budget"))
 
 
 def _check_whole_price(model: str, price: Price | None, may_generate: bool, budget: Place) -> None:

@@ -39,7 +39,12 @@ class Inspection:
         self._files = [media.url for media in walk.media if not media.is_image]
 
     def question(self, guard: GuardConfig, model: str, caller: Caller, user: str) -> Json:
-        who = {"user_api_key_alias": caller.key.name, "user_api_key_end_user_id": user}
+        who = {
+            "user_api_key_alias": caller.key.name,
+            "user_api_key_team_id": caller.key.team,
+            "user_api_key_team_alias": caller.key.team,
+            "user_api_key_end_user_id": user,
+        }
         return {
             "input_type": "request",
             "texts": list(self._texts),

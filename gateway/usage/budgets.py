@@ -1,4 +1,4 @@
-"""This module defines a key's budget, and works out what is left of it."""
+"""This module defines the budget of a key or a team, and works out what is left of it."""
 
 import math
 from collections.abc import Mapping
@@ -19,12 +19,12 @@ _PERIODS = {"daily": "day", "weekly": "week", "monthly": "month"}
 
 
 class Budget(Section):
-    """A budget says how much a key may use in a period. With both `tokens` and `cost`, the first to run out applies."""
+    """A budget says how much a key or a team may use in a period. With both amounts, the first to run out applies."""
 
     tokens: int | None = Field(None, ge=0, lt=2**63)
-    """The key may use this many input and output tokens, cached or not."""
+    """It allows this many input and output tokens, cached or not."""
     cost: float | None = Field(None, ge=0, allow_inf_nan=False)
-    """The key may spend this much. Every model that it may use then needs a price that has `input` and
+    """It allows this much cost. Every model that its holder may use then needs a price that has `input` and
     `output`. A local model whose `task` is set to `embed` or `rerank` needs only `input`."""
     per: Literal["day", "week", "month"]
     """The budget renews after this period. A period starts at midnight UTC, and a week on Monday."""
@@ -57,29 +57,38 @@ class Budget(Section):
         whole = Sums(input_tokens=self.tokens or 0, cost=self.cost or 0)
         return amount_of(whole, unit) - amount_of(spent, unit)
 
-    def use(self, key: str, by_day: Mapping[str, Sums], now: float) -> BudgetUse:
+    def use(self, key: str | None, team: str | None, by_day: Mapping[str, Sums], now: float) -> BudgetUse:
         spent = self.spent(by_day, now)
         renewal = period_around(now, self.per)[1]
+        left_tokens = None
+        if self.tokens is not None:
+            left_tokens = max(self.left("tokens", spent), 0)
+        left_cost = None
+        if self.cost is not None:
+            left_cost = max(self.left("cost", spent), 0) / COST_UNITS
         return BudgetUse(
             key=key,
+            team=team,
             per=self.per,
             tokens=self.tokens,
             cost=self.cost,
             used_tokens=spent.input_tokens + spent.output_tokens,
             used_cost=round(spent.cost, 9),
+            left_tokens=left_tokens,
+            left_cost=left_cost,
             renews_at=int(start_of(renewal)),
         )
 
-    def refusal(self, key: str, unit: Unit, left: int, now: float) -> GatewayError:
-        """Return the error for a request that needs more than is `left`."""
+    def refusal(self, holder: str, unit: Unit, left: int, now: float) -> GatewayError:
+        """Return the error for a request that needs more than is `left`. `holder` is a label, such as `key 'ada'`."""
         if unit == "tokens":
             amount = f"{self.tokens:,} tokens"
         else:
             amount = f"{self.cost:,.10g} in cost"
         if left > 0:
-            message = f"The key '{key}' has too little left for this request, of its budget of {amount} a {self.per}."
+            message = f"The {holder} has too little left for this request, of its budget of {amount} a {self.per}."
         else:
-            message = f"The key '{key}' has spent its budget of {amount} a {self.per}."
+            message = f"The {holder} has spent its budget of {amount} a {self.per}."
 
         renews_at = start_of(period_around(now, self.per)[1])
         wait_s = math.ceil(renews_at - now)

@@ -4,6 +4,7 @@ import re
 from datetime import UTC, date, datetime, timedelta
 
 DAY_S = 86400
+_UNITS_S = {"s": 1, "m": 60, "h": 3600, "d": DAY_S, "w": 7 * DAY_S}
 
 
 def day_of(moment: float) -> str:
@@ -16,6 +17,18 @@ def start_of(day: date) -> float:
 
 def as_text(moment: float) -> str:
     return datetime.fromtimestamp(moment, UTC).strftime("%Y-%m-%d %H:%M UTC")
+
+
+def as_timestamp(moment: float) -> str:
+    return datetime.fromtimestamp(moment, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def read_duration(text: str) -> float | None:
+    """Return the seconds in a text such as `12h` or `7d`, or None for any other."""
+    found = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([smhdw])", text.strip().lower())
+    if found is None:
+        return None
+    return float(found[1]) * _UNITS_S[found[2]]
 
 
 def read_moment(text: str, is_end: bool) -> float:

@@ -6,7 +6,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from gateway.results import UsageReport
+from gateway.results import BudgetUse, UsageReport
+from gateway.usage.days import day_of
 from gateway.usage.records import Sums
 
 _FIGURES = Sums.__struct_fields__
@@ -25,6 +26,26 @@ def as_csv(report: UsageReport) -> str:
 
 
 def as_table(report: UsageReport) -> str:
+    if not report["budgets"]:
+        return _usage_table(report)
+    return f"{_usage_table(report)}\n{_budgets_table(report['budgets'])}"
+
+
+def _budgets_table(uses: list[BudgetUse]) -> str:
+    lines = [["BUDGET", "PER", "RENEWS", "LIMIT", "LEFT"]]
+    for use in uses:
+        holder = f"team {use['team']}"
+        if use["key"]:
+            holder = f"key {use['key']}"
+        names = [holder, use["per"], day_of(use["renews_at"])]
+        if use["tokens"] is not None:
+            lines.append([*names, f"{use['tokens']:,} tokens", f"{use['left_tokens']:,} tokens"])
+        if use["cost"] is not None:
+            lines.append([*names, f"{use['cost']:,.6f}", f"{use['left_cost']:,.6f}"])
+    return aligned(lines, name_columns=3)
+
+
+def _usage_table(report: UsageReport) -> str:
     by = report["by"]
     rows = report["rows"]
     if not rows:
@@ -38,7 +59,7 @@ def as_table(report: UsageReport) -> str:
     lines = [heading]
     for row in rows:
         lines.append(_table_cells(row, by, cost_places))
-    return _aligned(lines, name_columns=len(by))
+    return aligned(lines, name_columns=len(by))
 
 
 def _csv_cell(value: Any) -> Any:
@@ -67,7 +88,7 @@ def _table_cells(row: Mapping[str, Any], by: list[str], cost_places: int) -> lis
     return cells
 
 
-def _aligned(lines: list[list[str]], name_columns: int) -> str:
+def aligned(lines: list[list[str]], name_columns: int) -> str:
     """Pad the names on the right, and the figures on the left."""
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     text = ""
@@ -78,5 +99,5 @@ def _aligned(lines: list[list[str]], name_columns: int) -> str:
                 cells.append(cell.ljust(widths[column]))
             else:
                 cells.append(cell.rjust(widths[column]))
-        text += "  ".join(cells) + "\n"
+        text += "  ".join(cells).rstrip() + "\n"
     return text

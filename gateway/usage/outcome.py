@@ -99,10 +99,11 @@ class RequestOutcome:
 
     def _own_record(self, now: float) -> UsageRecord:
         caller = self.caller
+        key = caller.key
         return UsageRecord(
             time=now,
             request_id=printable(caller.request_id),
-            group=Group(caller.key.name, day_of(now), self.model or "", printable(self.user)),
+            group=Group(key.name, day_of(now), self.model or "", printable(self.user), key.team or "", key.id),
             sums=self._sums(),
             backend=self.backend or self.replica or "",
             estimated=self.is_estimate,

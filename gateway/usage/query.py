@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
 from gateway.errors import invalid
-from gateway.usage.days import DAY_S, read_moment
-from gateway.usage.records import Group
+from gateway.usage.days import DAY_S, read_duration, read_moment
+from gateway.usage.records import printable
 
-_UNITS_S = {"s": 1, "m": 60, "h": 3600, "d": DAY_S, "w": 7 * DAY_S}
+_GROUPS = ("key", "team", "model", "user", "day")
 _LAST_MOMENT = 2_000_000 * DAY_S  # which is before the year 9999
 
 
@@ -19,7 +19,8 @@ class Query(NamedTuple):
     by: tuple[str, ...] = ("key", "model")
     since: float = 0
     until: float = _LAST_MOMENT
-    key: str | None = None  # None for all
+    key: str | None = None  # a key's id, or None for all
+    team: str | None = None
 
     @classmethod
     def read(cls, given: Mapping[str, Any], now: float) -> Self:
@@ -32,7 +33,8 @@ class Query(NamedTuple):
         until = _read_bound(given, "until", default.until, now)
         if since > until:
             raise invalid("since", "it is later than `until`")
-        return cls(by, since, until)
+        team = printable(str(given.get("team") or "").strip())
+        return cls(by, since, until, team=team or None)
 
     def whole_days(self) -> tuple[float, float]:
         """Return the start and end of the part of its time that daily sums cover. They are equal if there is none."""
@@ -64,8 +66,8 @@ def _read_groups(given: Any) -> tuple[str, ...]:
     if isinstance(given, list | tuple):
         text = ",".join(map(str, given))
     words = re.findall(r"[^,\s]+", text.lower())
-    if not set(words) <= set(Group._fields):
-        raise invalid("by", "it should have some of key, model, user and day, as in key,model")
+    if not set(words) <= set(_GROUPS):
+        raise invalid("by", "it should have some of key, team, model, user and day, as in key,model")
     return tuple(dict.fromkeys(words))
 
 
@@ -82,11 +84,10 @@ def _read_bound(given: Mapping[str, Any], name: str, default: float, now: float)
 
 def _read_moment(name: str, text: str, now: float) -> float:
     """Read an age, Unix seconds, a date or a time."""
-    age = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([smhdw])", text.lower())
-    if age:
-        count, unit = age.groups()
-        moment = now - float(count) * _UNITS_S[unit]
-        is_whole_days = unit in "dw" and count.isdecimal()
+    age_s = read_duration(text)
+    if age_s is not None:
+        moment = now - age_s
+        is_whole_days = text.lower().endswith(("d", "w")) and "." not in text
         if is_whole_days:
             return _midnight_before(moment)
         return moment

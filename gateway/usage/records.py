@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct, structs
 
+TEAM_PREFIX = "team:"
 _LONGEST_NAME = 256
 _LONGEST_READ = 4096  # names that differ only after this many characters count as one
 
@@ -27,12 +28,22 @@ class Sums(Struct, frozen=True, gc=False):
 
 
 class Group(NamedTuple):
-    """Usage is summed by these four names. An empty name stands for none."""
+    """Usage is summed by these names. An empty name stands for none."""
 
     key: str
     day: str
     model: str
     user: str
+    team: str = ""
+    key_id: str = ""  # empty in what an older release has spooled, when it was the key's name
+
+    @property
+    def payers(self) -> list[str]:
+        """Return the ids of the key and of its team, whose budgets the usage counts against."""
+        payers = [self.key_id or self.key]
+        if self.team:
+            payers.append(team_id(self.team))
+        return payers
 
 
 class UsageRecord(Struct, gc=False):
@@ -48,6 +59,11 @@ class UsageRecord(Struct, gc=False):
     total_s: float
     outcome: str
     status: int
+
+
+def team_id(name: str) -> str:
+    """Return what a team's limits and budget are kept under. No key has such an id."""
+    return f"{TEAM_PREFIX}{name}"
 
 
 def printable(text: str) -> str:

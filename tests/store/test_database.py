@@ -15,7 +15,7 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from deployments.store import database as database_module
-from deployments.store import objects, response_sizes, segments, tables, usage
+from deployments.store import keys, objects, response_sizes, segments, tables, usage
 from deployments.store.database import Database
 from deployments.store.store import Store
 from deployments.store.tables import FORMAT_VERSION
@@ -26,6 +26,7 @@ from gateway.conversation import MAX_MESSAGES
 from gateway.errors import ConfigError
 from gateway.protocols.responses.stored import Record, record_of
 from gateway.usage.query import Query
+from tests.support.keys import key
 from tests.support.postgres import PASSWORD
 
 SAMPLES = Path(__file__).with_name("formats")
@@ -106,6 +107,15 @@ def test_every_released_format_opens_whole_on_replicas_that_start_together(url, 
     for query in (Query(("key", "model")), Query(("user",)), Query(("day",), since=1, until=8)):
         rows = database.read(lambda at, query=query: usage.report(at, query))
         assert [(row["input_tokens"], row["cost"]) for row in rows] == [(100, 0.25)] * (version > 2)
+        assert database.read(partial(usage.report, query=query._replace(key="ada"))) == rows
+    if version > 2:
+        assert database.read(partial(usage.recent_days, keys=["ada"], now=8))["ada"]["1970-01-01"].input_tokens == 100
+    if version > 5:
+        bob, subject = database.read(partial(keys.changed_since, newest=None))
+        assert bob.as_key().budget.tokens == 1000
+        assert bob.as_key().sha256 == [key("bob")["sha256"]]
+        assert subject.fields["team"] == "search"
+        assert [change["by"] for change in database.read(lambda at: keys.changes(at, "bob", None, 9))] == ["ada"]
 
 
 def test_a_migration_that_is_interrupted_leaves_the_older_format(url, tmp_path, monkeypatch):

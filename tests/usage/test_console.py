@@ -157,3 +157,46 @@ def test_a_reply_that_is_stopped_or_fails_says_so(page, server, mock):
     page.route("**/v1/models", lambda route: route.abort())
     page.evaluate("dispatchEvent(new Event('hashchange'))")
     expect(page.locator("#problem")).to_contain_text("The gateway does not answer.")
+
+
+def test_an_admin_creates_rotates_and_revokes_a_key(page, server, as_):
+    def status_for(made):
+        return as_("ops").get("/v1/models", headers={"authorization": f"Bearer {made}"}).status_code
+
+    def take_secret():
+        expect(page.locator("#secret")).to_contain_text("rg-")
+        made = page.locator("#secret").inner_text()
+        page.get_by_role("button", name="Done").click()
+        expect(page.locator("#secret")).to_be_empty()
+        return made
+
+    server.configure(teams=[{"name": "search", "budget": {"tokens": 900, "per": "day"}}])
+    page.set_viewport_size({"width": 340, "height": 700})
+    sign_in(page, server, tab="keys")
+    keys = page.get_by_role("region", name="All keys")
+    expect(keys.get_by_role("row", name="ops")).to_contain_text("In the config file")
+    page.locator("#new-name").fill("cy")
+    page.locator("#new-team").fill(MARKUP)
+    page.keyboard.press("Enter")
+    expect(page.locator("#new-key-problem")).to_contain_text(f"'{MARKUP}' is not a team")
+    page.locator("#new-team").fill("search")
+    page.locator("#new-models").fill("cloud, scripted")
+    page.locator("#new-budget").fill("20")
+    page.keyboard.press("Enter")
+    first = take_secret()
+    expect(keys.get_by_role("row", name="search")).to_contain_text("20 in cost a month")
+    assert page.evaluate("document.documentElement.scrollWidth") <= 340
+
+    page.get_by_role("button", name="Rotate cy").click()
+    page.get_by_label("The old one stops").select_option("1h")
+    page.get_by_role("dialog").get_by_role("button", name="Rotate").click()
+    second = take_secret()
+    assert [status_for(first), status_for(second)] == [200, 200]
+
+    page.get_by_role("button", name="Revoke cy").click()
+    page.get_by_role("dialog").get_by_role("button", name="Revoke").click()
+    expect(page.get_by_role("region", name="Recent changes").get_by_role("row", name="revoke")).to_contain_text("ops")
+    expect(keys).not_to_contain_text("search")
+    assert [status_for(first), status_for(second)] == [401, 401]
+    page.get_by_role("link", name="Usage").click()
+    expect(page.get_by_role("region", name="Budgets")).to_contain_text("Team search")

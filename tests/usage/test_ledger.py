@@ -48,10 +48,11 @@ class Ingress:
         self.store = FlakyStore(url, seed)
         self.recorder = recorder.Recorder(lambda: self.store)
         self.budgets = budgets.Budgets(self.recorder)
-        self.budgets.configure([Key.read(key("team", budget=budget | {"per": "day"}), "key")])
+        self.key = Key.read(key("team", budget=budget | {"per": "day"}), "key")
+        self.budgets.configure([self.key])
 
     async def begin(self, claim, is_batch=False):
-        bill = Bill(self.budgets, "team")
+        bill = Bill(self.budgets, self.key)
         try:
             return bill, await bill.reserve(claim, PRICE, NOTHING, is_batch)
         except BaseException:

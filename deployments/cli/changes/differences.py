@@ -5,7 +5,14 @@ from typing import Any
 
 from deployments.cli.changes.running import by_name
 
-_TABLES = {"aliases": "alias", "upstreams": "upstream", "adapters": "LoRA", "fallbacks": "the fallbacks of"}
+_TABLES = {
+    "aliases": "alias",
+    "upstreams": "upstream",
+    "adapters": "LoRA",
+    "fallbacks": "the fallbacks of",
+    "teams": "team",
+    "guards": "guard",
+}
 _NOT_SET = object()  # for some settings, null differs from the default
 
 
@@ -43,12 +50,17 @@ def user_config_changes(old: dict[str, Any], new: dict[str, Any]) -> Iterator[st
             yield f"Change `{setting}`."
 
 
+def needs_key(user_config: dict[str, Any]) -> bool:
+    return "keys" in user_config or "jwt" in user_config
+
+
 def _key_changes(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
-    if "keys" in old and "keys" not in new:
-        yield "Remove `keys`. Warning: anyone will be able to use the gateway."
+    if needs_key(old) and not needs_key(new):
+        setting = "keys" if "keys" in old else "jwt"
+        yield f"Remove `{setting}`. Warning: anyone will be able to use the gateway, unless its store has had a key."
         return
     yield from table_changes("key", _as_table(old.get("keys")), _as_table(new.get("keys")), removal="Revoke")
-    if "keys" in new and "keys" not in old:
+    if needs_key(new) and not needs_key(old):
         yield "Require a key from every caller."
 
 

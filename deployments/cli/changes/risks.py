@@ -4,6 +4,7 @@ import sys
 from collections.abc import Collection
 from typing import Any
 
+from deployments.cli.changes.differences import needs_key
 from deployments.cli.changes.revocation import without_revoked_keys
 from deployments.cli.changes.running import Running, models_of
 from deployments.cluster.applications import App, user_config_of
@@ -23,7 +24,7 @@ def risks_of(gateway: App, running: Running) -> list[str]:
     new = user_config_of(gateway)
     risks = _removals("model", models_of(old_gateway), models_of(gateway))
     risks += _removals("upstream", old.get("upstreams") or (), new.get("upstreams") or ())
-    if "keys" in old and "keys" not in new:
+    if needs_key(old) and not needs_key(new):
         risks.append("opens the gateway to callers with no key")
     if revokes_every_key(old_gateway, new):
         risks.append("revokes every key")

@@ -16,7 +16,7 @@ from gateway.usage.query import Query
 
 
 def run(arguments: Namespace, signals: StopSignals) -> None:
-    query = {"by": arguments.by, "since": arguments.since, "until": arguments.until}
+    query = {"by": arguments.by, "since": arguments.since, "until": arguments.until, "team": arguments.team}
     Query.read(query, time.time())  # finding a mistake needs no cluster
     with running_cluster(signals):
         gateway = Running.find().needed_gateway()

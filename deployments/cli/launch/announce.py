@@ -2,6 +2,7 @@
 
 import time
 import urllib.request
+from urllib.error import HTTPError
 
 import orjson
 
@@ -10,6 +11,7 @@ from gateway.conversation import Json
 from gateway.errors import ConfigError
 
 _FIRST_ANSWER_S = 60
+_OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 _FIRST_REQUESTS: dict[str, tuple[str, dict[str, object]]] = {
     "generate": ("/v1/chat/completions", {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 40}),
     "embed": ("/v1/embeddings", {"input": "Hello"}),
@@ -24,7 +26,7 @@ def announce(file: ServeFile, status: Json, is_local: bool) -> None:
     print(f"\nraygate is ready at {url} (Ctrl-C stops it)")
     print(f"Its console is at {url}/ui")
     if file.served_names:
-        _print_first_request(file, status, url)
+        _print_first_request(file, status, url, file.live.needs_key or (is_local and _asks_for_key(url)))
 
 
 def _url_of(file: ServeFile) -> str:
@@ -37,7 +39,7 @@ def _url_of(file: ServeFile) -> str:
     return f"http://{host}:{file.schema.http_options.port}{route.rstrip('/')}"
 
 
-def _print_first_request(file: ServeFile, status: Json, url: str) -> None:
+def _print_first_request(file: ServeFile, status: Json, url: str, needs_key: bool) -> None:
     task = "generate"
     if file.models:
         task = status["models"][0]["task"]
@@ -45,19 +47,27 @@ def _print_first_request(file: ServeFile, status: Json, url: str) -> None:
     body = orjson.dumps({"model": file.served_names[0]} | fields).decode()
 
     command = f"curl {url}{path}"
-    if file.live.keys is not None:
+    if needs_key:
         print("\nWith one of your keys in RAYGATE_KEY:")
         command += ' -H "Authorization: Bearer $RAYGATE_KEY"'
     print(f"\n  {command} -d '{body}'\n")
 
 
+def _asks_for_key(url: str) -> bool:
+    """Ask the gateway, since a key in its store closes it too."""
+    try:
+        with _OPENER.open(f"{url}/v1/models", timeout=10):
+            return False
+    except OSError as error:
+        return isinstance(error, HTTPError) and error.code == 401
+
+
 def _first_health_report(url: str) -> dict[str, object]:
     """Ask until there is an answer, since the proxy learns of the ingress a moment after Serve calls it running."""
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     deadline = time.monotonic() + _FIRST_ANSWER_S
     while True:
         try:
-            with opener.open(f"{url}/health", timeout=10) as response:
+            with _OPENER.open(f"{url}/health", timeout=10) as response:
                 return dict(orjson.loads(response.read()))
         except OSError as error:
             if time.monotonic() > deadline:

@@ -46,7 +46,7 @@ class Batches:
     def _new(self, id: str, key: Key, progress: BatchProgress) -> Object:
         progress.models = self._tools.catalog.registry.names.patterns(key)
         expires_at = time.time() + WINDOW_S + self._store.config.ttl_s
-        return Object(id, self.format.kind, key.name, expires_at, to_builtins(progress))
+        return Object(id, self.format.kind, key.id, expires_at, to_builtins(progress))
 
     def _check_room(self, connection: Connection, caller: Caller, more_bytes: int) -> None:
         check_room(connection, caller, more_bytes)
@@ -54,8 +54,9 @@ class Batches:
             message = f"A key may have up to {_MAX_OPEN} batches that have not ended."
             raise GatewayError(message, 429, "rate_limit_exceeded", retry_after_s=60)
 
-    async def _start(self, new: Object, create: Callable[[Connection], None]) -> Status:
+    async def _start(self, new: Object, key: Key, create: Callable[[Connection], None]) -> Status:
         """Store a new batch with `create`, and run it."""
+        await self._tools.catalog.access.note_subject(key, self._store)
         lease = await Lease.create(self._store, new, create, undo=partial(_take_back, new=new))
         status = _status(lease.held)
         self._workers.run(lease, self.run(lease))

@@ -68,7 +68,7 @@ class Files:
         if size > limit:
             raise GatewayError(f"The file is over the limit of {limit} bytes.", 413, "request_too_large", "file")
         state = {"filename": fields.filename}
-        new = Object(new_file_id(), UNFINISHED, caller.key.name, time.time() + UPLOAD_S, state, fields.purpose, size)
+        new = Object(new_file_id(), UNFINISHED, caller.key.id, time.time() + UPLOAD_S, state, fields.purpose, size)
 
         def begin(connection: Connection) -> None:
             check_room(connection, caller, size)

@@ -205,11 +205,11 @@ class Lines:
     async def _prepare(self, lane: _Lane, attempt: _Try, held: AsyncExitStack) -> ModelReply:
         """Wait for the line's turn, and prepare it. Its turns and its request last until `held` is closed."""
         await lane.outages.until_over()
-        key_name = self._lease.held.key
-        await held.enter_async_context(self._turns.of_key(key_name, len(attempt.body)))
+        key_id = self._lease.held.key
+        await held.enter_async_context(self._turns.of_key(key_id, len(attempt.body)))
 
         attempt.began_at = time.monotonic()
-        request = held.enter_context(self._pipeline.begin_line(attempt.request_id, key_name, self._format.kind))
+        request = held.enter_context(self._pipeline.begin_line(attempt.request_id, key_id, self._format.kind))
         attempt.request = request
         self._results.bill_later(attempt.position, request.bill)
         reply = await self._pipeline.run(request, RawRequest(self._operation, attempt.body))

@@ -44,7 +44,7 @@ class MessageBatches(Batches):
         def begin(connection: Connection) -> None:
             self._check_room(connection, caller, size)
             expires_at = time.time() + files.UPLOAD_S
-            objects.create(connection, Object(id, files.UNFINISHED, caller.key.name, expires_at, size=size))
+            objects.create(connection, Object(id, files.UNFINISHED, caller.key.id, expires_at, size=size))
 
         await store.write_once(begin, lambda connection, _: objects.delete(connection, id))
         try:
@@ -54,7 +54,7 @@ class MessageBatches(Batches):
             raise
 
         held = self._new(id, caller.key, progress)
-        status = await self._start(held, partial(_show, held=held))
+        status = await self._start(held, caller.key, partial(_show, held=held))
         return anthropic.batch_body(status, base_url)
 
     async def get(self, id: str, key: Key, base_url: str) -> Json:

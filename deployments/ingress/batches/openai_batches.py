@@ -48,7 +48,7 @@ class OpenAiBatches(Batches):
             objects.create(connection, _result_file(held, progress.output_id, "output"))
             objects.create(connection, _result_file(held, progress.error_id, "error"))
 
-        return openai.batch_body(await self._start(held, create))
+        return openai.batch_body(await self._start(held, caller.key, create))
 
     async def get(self, id: str, key: Key) -> Json:
         return openai.batch_body(await self._get(id, key))

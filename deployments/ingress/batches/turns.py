@@ -49,13 +49,14 @@ class Turns:
             self._changed.set()
 
     def _key_has_room(self, name: str) -> bool:
-        """Hold about one largest body for a key, and leave it one of its `concurrent_requests`."""
+        """Hold about one largest body for a key, and leave it one of its own and its team's `concurrent_requests`."""
         if self._bytes_of_key[name] >= self._catalog.config.limits.body_bytes:
             return False
-        key = self._catalog.keyring.named(name)
-        if key is None or not key.concurrent_requests:
+        key = self._catalog.access.with_id(name)
+        if key is None:
             return True
-        return self._of_key[name] < max(key.concurrent_requests - 1, 1)
+        limits = [holder.concurrent_requests for holder in key.holders if holder.concurrent_requests]
+        return all(self._of_key[name] < max(limit - 1, 1) for limit in limits)
 
     def _places_at(self, name: str) -> int:
         upstream = self._catalog.upstreams.named.get(name)

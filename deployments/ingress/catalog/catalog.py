@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 from deployments.grammar.checker import GrammarChecker
+from deployments.ingress.catalog.access import Access
 from deployments.ingress.catalog.activity import Activity
 from deployments.ingress.catalog.guards import Guards
 from deployments.ingress.catalog.local import UnloadedModel
@@ -14,7 +15,7 @@ from deployments.ingress.runtime import Runtime
 from deployments.ingress.streams.adapter_supervisor import AdapterSupervisor
 from deployments.util.log import logger
 from gateway.access.caller import Caller
-from gateway.access.keys import Key, Keyring, not_revoked_by
+from gateway.access.keys import Key, not_revoked_by
 from gateway.config.live import LiveConfig, read_live_config
 from gateway.config.variables import guard_with_variables
 from gateway.errors import ConfigError, GatewayError
@@ -25,7 +26,7 @@ class Catalog:
         self.replicas = runtime.replicas
         self.config = LiveConfig()
         self.config_error: str | None = None  # of the last edit, if it was refused
-        self.keyring = Keyring([])
+        self.access = Access(runtime.replicas)
         self.local = LocalModels(runtime, adapter, grammars, self._rebuild_registry)
         self.upstreams = Upstreams()
         self.guards = Guards(runtime.app_handle)
@@ -59,16 +60,16 @@ class Catalog:
             logger.warning("These keys, or hashes of theirs, are revoked all the same: %s.", ", ".join(revoked))
             self._use(self.config.model_copy(update={"keys": kept}))
 
-    def valid_key(self, name: str) -> Key:
+    def valid_key(self, id: str) -> Key:
         """Return the key that stored work belongs to, or raise a 401 if it has been revoked."""
-        key = self.keyring.named(name)
+        key = self.access.with_id(id)
         if key is None:
             raise GatewayError("The API key that asked for this is no longer valid.", 401, "invalid_api_key")
         return key
 
-    def lacks(self, key_name: str, model: str | None) -> bool:
+    def lacks(self, key_id: str, model: str | None) -> bool:
         """Tell whether stored work must wait for another gateway or config, since its key or model is not here."""
-        key = self.keyring.named(key_name)
+        key = self.access.with_id(key_id)
         if key is None:
             return True
         return model is not None and not self.registry.names.has(model, key)
@@ -93,10 +94,11 @@ class Catalog:
         self.local.stop()
         await self.upstreams.close()
         await self.guards.close()
+        await self.access.stop()
 
     def _use(self, config: LiveConfig) -> None:
         self.config = config
-        self.keyring = Keyring(config.keys)
+        self.access.configure(config)
 
     def _rebuild_registry(self) -> None:
         self.registry = Registry(self.local.in_use, self.upstreams.named, self.config)

@@ -1,4 +1,6 @@
-"""A `FairQueue` keeps one key from starving the others at a model that is full.
+"""A `FairQueue` shares a full model equally among *parties*, and each party's part among its keys.
+
+A party is a team, or a key that has none.
 
 Serve's queue is first come, first served. So a key's surplus waits here, which leaves Serve room for another key's
 request. In the engine's own queue, a priority then puts that request first.
@@ -14,13 +16,22 @@ from contextlib import asynccontextmanager, suppress
 from deployments.cluster.replica_status import ReplicaStatus
 from deployments.engine.settings import PLACES_PER_SLOT
 from deployments.util.tasks import supervise
+from gateway.access.keys import Key
 from gateway.config.models import INGRESS
 from gateway.errors import GatewayError, overloaded
 
 _FILLED_SHARE = 0.75  # of Serve's places
-# A key that holds every place goes behind the requests that come in this much time. So none waits for ever.
+# A party that holds every place goes behind the requests that come in this much time. So none waits for ever.
 _HANDICAP_S = 120
 _RECOUNT_S = 0.5
+
+
+def name_in_queue(key: Key) -> str:
+    return f"{key.party} {key.id}"
+
+
+def party_of(name: str) -> str:
+    return name.partition(" ")[0]
 
 
 class FairQueue:
@@ -29,21 +40,24 @@ class FairQueue:
         self.slots = slots  # of a replica: the most that it can have, until its engine has said
         self._built_limit = PLACES_PER_SLOT * slots
         self._replicas = replicas
-        self._inside: Counter[str] = Counter()
-        self._waiting: dict[str, deque[asyncio.Future[int]]] = {}
+        self._inside: Counter[str] = Counter()  # by party
+        self._inside_by_key: Counter[str] = Counter()
+        self._waiting: dict[str, dict[str, deque[asyncio.Future[int]]]] = {}  # by party and key
         self._recounting: asyncio.Task[None] | None = None
 
     def __len__(self) -> int:
-        return self._inside.total() + sum(map(len, self._waiting.values()))
+        waiting = [len(queue) for queues in self._waiting.values() for queue in queues.values()]
+        return self._inside.total() + sum(waiting)
 
     @asynccontextmanager
     async def turn(self, key: str) -> AsyncIterator[int]:
         """Wait for the key's turn, and give the engine's priority, in which less is sooner."""
         max_queued = self._replicas.last[self._model].max_queued  # negative if there is no limit
-        if 0 <= max_queued <= len(self._waiting.get(key, ())):
+        party = party_of(key)
+        if 0 <= max_queued <= len(self._waiting.get(party, {}).get(key, ())):
             raise overloaded()
         place: asyncio.Future[int] = asyncio.get_running_loop().create_future()
-        self._waiting.setdefault(key, deque()).append(place)
+        self._waiting.setdefault(party, {}).setdefault(key, deque()).append(place)
         try:
             self._admit()
             if not place.done() and self._recounting is None:
@@ -51,7 +65,8 @@ class FairQueue:
             yield await asyncio.shield(place)
         finally:
             if place.done():
-                self._inside -= Counter([key])
+                self._inside -= Counter([party])
+                self._inside_by_key -= Counter([key])
             else:
                 self._leave_queue(key, place)
             self._admit()
@@ -59,21 +74,28 @@ class FairQueue:
     def _admit(self) -> None:
         places = self._places()
         while self._waiting:
-            key = min(self._waiting, key=self._inside.__getitem__)
+            party = min(self._waiting, key=self._inside.__getitem__)
             share = places / len(self._inside.keys() | self._waiting.keys())
-            if self._inside.total() >= places and self._inside[key] >= share:
+            if self._inside.total() >= places and self._inside[party] >= share:
                 return
-            place = self._waiting[key][0]
+            key = min(self._waiting[party], key=self._inside_by_key.__getitem__)
+            place = self._waiting[party][key][0]
             self._leave_queue(key, place)
-            handicap_s = _HANDICAP_S * self._inside[key] / places
+            handicap_s = _HANDICAP_S * self._inside[party] / places
             place.set_result(int(1000 * (time.time() + handicap_s)))
-            self._inside[key] += 1
+            self._inside[party] += 1
+            self._inside_by_key[key] += 1
 
     def _leave_queue(self, key: str, place: asyncio.Future[int]) -> None:
-        queue = self._waiting.pop(key)
+        party = party_of(key)
+        queues = self._waiting.pop(party)
+        queue = queues.pop(key)
         queue.remove(place)
+        # Both go back last, so that ties go round.
         if queue:
-            self._waiting[key] = queue  # last, so that ties go round
+            queues[key] = queue
+        if queues:
+            self._waiting[party] = queues
 
     def _places(self) -> int:
         """Return this ingress replica's part of the model's places."""

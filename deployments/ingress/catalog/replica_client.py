@@ -15,7 +15,7 @@ from deployments.cluster.applications import pool_key
 from deployments.cluster.destination import Destination
 from deployments.cluster.ray_internals import able_to_carry
 from deployments.engine.replica import EngineReplica
-from deployments.ingress.catalog.fair_queue import FairQueue
+from deployments.ingress.catalog.fair_queue import FairQueue, party_of
 from deployments.link.messages import BATCH_PRIORITY, Fault, Job
 from deployments.swapping import demand
 from deployments.util.log import logger
@@ -58,7 +58,7 @@ class ReplicaClient:
                 return await remote(self._handle, EngineReplica.describe)(to)
 
     async def generate(self, job: Job, to: Destination, prefix: PrefixHashes, key: str | None = None) -> Fault | None:
-        return await self._call(EngineReplica.generate, replace(job, key=key), to, prefix, key)
+        return await self._call(EngineReplica.generate, replace(job, key=key and party_of(key)), to, prefix, key)
 
     async def pool(self, shard: list[PoolingInput], to: Destination, failovers: int, key: str | None) -> list[bytes]:
         return await self._repeated(EngineReplica.pool, shard, to, failovers, key)

@@ -7,7 +7,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterable
 from functools import lru_cache
 from types import SimpleNamespace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import aiohttp
 from requests.utils import get_environ_proxies, select_proxy
@@ -19,6 +19,7 @@ from gateway.errors import GatewayError, Retry
 from gateway.protocols.upstream.errors import cut_off, http_error
 
 _MAX_ERROR_BYTES = 64 << 10
+_MAX_DOCUMENT_BYTES = 1 << 20
 # Under uvicorn's 5 seconds, so that few requests go out on a connection that the server is closing.
 _KEEPALIVE_S = 4
 # A close that crosses the request on the wire arrives within this. After a later one, paid work may be under way.
@@ -78,6 +79,13 @@ class Connections:
                 raise _unreachable(error) from None
             broken = cut_off()
             raise BrokenCall(broken.message, broken.status, broken.code) from None
+
+    async def get(self, url: URL) -> bytes:
+        """Fetch a small document, or raise aiohttp's error."""
+        session = self._session(keeps_connections=False)
+        options: dict[str, Any] = {"allow_redirects": False, "trace_request_ctx": {}, "raise_for_status": True}
+        async with session.get(url, proxy=_proxy_for(url.origin()), **options) as response:
+            return await _start_of(response, _MAX_DOCUMENT_BYTES)
 
     async def close(self) -> None:
         while self._sessions:
@@ -148,9 +156,9 @@ def _trusted() -> ssl.SSLContext:
     return context
 
 
-async def _start_of(response: aiohttp.ClientResponse) -> bytes:
+async def _start_of(response: aiohttp.ClientResponse, size: int = _MAX_ERROR_BYTES) -> bytes:
     try:
-        return await response.content.readexactly(_MAX_ERROR_BYTES)
+        return await response.content.readexactly(size)
     except asyncio.IncompleteReadError as whole:
         return whole.partial
     except aiohttp.ClientError:

@@ -55,7 +55,7 @@ async def _usage(make_report: Callable[[Json], Awaitable[UsageReport]], http: Re
     media_type, write = _FORMATS[_format_asked_for(http)]
     for name in _NO_FILTERS:
         if name in query:
-            raise unsupported(name, f"A report has no filters. Group it with by={name}.")
+            raise unsupported(name, f"A report's only filter is `team`. Group it with by={name}.")
     report = await make_report({**query, "by": query.getlist("by") or None})
     body = await asyncio.to_thread(write, report)
     return Response(body, 200, {"cache-control": "no-store", "x-content-type-options": "nosniff"}, media_type)

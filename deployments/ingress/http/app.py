@@ -2,7 +2,6 @@
 
 import re
 import uuid
-from contextlib import suppress
 
 from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
@@ -19,12 +18,10 @@ from deployments.ingress.pipeline.request import OpenRequest
 from deployments.ingress.status.health import HealthChecks
 from deployments.store.current import CurrentStore
 from gateway.access.browsers import host_refusal, is_from_browser, page_refusal
-from gateway.access.exposure import is_loopback
-from gateway.access.keys import UNKNOWN_KEY, Key, unauthorized
+from gateway.access.keys import UNKNOWN_KEY, Key
 from gateway.errors import GatewayError, shutting_down
 
 _MAX_ID_CHARACTERS = 128
-_CONTROLLER_WAIT_S = 1
 _UNVERSIONED = re.compile(
     r"/(batches|chat|completions|conversations|embeddings|files|images|messages|models|responses)(/|$)"
 )
@@ -58,22 +55,16 @@ class HttpApp:
 
     async def _browser_refusal(self, scope: Scope, headers: Headers) -> GatewayError | None:
         config = self._catalog.config
-        if config.keys is not None:  # no page has one, unless its user gives it
+        access = self._catalog.access
+        if access.is_closed:  # no page has one, unless its user gives it
             return None
         refusal = host_refusal(headers, config.allowed_hosts)
         # On a network, programs reach the gateway under names that it cannot know.
-        if refusal and (is_from_browser(headers) or await self._is_on_loopback()):
+        if refusal and (is_from_browser(headers) or await access.is_on_loopback()):
             return refusal
         if _opens_console(scope, headers):
             return None
         return page_refusal(headers, config.cors)
-
-    async def _is_on_loopback(self) -> bool:
-        replicas = self._catalog.replicas
-        if replicas.http_host is None:
-            with suppress(GatewayError):
-                await replicas.read(_CONTROLLER_WAIT_S)
-        return is_loopback(replicas.http_host or "")
 
     def _with_cors(self, origin: str) -> ASGIApp:
         cors = self._catalog.config.cors
@@ -89,9 +80,7 @@ class HttpApp:
             scope["path"] = f"{root}/v1{path}"
 
         connection = HTTPConnection(scope)
-        offered = offered_keys(connection)
-        key = self._catalog.keyring.find(offered)
-        refusal = _key_refusal(key, has_offered=bool(offered))
+        key, refusal = await self._catalog.access.admit(offered_keys(connection))
 
         reader = UNKNOWN_KEY if refusal else key
         response = await self._keyless_response(scope.get("method"), path, reader)
@@ -141,12 +130,6 @@ class HttpApp:
             return ""
         sent = headers.get(name, "").encode("latin-1")  # Starlette has read the bytes as Latin-1
         return sent.decode(errors="replace").strip()
-
-
-def _key_refusal(key: Key, has_offered: bool) -> GatewayError | None:
-    if key is UNKNOWN_KEY:
-        return unauthorized(has_offered)
-    return key.expiry_error()
 
 
 def _opens_console(scope: Scope, headers: Headers) -> bool:

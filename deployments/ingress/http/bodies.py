@@ -39,19 +39,19 @@ class _HeldBody:
     """This is one body's part of the memory that its key's bodies may take."""
 
     def __init__(self, caller: Caller, held_by_key: Counter[str]) -> None:
-        self._key_name = caller.key.name
+        self._key_id = caller.key.id
         self._limit = caller.config.limits.body_bytes
         self._held_by_key = held_by_key
         self.size = 0
 
     def resize(self, size: int) -> None:
-        self._held_by_key[self._key_name] += size - self.size
+        self._held_by_key[self._key_id] += size - self.size
         self.size = size
 
     def check(self, declared_size: int = 0) -> None:
         if max(self.size, declared_size) > self._limit:
             raise too_large(self._limit)
-        if self._held_by_key[self._key_name] > _LARGEST_BODIES_AT_ONCE * self._limit:
+        if self._held_by_key[self._key_id] > _LARGEST_BODIES_AT_ONCE * self._limit:
             raise too_many_large_requests()
 
 

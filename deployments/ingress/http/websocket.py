@@ -30,7 +30,7 @@ from deployments.store.current import CurrentStore
 from deployments.util.threads import INLINE_BODY_BYTES, compute
 from gateway.access.browsers import page_refusal
 from gateway.access.caller import Caller
-from gateway.access.keys import UNKNOWN_KEY, Key, unauthorized
+from gateway.access.keys import Key, unauthorized
 from gateway.conversation import Json
 from gateway.errors import GatewayError, invalid, shutting_down, unavailable, unsupported
 from gateway.events import Usage
@@ -94,7 +94,7 @@ class _Connection:
         self._waiting_bytes = route.waiting_bytes
         self._socket = socket
         self._opener = request_of(socket).caller
-        self._memory = ConnectionMemory(self._opener.key.name, route.history_bytes)
+        self._memory = ConnectionMemory(self._opener.key.id, route.history_bytes)
         self._requests: set[asyncio.Task[None]] = set()
         self._last_in_lane: dict[Lane, asyncio.Task[None]] = {}
 
@@ -128,7 +128,7 @@ class _Connection:
 
     async def _take(self, data: bytes) -> None:
         limit = self._catalog.config.limits.body_bytes
-        key_name = self._opener.key.name
+        key_id = self._opener.key.id
         lane = None
         try:
             if len(data) > limit:
@@ -138,7 +138,7 @@ class _Connection:
             lane = frame.stream_id
             if frame.type != "response.create":
                 raise invalid("type", "it should be 'response.create'")
-            if len(self._requests) == _MAX_OPEN_REQUESTS or self._waiting_bytes[key_name] > BODIES_OF_KEY * limit:
+            if len(self._requests) == _MAX_OPEN_REQUESTS or self._waiting_bytes[key_id] > BODIES_OF_KEY * limit:
                 raise unavailable("This connection or its API key has too many open requests.", "overloaded")
         except GatewayError as error:
             await self._send_error(error, lane)
@@ -147,12 +147,12 @@ class _Connection:
         task = asyncio.create_task(self._serve_in_turn(fields, lane, self._last_in_lane.get(lane)))
         self._last_in_lane[lane] = task
         self._requests.add(task)
-        self._waiting_bytes[key_name] += len(data)
+        self._waiting_bytes[key_id] += len(data)
         task.add_done_callback(partial(self._ended, lane, len(data)))
 
     def _ended(self, lane: Lane, size: int, task: asyncio.Task[None]) -> None:
         self._requests.remove(task)
-        self._waiting_bytes[self._opener.key.name] -= size
+        self._waiting_bytes[self._opener.key.id] -= size
         if self._last_in_lane.get(lane) is task:
             del self._last_in_lane[lane]
 
@@ -161,11 +161,12 @@ class _Connection:
     async def _serve_in_turn(self, frame: Json, lane: Lane, previous: asyncio.Task[None] | None) -> None:
         if previous:
             await asyncio.wait([previous])
-        key = self._catalog.keyring.find(offered_keys(self._socket))  # it may have been revoked since
+        # It may have been revoked since, or have expired.
+        key, refusal = await self._catalog.access.admit(offered_keys(self._socket))
         opener = self._opener
         with self._pipeline.begin(uuid.uuid4().hex, key, "/v1/responses", opener.user, opener.traceparent) as request:
             try:
-                self._check_may_ask(key)
+                self._check_may_ask(key, refusal)
                 await self._respond(request, frame, lane)
             except Exception as cause:
                 error = as_gateway_error(cause)
@@ -174,9 +175,11 @@ class _Connection:
             if not request.is_ok:  # the client must start over, with the whole history
                 self._memory.forget_if_latest(lane, frame.get("previous_response_id"))
 
-    def _check_may_ask(self, key: Key) -> None:
-        # Under another name it is another key, and the connection remembers the first one's responses.
-        if key is UNKNOWN_KEY or key.name != self._opener.key.name:
+    def _check_may_ask(self, key: Key, refusal: GatewayError | None) -> None:
+        if refusal:
+            raise refusal
+        # Under another id it is another key, and the connection remembers the first one's responses.
+        if key.id != self._opener.key.id:
             raise unauthorized(True)
         if self._pipeline.is_draining:
             raise shutting_down()

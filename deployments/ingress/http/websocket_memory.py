@@ -18,8 +18,8 @@ class _Remembered(NamedTuple):
 
 
 class ConnectionMemory:
-    def __init__(self, key_name: str, bytes_by_key: Counter[str]) -> None:
-        self._key_name = key_name
+    def __init__(self, key_id: str, bytes_by_key: Counter[str]) -> None:
+        self._key_id = key_id
         self._bytes_by_key = bytes_by_key  # of all connections
         self._latest: dict[str | None, _Remembered] = {}  # by lane
 
@@ -38,9 +38,9 @@ class ConnectionMemory:
             return
         if len(self._latest) == _MAX_LANES:
             self._forget(next(iter(self._latest)))
-        if self._bytes_by_key[self._key_name] + remembered.size <= BODIES_OF_KEY * body_bytes:
+        if self._bytes_by_key[self._key_id] + remembered.size <= BODIES_OF_KEY * body_bytes:
             self._latest[lane] = remembered
-            self._bytes_by_key[self._key_name] += remembered.size
+            self._bytes_by_key[self._key_id] += remembered.size
 
     def forget_if_latest(self, lane: str | None, response_id: object) -> None:
         if lane in self._latest and self._latest[lane].record.response["id"] == response_id:
@@ -53,7 +53,7 @@ class ConnectionMemory:
     def _forget(self, lane: str | None) -> None:
         remembered = self._latest.pop(lane, None)
         if remembered:
-            self._bytes_by_key[self._key_name] -= remembered.size
+            self._bytes_by_key[self._key_id] -= remembered.size
 
 
 def _measured(response: Json, items: list[Json]) -> _Remembered:

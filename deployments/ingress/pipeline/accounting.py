@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from itertools import islice
 from typing import TYPE_CHECKING
 
 from deployments.ingress.pipeline.request import OpenRequest
@@ -18,11 +19,14 @@ from deployments.usage.budgets import Budgets
 from deployments.usage.recorder import Recorder
 from deployments.usage.reports import Reports
 from gateway.access.caller import Caller
+from gateway.access.keys import Holder, Key
 from gateway.config.live import LiveConfig, TracingConfig
 from gateway.usage.outcome import RequestOutcome
 
 if TYPE_CHECKING:
     from deployments.telemetry.tracing import Tracing
+
+_EXPECTED_AT_ONCE = 1000
 
 
 class Accounting:
@@ -39,14 +43,20 @@ class Accounting:
         self._tracing: Tracing | None = None
 
     async def configure(self, config: LiveConfig) -> None:
-        keys = config.keys or []
-        self.limits.configure(keys)
+        holders: list[Holder] = [*(config.keys or ()), *config.teams]
+        self.limits.expect(holders)
         self._log.configure(config.request_log)
         self.recorder.configure(config.usage)
-        self.budgets.configure(keys)
+        self.budgets.configure(holders)
         current_tracing = self._tracing and self._tracing.config
         if config.tracing != current_tracing:
             await self._trace_to(config.tracing)
+
+    def expect(self, stored: Iterable[Key]) -> None:
+        """Get ready for the first requests of some stored keys. Any others are got ready for when they ask."""
+        for key in islice(stored, _EXPECTED_AT_ONCE):
+            self.limits.expect([key])
+            self.budgets.expect(key)
 
     async def stop(self) -> None:
         self.limits.stop()
@@ -59,7 +69,7 @@ class Accounting:
         return len(self.running)
 
     def begin(self, caller: Caller, route: str) -> OpenRequest:
-        request = OpenRequest(caller, Bill(self.budgets, caller.key.name), route, self._account)
+        request = OpenRequest(caller, Bill(self.budgets, caller.key), route, self._account)
         self.running.add(request)
         return request
 
@@ -76,7 +86,7 @@ class Accounting:
             expiry = caller.key.expiry_error()
             if expiry:
                 raise expiry
-            if request.runs_model and caller.key.budget:  # counting tokens uses none
+            if request.runs_model and caller.key.has_budget:  # counting tokens uses none
                 self.budgets.admit(caller.key)
         await self.limits.admit(caller, body)
 

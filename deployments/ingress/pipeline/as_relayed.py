@@ -28,7 +28,7 @@ async def as_relayed(routed: RoutedRequest, upstream: Upstream, whole: Incoming,
         conversation = fields.get("conversation")
         is_in_upstreams_conversation = bool(conversation) and not own_conversation(conversation)
         keeps_no_copy = routed.config.store is not None and not is_in_upstreams_conversation
-    if routed.key.models is not None:
+    if not routed.key.has_all_models:
         for name in _MODEL_LISTS:
             draft.drop(name)
     if own_ids:

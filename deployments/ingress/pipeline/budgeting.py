@@ -1,4 +1,4 @@
-"""Each attempt is fitted into its key's budget: it reserves what it may use, and its output limit is lowered."""
+"""Each attempt is fitted into its budgets: it reserves what it may use, and its output limit is lowered."""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
@@ -7,6 +7,7 @@ from msgspec import structs
 
 from deployments.ingress.pipeline.route import RoutedRequest
 from deployments.util.threads import INLINE_BODY_BYTES, compute
+from gateway.access.keys import Key
 from gateway.errors import NO_QUOTA, GatewayError
 from gateway.preprocess.limits import ModelFacts
 from gateway.preprocess.prepare import EngineRequest
@@ -18,6 +19,7 @@ from gateway.relay.formats import relay_format
 from gateway.relay.prompt_bound import most_prompt_tokens
 from gateway.usage.accounts import UNLIMITED_OUTPUT
 from gateway.usage.claims import GENERATED_IMAGE, Claim
+from gateway.usage.prices import Price
 
 _PROVIDERS_PROMPT = 512  # the tokens that a provider's own template and instructions for tools add
 _IMAGE_IN_PROMPT = 16_384  # at most, on a local model whose window is not known yet
@@ -30,12 +32,26 @@ Written = tuple[Outgoing, RelayPlan]
 async def reserve(routed: RoutedRequest, model: str, claim: Claim) -> int:
     """Reserve from the key's budget, and return the output limit that it allows."""
     request = routed.request
-    return await request.bill.reserve(claim, routed.config.price_of(model), request.spent, routed.caller.is_batch)
+    price = routed.config.price_of(model)
+    _check_has_price(routed.key, model, price, claim)
+    return await request.bill.reserve(claim, price, request.spent, routed.caller.is_batch)
+
+
+def _check_has_price(key: Key, model: str, price: Price | None, claim: Claim) -> None:
+    """Refuse what a cost budget could not count. The config may have got such a model after a stored key was made."""
+    if key.budget is None or key.budget.cost is None:
+        return
+    needed = {"input"}
+    if claim.choices:
+        needed.add("output")
+    if price is None or not needed <= price.model_fields_set:
+        message = f"The {key.label} has a budget in cost, and the config's `prices` lack a whole price for '{model}'."
+        raise GatewayError(message, 403, "permission_denied")
 
 
 async def reserve_input(routed: RoutedRequest, model: str, lengths: list[int]) -> None:
     """Reserve for a request that generates nothing."""
-    if routed.key.budget:
+    if routed.key.has_budget:
         await reserve(routed, model, Claim(sum(lengths), sum(lengths) - max(lengths)))
 
 

@@ -117,7 +117,7 @@ class Generating(StreamedAttempt):
     async def _call(self, stream: int) -> None:
         if self.routed.continuation.journal_inputs:  # the adapter asks for a call when it has replayed them
             return
-        refusal = self.model.quarantine.refusal(self.routed.key.name, self.job.prompts, self.job.images)
+        refusal = self.model.quarantine.refusal(self.routed.key.id, self.job.prompts, self.job.images)
         if refusal:
             self.link.call_ended(stream, Fault.of(refusal))
         else:
@@ -127,7 +127,7 @@ class Generating(StreamedAttempt):
         has_lost_several = error and error.code == REPLICA_LOST and self._has_lost_replica
         # A prompt can kill a replica, but not its host's network.
         if has_lost_several and not reach.this_process().contact(self._replica).is_doubtful:
-            self.model.quarantine.add(self.routed.key.name, self.job.prompts, self.job.images)
+            self.model.quarantine.add(self.routed.key.id, self.job.prompts, self.job.images)
 
     async def _generate(self, stream: int, made: Made | None, has_fallback: bool) -> None:
         """Make one call to a replica. Its tokens go to the stream adapter, and only its end comes back here."""

@@ -56,18 +56,21 @@ class Pipeline:
         self, id: str, key: Key, route: str = "", user: str = "", traceparent: Mapping[str, str] | None = None
     ) -> OpenRequest:
         """Open a request. Use it in a `with` block, after which it is accounted for."""
-        caller = Caller(id, key, self._catalog.config, user, traceparent or {})
+        caller = Caller(id, key, self._catalog.config, user, traceparent or {}, self._catalog.access.has_several_keys)
         return self._accounting.begin(caller, route)
 
-    def begin_line(self, id: str, key_name: str, route: str) -> OpenRequest:
+    def begin_line(self, id: str, key_id: str, route: str) -> OpenRequest:
         """Open a request for a line of a batch."""
-        caller = Caller(id, self._catalog.valid_key(key_name), self._catalog.config, is_batch=True)
+        caller = Caller(id, self._catalog.valid_key(key_id), self._catalog.config, is_batch=True)
         return self._accounting.begin(caller, route)
 
-    def begin_resumed(self, id: str, key_name: str, route: str, user: str, billed_before: Usage) -> OpenRequest:
+    def begin_resumed(self, id: str, key_id: str, route: str, user: str, billed_before: Usage) -> OpenRequest:
         """Open a request for work that was admitted before, perhaps by another ingress."""
-        key = self._catalog.valid_key(key_name)
-        caller = Caller(id, key, self._catalog.config, user, is_resumed=True, billed_before=billed_before)
+        key = self._catalog.valid_key(key_id)
+        has_rivals = self._catalog.access.has_several_keys
+        caller = Caller(
+            id, key, self._catalog.config, user, has_rivals=has_rivals, is_resumed=True, billed_before=billed_before
+        )
         return self._accounting.begin(caller, route)
 
     def detach(self, request: OpenRequest) -> OpenRequest:
@@ -125,7 +128,7 @@ class Pipeline:
     async def start(self, routed: RoutedRequest) -> FallbackChain:
         """Prepare the first attempt, and reserve its tokens from the key's limit for the minute."""
         chain = await FallbackChain.prepare(routed, self._preparer, self._catalog)
-        if routed.key.tokens_per_minute:
+        if any(holder.tokens_per_minute for holder in routed.key.holders):
             demand = await compute(routed.is_small, chain.demand)
             if demand:
                 await self._accounting.limits.reserve(routed.caller, demand)

@@ -54,7 +54,7 @@ class LocalPreparer:
         prefix = await compute(whole.is_small, hash_prefix)
         plan = _plan_for(routed, model, prepared, lora, opened)
 
-        if routed.key.budget:
+        if routed.key.has_budget:
             with suppress(GatewayError):
                 await model.facts(_FACTS_WAIT_S)  # its window bounds what the request reserves
             prepared = await budgeting.local(routed, name, prepared, model.known_facts())
@@ -104,7 +104,7 @@ class LocalPreparer:
             return await compute(is_small, partial(prepare, chat, routed.operation, conversation, facts))
         # A new grammar may take long to check, so that part waits its turn among other keys' grammars.
         prompted = await compute(is_small, partial(with_prompts, chat, routed.operation, conversation, facts))
-        return await self._grammars.run(partial(with_grammar, chat, prompted), routed.key.name)
+        return await self._grammars.run(partial(with_grammar, chat, prompted), routed.key.party)
 
     async def _read(self, routed: RoutedRequest, name: str, model: GenerativeModel, whole: WholeFields) -> Conversation:
         """Read the guarded fields into a conversation, with its images loaded and its key's part of the cache."""

@@ -79,7 +79,7 @@ class RelayPreparer:
         if own_ids:
             await own_ids.check(outgoing.reach.references)
 
-        if routed.key.budget:
+        if routed.key.has_budget:
             limit = await budgeting.relayed(
                 routed, upstream.name, written, lambda limit: writing.limited_to(limit).as_asked()
             )

@@ -3,6 +3,7 @@
 import asyncio
 import time
 
+from deployments.ingress.catalog.fair_queue import name_in_queue
 from deployments.ingress.catalog.local import LocalModel
 from deployments.ingress.catalog.replica_client import BATCH_KEY
 from deployments.ingress.catalog.waiting import timed_out
@@ -17,8 +18,8 @@ def queue_key(caller: Caller) -> str | None:
     """Return the name under which the request waits its turn, or None if there is no other key to be fair to."""
     if caller.is_batch:
         return BATCH_KEY
-    if len(caller.config.keys or ()) > 1:
-        return caller.key.name
+    if caller.has_rivals:
+        return name_in_queue(caller.key)
     return None
 
 

@@ -172,7 +172,7 @@ class Relaying(StreamedAttempt):
         if self.relay.counts_tokens or not self._has_run(stats):
             return False
         if self._task is None:  # some upstreams bill images apart from tokens, which only a budget must not miss
-            return not stats.usage and self.routed.key.budget is not None
+            return not stats.usage and self.routed.key.has_budget
         return self._is_cut or not stats.usage
 
     def _has_run(self, stats: StreamStats) -> bool:
@@ -208,7 +208,7 @@ class Relaying(StreamedAttempt):
         assert self._opened_at is not None
         possible = int(_FASTEST_TOKENS_PER_S * (time.monotonic() - self._opened_at))
         believed = _USUAL_REPLY
-        if self.routed.key.budget:
+        if self.routed.key.has_budget:
             believed = AMPLE_OUTPUT
         output = self.outgoing.output
         tokens = believed

@@ -248,6 +248,6 @@ class OpenRequest:
         return [attempt for attempt in self._attempts if attempt not in self._replaced]
 
     def _paid_failures(self) -> list[AttemptResult]:
-        if not self.caller.key.budget:
+        if not self.caller.key.has_budget:
             return []
         return [attempt for attempt in self._attempts if attempt in self._replaced and attempt.has_cost_money]

@@ -77,8 +77,9 @@ class Background:
 
             state = RunState("queued", events=1, inputs=0, new_items=len(fields.items), takeovers=0, user=request.user)
             expires_at = time.time() + store.config.ttl_s
-            new = Object(response["id"], KIND, routed.key.name, expires_at, state.as_stored())
+            new = Object(response["id"], KIND, routed.key.id, expires_at, state.as_stored())
             create = partial(self._create, new=new, caller=routed.caller, whole=whole, response=response)
+            await self._catalog.access.note_subject(routed.key, store)
             lease = await Lease.create(store, new, create, undo=partial(objects.delete, id=new.id))
 
             self._workers.run(lease, self._run_for(lease).begin(request, chain, whole, response))

@@ -46,7 +46,7 @@ class Conversations:
         caller = request.caller
         fields = await self._read(caller, body or b"{}")
         state = {"metadata": fields.metadata, "next": 0, "count": 0}
-        new = Object(f"conv_{uuid.uuid4().hex}", KIND, caller.key.name, self._store.config.lasting_expiry(), state)
+        new = Object(f"conv_{uuid.uuid4().hex}", KIND, caller.key.id, self._store.config.lasting_expiry(), state)
 
         def create(connection: Connection) -> None:
             objects.create(connection, new)

@@ -5,6 +5,7 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from deployments.ingress.catalog.catalog import Catalog
@@ -55,10 +56,13 @@ class Admin:
         return traffic_report(snapshots, time.time())
 
     async def usage(self, query: Mapping[str, Any]) -> UsageReport:
-        return await self.accounting.reports.report(query, self.catalog.config.keys or [])
+        config = self.catalog.config
+        access = self.catalog.access
+        stored = access.stored_with_limits(access.stored.index.keys())
+        return await self.accounting.reports.report(query, chain(config.teams, config.keys or (), stored))
 
     async def usage_of(self, key: Key, query: Mapping[str, Any]) -> UsageReport:
-        return await self.accounting.reports.report(query, [key], only=key)
+        return await self.accounting.reports.report(query, key.holders, only=key)
 
     async def engine_metrics(self, key: Key) -> str:
         exports = await self.runtime.read_exporters()
@@ -96,6 +100,9 @@ class Admin:
             troubles["limiter"] = f"The rate limiter is out of reach: {self.accounting.limits.problem}."
         if self.catalog.guards.warning:
             troubles["guards"] = self.catalog.guards.warning
+        issuer = self.catalog.access.issuer
+        if issuer and issuer.problem:
+            troubles["issuer"] = issuer.problem
         return troubles
 
     def _model_report(self, name: str, model: LocalModel | UnloadedModel) -> ModelReport:

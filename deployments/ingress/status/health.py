@@ -81,7 +81,7 @@ class HealthChecks:
         return problems
 
     def _config_error(self, reader: Key) -> str | None:
-        needs_no_secret = not reader.sha256 and reader is not UNKNOWN_KEY  # from Python, or with no keys
+        needs_no_secret = reader.owner is None and reader is not UNKNOWN_KEY  # from Python, or with no keys
         is_operator = reader.admin or needs_no_secret
         if self.catalog.config_error and not is_operator:  # it may name other keys
             return "The config has an error. See the gateway's log."
@@ -110,7 +110,9 @@ class HealthChecks:
         return warnings
 
     def _key_warnings(self, reader: Key) -> list[str]:
-        keys = [key for key in self.catalog.config.keys or () if reader.admin or reader in (PYTHON, key)]
+        keys = [reader]
+        if reader.admin or reader is PYTHON:
+            keys += [key for key in self.catalog.config.keys or () if key.id != reader.id]
         warnings = []
         for key in keys:
             if 0 < key.expires_at - time.time() < _EXPIRY_NOTICE_S:

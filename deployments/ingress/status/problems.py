@@ -89,8 +89,8 @@ def _of_links(counts: Mapping[str, Replicas], reports: list[IngressReport]) -> I
 
 
 def _of_shared_parts(reports: list[IngressReport]) -> Iterator[Json]:
-    """Tell of the store and the rate limiter once each, in the words of the first ingress that has trouble."""
-    for kind in ("store", "limiter", "guards"):
+    """Tell of each part that the ingresses share once, in the words of the first ingress that has trouble."""
+    for kind in ("store", "limiter", "guards", "issuer"):
         messages = [report["troubles"][kind] for report in reports if kind in report["troubles"]]
         if len(messages) == len(reports) > 0:
             yield _problem(kind, messages[0])

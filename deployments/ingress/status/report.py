@@ -32,4 +32,4 @@ class IngressReport(TypedDict):
     is_draining: bool
     config_error: str | None
     unreachable: list[str]  # the replicas that it cannot reach
-    troubles: dict[str, str]  # a sentence for each of "store", "limiter" and "guards", if it has trouble with that
+    troubles: dict[str, str]  # a sentence for each shared part that it has trouble with, such as "store"

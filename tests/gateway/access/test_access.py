@@ -43,7 +43,7 @@ def test_a_key_whose_last_model_was_deleted_has_none():
 
 
 def test_only_a_public_address_without_keys_is_warned_of():
-    cases = [("0.0.0.0", None), ("gateway.lan", None), ("0.0.0.0", []), ("127.0.0.1", None), ("::1", None)]
+    cases = [("0.0.0.0", False), ("gateway.lan", False), ("0.0.0.0", True), ("127.0.0.1", False), ("::1", False)]
     assert [bool(exposure(*case)) for case in cases] == [True, True, False, False, False]
 
 

@@ -74,3 +74,26 @@ def test_a_flood_fills_only_its_own_queue_and_goes_behind_in_the_engine():
             assert ([task.done() for task in flood], priority < flood[1].result()) == ([True] * 6 + [False] * 2, True)
 
     asyncio.run(play())
+
+
+@pytest.mark.parametrize("keys_of_large_team", [1, 2, 50])
+def test_more_keys_buy_a_team_no_more_turns_and_its_keys_share_those(keys_of_large_team):
+    async def play():
+        fair_queue = new_queue()
+        served = []
+
+        async def keep_asking(name):
+            while len(served) < 1200:
+                async with fair_queue.turn(name):
+                    served.append(name)
+                    await settle()
+
+        large = [f"team:large k{number % keys_of_large_team}" for number in range(50)]
+        await asyncio.gather(*map(keep_asking, [*large, "team:large light", *["team:small a"] * 10]))
+        assert len(fair_queue) == 0
+        return Counter(served[:1200])
+
+    turns = asyncio.run(play())
+
+    assert 560 < turns["team:small a"] < 640
+    assert turns["team:large light"] >= 400 / (keys_of_large_team + 2)

@@ -1,0 +1,72 @@
+"""Format 6 adds keys with the record of their changes, and gives usage a team and a key's id.
+
+The daily sums are copied, since their primary keys change. The single records stay as they are.
+"""
+
+import sqlalchemy as sql
+from alembic import op
+
+revision = "6"
+down_revision = "5"
+
+_COUNTS = ("requests", "failures", "input_tokens", "cached_tokens", "output_tokens", "reasoning_tokens")
+
+
+def upgrade() -> None:
+    _add_keys()
+    for name in ("team", "key_id"):
+        op.add_column("raygate_usage", sql.Column(name, sql.Text, nullable=False, server_default=""))
+    _regroup("raygate_usage_days", "key_id", "day", "model", "team", "key")
+    _regroup("raygate_usage_users", "day", "key_id", "model", "end_user", "team", "key")
+    _create_daily("raygate_usage_teams", "team", "day")
+    op.execute("DELETE FROM raygate_format")
+    op.execute("INSERT INTO raygate_format VALUES (6)")
+
+
+def _add_keys() -> None:
+    id = sql.String(64)
+    op.create_table(
+        "raygate_keys",
+        sql.Column("id", id, primary_key=True),
+        sql.Column("kind", id, nullable=False),
+        sql.Column("name", sql.Text, nullable=False, index=True),
+        sql.Column("settings", sql.LargeBinary, nullable=False),
+        sql.Column("secrets", sql.LargeBinary, nullable=False),
+        sql.Column("created_at", sql.Double, nullable=False),
+        sql.Column("created_by", sql.Text, nullable=False),
+        sql.Column("is_revoked", sql.Boolean, nullable=False),
+        sql.Column("revision", sql.BigInteger, nullable=False, index=True),
+        sql.Column("changed_at", sql.Double, nullable=False),
+    )
+    op.create_table(
+        "raygate_key_changes",
+        sql.Column("number", sql.BigInteger, primary_key=True, autoincrement=False),
+        sql.Column("time", sql.Double, nullable=False),
+        sql.Column("key_id", id, nullable=False),
+        sql.Column("name", sql.Text, nullable=False, index=True),
+        sql.Column("action", id, nullable=False),
+        sql.Column("author", sql.Text, nullable=False),
+        sql.Column("details", sql.LargeBinary, nullable=False),
+    )
+
+
+def _create_daily(name: str, *groups: str) -> None:
+    op.create_table(
+        name,
+        *(sql.Column(group, sql.Text, primary_key=True) for group in groups),
+        *(sql.Column(count, sql.BigInteger, nullable=False) for count in _COUNTS),
+        sql.Column("cost", sql.Double, nullable=False),
+        sqlite_with_rowid=False,
+    )
+
+
+def _regroup(name: str, *groups: str) -> None:
+    """Make a table of daily sums anew. Each of its rows was of a key in the config, whose id is its name."""
+    op.execute(f"CREATE TABLE {name}_5 AS SELECT * FROM {name}")
+    op.drop_table(name)
+    _create_daily(name, *groups)
+    columns = [f'"{column}"' for column in (*groups, *_COUNTS, "cost")]
+    new_values = {'"key_id"': '"key"', '"team"': "''"}
+    values = [new_values.get(column, column) for column in columns]
+    op.execute(f"INSERT INTO {name} ({', '.join(columns)}) SELECT {', '.join(values)} FROM {name}_5")
+    op.drop_table(f"{name}_5")
