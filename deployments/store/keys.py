@@ -72,6 +72,7 @@ def changes(connection: sql.Connection, name: str | None, before: int | None, li
             "number": row.number,
             "time": int(row.time),
             "name": row.name,
+            "key_id": row.key_id,
             "action": row.action,
             "by": row.author,
             "details": json.decode(row.details),

@@ -19,10 +19,15 @@ class UnusableAnswer(Exception):
     """A guard has answered something that cannot be obeyed. The message quotes none of it."""
 
 
+class _Message(msgspec.Struct):
+    content: str
+
+
 class _Answer(msgspec.Struct):
     action: Literal["NONE", "BLOCKED", "GUARDRAIL_INTERVENED"]
     blocked_reason: Any = None
     texts: list[str] | None = None
+    structured_messages: list[_Message] | None = None
     images: list[str] | None = None
 
 
@@ -35,6 +40,7 @@ class Inspection:
         walk = TextWalk(self._note)
         self._walk(walk)
         self._texts = self._sent_texts
+        self._roles = walk.roles
         self._images = [media.url for media in walk.media if media.is_image]
         self._files = [media.url for media in walk.media if not media.is_image]
 
@@ -48,6 +54,7 @@ class Inspection:
         return {
             "input_type": "request",
             "texts": list(self._texts),
+            "structured_messages": list(map(_message, self._roles, self._texts)),  # some guards read only these
             "images": self._images or None,
             "files": self._files or None,
             "model": model,
@@ -63,16 +70,20 @@ class Inspection:
         try:
             answer = msgspec.convert(given, _Answer)
         except msgspec.ValidationError:
-            raise UnusableAnswer("its answer has no known `action`, or `texts` that are not strings") from None
+            raise UnusableAnswer("its answer has no known `action`, or has texts that are not strings") from None
 
         if answer.images and answer.images != self._images:
             raise UnusableAnswer("it has changed an image, and a guard can change only text")
-        if answer.texts:
-            if len(answer.texts) != len(self._texts):
-                raise UnusableAnswer(f"it was sent {len(self._texts)} texts, and has returned {len(answer.texts)}")
-            self._texts = answer.texts
-        elif answer.action == "GUARDRAIL_INTERVENED" and self._texts:
+        contents = [message.content for message in answer.structured_messages or ()]
+        returned = [texts for texts in (answer.texts, contents) if texts]
+        if not returned and answer.action == "GUARDRAIL_INTERVENED" and self._texts:
             raise UnusableAnswer("it has intervened, and returned no `texts`")
+        sent = self._texts
+        for texts in returned:
+            if len(texts) != len(sent):
+                raise UnusableAnswer(f"it was sent {len(sent)} texts, and has returned {len(texts)}")
+        for texts in returned:
+            self._texts = list(map(_latest, sent, self._texts, texts))
 
     def result(self) -> Incoming:
         """Return the request with the texts that the guards have left."""
@@ -92,6 +103,19 @@ class Inspection:
         before = incoming.form.as_json()
         after = walk.request({"parts": before}, "parts")["parts"]
         return replace(incoming, form=incoming.form.changed(before, after))
+
+
+def _message(role: str, text: str) -> Json:
+    if role == "tool":
+        return {"role": role, "content": text, "tool_call_id": "call"}  # which Chat's types require
+    return {"role": role, "content": text}
+
+
+def _latest(sent: str, so_far: str, returned: str) -> str:
+    """Keep a change from one of a guard's two lists, where the other only repeats what it was sent."""
+    if returned == sent:
+        return so_far
+    return returned
 
 
 def _blocked(guard: GuardConfig, reason: Any) -> GatewayError:

@@ -34,6 +34,14 @@ _DATA = ("arguments", "args", "input", "response", "metadata", "variables")
 _LONG_NUMBER = 10**6  # in data, a larger one may be a phone's or a card's
 _MAY_HOLD_TOKEN_IDS = ("prompt", "input", "input_prefix", "input_suffix", "prompt_token_ids")
 _PEOPLE = ("user", "assistant", "system", "developer")
+# These words, as an object's `role` or `type` or as a member's name, tell who has written what is inside.
+_AUTHORS = {
+    "user": ("user",),
+    "system": ("system", "developer", "instructions", "systeminstruction", "tools", "functions"),
+    "assistant": ("assistant", "model", "function_call", "custom_tool_call", "reasoning"),
+    "tool": ("tool", "tool_result", "functionresponse", "function_call_output", "custom_tool_call_output"),
+}
+_ROLES = {word: role for role, words in _AUTHORS.items() for word in words}
 
 
 class _Member(NamedTuple):
@@ -49,6 +57,8 @@ class TextWalk:
 
     def __init__(self, change: Callable[[str], str]) -> None:
         self._change = change
+        self._role = "user"
+        self.roles: list[str] = []  # of each text's author, in Chat's words
         self.media: list[Media] = []
 
     def request(self, fields: Json, input_param: str) -> Json:
@@ -78,12 +88,16 @@ class TextWalk:
     def _object(self, value: Json, member: _Member) -> Json:
         is_image = member.is_in_image or _is_image(member.name) or _is_image(text_at(value, "type"))
         is_schemas = member.name == "properties"  # whose members' names are the caller's
+        outer_role = self._role
+        role = _ROLES.get(text_at(value, "role") or text_at(value, "type"), outer_role)
         members = []
         for name, inner in value.items():
             plain_name = name.replace("_", "").lower()
             if is_schemas and isinstance(inner, dict):
                 plain_name = ""
+            self._role = _ROLES.get(plain_name, role)
             members.append((self._name(name), self._value(inner, _Member(plain_name, value, is_image))))
+        self._role = outer_role
         return _object_of(members, value)
 
     def _data(self, value: Any) -> Any:
@@ -134,6 +148,7 @@ class TextWalk:
     def _text(self, text: str) -> str:
         if not text:
             return text
+        self.roles.append(self._role)
         changed = self._change(text)
         if changed == text:
             return text

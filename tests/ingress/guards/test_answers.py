@@ -10,8 +10,9 @@ from google.genai.errors import ClientError
 
 from examples.guard import RedactEmails
 from tests.ingress.guards.conftest import ADDRESS
+from tests.ingress.guards.test_coverage import WITH_TOOLS
 from tests.support.mock_upstream import HANG, RESET
-from tests.support.protocols import ask
+from tests.support.protocols import NAMES, ask, send
 
 MESSAGES = [{"role": "user", "content": "forbidden"}]
 
@@ -104,3 +105,21 @@ def test_an_application_guards_once_it_is_there(server, http, mock, guard):
     server.apps["emails"] = handle_of(RedactEmails.func_or_class())
     assert ask(http, "chat", "chat", f"I am {ADDRESS}.").status_code == 200
     assert mock.received["chat"][0].json["messages"] == [{"role": "user", "content": "I am [EMAIL]."}]
+
+
+@pytest.mark.parametrize("protocol", NAMES)
+def test_a_guard_may_read_and_change_only_the_structured_messages(http, mock, protocol):
+    def redact_results(received):
+        rows = received.json["structured_messages"]
+        changed = [row | {"content": "[RESULT]"} if row["role"] == "tool" else row for row in rows]
+        answer = {"action": "GUARDRAIL_INTERVENED", "structured_messages": changed, "texts": received.json["texts"]}
+        return [answer], 200
+
+    mock.answer_with("guard", redact_results)
+    send(http, protocol, "chat", WITH_TOOLS[protocol]).raise_for_status()
+
+    roles = [row["role"] for row in mock.received["guard"][0].json["structured_messages"]]
+    assert set(roles) == {"system", "user", "assistant", "tool"}
+    assert roles[-1] == "tool"
+    changed = [message["role"] for message in mock.received["chat"][0].json["messages"] if "[RESULT]" in str(message)]
+    assert changed == ["tool"]
