@@ -163,7 +163,8 @@ COMMANDS = (
     Command(
         "keys",
         (
-            "create NAME [--team TEAM] [--models MODEL...] [--expires TIME] [--admin] [--json]",
+            "create NAME [--team TEAM] [--models MODEL...] [--expires TIME] [--admin] [--private-cache] "
+            "[--requests-per-minute N] [--tokens-per-minute N] [--concurrent-requests N] [--budget BUDGET] [--json]",
             "list [--json]",
             "rotate NAME [--grace TIME] [--json]",
             "revoke NAME [--json]",

@@ -220,14 +220,14 @@ def digests_in(setting: Any) -> list[str]:
 
 
 def not_revoked_by(edit: Any, digests: list[str]) -> list[str]:
-    """Return the digests that an edited `user_config` still has under `keys`, or all of them if it has no `keys`.
+    """Return the digests that an edited `user_config` still has under `keys`, or all of them if it admits anyone.
 
     The edit may be invalid.
     A mistake in a key's own entry does not revoke it, so a hash counts wherever it stands in the list.
     """
-    if not (isinstance(edit, dict) and "keys" in edit):
+    if not isinstance(edit, dict) or edit.keys().isdisjoint({"keys", "jwt"}):
         return digests
-    text = repr(edit["keys"]).lower()
+    text = repr(edit.get("keys", edit)).lower()
     return [digest for digest in digests if digest in text]
 
 

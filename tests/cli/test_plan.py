@@ -115,3 +115,12 @@ def test_the_replicas_of_every_cpu_model_on_a_node_count_toward_its_share():
     assert [cpu_workers_on(node, details, Nodes([{}, {}])) for node in ("here", "there")] == [5, 0]
     details["applications"]["raygate-a"]["deployments"] = {}  # as while Serve builds it
     assert [cpu_workers_on(node, details, Nodes([{}, {}])) for node in ("here", "there")] == [4, 2]
+
+
+def test_a_new_model_has_its_guard_while_it_starts():
+    guard = {"name": "pii", "app": "pii", "models": ["a"]}
+    plan = planned({"models": [A], "guards": [guard]}, {"models": [A, B], "guards": [guard | {"models": ["a", "b"]}]})
+
+    assert plan.lines == ["Add model 'b' (org/b).", "Change guard 'pii'."]
+    meanwhile = user_config_of(plan.stages[0]["raygate"])
+    assert [guard["models"] for guard in meanwhile["guards"]] == [["a"], ["b"]]

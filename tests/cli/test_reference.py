@@ -47,4 +47,5 @@ def test_the_help_works_and_its_usage_line_names_every_flag(command):
     assert shown.returncode == 0
     usage = shown.stdout.partition("\n\n")[0]
     for option in command.options:
-        assert option.keywords.get("metavar", option.names[-1]).split()[0] in usage
+        for word in option.keywords.get("choices") or [option.keywords.get("metavar", option.names[-1])]:
+            assert word.split()[0] in usage

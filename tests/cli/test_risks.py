@@ -189,3 +189,11 @@ def test_a_gateway_at_another_route_is_someone_elses(monkeypatch):
 def test_a_file_that_would_touch_someone_elses_application_is_refused(monkeypatch, theirs, top, message):
     with pytest.raises(ConfigError, match=message):
         Cluster(monkeypatch, theirs).apply({"models": [A]}, **top)
+
+
+def test_leaving_single_sign_on_or_the_store_that_has_the_keys_may_open_the_gateway():
+    signs_on = OPEN | {"jwt": {"issuer": "https://a.example", "audience": "a"}, "teams": [{"name": "a"}]}
+
+    assert risks_of(apps_of(OPEN)["raygate"], running_of(signs_on)) == ["opens the gateway to callers with no key"]
+    assert risks_of(apps_of(signs_on)["raygate"], running_of(signs_on | OLD)) == ["revokes every key"]
+    assert "opens the gateway if" in risks_of(apps_of(OPEN | {"store": None})["raygate"], running_of(OPEN))[1]

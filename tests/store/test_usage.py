@@ -26,6 +26,7 @@ def batch_of(writer, number, chance):
     for _ in range(20):
         time = NOW - chance.choice([chance.uniform(0, 5 * DAY_S), 15 * 3600])
         group = Group(chance.choice("ab"), day_of(time), chance.choice(["m", ""]), chance.choice(["", "é", "'; --"]))
+        group = group._replace(team=chance.choice(["", "t"]))
         sums = Sums(1, *(chance.randrange(2**32) for _ in range(5)), chance.randrange(99) / 8)
         batch.records.append(UsageRecord(time, "r", group, sums, "", False, None, 1, "ok", 200))
         batch.sums[group] += sums
@@ -44,9 +45,12 @@ def test_any_report_equals_a_sum_of_the_records_though_writers_race_and_repeat(u
     records = [record for batches in writers for batch in batches for record in batch.records]
     for _ in range(60):
         times = sorted(NOW - 3600 * chance.choice([chance.uniform(-9, 130), 15, 39]) for _ in range(2))
-        query = Query(tuple(chance.sample(Group._fields, chance.randint(0, 4))), *times, chance.choice([None, "a"]))
+        query = Query(tuple(chance.sample(Group._fields[:5], chance.randint(0, 5))), *times, chance.choice([None, "a"]))
+        query = query._replace(team=chance.choice([None, "t"]))
         expected = defaultdict(Sums)
         for each in records:
+            if query.team not in (None, each.group.team):
+                continue
             if query.since <= each.time < query.until and query.key in (None, each.group.key):
                 expected[tuple(getattr(each.group, name) or None for name in query.by)] += each.sums
         rows = database.read(partial(usage.report, query=query))

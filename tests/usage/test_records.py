@@ -117,7 +117,7 @@ def test_an_ordinary_key_reads_only_its_own_rows(as_):
 
 
 @pytest.mark.parametrize(
-    "query", ["by=team", "since=soon", "until=2027-02-30", "since=1h&until=2h", "format=xml", "model=a"]
+    "query", ["by=key_id", "since=soon", "until=2027-02-30", "since=1h&until=2h", "format=xml", "model=a"]
 )
 def test_a_bad_query_names_its_parameter(as_, query):
     answer = as_("ops").get(f"/admin/usage?{query}")

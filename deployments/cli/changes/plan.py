@@ -202,6 +202,8 @@ class _Planner:
         old_models = models_of(gateway)
         models = wanted["models"] + [old_models[model] for model in self._lingering]
         config = user_config_of(gateway) | {"models": models}
+        if wanted.get("guards"):
+            config["guards"] = self._guards_while_starting(config.get("guards") or [], wanted["guards"])
         try:
             read_live_config(config, [])
         except ConfigError:  # the old settings do not fit the new models
@@ -214,6 +216,16 @@ class _Planner:
                 stage[app_name] = self._running.apps[app_name]
         stage[name] = with_options(gateway, INGRESS, user_config=config)
         return stage
+
+    def _guards_while_starting(self, old: list[Any], wanted: list[Any]) -> list[Any]:
+        """Return the old guards, and the new ones for the models that are added, so that those never serve without."""
+        added = [name for name in self._new_models if name not in self._old_models]
+        guards = list(old)
+        for given, guard in zip(wanted, self._file.live.guards, strict=True):
+            models = [name for name in added if guard.models is None or name in guard.models]
+            if models and given not in old:
+                guards.append(given | {"name": f"{guard.name[:58]} (new)", "models": models})
+        return guards
 
 
 def _is_same_code(old: App, new: App) -> bool:

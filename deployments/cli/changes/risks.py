@@ -30,6 +30,8 @@ def risks_of(gateway: App, running: Running) -> list[str]:
         risks.append("revokes every key")
     if _store_of(old) != _store_of(new):
         risks.append("changes the store")
+        if not needs_key(old) and not needs_key(new):
+            risks.append("opens the gateway if only the old store's keys have closed it (`keys: []` keeps it closed)")
     if _retention_s(UsageConfig, new.get("usage")) < _retention_s(UsageConfig, old.get("usage")):
         risks.append("deletes older usage records, by lowering `usage.ttl_s`")
     if _retention_s(RequestLogConfig, new.get("request_log")) < _retention_s(RequestLogConfig, old.get("request_log")):

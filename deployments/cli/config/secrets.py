@@ -104,12 +104,14 @@ def _secret_at(place: Place, text: str) -> Secret | None:
     if _is_secret_name(name) and parent not in ("aliases", "fallbacks"):  # whose names are those of models
         return Secret(place, text, HIDDEN, _IN_ENVIRONMENT, is_certain=False)
 
-    if name == "base_url":
+    if name == "base_url" or parent == "guards":
         shown = _url_without_secrets(text, may_hold_secret)
     else:
         shown = _url_without_secrets(text, _is_secret_name)
     if shown is None:
         return None
+    if parent == "guards":
+        return Secret(place, text, shown, 'send it in `headers` as "${NAME}"')
     return Secret(place, text, shown, _ADVICE_ON_URLS.get(name, _IN_ENVIRONMENT))
 
 

@@ -23,13 +23,15 @@ def refuse_stray_variables(config: dict[str, Any]) -> None:
         names = [step for step in steps if isinstance(step, str)]
         if VARIABLE.search(text) and not _may_have_variable(names):
             advice = _ADVICE.get(names[-1].lstrip("-").replace("-", "_"), "Write the value out")
-            problem = f"${{NAME}} is filled in only in an upstream's `model` and `headers`. {advice}"
+            if "guards" in names:
+                advice = "Write the value out, or send it in the guard's `headers`"
+            problem = f"${{NAME}} is filled in only in `headers`, and in an upstream's `model`. {advice}"
             raise ConfigError(problem, Place(steps))
 
 
 def _may_have_variable(names: list[str]) -> bool:
     match names:
-        case [*_, "upstreams", _, "model"] | [*_, "upstreams", _, "headers", _]:
+        case [*_, "upstreams", _, "model"] | [*_, "upstreams", _, "headers", _] | [*_, "guards", "headers", _]:
             return True
     return not _NOT_CHECKED.isdisjoint(names)
 

@@ -97,7 +97,8 @@ NEVER_CHANGES = {
     **dict.fromkeys(f"GET {path}" for path in (*HEALTH_PATHS, "/version", "/openapi.json", "/metrics", "/{path:path}")),
     **dict.fromkeys(f"GET /v1/{name}" for name in ("files", "batches", "messages/batches", "responses", "usage")),
     **dict.fromkeys(f"GET /{version}/models{rest}" for version in ("v1", "v1beta") for rest in ("", "/{name:path}")),
-    **dict.fromkeys(f"GET /admin/{name}" for name in ("status", "traffic", "usage")),
+    **dict.fromkeys(f"GET /admin/{name}" for name in ("status", "traffic", "usage", "keys", "key_changes")),
+    **dict.fromkeys(["POST /admin/keys", "POST /admin/keys/{name}/rotate", "DELETE /admin/keys/{name}"]),
     **dict.fromkeys(["GET /props", "GET /tokenizer_info"]),
     **dict.fromkeys(["POST /tokenize", "POST /apply-template", "POST /v1/messages/count_tokens"], CHAT),
     **{f"POST /{version}/models/{{model:path}}:countTokens": CONTENT for version in ("v1", "v1beta")},
@@ -159,7 +160,7 @@ def call(client, route, body):
 def unchanging_answers(client):
     answers = {route: call(client, route, body) for route, body in NEVER_CHANGES.items()}
     for route, answer in answers.items():
-        is_refused = route in ("GET /v1/responses", "GET /{path:path}") or route.startswith("GET /admin/")
+        is_refused = route in ("GET /v1/responses", "GET /{path:path}") or " /admin/" in route
         assert answer.is_client_error if is_refused else answer.is_success, (route, answer.text)
     return {route: answer.text for route, answer in answers.items()}
 
