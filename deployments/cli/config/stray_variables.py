@@ -10,6 +10,7 @@ from gateway.errors import ConfigError, Place, Steps
 
 # The first two hold free text. Ray fills in variables under `runtime_env`, and `api_key_env` has a message of its own.
 _NOT_CHECKED = {"chat_template", "chat_template_kwargs", "runtime_env", "api_key_env"}
+_PLACES = "a guard's `headers`, and in an upstream's `model` and `headers`"
 _ADVICE = {
     "base_url": "Write the URL out, and name a key's variable in `api_key_env`",
     "url": "Write the URL out, with `~` for the home folder, and put a password in PGPASSWORD",
@@ -25,7 +26,7 @@ def refuse_stray_variables(config: dict[str, Any]) -> None:
             advice = _ADVICE.get(names[-1].lstrip("-").replace("-", "_"), "Write the value out")
             if "guards" in names:
                 advice = "Write the value out, or send it in the guard's `headers`"
-            problem = f"${{NAME}} is filled in only in `headers`, and in an upstream's `model`. {advice}"
+            problem = f"${{NAME}} is filled in only in {_PLACES}. {advice}"
             raise ConfigError(problem, Place(steps))
 
 
