@@ -51,7 +51,7 @@ aws-token: install
 
 install: $(INSTALLED)
 
-LOCK := pip compile pyproject.toml --quiet --group dev --extra nixl --no-emit-package nixl-cu12 --python-version 3.11 --universal --no-header --no-annotate
+LOCK := pip compile pyproject.toml --quiet --group dev --extra nixl --extra audio --no-emit-package nixl-cu12 --python-version 3.11 --universal --no-header --no-annotate
 
 # Writes the file $(2): the pins of requirements/gpu.txt, moved only as far as vLLM $(1) needs.
 define lock_for_vllm

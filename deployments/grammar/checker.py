@@ -15,7 +15,7 @@ from weakref import WeakKeyDictionary
 from cachetools import TTLCache
 from msgspec import convert
 
-from deployments.grammar.sandbox import MEMORY_BYTES, OverLimit, Sandbox
+from deployments.util.sandbox import MEMORY_BYTES, OverLimit, Sandbox
 from gateway.config.live import Limits
 from gateway.config.models import ModelSpec
 from gateway.conversation import Constraint, Grammar

@@ -5,8 +5,8 @@ import os
 import traceback
 from typing import Any
 
-from deployments.grammar.sandbox import serve
 from deployments.util.imports import hide_torch_from_transformers
+from deployments.util.sandbox import serve
 from gateway.config.models import ModelSpec
 from gateway.conversation import Constraint, Grammar
 from gateway.errors import UnusableSchema

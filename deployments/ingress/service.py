@@ -28,6 +28,8 @@ from deployments.ingress.http.routes import router
 from deployments.ingress.http.store_routes import conversation_routes, response_routes
 from deployments.ingress.http.websocket import ResponsesSocket
 from deployments.ingress.pipeline.accounting import Accounting
+from deployments.ingress.pipeline.documents import Documents
+from deployments.ingress.pipeline.guarding import Guarding
 from deployments.ingress.pipeline.history import ResponseHistory
 from deployments.ingress.pipeline.pipeline import Pipeline
 from deployments.ingress.pipeline.prepare import Preparer
@@ -71,12 +73,14 @@ class Service:
         self.catalog.access.on_new_keys = self.accounting.expect
         self.upstream_ids = UpstreamIds(self.store.get)
         history = ResponseHistory(self.store)
+        documents = Documents(self.store)
+        guarding = Guarding(self.catalog.guards, documents)
         preparer = Preparer(
-            LocalPreparer(self.adapter, history, self._grammars, self.catalog.guards),
-            RelayPreparer(self.adapter, history, self.upstream_ids, self.catalog.guards),
+            LocalPreparer(self.adapter, history, self._grammars, guarding),
+            RelayPreparer(self.adapter, history, self.upstream_ids, guarding),
         )
         self.pipeline = Pipeline(self.catalog, self.accounting, history, preparer)
-        self.tokenizing = Tokenizing(self.catalog, self.accounting.limits)
+        self.tokenizing = Tokenizing(self.catalog, self.accounting.limits, documents)
 
     def _wire_stored_work(self) -> None:
         self.workers = Workers(self.store.get)

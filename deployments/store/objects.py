@@ -20,6 +20,8 @@ from gateway.access.keys import ANYONE, PYTHON, Key
 from gateway.conversation import Json
 from gateway.errors import GatewayError, invalid
 
+FILE = "file"  # the kind of an uploaded file
+CONTENT = "content"  # the series of its bytes
 LEASE_S = 10
 _PAGE_BYTES = 1 << 20
 _PAGE_PARTS = 512

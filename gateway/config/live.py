@@ -99,6 +99,10 @@ class Limits(Section):
     """An uploaded file, or the body of an Anthropic batch, may be this large."""
     stored_bytes: int = Field(10 << 30, ge=1 << 10)
     """One key's responses, conversations, files and batches may take this much of the store."""
+    pdf_pages: int = Field(1000, ge=1, le=100_000)
+    """A PDF that the gateway reads may have this many pages."""
+    pdf_s: Seconds = 60
+    """Reading one PDF may take this much CPU time."""
     grammar_s: Seconds = 10
     """Compiling a schema or a grammar may take this much CPU time."""
     grammar_token_s: Seconds = 0.02

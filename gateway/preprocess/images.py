@@ -20,8 +20,8 @@ class ImageRules(Section):
     """These rules apply to the images in a prompt for a local model."""
 
     hosts: Annotated[list[str], ONE_OR_MANY] = []
-    """Image URLs are fetched only from these hosts. A name may have wildcards, and one with no port allows any
-    port."""
+    """The URLs of images and PDFs are fetched only from these hosts. A name may have wildcards, and one with no
+    port allows any port."""
     max_bytes: int = Field(24 << 20, ge=1, le=1 << 30)
     """One image may be this large. A request fetches at most 64 MiB in all."""
     max_pixels: int = Field(65_000_000, ge=1, le=89_000_000)  # beyond this, Pillow has a limit of its own
@@ -46,9 +46,9 @@ class ImageRules(Section):
         host_and_port = f"{host}:{url.port}"
         return any(fnmatchcase(host, pattern) or fnmatchcase(host_and_port, pattern) for pattern in self.hosts)
 
-    def check_size(self, size: int, param: str) -> None:
+    def check_size(self, size: int, param: str, noun: str = "image") -> None:
         if size > self.max_bytes:
-            problem = f"the image has over {self.max_bytes} bytes, which is the gateway's `images.max_bytes`"
+            problem = f"the {noun} has over {self.max_bytes} bytes, which is the gateway's `images.max_bytes`"
             raise invalid(param, problem)
 
     @property

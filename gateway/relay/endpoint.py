@@ -52,7 +52,7 @@ class Incoming:
     headers: Mapping[str, str] = field(default_factory=dict)
     form: Form | None = None
     is_large: bool = False
-    dropped: frozenset[str] = frozenset()  # fields that its key may not send
+    dropped: frozenset[str] = frozenset()  # the places of what has been left out of it already
     key: Key = ANYONE
     keeps_no_copy: bool = False  # the gateway has the history, so the upstream is told to store nothing
     is_for_other_maker: bool = False  # the upstream is a fallback, and did not write the history
@@ -103,6 +103,10 @@ class Endpoint:
         """Return whether the upstream serves the operation as it is, with no translation."""
         return operation.name in self._rules
 
+    def takes_pdfs(self, operation: Operation) -> bool:
+        rules = self._rules.get(operation.name) or self._rules[self._default_api.operation]
+        return PDF not in rules.lacks
+
     def prepare(
         self,
         incoming: Incoming,
@@ -152,6 +156,7 @@ class Endpoint:
         If the upstream's protocol has no such route, the plan's `counts_tokens` is false, and its estimate must do.
         """
         target = self._target(self.signer)
+        target.changes.dropped.update(incoming.dropped)
         plan = self._plan(incoming, reply, self.signer)
         format = relay_format(plan.operation)
 

@@ -2,7 +2,7 @@ import signal
 
 import pytest
 
-from deployments.grammar.sandbox import OverLimit, Sandbox
+from deployments.util.sandbox import OverLimit, Sandbox
 
 
 @pytest.mark.parametrize("code", ["sum(range(10**12))", "len(bytearray(3 << 30))", "os.abort()"])
@@ -25,7 +25,7 @@ def test_a_helper_that_was_killed_is_started_and_set_up_again():
 def test_a_frozen_helper_fails_the_call_that_waits_for_it_and_is_replaced(monkeypatch):
     sandbox = Sandbox("tests.support.sandboxed")
     assert sandbox.run(1, "1") == 1
-    monkeypatch.setattr("deployments.grammar.sandbox._FROZEN_S", 1)
+    monkeypatch.setattr("deployments.util.sandbox._FROZEN_S", 1)
     sandbox._helper.send_signal(signal.SIGSTOP)
     with pytest.raises((RuntimeError, ConnectionError)):
         sandbox.run(1, "1")

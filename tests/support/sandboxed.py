@@ -1,4 +1,4 @@
-from deployments.grammar.sandbox import serve
+from deployments.util.sandbox import serve
 
 names = {"os": __import__("os")}
 serve(lambda code: eval(code, names), lambda code: exec(code, names))

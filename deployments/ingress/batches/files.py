@@ -24,8 +24,8 @@ from gateway.errors import GatewayError
 from gateway.protocols.common.pages import list_body
 from gateway.protocols.openai.batches import FileFields, ListFields, file_body
 
-KIND = "file"
-CONTENT = "content"  # the series of its bytes
+KIND = objects.FILE
+CONTENT = objects.CONTENT
 UNFINISHED = "unfinished"  # the kind of an object that no client may see yet
 _CHUNK_BYTES = 256 << 10
 UPLOAD_S = 3600  # after this, an upload that broke off is deleted

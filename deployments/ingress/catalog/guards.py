@@ -48,15 +48,19 @@ class Guards:
     async def close(self) -> None:
         await self._connections.close()
 
-    async def checked(self, incoming: Incoming, model: str, caller: Caller, user: str, is_small: bool) -> Incoming:
-        """Return the request as the model may have it, or raise. `incoming` must have its stored history filled in."""
+    def of(self, model: str, caller: Caller) -> list[GuardConfig]:
+        """Return the guards that read this caller's requests for this model."""
         if not self._guards:
-            return incoming
+            return []
         names = {model}
         lora = caller.config.adapters.get(model)
         if lora:
             names.add(lora.model)
-        guards = [guard for guard in self._guards if guard.applies_to(names, caller.key)]
+        return [guard for guard in self._guards if guard.applies_to(names, caller.key)]
+
+    async def checked(self, incoming: Incoming, model: str, caller: Caller, user: str, is_small: bool) -> Incoming:
+        """Return the request as the model may have it, or raise. `incoming` must have its stored history filled in."""
+        guards = self.of(model, caller)
         if not guards:
             return incoming
 

@@ -20,6 +20,7 @@ from deployments.ingress.http.transport import id_of, key_of, query_of, request_
 from gateway.conversation import Json
 from gateway.errors import invalid
 from gateway.protocols.anthropic.batches import PATH
+from gateway.protocols.anthropic.files import as_file_metadata
 from gateway.relay.multipart import is_form
 
 _UPLOADS_AT_ONCE = 8  # of one key
@@ -70,7 +71,11 @@ class BatchRoutes:
                 fields: Json = {"purpose": form.get("purpose"), "filename": file.filename}
                 if "expires_after[seconds]" in form:
                     fields["expires_after"] = {"seconds": form["expires_after[seconds]"]}
-                return await self._files.create(request_of(http).caller, fields, file.file)
+                caller = request_of(http).caller
+                if "anthropic-version" not in http.headers:
+                    return await self._files.create(caller, fields, file.file)
+                fields["purpose"] = fields["purpose"] or "user_data"  # its API has no purposes
+                return as_file_metadata(await self._files.create(caller, fields, file.file), file.content_type)
             finally:
                 await form.close()
 

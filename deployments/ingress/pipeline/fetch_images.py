@@ -32,19 +32,26 @@ async def with_loaded_images(source: Input, model: LocalModel, rules: ImageRules
     if not template or not template.shows_images:
         return source
 
-    max_count = rules.max_count
-    with suppress(GatewayError):
-        facts = await model.facts()
-        max_count = min(max_count, facts.max_images)
-    source = with_at_most(source, max_count)
+    source = with_at_most(source, await most_images(model, rules))
     images = [image for message in source.messages for image in message.images]
     if len(images) > rules.max_count:
         raise invalid(images[-1].param, f"a request may have up to {rules.max_count} images")
 
     if any(image.url for image in images):
-        images = await _Fetcher(rules).all_of(images)
+        images = await Fetcher(rules).all_of(images)
     loaded = await asyncio.to_thread(_checked, images, rules)
     return with_images(source, lambda image: loaded.get(image.param, NOTE))
+
+
+async def most_images(model: LocalModel, rules: ImageRules) -> int:
+    """Return how many images the model can be shown in one request."""
+    template = model.prompts.template
+    if not template or not template.shows_images:
+        return 0
+    with suppress(GatewayError):
+        facts = await model.facts()
+        return min(rules.max_count, facts.max_images)
+    return rules.max_count
 
 
 def _checked(images: list[Image], rules: ImageRules) -> dict[str, Image]:
@@ -81,12 +88,17 @@ async def expanded(prompt: Prompt, model: LocalModel, config: LiveConfig) -> lis
         return await model.replicas.expand(replace(prompt, text=""), config.max_failovers)
 
 
-class _Fetcher:
-    """It fetches one request's images. Its errors never quote a URL, which may hold a signature."""
+class Fetcher:
+    """It fetches one request's images or files. Its errors never quote a URL, which may hold a signature."""
 
-    def __init__(self, rules: ImageRules) -> None:
+    def __init__(self, rules: ImageRules, noun: str = "image") -> None:
         self._rules = rules
+        self._noun = noun
         self._room = max(_MAX_FETCHED_BYTES, rules.max_bytes)
+
+    async def one(self, url: str, param: str) -> bytes:
+        (fetched,) = await self.all_of([Image(param, url=url)])
+        return fetched.data
 
     async def all_of(self, images: list[Image]) -> list[Image]:
         try:
@@ -110,41 +122,41 @@ class _Fetcher:
             async with asyncio.timeout(self._rules.timeout_s):
                 data = await self._follow(session, _url(image.url), image.param)
         except TimeoutError:
-            raise _not_fetched(image.param, f"it took more than {self._rules.timeout_s:g} s") from None
+            raise self._not_fetched(image.param, f"it took more than {self._rules.timeout_s:g} s") from None
         except (aiohttp.ClientError, OSError, ValueError) as error:
-            raise _not_fetched(image.param, f"its URL or its server failed ({type(error).__name__})") from None
+            raise self._not_fetched(image.param, f"its URL or its server failed ({type(error).__name__})") from None
         return replace(image, url="", data=data)
 
     async def _follow(self, session: aiohttp.ClientSession, url: URL, param: str) -> bytes:
         for hop in range(_MAX_REDIRECTS + 1):
             if not self._rules.allows(url):
                 which = "the host that it redirects to" if hop else "its host"
-                raise _not_fetched(
-                    param, f"{which} is not in the gateway's `images.hosts`. Send the image as base64 instead"
+                raise self._not_fetched(
+                    param, f"{which} is not in the gateway's `images.hosts`. Send the {self._noun} as base64 instead"
                 )
             async with session.get(url, allow_redirects=False) as response:
                 if response.status == 200:
                     return await self._read(response, param)
                 if response.status not in _REDIRECTS or "location" not in response.headers:
-                    raise _not_fetched(param, f"its server answered {response.status}")
+                    raise self._not_fetched(param, f"its server answered {response.status}")
                 url = url.join(_url(response.headers["location"]))
-        raise _not_fetched(param, f"it redirects more than {_MAX_REDIRECTS} times")
+        raise self._not_fetched(param, f"it redirects more than {_MAX_REDIRECTS} times")
 
     async def _read(self, response: aiohttp.ClientResponse, param: str) -> bytes:
         data = bytearray()
         async for piece in response.content.iter_any():
             data += piece
             self._room -= len(piece)
-            self._rules.check_size(len(data), param)
+            self._rules.check_size(len(data), param, self._noun)
             if self._room < 0:
-                raise _not_fetched(param, "the total size of the request's images is too large")
+                raise self._not_fetched(param, f"the total size of the request's {self._noun}s is too large")
         return bytes(data)
+
+    def _not_fetched(self, param: str, cause: str) -> GatewayError:
+        message = f"The {self._noun} at '{param}' was not fetched: {cause}."
+        return GatewayError(message, 400, f"{self._noun}_not_fetched", param)
 
 
 def _url(text: str) -> URL:
     """Escape only what cannot be sent, since any other change would break a signature."""
     return URL(quote(text, safe=string.punctuation), encoded=True)
-
-
-def _not_fetched(param: str, cause: str) -> GatewayError:
-    return GatewayError(f"The image at '{param}' was not fetched: {cause}.", 400, "image_not_fetched", param)

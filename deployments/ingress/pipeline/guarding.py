@@ -1,18 +1,53 @@
 """Every attempt, and every count of tokens, takes the request from here. So no model gets what its guards have not."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 from deployments.ingress.catalog.guards import Guards
+from deployments.ingress.catalog.local import LocalModel
+from deployments.ingress.catalog.upstream import Upstream
+from deployments.ingress.pipeline.documents import Audience, Documents
+from deployments.ingress.pipeline.fetch_images import most_images
 from deployments.ingress.pipeline.history import WholeFields
 from deployments.ingress.pipeline.route import RoutedRequest
 from gateway.relay.endpoint import Incoming
 
 
-async def guarded(guards: Guards, routed: RoutedRequest, model: str, whole: WholeFields | None = None) -> Incoming:
-    """Return the request as this model may have it. `whole` has its fields with their stored history, if it has any."""
-    incoming = routed.incoming
-    is_small = routed.is_small
-    if whole:
-        incoming = replace(incoming, fields=whole.fields)
-        is_small = whole.is_small
-    return await guards.checked(incoming, model, routed.caller, routed.request.user, is_small)
+class Guarded(NamedTuple):
+    incoming: Incoming
+    is_small: bool  # a small request may have named a large file
+
+
+class Guarding:
+    def __init__(self, guards: Guards, documents: Documents) -> None:
+        self._guards = guards
+        self._documents = documents
+
+    async def request_for(
+        self, routed: RoutedRequest, name: str, model: LocalModel | Upstream, whole: WholeFields | None = None
+    ) -> Guarded:
+        """Return the request as this model may have it, with its files. `whole` has its stored history, if any."""
+        incoming = routed.incoming
+        caller = routed.caller
+        is_small = routed.is_small
+        if whole:
+            incoming = replace(incoming, fields=whole.fields)
+            is_small = whole.is_small
+
+        files = await self._documents.find(incoming, is_small)
+        if not files:
+            return Guarded(await self._guards.checked(incoming, name, caller, routed.request.user, is_small), is_small)
+
+        attached = await self._documents.attach(incoming, files, caller, await self._audience(routed, name, model))
+        checked = await self._guards.checked(attached.incoming, name, caller, routed.request.user, is_small=False)
+        return Guarded(attached.after_guards(checked), is_small=False)
+
+    async def _audience(self, routed: RoutedRequest, name: str, model: LocalModel | Upstream) -> Audience:
+        if isinstance(model, LocalModel):
+            return Audience(most_pictures=await most_images(model, routed.config.images))
+        return Audience(
+            takes_pdfs=model.endpoint.takes_pdfs(routed.operation),
+            is_guarded=bool(self._guards.of(name, routed.caller)),
+            is_upstream=True,
+            has_ids_like_ours=model.config.provider_name == "azure",
+        )

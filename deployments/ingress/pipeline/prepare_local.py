@@ -7,12 +7,11 @@ from functools import partial
 from msgspec import structs
 
 from deployments.grammar.checker import GrammarChecker
-from deployments.ingress.catalog.guards import Guards
 from deployments.ingress.catalog.local import GenerativeModel, PoolingModel
 from deployments.ingress.pipeline import budgeting
 from deployments.ingress.pipeline.fetch_images import expanded, with_loaded_images
 from deployments.ingress.pipeline.generate import Generating, job_for
-from deployments.ingress.pipeline.guarding import guarded
+from deployments.ingress.pipeline.guarding import Guarding
 from deployments.ingress.pipeline.history import ResponseHistory, WholeFields
 from deployments.ingress.pipeline.pool import Pooling
 from deployments.ingress.pipeline.reply import JsonReply
@@ -33,12 +32,12 @@ _FACTS_WAIT_S = 2
 
 class LocalPreparer:
     def __init__(
-        self, adapter: AdapterSupervisor, history: ResponseHistory, grammars: GrammarChecker, guards: Guards
+        self, adapter: AdapterSupervisor, history: ResponseHistory, grammars: GrammarChecker, guarding: Guarding
     ) -> None:
         self._adapter = adapter
         self._history = history
         self._grammars = grammars
-        self._guards = guards
+        self._guarding = guarding
 
     async def generation(
         self, routed: RoutedRequest, name: str, model: GenerativeModel, lora: str | None, opened: Opened | None
@@ -48,10 +47,10 @@ class LocalPreparer:
         if routed.operation.is_stored:
             save = await self._history.saving(routed, whole.fields)
 
-        conversation = await self._read(routed, name, model, whole)
-        prepared = await self._tokenized(routed, model, conversation, whole.is_small)
+        conversation, is_small = await self._read(routed, name, model, whole)
+        prepared = await self._tokenized(routed, model, conversation, is_small)
         hash_prefix = partial(prefix_hashes_of, prepared.conversation, prepared.prompts[0].token_ids, lora)
-        prefix = await compute(whole.is_small, hash_prefix)
+        prefix = await compute(is_small, hash_prefix)
         plan = _plan_for(routed, model, prepared, lora, opened)
 
         if routed.key.has_budget:
@@ -73,7 +72,7 @@ class LocalPreparer:
         )
 
     async def pooling(self, routed: RoutedRequest, model: PoolingModel) -> Pooling:
-        incoming = await guarded(self._guards, routed, model.name)
+        incoming, _ = await self._guarding.request_for(routed, model.name, model)
         batch = await compute(routed.is_small, partial(read_batch, routed.operation, incoming.fields))
         return Pooling(
             routed=routed, plan=routed.bare_plan(), result=AttemptResult(model.name), model=model, batch=batch
@@ -83,10 +82,10 @@ class LocalPreparer:
         counting = routed.operation.counting
         assert counting, "only an operation that has a counting route is counted"
         whole = await self._history.whole_fields(routed, model)
-        conversation = await self._read(routed, routed.first_name, model, whole)
-        conversation = await compute(whole.is_small, partial(accepted, model.chat, conversation))
+        conversation, is_small = await self._read(routed, routed.first_name, model, whole)
+        conversation = await compute(is_small, partial(accepted, model.chat, conversation))
         build = partial(model.prompts.build, conversation.input, salt=conversation.cache_salt)
-        (prompt,) = await compute(whole.is_small, build)
+        (prompt,) = await compute(is_small, build)
 
         token_ids = await expanded(prompt, model, routed.config)
         dropped = conversation.dropped | not_shown(conversation.input, prompt.images)
@@ -106,14 +105,16 @@ class LocalPreparer:
         prompted = await compute(is_small, partial(with_prompts, chat, routed.operation, conversation, facts))
         return await self._grammars.run(partial(with_grammar, chat, prompted), routed.key.party)
 
-    async def _read(self, routed: RoutedRequest, name: str, model: GenerativeModel, whole: WholeFields) -> Conversation:
-        """Read the guarded fields into a conversation, with its images loaded and its key's part of the cache."""
-        incoming = await guarded(self._guards, routed, name, whole)
-        conversation = await compute(whole.is_small, partial(read_conversation, routed.operation, incoming.fields))
+    async def _read(
+        self, routed: RoutedRequest, name: str, model: GenerativeModel, whole: WholeFields
+    ) -> tuple[Conversation, bool]:
+        """Read the guarded fields into a conversation, with its images and its key's salt. Say if it is small."""
+        incoming, is_small = await self._guarding.request_for(routed, name, model, whole)
+        conversation = await compute(is_small, partial(read_conversation, routed.operation, incoming.fields))
         source = await with_loaded_images(conversation.input, model, routed.config.images)
-        dropped = conversation.dropped | not_shown(conversation.input, images_in(source))
+        dropped = incoming.dropped | conversation.dropped | not_shown(conversation.input, images_in(source))
         salt = routed.key.salted(conversation.cache_salt)
-        return structs.replace(conversation, input=source, cache_salt=salt, dropped=dropped)
+        return structs.replace(conversation, input=source, cache_salt=salt, dropped=dropped), is_small
 
 
 def _plan_for(

@@ -7,12 +7,11 @@ from functools import partial
 
 from msgspec import structs
 
-from deployments.ingress.catalog.guards import Guards
 from deployments.ingress.catalog.upstream import Upstream
 from deployments.ingress.pipeline import budgeting
 from deployments.ingress.pipeline.as_relayed import as_relayed
 from deployments.ingress.pipeline.budgeting import Written
-from deployments.ingress.pipeline.guarding import guarded
+from deployments.ingress.pipeline.guarding import Guarding
 from deployments.ingress.pipeline.history import ResponseHistory, is_stored_here
 from deployments.ingress.pipeline.relay import Relaying
 from deployments.ingress.pipeline.reply import JsonReply
@@ -54,21 +53,21 @@ class _Writing:
 
 class RelayPreparer:
     def __init__(
-        self, adapter: AdapterSupervisor, history: ResponseHistory, upstream_ids: UpstreamIds, guards: Guards
+        self, adapter: AdapterSupervisor, history: ResponseHistory, upstream_ids: UpstreamIds, guarding: Guarding
     ) -> None:
         self._adapter = adapter
         self._history = history
         self._upstream_ids = upstream_ids
-        self._guards = guards
+        self._guarding = guarding
 
     async def relaying(
         self, routed: RoutedRequest, upstream: Upstream, opened: Opened | None, tried: frozenset[Backend]
     ) -> Relaying:
         whole = await self._history.whole_fields(routed, upstream)
-        fields, is_small = whole
+        fields = whole.fields
         save = await self._saving(routed, upstream, fields)
         own_ids = self._upstream_ids.of(routed.key, upstream.config)
-        checked = await guarded(self._guards, routed, upstream.name, whole)
+        checked, is_small = await self._guarding.request_for(routed, upstream.name, upstream, whole)
         incoming = await as_relayed(routed, upstream, checked, own_ids)
 
         may_go_elsewhere = routed.has_fallbacks or routed.is_split
@@ -114,9 +113,9 @@ class RelayPreparer:
         assert counting, "only an operation that has a counting route is counted"
         whole = await self._history.whole_fields(routed, upstream)
         own_ids = self._upstream_ids.of(routed.key, upstream.config)
-        checked = await guarded(self._guards, routed, upstream.name, whole)
+        checked, is_small = await self._guarding.request_for(routed, upstream.name, upstream, whole)
         incoming = await as_relayed(routed, upstream, checked, own_ids)
-        writing = _Writing(partial(upstream.endpoint.prepare_count, incoming, routed.bare_plan()), whole.is_small)
+        writing = _Writing(partial(upstream.endpoint.prepare_count, incoming, routed.bare_plan()), is_small)
         written = await writing.as_asked()
         outgoing, relay = written
         headers = dropped_headers(outgoing.changes.dropped)

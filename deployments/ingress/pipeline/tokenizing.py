@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from deployments.ingress.catalog.catalog import Catalog
 from deployments.ingress.catalog.local import GenerativeModel, LocalModel
-from deployments.ingress.pipeline.fetch_images import expanded, with_loaded_images
+from deployments.ingress.pipeline.documents import Audience, Documents
+from deployments.ingress.pipeline.fetch_images import expanded, most_images, with_loaded_images
 from deployments.ingress.pipeline.reply import Headers, JsonReply
 from deployments.ingress.pipeline.request import OpenRequest
 from deployments.limits.client import LimitsClient
@@ -17,18 +18,22 @@ from gateway.protocols.common.dropped import dropped_headers
 from gateway.protocols.common.old_images import not_shown
 from gateway.protocols.common.wire import parse_body
 from gateway.protocols.openai import tokens
+from gateway.protocols.openai.protocol import CHAT
+from gateway.relay.endpoint import Incoming
 
 
 class _Asked(NamedTuple):
     fields: Json
     model: LocalModel
     is_small: bool
+    dropped: frozenset[str] = frozenset()
 
 
 class Tokenizing:
-    def __init__(self, catalog: Catalog, limits: LimitsClient) -> None:
+    def __init__(self, catalog: Catalog, limits: LimitsClient, documents: Documents) -> None:
         self._catalog = catalog
         self._limits = limits
+        self._documents = documents
 
     async def tokenize(self, request: OpenRequest, body: bytes) -> JsonReply:
         asked = await self._read(request, body)
@@ -45,7 +50,7 @@ class Tokenizing:
         return JsonReply({"prompt": prompt.text}, headers)
 
     async def detokenize(self, request: OpenRequest, body: bytes) -> Json:
-        fields, model, is_small = await self._read(request, body)
+        fields, model, is_small, _ = await self._read(request, body)
         text = await compute(is_small, lambda: model.prompts.decode(tokens.read_detokenize(fields), "tokens"))
         return tokens.detokenize_body(text)
 
@@ -64,7 +69,13 @@ class Tokenizing:
         request.note_asked(name)
         model = self._catalog.registry.local(name, request.caller.key)
         request.note_model(model.name)
-        return _Asked(fields, model, is_small)
+        incoming = Incoming(CHAT, fields)
+        files = await self._documents.find(incoming, is_small)
+        if not files:
+            return _Asked(fields, model, is_small)
+        audience = Audience(await most_images(model, request.caller.config.images))
+        attached = await self._documents.attach(incoming, files, request.caller, audience)
+        return _Asked(attached.incoming.fields, model, False, attached.incoming.dropped)
 
 
 async def _prompt(caller: Caller, asked: _Asked) -> tuple[Prompt, Headers]:
@@ -75,4 +86,4 @@ async def _prompt(caller: Caller, asked: _Asked) -> tuple[Prompt, Headers]:
     if isinstance(model, GenerativeModel):
         source = model.chat.with_defaults(source)
     (prompt,) = await compute(asked.is_small, lambda: model.prompts.build(source, salt=caller.key.salted(None)))
-    return prompt, dropped_headers(dropped | not_shown(given, prompt.images))
+    return prompt, dropped_headers(asked.dropped | dropped | not_shown(given, prompt.images))

@@ -37,9 +37,15 @@ def newest_places(messages: Sequence[Said]) -> set[int]:
 def said_in(message: Any) -> Said:
     """Read a message of any protocol from its JSON."""
     parts = objects_at(message, "content") or objects_at(message, "parts")
-    has_result = any(part.get("type") == "tool_result" or part.get("function_response") for part in parts)
-    if has_result or text_at(message, "type").endswith("_call_output"):
+    if any(map(_is_result, parts)) or text_at(message, "type").endswith("_call_output"):
         return Said("tool", has_text=True)
     texts = [text_at(message, "content"), *(text_at(part, "text") for part in parts)]
     has_text = any(text.strip() for text in texts)
-    return Said(text_at(message, "role"), has_text)
+    role = text_at(message, "role")
+    if not role and objects_at(message, "parts"):
+        role = "user"
+    return Said(role, has_text)
+
+
+def _is_result(part: dict[str, Any]) -> bool:
+    return part.get("type") == "tool_result" or bool(part.get("function_response") or part.get("functionResponse"))

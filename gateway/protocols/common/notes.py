@@ -17,6 +17,7 @@ _ENVELOPE = {"type", "id", "call_id", "tool_use_id", "caller", "signature", "fin
 _TEXT_TYPES = ("text/", "application/json", "application/xml", "application/x-yaml", "application/yaml")
 _CHARSET = re.compile(r'(?i); *charset="?([^;" ]{1,40})')
 _NO_CHARSETS = ("idna", "punycode", "unicode-escape", "raw-unicode-escape", "utf-7")  # Python has them as codecs
+_UTF_16_MARKS = (b"\xff\xfe", b"\xfe\xff")
 _TO_STANDARD_BASE64 = bytes.maketrans(b"-_", b"+/")
 
 
@@ -75,6 +76,13 @@ def file_as_text(encoded: Any, media_type: Any, name: Any, param: str) -> Piece:
     return unreadable("a file", param, name)
 
 
+def text_of_file(data: bytes) -> str | None:
+    """Return the content of a file of no stated type, or None if it is not text."""
+    if b"\0" in data and not data.startswith(_UTF_16_MARKS):
+        return None
+    return _decoded(data, "utf-8").removeprefix("\ufeff")
+
+
 def _from_base64(encoded: str) -> bytes:
     """Decode either alphabet, with line breaks or missing padding. Raise for plain text, which would give noise."""
     digits = encoded.strip().encode("ascii").translate(_TO_STANDARD_BASE64, b"\r\n").rstrip(b"=")
@@ -94,7 +102,7 @@ def charset_of(media_type: str) -> str:
 
 def _decoded(data: bytes, charset: str) -> str:
     """Decode a text file. Windows saves text as UTF-16, or in its own code page, and clients call either UTF-8."""
-    if data.startswith((b"\xff\xfe", b"\xfe\xff")) and charset != "utf-32":
+    if data.startswith(_UTF_16_MARKS) and charset != "utf-32":
         return data.decode("utf-16", errors="replace")
     if charset not in ("utf-8", "ascii"):
         return data.decode(charset, errors="replace")

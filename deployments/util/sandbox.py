@@ -56,7 +56,7 @@ class Sandbox:
 
             ours.settimeout(_WALL_FACTOR * cpu_s + _FROZEN_S)  # a frozen fork would not hear its own timer
             if reader.read(1) != _BEGUN:
-                raise RuntimeError("the process that checks grammars has died")
+                raise RuntimeError("a sandbox's helper has died")
 
             with suppress(ConnectionError, TimeoutError):
                 ours.sendall(msgpack.encode([cpu_s, arguments]))
@@ -101,7 +101,7 @@ class Sandbox:
                 self._control.send(self._setup)
 
 
-def serve(function: Callable[..., Any], set_up: Callable[..., Any]) -> None:
+def serve(function: Callable[..., Any], set_up: Callable[..., Any] = lambda: None) -> None:
     """Run the helper's side until its owner is gone. A message with a socket is a call, and any other a setup."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the system then reaps the forks
     control = socket.socket(fileno=sys.stdin.fileno())

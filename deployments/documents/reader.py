@@ -1,0 +1,62 @@
+"""Each ingress has one `PdfReader`, which remembers what it has read, since a conversation resends its files."""
+
+import asyncio
+import hashlib
+
+import msgspec
+from cachetools import TTLCache
+
+from deployments.util.sandbox import MEMORY_BYTES, OverLimit
+from deployments.util.sandbox_queue import SandboxQueue
+from deployments.util.tasks import spawn
+from gateway.config.live import Limits
+from gateway.documents.pages import Page
+
+_REMEMBERED_BYTES = 256 << 20
+_REMEMBERED_S = 3600  # since its last use
+_ENTRY_BYTES = 1 << 10
+
+Reading = list[Page] | str  # the pages, or why there are none
+_Name = tuple[str, bytes, int, int, float]
+
+
+class PdfReader:
+    def __init__(self) -> None:
+        self._sandbox = SandboxQueue("deployments.documents.worker")
+        self._known: TTLCache[_Name, Reading] = TTLCache(_REMEMBERED_BYTES, _REMEMBERED_S, getsizeof=size_of)
+        self._running: dict[_Name, asyncio.Task[Reading]] = {}
+
+    async def read(self, data: bytes, key_name: str, limits: Limits, most_pictures: int) -> Reading:
+        """Keys share no results, or the speed of a reply would tell one what another has sent."""
+        digest = await asyncio.to_thread(hashlib.sha256, data)
+        name = (key_name, digest.digest(), most_pictures, limits.pdf_pages, limits.pdf_s)
+        known = self._known.get(name)
+        if known is not None:
+            self._known[name] = known
+            return known
+        if name not in self._running:
+            self._running[name] = spawn(self._parse(name, data), detached=True)
+        return await asyncio.shield(self._running[name])
+
+    async def _parse(self, name: _Name, data: bytes) -> Reading:
+        key_name, _, most_pictures, most_pages, limit_s = name
+        reading: Reading
+        try:
+            answer = await self._sandbox.run(key_name, limit_s, data, most_pages, most_pictures)
+            reading = msgspec.convert(answer, Reading)
+        except OverLimit:
+            reading = (
+                f"the PDF is damaged, or reading it takes over {MEMORY_BYTES >> 30} GiB of memory "
+                f"or the {limit_s:g} s of the gateway's `limits.pdf_s`"
+            )
+        finally:
+            del self._running[name]
+        if size_of(reading) <= _REMEMBERED_BYTES:
+            self._known[name] = reading
+        return reading
+
+
+def size_of(reading: Reading) -> int:
+    if isinstance(reading, str):
+        return _ENTRY_BYTES
+    return _ENTRY_BYTES + sum(len(page.text) + len(page.picture) for page in reading)

@@ -1,0 +1,158 @@
+"""This program is the sandbox's helper, which reads PDFs with PDFium."""
+
+import io
+import os
+import unicodedata
+from collections.abc import Iterator
+from typing import Any
+
+import pypdfium2 as pdfium
+from msgspec.structs import replace
+from pypdfium2 import raw
+
+from deployments.util.sandbox import serve
+from gateway.conversation import MAX_CHARACTERS
+from gateway.documents.order import Box, Line, in_reading_order
+from gateway.documents.pages import Page
+
+_LITTLE_TEXT = 80  # characters, as in a scanner's stamp or a caption
+_SCAN_SHARE = 0.5  # of a page's area
+_FIGURE_SHARE = 0.1
+_DRAWING_SEGMENTS = 100  # more than a page's rules and frames have
+_MOST_FIGURES = 8  # of a document, since each takes as many tokens as a page or two of text
+_CELL_GAP = 1.0  # in heights of a line
+_DOTS_PER_POINT = 150 / 72
+_LONGEST_SIDE = 1600
+_LINE_END_HYPHENS = ("\x02", "\ufffe")
+# Fonts map some glyphs to ligatures and to look-alike radicals, which a model hardly knows.
+_LOOK_ALIKES = [*range(0xFB00, 0xFB07), *range(0x2F00, 0x2FD6), *range(0xF900, 0xFA6E)]
+_PLAIN_FORMS = {code: unicodedata.normalize("NFKC", chr(code)) for code in _LOOK_ALIKES}
+
+
+def read(data: bytes, most_pages: int, most_pictures: int) -> list[Page] | str:
+    """Return a PDF's pages, or the reason why it cannot be read. Up to `most_pictures` of them are drawn."""
+    try:
+        document = pdfium.PdfDocument(data)
+        if len(document) > most_pages:
+            return f"the PDF has {len(document)} pages, and the gateway's `limits.pdf_pages` is {most_pages}"
+        pages = []
+        characters = 0
+        for place in range(len(document)):
+            pages.append(_page_at(document, place))
+            characters += len(pages[-1].text)
+            if characters > MAX_CHARACTERS:
+                return f"the PDF has over {MAX_CHARACTERS} characters"
+        if most_pictures:
+            return _with_pictures(document, pages, most_pictures)
+        return pages
+    except pdfium.PdfiumError as error:
+        if error.err_code in (raw.FPDF_ERR_PASSWORD, raw.FPDF_ERR_SECURITY):
+            return "the PDF is locked with a password. Save it without one"
+        return "the PDF is damaged or incomplete"
+
+
+def _page_at(document: Any, place: int) -> Page:
+    page = document[place]
+    # A form's values and typed comments become text only when they are merged into the page.
+    if raw.FPDFPage_GetAnnotCount(page) and raw.FPDFPage_Flatten(page, raw.FLAT_NORMALDISPLAY) == raw.FLATTEN_SUCCESS:
+        page.close()
+        page = document[place]
+
+    characters = page.get_textpage()
+    text = "\n".join(line.text for line in in_reading_order(list(_lines_of(characters))))
+    # PDFium gives a character beyond 16 bits as two halves.
+    text = text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace").translate(_PLAIN_FORMS)
+    is_garbled = _is_garbled(characters)
+    image_share, segments = _graphics_of(page)
+    page.close()
+
+    if is_garbled:
+        return Page("", is_scan=True)
+    has_drawing = segments >= _DRAWING_SEGMENTS
+    has_little_text = len(text) < _LITTLE_TEXT
+    is_scan = has_little_text and image_share >= _SCAN_SHARE
+    if not text:
+        is_scan = image_share > 0 or has_drawing
+    return Page(text, is_scan, has_figure=image_share >= _FIGURE_SHARE or (has_drawing and has_little_text))
+
+
+def _lines_of(characters: Any) -> Iterator[Line]:
+    """Give the lines as they were drawn. A wide gap, as between a table's cells, becomes a tab."""
+    text: list[str] = []
+    whole: Box | None = None
+    last: Box | None = None
+    is_upright = True
+    has_space = False
+    count = characters.count_chars()
+    for index in range(count + 1):
+        character = "\n"
+        if index < count:
+            character = chr(min(raw.FPDFText_GetUnicode(characters, index), 0x10FFFF))
+        is_hyphen = character in _LINE_END_HYPHENS
+        if is_hyphen or character in "\r\n":
+            if text:
+                yield Line("".join(text) + "-" * is_hyphen, whole if is_upright else None)
+            text = []
+            whole = last = None
+        elif character.isspace() or character < " ":
+            has_space = True
+        else:
+            box = Box(*characters.get_charbox(index, loose=True))
+            if last is None:
+                is_upright = raw.FPDFText_GetCharAngle(characters, index) < 0.1
+            elif box.left - last.right > _CELL_GAP * (box.top - box.bottom):
+                text.append("\t")
+            elif has_space:
+                text.append(" ")
+            text.append(character)
+            whole = box.joined(whole or box)
+            last = box
+            has_space = False
+
+
+def _is_garbled(characters: Any) -> bool:
+    """Tell whether most of a page's glyphs are in fonts that do not say which characters they stand for."""
+    sample = range(0, characters.count_chars(), 7)
+    unknown = sum(raw.FPDFText_HasUnicodeMapError(characters, index) == 1 for index in sample)
+    return 2 * unknown > len(sample)
+
+
+def _graphics_of(page: Any) -> tuple[float, int]:
+    """Return the share of the page that images cover, and the number of segments in its drawings."""
+    width, height = page.get_size()
+    area = 0.0
+    segments = 0
+    for drawn in page.get_objects(filter=[raw.FPDF_PAGEOBJ_IMAGE, raw.FPDF_PAGEOBJ_PATH]):
+        if drawn.type == raw.FPDF_PAGEOBJ_PATH:
+            segments += raw.FPDFPath_CountSegments(drawn)
+            continue
+        scale = 1.0
+        while drawn is not None:  # an image is a unit square, which it and each form around it stretch
+            matrix = drawn.get_matrix()
+            scale *= abs(matrix.a * matrix.d - matrix.b * matrix.c)
+            drawn = drawn.container
+        area += scale
+    return area / max(width * height, 1), segments
+
+
+def _with_pictures(document: Any, pages: list[Page], most: int) -> list[Page] | str:
+    scans = [place for place, page in enumerate(pages) if page.is_scan]
+    if len(scans) > most:
+        return f"the PDF has {len(scans)} scanned pages, and this model takes up to {most} images. Send fewer pages"
+    figures = [place for place, page in enumerate(pages) if page.has_figure and not page.is_scan]
+    for place in scans + figures[: min(_MOST_FIGURES, most - len(scans))]:
+        pages[place] = replace(pages[place], picture=_picture_of(document[place]))
+    return pages
+
+
+def _picture_of(page: Any) -> bytes:
+    scale = min(_DOTS_PER_POINT, _LONGEST_SIDE / max(*page.get_size(), 1))
+    encoded = io.BytesIO()
+    page.render(scale=scale).to_pil().convert("RGB").save(encoded, "JPEG", quality=85)
+    page.close()
+    return encoded.getvalue()
+
+
+if __name__ == "__main__":
+    os.nice(10)  # streams come first
+    serve(read)

@@ -1,0 +1,56 @@
+"""This module puts a page's lines in reading order.
+
+Programs draw text mostly in that order, a column or a table's cell at a time, and no geometry tells a table from two
+columns. So the order of drawing stays, except that a line never comes before one that stands right above it. That
+mends headings, footers and a form's values, which are often drawn first or last.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+_MOST_LINES = 500  # each is compared with every other
+
+
+class Box(NamedTuple):
+    left: float
+    bottom: float
+    right: float
+    top: float
+
+    def is_above(self, other: "Box") -> bool:
+        overlaps = self.left < other.right and other.left < self.right
+        middle = (self.bottom + self.top) / 2
+        return overlaps and middle > other.top
+
+    def joined(self, other: "Box") -> "Box":
+        return Box(
+            min(self.left, other.left),
+            min(self.bottom, other.bottom),
+            max(self.right, other.right),
+            max(self.top, other.top),
+        )
+
+
+class Line(NamedTuple):
+    text: str
+    box: Box | None  # None if the line is not upright
+
+
+def in_reading_order(lines: Sequence[Line]) -> list[Line]:
+    if len(lines) > _MOST_LINES:
+        return list(lines)
+    ordered: list[Line] = []
+    taken: set[int] = set()
+
+    def take(place: int) -> None:
+        taken.add(place)
+        box = lines[place].box
+        for other_place, other in enumerate(lines):
+            if other_place not in taken and box and other.box and other.box.is_above(box):
+                take(other_place)
+        ordered.append(lines[place])
+
+    for place in range(len(lines)):
+        if place not in taken:
+            take(place)
+    return ordered

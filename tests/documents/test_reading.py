@@ -1,0 +1,73 @@
+"""PDFs of real programs are read in the order in which a person reads them."""
+
+import base64
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from deployments.documents.worker import read
+from gateway.documents.order import Box, Line, in_reading_order
+from tests.support.pdfs import REPORT, from_chromium, from_libreoffice, joined, scanned, with_password
+from tests.support.pictures import picture
+
+each_program = pytest.mark.parametrize("save", [from_chromium, from_libreoffice])
+WORDS = [f"w{number}" for number in range(900)]
+TABLE = (
+    '<table border="1" cellpadding="12"><tr><td>Port</td><td>Boats in May</td></tr>'
+    "<tr><td>New Haven</td><td>1 200</td></tr></table><p>港口在春天开放，可以停十二条船。一人用车。</p>"
+)
+
+
+def text_of(pdf):
+    return "\n".join(page.text for page in read(pdf, 100, 0))
+
+
+@each_program
+def test_each_page_has_its_own_text(save):
+    pages = read(save(REPORT), 100, 8)
+    assert pages[2].text == "The harbour master's cat is called Marzipan."
+    assert len(pages) == 4
+    assert not any(page.is_scan or page.picture for page in pages)
+
+
+@each_program
+def test_a_table_keeps_its_rows_and_cells_and_chinese_its_characters(save):
+    lines = text_of(save(TABLE)).splitlines()
+    assert lines == ["Port\tBoats in May", "New Haven\t1 200", "港口在春天开放，可以停十二条船。一人用车。"]
+
+
+@each_program
+def test_two_columns_are_read_one_after_the_other(save):
+    text = text_of(save(f'<div id="a" style="column-count: 2"><p>{" ".join(WORDS)}</p></div>'))
+    assert text.split() == WORDS
+    assert max(map(len, text.splitlines())) < 65, "the lines are as short as a column"
+
+
+def test_what_is_drawn_last_is_read_where_it_stands():
+    html = '<h1 style="position: relative">One</h1><p>first fine</p><h1 style="position: relative">Two</h1><p>second'
+    assert text_of(from_chromium(html)).splitlines() == ["One", "first fine", "Two", "second"]
+
+
+def test_scans_and_figures_are_drawn_for_a_model_that_sees():
+    image = base64.b64encode(picture("red", (500, 400))).decode()
+    figure = from_chromium(f'<p>{" ".join(WORDS[:50])}</p><img src="data:image/png;base64,{image}">')
+    pdf = joined(from_chromium(TABLE), scanned(from_chromium(TABLE)), figure)
+    assert [page.is_scan for page in read(pdf, 100, 0)] == [False, True, False]
+    assert [page.picture[:2] for page in read(pdf, 100, 5)] == [b"", b"\xff\xd8", b"\xff\xd8"]
+    assert [bool(page.picture) for page in read(pdf, 100, 1)] == [False, True, False]
+
+
+def test_each_refusal_names_its_cause():
+    report = from_chromium(REPORT)
+    assert "password" in read(with_password(REPORT), 100, 0)
+    assert "damaged" in read(report[: len(report) // 2], 100, 0)
+    assert re.search("4 pages.*pdf_pages", read(report, 3, 0))
+    assert "4 scanned pages" in read(scanned(report), 100, 3)
+
+
+@given(st.permutations(range(12)))
+def test_the_lines_of_one_column_are_sorted_however_they_were_drawn(rows):
+    lines = [Line(str(row), Box(0, -12 * row, 50 + row, 10 - 12 * row)) for row in rows]
+    assert [int(line.text) for line in in_reading_order(lines)] == list(range(12))
