@@ -7,6 +7,7 @@ import pytest
 
 from tests.support import scripted
 from tests.support.docs import examples_in
+from tests.support.pdfs import REPORT, from_chromium
 from tests.support.pictures import picture
 
 REPLY = '{"city": "Paris"}'  # it also fits the example that sends a schema
@@ -37,9 +38,11 @@ def test_a_python_example_prints_its_reply(example, server, capsys):
 @pytest.mark.parametrize("example", CURL_EXAMPLES, ids=str)
 def test_a_curl_example_succeeds(example, server, tmp_path):
     (tmp_path / "picture.png").write_bytes(picture("red"))
+    if "report.pdf" in example.text:
+        (tmp_path / "report.pdf").write_bytes(from_chromium(REPORT))
     script = STRICT_CURL + aimed_at(server, example).text
 
     result = subprocess.run(["bash", "-c", script], cwd=tmp_path, capture_output=True, text=True, timeout=120)
 
     assert result.returncode == 0, result.stdout + result.stderr
-    assert "Paris" in result.stdout or "relevance_score" in result.stdout
+    assert any(sign in result.stdout for sign in ("Paris", "relevance_score", "user_data"))
