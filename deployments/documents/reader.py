@@ -8,7 +8,6 @@ from cachetools import TTLCache
 
 from deployments.util.sandbox import MEMORY_BYTES, OverLimit
 from deployments.util.sandbox_queue import SandboxQueue
-from deployments.util.tasks import spawn
 from gateway.config.live import Limits
 from gateway.documents.pages import Page
 
@@ -35,7 +34,7 @@ class PdfReader:
             self._known[name] = known
             return known
         if name not in self._running:
-            self._running[name] = spawn(self._parse(name, data), detached=True)
+            self._running[name] = asyncio.create_task(self._parse(name, data))
         return await asyncio.shield(self._running[name])
 
     async def _parse(self, name: _Name, data: bytes) -> Reading:
