@@ -132,7 +132,7 @@ class Fetcher:
             if not self._rules.allows(url):
                 which = "the host that it redirects to" if hop else "its host"
                 raise self._not_fetched(
-                    param, f"{which} is not in the gateway's `images.hosts`. Send the {self._noun} as base64 instead"
+                    param, f"{which} is not in the gateway's `images.hosts`. Send it as base64 instead"
                 )
             async with session.get(url, allow_redirects=False) as response:
                 if response.status == 200:
