@@ -22,9 +22,9 @@ class SandboxQueue:
         self._threads = ThreadPoolExecutor(_AT_ONCE)
         self._places: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
 
-    async def run(self, key_name: str, cpu_s: float, *arguments: Any) -> Any:
+    async def run(self, key_id: str, cpu_s: float, *arguments: Any) -> Any:
         """Return the result of the sandbox's function, or raise OverLimit."""
-        places = self._places.setdefault(key_name, asyncio.Semaphore(_AT_ONCE_FOR_A_KEY))
+        places = self._places.setdefault(key_id, asyncio.Semaphore(_AT_ONCE_FOR_A_KEY))
         await places.acquire()
         call = asyncio.get_running_loop().run_in_executor(self._threads, self._run, cpu_s, arguments)
 

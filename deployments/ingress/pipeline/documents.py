@@ -171,7 +171,7 @@ class _Attaching:
 
     async def _pages_of(self, part: FilePart, file: _File) -> list[Page]:
         caller = self._caller
-        pages = await self._pdfs.read(file.data, caller.key.name, caller.config.limits, self._audience.most_pictures)
+        pages = await self._pdfs.read(file.data, caller.key.id, caller.config.limits, self._audience.most_pictures)
         if isinstance(pages, str):
             raise invalid(part.param, pages)
         self._read_room -= size_of(pages)
