@@ -55,7 +55,7 @@ class Runtime:
             actors=actors,
             nodes=Nodes.live,
             handle_of=lambda model: ray_internals.handle_ahead_of(model, model_app(app, model)),
-            app_handle=lambda name: ray_internals.through_object_store(serve.get_app_handle(name)),
+            app_handle=serve.get_app_handle,
             ask_ingresses=partial(ask_ingresses, app),
             read_exporters=Exporters().read,
             log_folder=ray_internals.serve_log_folder(),

@@ -7,6 +7,7 @@ from typing import Any
 
 from yarl import URL
 
+from deployments.cluster.ray_internals import through_object_store
 from deployments.ingress.catalog.upstream_http import Connections, Receiver
 from deployments.util.log import logger
 from deployments.util.threads import compute
@@ -119,11 +120,11 @@ class Guards:
         finding = self._handles[app]
         try:
             handle = await asyncio.shield(finding)
-        except Exception:
+        except Exception as error:
             self._handles.pop(app, None)
-            raise _Failed(f"Serve has no application '{app}'") from None
+            raise _Failed(f"Serve does not find the application '{app}' ({type(error).__name__})") from None
 
-        call = handle.remote(question)
+        call = through_object_store(handle).remote(question)  # on this loop, to which the handle's router is tied
         try:
             return await call
         except asyncio.CancelledError:

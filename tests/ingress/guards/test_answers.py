@@ -18,7 +18,8 @@ MESSAGES = [{"role": "user", "content": "forbidden"}]
 
 
 def handle_of(call):
-    return SimpleNamespace(remote=lambda request: asyncio.ensure_future(call(request)))
+    handle = SimpleNamespace(remote=lambda request: asyncio.ensure_future(call(request)))
+    return SimpleNamespace(options=lambda **_: handle)
 
 
 def test_a_block_is_each_sdks_own_400_and_reaches_no_fallback(sdk, claude, gemini, mock, guard):
@@ -95,7 +96,7 @@ def test_an_application_guards_once_it_is_there(server, http, mock, guard):
         raise ValueError(request["texts"])
 
     guard(app="emails")
-    assert "no application 'emails'" in ask(http, "chat", "chat", ADDRESS).json()["error"]["message"]
+    assert "not find the application 'emails'" in ask(http, "chat", "chat", ADDRESS).json()["error"]["message"]
 
     server.apps["emails"] = handle_of(crash)
     response = ask(http, "chat", "chat", ADDRESS)
