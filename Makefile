@@ -32,7 +32,7 @@ key: install
 	@$(RAYGATE) key "$(NAME)"
 
 models: install
-	@$(RAYGATE) models serve.yaml examples/retrieval.yaml examples/vision.yaml examples/tools.yaml "$(CONFIG)"
+	@$(RAYGATE) models serve.yaml examples/retrieval.yaml examples/vision.yaml examples/tools.yaml examples/speech.yaml "$(CONFIG)"
 
 # Writes the reference of settings and commands from the code.
 docs: install

@@ -24,6 +24,8 @@ PARTS = [
     "fleet",
     "prefill",
     "embeddings",
+    "speech",
+    "documents",
     "sharing",
     "costly",
     "batches",

@@ -37,7 +37,7 @@ def _fill(connection, start):
         connection.exec_driver_sql(
             f"INSERT INTO raygate_usage SELECT {start + day * DAY_S} + second, '{'0' * 32}', key, "
             f"'{day_of(start + day * DAY_S)}', model, end_user, 'replica', 'ok', 200, "
-            "1, 0, 9000, 8000, 400, 100, 0.01, false, 0.2, 5, '', key FROM one_day"
+            "1, 0, 9000, 8000, 400, 100, 0.01, false, 0.2, 5, '', key, 0 FROM one_day"
         )
     for table, source, groups in [("users", "", "day, key, model, end_user"), ("days", "_users", "key, day, model")]:
         groups += ", team, key_id"

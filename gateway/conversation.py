@@ -15,7 +15,7 @@ Role = Literal["system", "developer", "user", "assistant", "tool"]
 INSTRUCTING_ROLES = ("system", "developer")
 # An ending says what follows the last message: the start of an assistant turn, more of that message, or nothing.
 Ending = Literal["new_turn", "continue", "none"]
-Task = Literal["generate", "embed", "rerank"]
+Task = Literal["generate", "embed", "rerank", "transcribe"]
 ToolMode = Literal["none", "auto", "required"]
 # A model sees every tool as a function. The kind says how a call goes back to the client.
 ToolKind = Literal["function", "free_text", "tool_search"]

@@ -57,6 +57,7 @@ class Usage(Struct, frozen=True):
     reasoning_tokens: int = 0  # among the output tokens
     cache_writes: int = 0  # among the prompt's
     cache_writes_1h: int = 0  # among those, the ones that Claude keeps for an hour
+    audio_ms: int = 0
 
     def __add__(self, other: "Usage") -> "Usage":
         pairs = zip(structs.astuple(self), structs.astuple(other), strict=True)

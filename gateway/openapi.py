@@ -12,6 +12,7 @@ from gateway.protocols import PROTOCOLS, operations
 from gateway.protocols.common.protocol import Operation
 
 _OBJECT = {"schema": {"type": "object"}}
+_RECORDING = {"schema": {"type": "object", "properties": {"file": {"format": "binary"}}, "required": ["file"]}}
 
 
 class _Lenient(GenerateJsonSchema):
@@ -34,10 +35,13 @@ def openapi(routes: Iterable[tuple[str, str]]) -> Json:
     for operation in operations():
         if operation.task == "generate":
             streamed_paths.update(operation.routes)
+    recording_paths = {path for operation in operations() if operation.read_dictation for path in operation.routes}
 
     paths: dict[str, Json] = {}
     for method, path in routes:
         description = _describe_route(method, path, bodies.get(path, _OBJECT), streams=path in streamed_paths)
+        if path in recording_paths:
+            description["requestBody"]["content"] = {"multipart/form-data": _RECORDING}
         shown_path = path.replace(":path}", "}")
         paths.setdefault(shown_path, {})[method.lower()] = description
 

@@ -12,6 +12,14 @@ class CompletionTokensDetails(TypedDict):
     reasoning_tokens: int
 
 
+class Transcript(TypedDict):
+    text: str  # the subtitles, if the format is `srt` or `vtt`
+    usage: NotRequired[dict[str, Any]]
+    language: NotRequired[str]
+    duration: NotRequired[float]
+    segments: NotRequired[list[dict[str, Any]]]
+
+
 class ChatUsage(TypedDict):
     prompt_tokens: int
     completion_tokens: int

@@ -23,6 +23,7 @@ const FIGURES = [
   ["Cached", "cached_tokens", whole],
   ["Output", "output_tokens", whole],
   ["Reasoning", "reasoning_tokens", whole],
+  ["Audio, s", "audio_seconds", whole],
   ["Cost", "cost", money],
 ];
 

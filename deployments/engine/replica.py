@@ -44,6 +44,7 @@ from gateway.pooling.inputs import PoolingInput
 from gateway.preprocess.limits import ModelFacts
 from gateway.routing.affinity import LoadReporter
 from gateway.routing.prefix_hashes import PrefixHashes
+from gateway.speech.whisper import Heard, Listening
 from gateway.tokenizer import converted_for_engine, fingerprint, tokenizer_of
 from gateway.vllm_versions import may_patch, refusing_changed_vllm
 
@@ -179,6 +180,11 @@ class EngineReplica:
         inputs = msgpack.decode(shard, type=list[PoolingInput])
         work = partial(self._runner.pool, inputs, priority)
         return await self._serve(work, to, prefix, Call(priority != BATCH_PRIORITY))
+
+    async def listen(self, encoded: bytes, to: Destination, prefix: PrefixHashes, priority: int) -> Heard | Fault:
+        """Return the tokens for one clip of a recording."""
+        job = msgpack.decode(encoded, type=Listening)
+        return await self._serve(partial(self._engine.listen, job, priority), to, prefix, Call(is_live=True))
 
     async def expand(self, encoded: bytes, to: Destination, prefix: PrefixHashes, priority: int) -> list[int] | Fault:
         """Return a prompt's ids together with those of its images."""

@@ -27,6 +27,7 @@ _CPU_DEFAULTS = {
     "max_model_len": "auto",  # the model's own, or as much of it as the cache holds
 }
 _NIXL = {"kv_connector": "NixlConnector", "kv_load_failure_policy": "recompute"}
+_SPEECH_LOGPROBS = 128  # one for each of Whisper's languages
 LOADED_LORAS = 16
 _LORAS_IN_A_STEP = 4
 _CPU_STEP_TOKENS = 256
@@ -89,6 +90,8 @@ class EnginePlan:
         settings: dict[str, Any] = {"scheduling_policy": "priority"}
         if self.model.task == "generate":
             settings["scheduler_cls"] = SCHEDULER
+        elif self.model.task == "transcribe":
+            settings["max_logprobs"] = _SPEECH_LOGPROBS
         else:
             settings["runner"] = "pooling"
 

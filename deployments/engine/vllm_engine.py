@@ -27,6 +27,7 @@ from deployments.engine.vllm_scheduler import (
     TOKEN_BUDGET,
     has_our_scheduler,
 )
+from deployments.engine.vllm_speech import listen
 from deployments.engine.vllm_step_checks import StepChecks, refusal_of_setting, sampling_defaults_of
 from deployments.engine.vllm_transfers import Transfers
 from deployments.link.messages import Job
@@ -41,7 +42,7 @@ from gateway.vllm_versions import installed_version, may_patch, untested_warning
 
 # This takes the place of a grammar for llguidance. It only makes vLLM ask the scheduler for a grammar.
 _STAND_IN = Constraint("regex", "a")
-_VLLM_TASKS = {"generate": "generate", "embed": "embed", "rerank": "classify"}
+_VLLM_TASKS = {"generate": "generate", "embed": "embed", "rerank": "classify", "transcribe": "transcription"}
 
 
 class EngineLoad(NamedTuple):
@@ -62,6 +63,7 @@ class Engine:
         self._lora_ids = itertools.count(1)
         self.facts = _facts_of(llm, task)
         self.pooler = Pooler(llm, _VLLM_TASKS[task])
+        self.listen = partial(listen, llm)
         self.images = ImageExpander(llm)
         self.transfers = Transfers(llm)
         self.step_checks = StepChecks(llm, self.facts)

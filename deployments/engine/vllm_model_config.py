@@ -44,7 +44,7 @@ class NotChecked(Exception):
 
 def check_against_config(model: ModelSpec) -> None:
     settings = {name: value for name, value in model.engine.items() if name in _CHECKED}
-    runner = "generate" if model.task == "generate" else "pooling"
+    runner = "pooling" if model.task in ("embed", "rerank") else "generate"
     settings = {"runner": runner} | settings
 
     try:

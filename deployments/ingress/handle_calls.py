@@ -3,10 +3,12 @@
 A stream gives lists of chunks: all that are ready, since each Ray message is costly.
 """
 
+import asyncio
 import sys
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
-from contextlib import aclosing
+from contextlib import ExitStack, aclosing
 from io import BytesIO
+from tempfile import TemporaryFile
 from typing import Any
 
 from deployments.cluster.ray_internals import current_request_id
@@ -14,6 +16,7 @@ from deployments.ingress.pipeline.reply import Headers, JsonReply
 from deployments.ingress.pipeline.request import OpenRequest
 from deployments.ingress.pipeline.route import RawRequest
 from deployments.ingress.service import Service
+from deployments.speech.recordings import Upload
 from gateway.access.keys import PYTHON, Key
 from gateway.conversation import Json
 from gateway.errors import GatewayError, invalid, shutting_down
@@ -77,6 +80,26 @@ class HandleCalls:
                         told = member
                         chunks[0] |= member
                     yield chunks
+
+    async def transcribe(self, fields: Fields) -> Json:
+        if not isinstance(fields, Mapping) or not isinstance(fields.get("file"), bytes | bytearray):
+            raise invalid("file", "it should be the recording's bytes")
+        others = dict(fields)
+        content = others.pop("file")
+        name = str(others.pop("filename", ""))
+        with self._begin("transcriptions") as request, ExitStack() as held:
+            upload = Upload(held.enter_context(TemporaryFile()), name, "", held)
+            await asyncio.to_thread(upload.file.write, content)
+            upload.put_on_disk()
+            raw = RawRequest(operation_named("transcriptions"), _body_of(others), upload=upload)
+            reply = await self._pipeline.run(request, raw)
+            if reply.plan.delivery.stream:
+                raise invalid("stream", "a transcript is streamed only over HTTP")
+            body = await reply.whole()
+        result: Json = {"text": body.decode(errors="replace")}
+        if "json" in dict(reply.headers)["content-type"] and body.lstrip().startswith(b"{"):
+            result = load(body)
+        return result | _headers_member(reply.headers, fields)
 
     async def count_tokens(self, protocol: str, fields: Fields) -> Json:
         counted = [operation.name for operation in operations() if operation.counting]

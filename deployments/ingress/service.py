@@ -33,6 +33,7 @@ from deployments.ingress.pipeline.guarding import Guarding
 from deployments.ingress.pipeline.history import ResponseHistory
 from deployments.ingress.pipeline.pipeline import Pipeline
 from deployments.ingress.pipeline.prepare import Preparer
+from deployments.ingress.pipeline.prepare_audio import AudioPreparer
 from deployments.ingress.pipeline.prepare_local import LocalPreparer
 from deployments.ingress.pipeline.prepare_relay import RelayPreparer
 from deployments.ingress.pipeline.tokenizing import Tokenizing
@@ -78,6 +79,7 @@ class Service:
         preparer = Preparer(
             LocalPreparer(self.adapter, history, self._grammars, guarding),
             RelayPreparer(self.adapter, history, self.upstream_ids, guarding),
+            AudioPreparer(guarding, self.upstream_ids),
         )
         self.pipeline = Pipeline(self.catalog, self.accounting, history, preparer)
         self.tokenizing = Tokenizing(self.catalog, self.accounting.limits, documents)

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, Literal
 
-from deployments.methods.kinds import calls, runs, streams, yields
+from deployments.methods.kinds import File, calls, runs, streams, uploads, yields
 from gateway import results
 from gateway.conversation import Json
 
@@ -79,6 +79,10 @@ class Methods:
     @runs("classify")
     def classify(self, /, *, model: str, input: Prompt, **options: Any) -> results.Scores:
         """Call vLLM's `POST /classify` for each input's label and probabilities."""
+
+    @uploads(lambda ingress, request: ingress.transcribe(request))
+    def transcribe(self, /, *, model: str, file: File, **options: Any) -> results.Transcript:
+        """Call OpenAI's `POST /v1/audio/transcriptions`. A handle takes the file only as bytes."""
 
     @runs("images")
     def images(self, /, *, model: str, prompt: str, **options: Any) -> results.Images:

@@ -1,10 +1,13 @@
 """These classes turn one definition in `definitions.py` into a method of `Client`, `AsyncClient` and the ingress."""
 
+import asyncio
 import inspect
+import os
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import aclosing, suppress
-from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar, cast, overload
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar, cast, overload
 
 from deployments.methods.callers import AsyncCaller, BlockingCaller
 from deployments.methods.streams import AsyncStream, Stream
@@ -15,6 +18,7 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 Chunk = TypeVar("Chunk")
 Function = Callable[..., Any]
+File = bytes | str | os.PathLike[str] | IO[bytes]
 # The ingress runs this for a call. It takes the ingress's HandleCalls, and then the handle's arguments.
 Work = Callable[..., Awaitable[Any]]
 
@@ -100,6 +104,36 @@ class WholeCall(Method, Generic[Arguments, Result]):
         return _with_signature(method, inspect.signature(self.work))
 
 
+class UploadingCall(WholeCall[Arguments, Result]):
+    """A client reads this kind's `file` itself, since a path names nothing on the ingress's node."""
+
+    def for_client(self, name: str) -> Function:
+        send = super().for_client(name)
+
+        def call(client: BlockingCaller, /, *args: Any, **kwargs: Any) -> Any:
+            return send(client, *args, **_with_file_read(kwargs))
+
+        return _with_signature(call, self.signature)
+
+    def for_async_client(self, name: str) -> Function:
+        send = super().for_async_client(name)
+
+        async def call(client: AsyncCaller, /, *args: Any, **kwargs: Any) -> Any:
+            return await send(client, *args, **await asyncio.to_thread(_with_file_read, kwargs))
+
+        return _with_signature(call, self.signature)
+
+
+def _with_file_read(options: Json) -> Json:
+    """Put the content in place of a path or an open file. Its name goes along, since upstreams tell a format by it."""
+    file = options.get("file")
+    if isinstance(file, str | os.PathLike):
+        return {"filename": Path(file).name} | options | {"file": Path(file).read_bytes()}
+    if file is not None and hasattr(file, "read"):
+        return {"filename": Path(str(getattr(file, "name", ""))).name} | options | {"file": file.read()}
+    return options
+
+
 class StreamingCall(Method, Generic[Arguments, Chunk]):
     """This kind of method returns a stream of chunks. Its work yields them in lists."""
 
@@ -167,6 +201,11 @@ def install(definitions: type, target: type, make: Callable[[str, Method], Funct
 def calls(work: Work) -> Callable[[Callable[Concatenate[Any, Arguments], Result]], WholeCall[Arguments, Result]]:
     """Define a method for which the ingress runs `work` with the handle's arguments."""
     return lambda definition: WholeCall(definition, work)
+
+
+def uploads(work: Work) -> Callable[[Callable[Concatenate[Any, Arguments], Result]], WholeCall[Arguments, Result]]:
+    """Define a method that sends a `file`."""
+    return lambda definition: UploadingCall(definition, work)
 
 
 def runs(operation: str) -> Callable[[Callable[Concatenate[Any, Arguments], Result]], WholeCall[Arguments, Result]]:

@@ -179,7 +179,8 @@ key_changes = sql.Table(
 def _sums() -> list[sql.Column[Any]]:
     counts = ("requests", "failures", "input_tokens", "cached_tokens", "output_tokens", "reasoning_tokens")
     columns: list[sql.Column[Any]] = [sql.Column(name, sql.BigInteger, nullable=False) for name in counts]
-    return [*columns, sql.Column("cost", sql.Double, nullable=False)]
+    audio = sql.Column("audio_seconds", sql.Double, nullable=False, server_default="0")
+    return [*columns, sql.Column("cost", sql.Double, nullable=False), audio]
 
 
 def _daily(name: str, *groups: str) -> sql.Table:

@@ -123,6 +123,7 @@ def _report_row(by: tuple[str, ...], names: tuple[str, ...], sums: Sums) -> Json
     row: Json = {group: name or None for group, name in zip(by, names, strict=True)}
     row.update(asdict(sums))
     row["cost"] = round(sums.cost, 9)
+    row["audio_seconds"] = round(sums.audio_seconds, 3)
     return row
 
 

@@ -93,6 +93,7 @@ def _fields_of(outcome: RequestOutcome, trace_id: str | None) -> Json:
         "prompt_tokens": outcome.usage.prompt_tokens,
         "cached_tokens": outcome.usage.cached_tokens,
         "output_tokens": outcome.usage.output_tokens,
+        "audio_s": outcome.usage.audio_ms / 1000 or None,
         "estimated": outcome.is_estimate,
         "queue_s": _rounded(outcome.since_arrival(outcome.started_at)),
         "first_token_s": _rounded(outcome.since_arrival(outcome.first_token_at)),

@@ -12,7 +12,7 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -22,6 +22,7 @@ from msgspec import msgpack
 MEMORY_BYTES = 2 << 30
 _WALL_FACTOR = 20  # a call may last this many times its CPU limit, which ends one that hangs without using CPU
 _FROZEN_S = 15
+_MOST_FILES = 2
 _BEGUN = b"."
 _MAX_SETUP_BYTES = 200 << 10
 
@@ -46,12 +47,15 @@ class Sandbox:
             self._setup = msgpack.encode(arguments)
             self._control.send(self._setup)
 
-    def run(self, cpu_s: float, *arguments: Any) -> Any:
-        """Call the helper's function in a fork, and block until it returns. Raise OverLimit if it does not."""
+    def run(self, cpu_s: float, *arguments: Any, files: Sequence[int] = ()) -> Any:
+        """Call the helper's function in a fork, and block until it returns. Raise OverLimit if it does not.
+
+        After the arguments, the function gets a path for each of the open `files`.
+        """
         ours, theirs = socket.socketpair()
         with ours, ours.makefile("rb") as reader:
             with theirs:
-                self._ask_for_fork(theirs)
+                self._ask_for_fork(theirs, files)
             self._wait_for_helper(ours)
 
             ours.settimeout(_WALL_FACTOR * cpu_s + _FROZEN_S)  # a frozen fork would not hear its own timer
@@ -66,13 +70,13 @@ class Sandbox:
                     return msgpack.decode(result)
         raise OverLimit
 
-    def _ask_for_fork(self, connection: socket.socket) -> None:
+    def _ask_for_fork(self, connection: socket.socket, files: Sequence[int]) -> None:
         """Send the helper the socket on which its next fork is to take one call."""
         with self._sending:
             has_died = self._helper.poll() is not None
             if has_died:
                 self._start()
-            socket.send_fds(self._control, [_BEGUN], [connection.fileno()])
+            socket.send_fds(self._control, [_BEGUN], [connection.fileno(), *files])
 
     def _wait_for_helper(self, connection: socket.socket) -> None:
         """Wait until the fork answers or the helper is gone.
@@ -106,7 +110,7 @@ def serve(function: Callable[..., Any], set_up: Callable[..., Any] = lambda: Non
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the system then reaps the forks
     control = socket.socket(fileno=sys.stdin.fileno())
     while True:
-        message, descriptors, *_ = socket.recv_fds(control, _MAX_SETUP_BYTES, 1)
+        message, descriptors, *_ = socket.recv_fds(control, _MAX_SETUP_BYTES, 1 + _MOST_FILES)
         if not message:
             return
         if not descriptors:
@@ -115,12 +119,14 @@ def serve(function: Callable[..., Any], set_up: Callable[..., Any] = lambda: Non
         with socket.socket(fileno=descriptors[0]) as connection:
             if os.fork() == 0:
                 try:
-                    _call(function, connection)
+                    _call(function, connection, descriptors[1:])
                 finally:
                     os._exit(0)
+        for descriptor in descriptors[1:]:
+            os.close(descriptor)
 
 
-def _call(function: Callable[..., Any], connection: socket.socket) -> None:
+def _call(function: Callable[..., Any], connection: socket.socket, files: list[int]) -> None:
     """Take one call in a fork. Passing a limit ends the fork, and the owner then reads no result."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())  # a crash report may quote the input
     memory = psutil.Process().memory_info().vms + MEMORY_BYTES
@@ -131,7 +137,7 @@ def _call(function: Callable[..., Any], connection: socket.socket) -> None:
     cpu_s, arguments = msgpack.decode(connection.makefile("rb").read())
     signal.setitimer(signal.ITIMER_PROF, cpu_s)
     signal.setitimer(signal.ITIMER_REAL, _WALL_FACTOR * cpu_s)
-    result = function(*arguments)
+    result = function(*arguments, *(f"/proc/self/fd/{file}" for file in files))
 
     connection.sendall(msgpack.encode(result))
     connection.shutdown(socket.SHUT_WR)  # the owner need not wait for the exit, which takes longer than most calls

@@ -96,13 +96,15 @@ class Limits(Section):
     body_s: Seconds = 60
     """A client has this long to send a body, and ten times as long to send a file."""
     file_bytes: int = Field(256 << 20, ge=1 << 10)
-    """An uploaded file, or the body of an Anthropic batch, may be this large."""
+    """An uploaded file, a recording, or the body of an Anthropic batch, may be this large."""
     stored_bytes: int = Field(10 << 30, ge=1 << 10)
     """One key's responses, conversations, files and batches may take this much of the store."""
     pdf_pages: int = Field(1000, ge=1, le=100_000)
     """A PDF that the gateway reads may have this many pages."""
     pdf_s: Seconds = 60
     """Reading one PDF may take this much CPU time."""
+    audio_s: Seconds = 4 * 3600
+    """A recording may be this long."""
     grammar_s: Seconds = 10
     """Compiling a schema or a grammar may take this much CPU time."""
     grammar_token_s: Seconds = 0.02
@@ -440,6 +442,8 @@ def _check_whole_price(model: str, price: Price | None, may_generate: bool, budg
             budget,
             about="cost",
         )
+    if price.model_fields_set == {"audio_minute"}:  # a request for tokens is then refused when it comes
+        return
     needed = ["input"]
     if may_generate:
         needed.append("output")

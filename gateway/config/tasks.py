@@ -29,6 +29,8 @@ def _task_of(model: ModelSpec) -> Task:
         return "generate"
 
     architecture = architecture_of(model)
+    if architecture == "WhisperForConditionalGeneration":
+        return "transcribe"
     if conversion == "classify" or architecture.endswith(_RERANKERS):
         return "rerank"
 

@@ -2,7 +2,7 @@
 
 import time
 import uuid
-from typing import Literal
+from typing import Literal, get_args
 
 from gateway.conversation import Delivery, ReplyPlan
 from gateway.errors import GatewayError
@@ -21,7 +21,10 @@ RelayProtocol = Literal[
 
 
 def _format_of(protocol: str) -> RelayFormat:
-    formats = {operation.name: operation.relay for operation in operations() if operation.relay}
+    named = get_args(RelayProtocol)
+    formats = {
+        operation.name: operation.relay for operation in operations() if operation.relay and operation.name in named
+    }
     if protocol not in formats:
         raise ValueError(f"`protocol` should be one of {', '.join(formats)}.")
     return formats[protocol]

@@ -1,6 +1,7 @@
 """A multipart form is relayed as it came, except for the model's name and the patched fields."""
 
 import base64
+import uuid
 from collections.abc import Mapping
 from copy import copy
 from email.message import Message
@@ -96,6 +97,22 @@ class Form:
         return body[2:]  # without the line end that was put in front
 
 
+def form_of(fields: Mapping[str, Any], file_name: str, media_type: str, content: bytes) -> tuple[bytes, str]:
+    """Return a form with these fields and one file, and its content type."""
+    parts = []
+    for name, value in fields.items():
+        if isinstance(value, list):
+            parts += [_part_for(f"{_quotable(name)}[]", item) for item in value]
+        else:
+            parts.append(_part_for(_quotable(name), value))
+    parts.append(_file_head("file", file_name, media_type or "application/octet-stream"))
+
+    boundary = uuid.uuid4().hex
+    delimiter = f"\r\n--{boundary}".encode()
+    head = b"".join(delimiter + part for part in parts).removeprefix(b"\r\n")
+    return b"".join([head, content, delimiter, b"--\r\n"]), f"multipart/form-data; boundary={boundary}"
+
+
 def _boundary_in(content_type: str) -> bytes:
     header = Message()
     header["content-type"] = content_type
@@ -119,9 +136,13 @@ def _quotable(name: str) -> str:
 
 def _file_part_for(name: str, file_name: str, data_url: str) -> bytes:
     media_type, _, encoded = data_url.removeprefix("data:").partition(";base64,")
+    return _file_head(name, file_name, media_type) + base64.b64decode(encoded)
+
+
+def _file_head(name: str, file_name: str, media_type: str) -> bytes:
     disposition = f'form-data; name="{_quotable(name)}"; filename="{_quotable(file_name)}"'
     headers = f"\r\nContent-Disposition: {disposition}\r\nContent-Type: {_quotable(media_type)}"
-    return headers.encode(errors="replace") + _BLANK_LINE + base64.b64decode(encoded)
+    return headers.encode(errors="replace") + _BLANK_LINE
 
 
 def _part_for(name: str, value: Any) -> bytes:

@@ -55,10 +55,12 @@ def _usage_table(report: UsageReport) -> str:
 
     highest_cost = max(row["cost"] for row in rows)
     cost_places = 2 if highest_cost >= 100 else 6
-    heading = [name.removesuffix("_tokens").upper() for name in [*by, *_FIGURES]]
+    has_audio = any(row["audio_seconds"] for row in rows)
+    figures = [name for name in _FIGURES if has_audio or name != "audio_seconds"]
+    heading = [name.removesuffix("_tokens").upper() for name in [*by, *figures]]
     lines = [heading]
     for row in rows:
-        lines.append(_table_cells(row, by, cost_places))
+        lines.append(_table_cells(row, by, figures, cost_places))
     return aligned(lines, name_columns=len(by))
 
 
@@ -78,13 +80,13 @@ def _total_row(by: list[str], rows: list[dict[str, Any]]) -> dict[str, Any]:
     return total
 
 
-def _table_cells(row: Mapping[str, Any], by: list[str], cost_places: int) -> list[str]:
+def _table_cells(row: Mapping[str, Any], by: list[str], figures: list[str], cost_places: int) -> list[str]:
     cells = [row[name] or "-" for name in by]
-    for name in _FIGURES:
+    for name in figures:
         if name == "cost":
             cells.append(f"{row[name]:,.{cost_places}f}")
         else:
-            cells.append(f"{row[name]:,}")
+            cells.append(f"{round(row[name]):,}")
     return cells
 
 

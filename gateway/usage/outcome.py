@@ -34,6 +34,7 @@ def sums_of(used: Usage, price: Price | None) -> Sums:
         output_tokens=used.output_tokens,
         reasoning_tokens=used.reasoning_tokens,
         cost=(price or Price()).cost_of(used),
+        audio_seconds=used.audio_ms / 1000,
     )
 
 

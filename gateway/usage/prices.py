@@ -23,6 +23,8 @@ class Price(Section):
     """This is the price of writes to Claude's one-hour cache. The default is `cache_write`."""
     output: Amount = 0
     """This is the price of output tokens."""
+    audio_minute: Amount = 0
+    """This is the price of one minute of audio, and not of a million."""
 
     @property
     def highest_input(self) -> float:
@@ -37,13 +39,18 @@ class Price(Section):
         cached_price = _given_or(self.cached_input, self.input)
         write_price = _given_or(self.cache_write, self.input)
         write_1h_price = _given_or(self.cache_write_1h, write_price)
+        audio_cost = usage.audio_ms / 60_000 * self.audio_minute
         return (
-            (usage.prompt_tokens - cached - written) * self.input
-            + cached * cached_price
-            + (written - written_1h) * write_price
-            + written_1h * write_1h_price
-            + usage.output_tokens * self.output
-        ) / 1e6
+            audio_cost
+            + (
+                (usage.prompt_tokens - cached - written) * self.input
+                + cached * cached_price
+                + (written - written_1h) * write_price
+                + written_1h * write_1h_price
+                + usage.output_tokens * self.output
+            )
+            / 1e6
+        )
 
 
 def _given_or(price: float | None, default: float) -> float:

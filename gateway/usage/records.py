@@ -22,6 +22,7 @@ class Sums(Struct, frozen=True, gc=False):
     output_tokens: int = 0
     reasoning_tokens: int = 0  # among the output tokens
     cost: float = 0.0
+    audio_seconds: float = 0.0
 
     def __add__(self, other: "Sums") -> "Sums":
         return Sums(*map(operator.add, structs.astuple(self), structs.astuple(other)))

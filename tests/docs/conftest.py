@@ -5,6 +5,7 @@ from tokenizers.processors import TemplateProcessing
 from transformers import AutoTokenizer
 
 from tests.support.in_process import InProcessGateway
+from tests.support.speech import WHISPER
 from tests.support.tiny_model import SMOL, write_tiny_model
 
 
@@ -26,6 +27,7 @@ def server(tmp_path_factory, running_mock):
         common | {"name": "embed", "source": SMOL, "task": "embed"},
         common | {"name": "coder", "source": str(folder)},
         common | {"name": "rerank", "source": str(folder), "task": "rerank"},
+        common | {"name": "whisper", "source": WHISPER},
     ]
     # The scripted engine takes no images, so an upstream stands in for the vision model too.
     upstream = {"protocol": "openai-chat", "base_url": running_mock.url("docs")}

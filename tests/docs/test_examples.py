@@ -9,6 +9,7 @@ from tests.support import scripted
 from tests.support.docs import examples_in
 from tests.support.pdfs import REPORT, from_chromium
 from tests.support.pictures import picture
+from tests.support.scripted_speech import counting
 
 REPLY = '{"city": "Paris"}'  # it also fits the example that sends a schema
 PYTHON_EXAMPLES = [example for example in examples_in("python") if not example.needs_ray]
@@ -40,9 +41,10 @@ def test_a_curl_example_succeeds(example, server, tmp_path):
     (tmp_path / "picture.png").write_bytes(picture("red"))
     if "report.pdf" in example.text:
         (tmp_path / "report.pdf").write_bytes(from_chromium(REPORT))
+    (tmp_path / "meeting.wav").write_bytes(counting(2))
     script = STRICT_CURL + aimed_at(server, example).text
 
     result = subprocess.run(["bash", "-c", script], cwd=tmp_path, capture_output=True, text=True, timeout=120)
 
     assert result.returncode == 0, result.stdout + result.stderr
-    assert any(sign in result.stdout for sign in ("Paris", "relevance_score", "user_data"))
+    assert any(sign in result.stdout for sign in ("Paris", "relevance_score", "user_data", "-->"))

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from deployments.documents.worker import read
 from gateway.documents.order import Box, Line, in_reading_order
-from tests.support.pdfs import REPORT, from_chromium, from_libreoffice, joined, scanned, with_password
+from tests.support.pdfs import REPORT, from_chromium, from_libreoffice, joined, needs_chinese_font, scanned, with_password
 from tests.support.pictures import picture
 
 each_program = pytest.mark.parametrize("save", [from_chromium, from_libreoffice])
@@ -34,6 +34,7 @@ def test_each_page_has_its_own_text(save):
 
 @each_program
 def test_a_table_keeps_its_rows_and_cells_and_chinese_its_characters(save):
+    needs_chinese_font()
     lines = text_of(save(TABLE)).splitlines()
     assert lines == ["Port\tBoats in May", "New Haven\t1 200", "港口在春天开放，可以停十二条船。一人用车。"]
 

@@ -33,6 +33,11 @@ def _converted(html, command):
         return Path(folder, "a.pdf").read_bytes()
 
 
+def needs_chinese_font():
+    if not subprocess.run([_needed("fc-list"), ":lang=zh"], capture_output=True).stdout:
+        pytest.skip("no Chinese font is installed, so no PDF in Chinese was tested")
+
+
 @cache
 def from_chromium(html):
     flags = ["--headless", "--no-sandbox", "--no-pdf-header-footer", "--print-to-pdf=a.pdf"]

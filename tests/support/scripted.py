@@ -16,6 +16,7 @@ from deployments.engine.replica import EngineReplica
 from deployments.engine.vllm_scheduler import MADE_TOKENS
 from gateway.config.models import read_models
 from gateway.tokenizer import tokenizer_of
+from tests.support.scripted_speech import hear, process_for_engine
 
 _START = "SCRIPT:"
 
@@ -75,10 +76,12 @@ class ScriptedLLM:
             eos_token_id=self._tokenizer.eos_token_id,
             max_token_id=len(self._tokenizer) - 1,
         )
-        self.renderer = SimpleNamespace(mm_processor=None, tokenizer=tokenizer)
+        self.renderer = SimpleNamespace(
+            mm_processor=None, tokenizer=tokenizer, process_for_engine_async=process_for_engine
+        )
 
     async def get_supported_tasks(self):
-        return ["generate", "embed", "classify"]
+        return ["generate", "embed", "classify", "transcription"]
 
     async def encode(self, prompt, params, request_id, **_):
         import torch
@@ -96,6 +99,9 @@ class ScriptedLLM:
         return json.JSONDecoder().raw_decode(rest if start else _UNSCRIPTED.removeprefix(_START))[0]
 
     async def generate(self, prompt, params, request_id, **_):
+        if "encoder_prompt" in prompt:
+            yield hear(self._tokenizer, prompt, params)
+            return
         token_ids, made = prompt["prompt_token_ids"], (params.extra_args or {}).get(MADE_TOKENS, 0)
         say, group, wait_s, pace_s, repeat, then = self._script_in(token_ids[: len(token_ids) - made])
         then = then if then != "stall" else "stop" if made else "hang"

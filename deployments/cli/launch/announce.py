@@ -16,6 +16,7 @@ _FIRST_REQUESTS: dict[str, tuple[str, dict[str, object]]] = {
     "generate": ("/v1/chat/completions", {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 40}),
     "embed": ("/v1/embeddings", {"input": "Hello"}),
     "rerank": ("/v1/rerank", {"query": "A drink", "documents": ["A brick", "Tea"]}),
+    "transcribe": ("/v1/audio/transcriptions", {}),
 }
 
 
@@ -50,7 +51,10 @@ def _print_first_request(file: ServeFile, status: Json, url: str, needs_key: boo
     if needs_key:
         print("\nWith one of your keys in RAYGATE_KEY:")
         command += ' -H "Authorization: Bearer $RAYGATE_KEY"'
-    print(f"\n  {command} -d '{body}'\n")
+    if task == "transcribe":
+        print(f"\n  {command} -F model={file.served_names[0]} -F file=@recording.mp3\n")
+    else:
+        print(f"\n  {command} -d '{body}'\n")
 
 
 def _asks_for_key(url: str) -> bool:

@@ -67,7 +67,7 @@ def _operation_at(endpoint: str) -> str:
     served = {}
     for operation in operations():
         for path in operation.routes:
-            if path.startswith("/v1/") and "{" not in path:
+            if path.startswith("/v1/") and "{" not in path and not operation.has_audio:
                 served[path] = operation.name
     name = served.get(openai.versioned(endpoint))
     if name is None:

@@ -18,17 +18,20 @@ from deployments.ingress.catalog.fair_queue import FairQueue
 from deployments.ingress.catalog.lora_versions import LoraVersions
 from deployments.ingress.catalog.quarantine import Quarantine
 from deployments.ingress.catalog.replica_client import ReplicaClient
+from deployments.speech.recordings import check_can_decode
 from deployments.util.log import logger
 from deployments.util.tasks import spawn
 from gateway.access.keys import Key
 from gateway.config.models import ModelSpec
 from gateway.config.window import window_of
+from gateway.conversation import Task
 from gateway.errors import ConfigError, GatewayError, unavailable
 from gateway.formats.families import jinja_template
 from gateway.loading import load_model, uses_xgrammar
 from gateway.pooling.inputs import InputBuilder, PoolingInput
 from gateway.preprocess.limits import ModelFacts
 from gateway.preprocess.prompts import PromptBuilder
+from gateway.speech.whisper import Whisper
 from gateway.tokenizer import Tokenizer, fingerprint, tokenizer_of
 
 _FACTS_WAIT_S = 10
@@ -207,6 +210,22 @@ class PoolingModel(LocalModel):
             send = partial(self.replicas.pool, failovers=failovers, key=key)
             self._batchers[failovers, key] = Batcher(send, lambda: self._status.recent()[self.name].ready)
         return await self._batchers[failovers, key].pool(shard, to)
+
+
+class SpeechModel(LocalModel):
+    def _load(self, tokenizer: Tokenizer, grammars: GrammarChecker) -> None:
+        check_can_decode()
+        self.prompts = PromptBuilder(tokenizer, None)
+        self.whisper = Whisper(self.spec, tokenizer)
+
+
+Loaded = GenerativeModel | PoolingModel | SpeechModel
+KINDS: dict[Task, type[Loaded]] = {
+    "generate": GenerativeModel,
+    "embed": PoolingModel,
+    "rerank": PoolingModel,
+    "transcribe": SpeechModel,
+}
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from deployments.cluster.pins import pinned
 from deployments.cluster.placement import place
 from deployments.engine.settings import EnginePlan
 from deployments.grammar.checker import GrammarChecker
-from deployments.ingress.catalog.local import GenerativeModel, LocalModel, PoolingModel, UnloadedModel
+from deployments.ingress.catalog.local import KINDS, GenerativeModel, Loaded, LocalModel, UnloadedModel
 from deployments.ingress.runtime import Runtime
 from deployments.ingress.streams.adapter_supervisor import AdapterSupervisor
 from deployments.util.gc_tuning import paused_garbage_collector
@@ -24,8 +24,6 @@ from gateway.config.models import ModelSpec, read_chat_template
 from gateway.config.tasks import with_task
 from gateway.errors import ConfigError, GatewayError
 from gateway.tokenizer import forget_tokenizers
-
-Loaded = GenerativeModel | PoolingModel
 
 _POLL_S = 0.5
 _RETRY_S = 30
@@ -204,7 +202,7 @@ class LocalModels:
     async def _load_pinned(self, plan: EnginePlan, handle: Any) -> Loaded:
         def load() -> Loaded:
             resolved = replace(plan, model=with_task(plan.model))
-            kind = GenerativeModel if resolved.model.task == "generate" else PoolingModel
+            kind = KINDS[resolved.model.task]
             with paused_garbage_collector():
                 return kind(resolved, handle, self._runtime.replicas, self._grammars)
 

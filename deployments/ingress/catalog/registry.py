@@ -2,7 +2,13 @@
 
 from collections.abc import Mapping
 
-from deployments.ingress.catalog.local import GenerativeModel, LocalModel, LoraModel, PoolingModel, UnloadedModel
+from deployments.ingress.catalog.local import (
+    GenerativeModel,
+    Loaded,
+    LocalModel,
+    LoraModel,
+    UnloadedModel,
+)
 from deployments.ingress.catalog.upstream import Upstream
 from gateway.access.keys import Key
 from gateway.config.live import LiveConfig
@@ -10,13 +16,13 @@ from gateway.conversation import Task
 from gateway.errors import GatewayError
 from gateway.routing.aliases import ModelNames
 
-Model = GenerativeModel | PoolingModel | LoraModel | UnloadedModel | Upstream
+Model = Loaded | LoraModel | UnloadedModel | Upstream
 
 
 class Registry:
     def __init__(
         self,
-        local: Mapping[str, GenerativeModel | PoolingModel | UnloadedModel],
+        local: Mapping[str, Loaded | UnloadedModel],
         upstreams: Mapping[str, Upstream],
         config: LiveConfig,
     ) -> None:
@@ -75,9 +81,9 @@ class Registry:
         return [model for model in self._loaded if model.spec.task == task and key.may_use(model.name)]
 
 
-def _lora_of(base: GenerativeModel | PoolingModel | UnloadedModel, source: str) -> Model:
+def _lora_of(base: Loaded | UnloadedModel, source: str) -> Model:
     if isinstance(base, GenerativeModel):
         return LoraModel(base, source)
-    if isinstance(base, PoolingModel):  # the version in use, whose successor takes LoRAs
+    if isinstance(base, LocalModel):  # the version in use, whose successor takes LoRAs
         return UnloadedModel(base.spec)
     return base

@@ -26,6 +26,7 @@ from gateway.errors import REPLICA_LEAVING, GatewayError, Retry, overloaded, rep
 from gateway.pooling.inputs import PoolingInput
 from gateway.preprocess.limits import ModelFacts
 from gateway.routing.prefix_hashes import NO_PREFIX, PrefixHashes
+from gateway.speech.whisper import Heard, Listening
 
 Result = TypeVar("Result")
 Method = Callable[[EngineReplica, bytes, Destination, PrefixHashes, int], Awaitable[Result | Fault]]
@@ -62,6 +63,9 @@ class ReplicaClient:
 
     async def pool(self, shard: list[PoolingInput], to: Destination, failovers: int, key: str | None) -> list[bytes]:
         return await self._repeated(EngineReplica.pool, shard, to, failovers, key)
+
+    async def listen(self, job: Listening, to: Destination, failovers: int, key: str | None) -> Heard:
+        return await self._repeated(EngineReplica.listen, job, to, failovers, key)
 
     async def expand(self, prompt: Prompt, failovers: int) -> list[int]:
         return await self._repeated(EngineReplica.expand, prompt, self.destination(), failovers, None)

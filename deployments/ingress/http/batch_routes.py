@@ -2,12 +2,11 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from tempfile import TemporaryFile
 
-from starlette.datastructures import FormData, UploadFile
-from starlette.formparsers import MultiPartException, MultiPartParser
+from starlette.datastructures import UploadFile
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
@@ -15,17 +14,15 @@ from starlette.routing import Route
 from deployments.ingress.batches.files import Files
 from deployments.ingress.batches.message_batches import MessageBatches
 from deployments.ingress.batches.openai_batches import OpenAiBatches
-from deployments.ingress.http.bodies import Bodies, too_large, too_many_large_requests, too_slow
+from deployments.ingress.http.bodies import Bodies, too_many_large_requests
 from deployments.ingress.http.transport import id_of, key_of, query_of, request_of, route
+from deployments.ingress.http.uploads import form_of, pieces_of
 from gateway.conversation import Json
 from gateway.errors import invalid
 from gateway.protocols.anthropic.batches import PATH
 from gateway.protocols.anthropic.files import as_file_metadata
-from gateway.relay.multipart import is_form
 
 _UPLOADS_AT_ONCE = 8  # of one key
-_FORM_BYTES = 64 << 10  # besides the file
-_UPLOAD_TIME_FACTOR = 10  # of `limits.body_s`
 
 
 class BatchRoutes:
@@ -60,10 +57,8 @@ class BatchRoutes:
         ]
 
     async def _create_file(self, http: Request) -> Json:
-        if not is_form(http.headers.get("content-type", "")):
-            raise invalid("file", "the body should be a multipart form")
         with self._uploading(http):
-            form = await _form_of(http)
+            form = await form_of(http, pieces_of(http))
             try:
                 file = form.get("file")
                 if not isinstance(file, UploadFile):
@@ -87,7 +82,7 @@ class BatchRoutes:
 
     async def _create_message_batch(self, http: Request) -> Json:
         with self._uploading(http), TemporaryFile() as body:
-            async for piece in _pieces(http):
+            async for piece in pieces_of(http):
                 await asyncio.to_thread(body.write, piece)
             return await self._message_batches.create(request_of(http).caller, body, _base_url(http))
 
@@ -109,35 +104,6 @@ class BatchRoutes:
             yield
         finally:
             self._uploads[name] -= 1
-
-
-async def _form_of(http: Request) -> FormData:
-    try:
-        return await MultiPartParser(http.headers, _pieces(http), max_files=1, max_fields=8).parse()
-    except (MultiPartException, ValueError):
-        raise invalid("file", "the body should be a multipart form with one file") from None
-
-
-async def _pieces(http: Request) -> AsyncGenerator[bytes, None]:
-    """Give an upload's bytes as they arrive, within the limits on its size and its time."""
-    limits = request_of(http).caller.config.limits
-    limit_s = _UPLOAD_TIME_FACTOR * limits.body_s
-    deadline = asyncio.get_running_loop().time() + limit_s
-    declared_size = int(http.headers.get("content-length", 0))
-    size = 0
-    stream = http.stream()
-    while True:
-        if max(size, declared_size) > limits.file_bytes + _FORM_BYTES:
-            raise too_large(limits.file_bytes)
-        try:
-            async with asyncio.timeout_at(deadline):
-                piece = await anext(stream, None)
-        except TimeoutError:
-            raise too_slow(limit_s) from None
-        if piece is None:
-            return
-        size += len(piece)
-        yield piece
 
 
 def _base_url(http: Request) -> str:

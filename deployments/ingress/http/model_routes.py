@@ -6,12 +6,14 @@ from contextlib import aclosing
 from functools import partial
 
 from starlette.requests import Request
+from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Message, Receive, Scope, Send
 
 from deployments.ingress.http.bodies import Bodies
 from deployments.ingress.http.connection import QUICK_WRITE
-from deployments.ingress.http.transport import OPEN_REQUEST, error_response, json_response, request_of, route
+from deployments.ingress.http.transport import OPEN_REQUEST, error_response, request_of, route
+from deployments.ingress.http.uploads import RecordingUploads
 from deployments.ingress.pipeline.pipeline import Pipeline
 from deployments.ingress.pipeline.reply import JsonReply, ModelReply
 from deployments.ingress.pipeline.request import OpenRequest
@@ -30,21 +32,25 @@ def model_routes(pipeline: Pipeline, bodies: Bodies) -> Iterator[Route]:
             raw = RawRequest(operation, body, http.path_params, http.headers)
             return await pipeline.count_tokens(request_of(http), raw)
 
+    uploads = RecordingUploads()
     for operation in operations():
         if operation.counting:
             for path in operation.counting.paths:
                 yield route("POST", path, partial(count, operation), operation.reply)
         for path in operation.routes:
-            yield Route(path, _ModelRoute(pipeline, bodies, operation, path), methods=["POST"])
-    yield Route("/invocations", _ModelRoute(pipeline, bodies, None, "/invocations"), methods=["POST"])
+            yield Route(path, _ModelRoute(pipeline, bodies, uploads, operation, path), methods=["POST"])
+    yield Route("/invocations", _ModelRoute(pipeline, bodies, uploads, None, "/invocations"), methods=["POST"])
 
 
 class _ModelRoute:
     """This is one route that runs a model. If it has no operation, each request's body tells which it is."""
 
-    def __init__(self, pipeline: Pipeline, bodies: Bodies, operation: Operation | None, path: str) -> None:
+    def __init__(
+        self, pipeline: Pipeline, bodies: Bodies, uploads: RecordingUploads, operation: Operation | None, path: str
+    ) -> None:
         self._pipeline = pipeline
         self._bodies = bodies
+        self._uploads = uploads
         self._operation = operation
         self._path = path
 
@@ -54,18 +60,19 @@ class _ModelRoute:
         request.note_route(self._path)
         operation = self._operation
         try:
+            if operation and operation.read_dictation:
+                async with self._uploads.received(http) as (body, upload):
+                    reply = await self._pipeline.run(request, RawRequest(operation, body, upload=upload))
+                    await _send_reply(reply, scope, receive, send)
+                return
             async with self._bodies.received(http) as body:
                 operation = operation or await self._pipeline.operation_of(body, request.caller.key)
                 raw = RawRequest(operation, body, self._implied(operation, http), http.headers)
                 reply = await self._pipeline.run(request, raw)
-            if reply.plan.delivery.stream:
-                await send_stream(reply, scope, send)
-                return
-            response = json_response(await reply.whole())
-            response.raw_headers += _headers(reply, request)
+            await _send_reply(reply, scope, receive, send)
         except Exception as error:
             response = error_response(error, http, operation.reply if operation else None)
-        await response(scope, receive, send)
+            await response(scope, receive, send)
 
     def _implied(self, operation: Operation, http: Request) -> Json:
         """Return the fields that the path and the query stand for."""
@@ -75,6 +82,15 @@ class _ModelRoute:
             if value and name in implied:
                 implied[name] = value
         return implied
+
+
+async def _send_reply(reply: ModelReply, scope: Scope, receive: Receive, send: Send) -> None:
+    if reply.plan.delivery.stream:
+        await send_stream(reply, scope, send)
+        return
+    response = Response(await reply.whole())
+    response.raw_headers += _headers(reply, scope[OPEN_REQUEST], "application/json")
+    await response(scope, receive, send)
 
 
 async def send_stream(reply: ModelReply, scope: Scope, send: Send) -> None:
@@ -93,21 +109,25 @@ async def send_stream(reply: ModelReply, scope: Scope, send: Send) -> None:
         if not has_begun:
             raise
         request.fail(error)
+        if not reply.failure and "content-type" in dict(reply.headers):
+            return  # sound has no place for an error, so the connection is broken off
         await asyncio.sleep(operation_named(reply.plan.operation).reply.failure_pause_s)
         last_bytes = reply.failure
     await send({"type": "http.response.body", "body": last_bytes})
 
 
 def _start_of_stream(reply: ModelReply, request: OpenRequest) -> Message:
-    content_type = b"text/event-stream; charset=utf-8"
+    content_type = "text/event-stream; charset=utf-8"
     if reply.plan.delivery.as_json_array:
-        content_type = b"application/json"
-    headers = [(b"content-type", content_type), *_STREAM_HEADERS, *_headers(reply, request)]
+        content_type = "application/json"
+    headers = [*_STREAM_HEADERS, *_headers(reply, request, content_type)]
     return {"type": "http.response.start", "status": 200, "headers": headers}
 
 
-def _headers(reply: ModelReply, request: OpenRequest) -> list[tuple[bytes, bytes]]:
+def _headers(reply: ModelReply, request: OpenRequest, usual_content_type: str) -> list[tuple[bytes, bytes]]:
     headers = list(reply.headers)
+    if "content-type" not in dict(headers):
+        headers.append(("content-type", usual_content_type))
     # Anthropic's SDKs look for the id there. An upstream's own id is kept.
     if "request-id" not in dict(headers):
         headers.append(("request-id", request.caller.request_id))

@@ -17,6 +17,7 @@ from gateway.protocols.upstream.plan import RelayPlan
 from gateway.relay.endpoint import Outgoing
 from gateway.relay.formats import relay_format
 from gateway.relay.prompt_bound import most_prompt_tokens
+from gateway.speech.transcript import usage_of
 from gateway.usage.accounts import UNLIMITED_OUTPUT
 from gateway.usage.claims import GENERATED_IMAGE, Claim
 from gateway.usage.prices import Price
@@ -39,7 +40,9 @@ async def reserve(routed: RoutedRequest, model: str, claim: Claim) -> int:
 
 def _check_has_price(key: Key, model: str, price: Price | None, claim: Claim) -> None:
     """Refuse what a cost budget could not count. The config may have got such a model after a stored key was made."""
-    if key.budget is None or key.budget.cost is None:
+    if not any(holder.budget and holder.budget.cost is not None for holder in key.holders):
+        return
+    if price and claim.audio_s is not None and "audio_minute" in price.model_fields_set:
         return
     needed = {"input"}
     if claim.choices:
@@ -53,6 +56,13 @@ async def reserve_input(routed: RoutedRequest, model: str, lengths: list[int]) -
     """Reserve for a request that generates nothing."""
     if routed.key.has_budget:
         await reserve(routed, model, Claim(sum(lengths), sum(lengths) - max(lengths)))
+
+
+async def reserve_audio(routed: RoutedRequest, model: str, seconds: float) -> None:
+    """Reserve for audio. Unlike a single prompt it must fit whole, since one recording may cost hours."""
+    if routed.key.has_budget:
+        tokens = usage_of(seconds).prompt_tokens
+        await reserve(routed, model, Claim(tokens, other_prompts=tokens, audio_s=seconds))
 
 
 async def local(routed: RoutedRequest, model: str, prepared: EngineRequest, facts: ModelFacts | None) -> EngineRequest:
@@ -131,8 +141,9 @@ async def relayed(
 
 def _relayed_claim(outgoing: Outgoing, plan: RelayPlan) -> Claim:
     output = outgoing.output
-    task = operation_named(plan.operation).task
-    if task is None:  # images, whose size no limit changes, and whose body may be a form
+    operation = operation_named(plan.operation)
+    task = operation.task
+    if operation.makes_images:  # whose size no limit changes, and whose body may be a form
         prompt = min(len(outgoing.body), _IMAGES_TO_EDIT) + _PROVIDERS_PROMPT
         return Claim(prompt, 0, output.choices, GENERATED_IMAGE, GENERATED_IMAGE)
 

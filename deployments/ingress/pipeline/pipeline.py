@@ -123,7 +123,9 @@ class Pipeline:
         trace_context: Mapping[str, str] = {}
         if has_upstream(models):
             trace_context = self._accounting.trace_context(request)
-        return RoutedRequest(request, incoming, raw.is_small, raw.continuation, asked, models, is_split, trace_context)
+        return RoutedRequest(
+            request, incoming, raw.is_small, raw.continuation, asked, models, is_split, trace_context, raw.upload
+        )
 
     async def start(self, routed: RoutedRequest) -> FallbackChain:
         """Prepare the first attempt, and reserve its tokens from the key's limit for the minute."""

@@ -171,7 +171,9 @@ class Relaying(StreamedAttempt):
         """Tell whether the upstream has used tokens that it has not reported, which must count against the key."""
         if self.relay.counts_tokens or not self._has_run(stats):
             return False
-        if self._task is None:  # some upstreams bill images apart from tokens, which only a budget must not miss
+        if operation_named(
+            self.relay.operation
+        ).makes_images:  # some upstreams bill images apart from tokens, which only a budget must not miss
             return not stats.usage and self.routed.key.has_budget
         return self._is_cut or not stats.usage
 
@@ -191,7 +193,7 @@ class Relaying(StreamedAttempt):
         return not self._buffer.has_ended or self._buffer.error is not None
 
     def _uncounted_output(self) -> int:
-        if self._task is None:
+        if operation_named(self.relay.operation).makes_images:
             return self.outgoing.output.choices * GENERATED_IMAGE
         if self._task != "generate" or not self._is_cut:
             return 0

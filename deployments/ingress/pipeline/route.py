@@ -12,6 +12,7 @@ from deployments.ingress.catalog.catalog import Catalog
 from deployments.ingress.catalog.registry import Model
 from deployments.ingress.catalog.upstream import Upstream
 from deployments.ingress.pipeline.request import OpenRequest
+from deployments.speech.recordings import Upload
 from deployments.util.threads import INLINE_BODY_BYTES, compute
 from gateway.access.caller import Caller
 from gateway.access.keys import Key
@@ -44,6 +45,7 @@ class RawRequest:
     implied: Json = field(default_factory=dict)  # the fields that its route stands for, such as Gemini's `model`
     headers: Mapping[str, str] = field(default_factory=dict)
     continuation: Continuation = field(default_factory=Continuation)
+    upload: Upload | None = None  # a recording, whose form's other fields are the body
 
     @property
     def is_small(self) -> bool:
@@ -62,6 +64,7 @@ class RoutedRequest:
     models: Mapping[str, Model]  # the one that was asked for, and then its fallbacks
     is_split: bool  # its name is an alias with weights
     trace_context: Mapping[str, str]  # the headers for an upstream
+    upload: Upload | None = None
     is_read_here: bool = False  # the gateway itself reads the events of its reply, so they need no SSE
 
     @property

@@ -10,6 +10,7 @@ from gateway.conversation import Conversation, Json, Task
 from gateway.pooling.batch import Batch
 from gateway.protocols.common.reply_format import ReplyFormat
 from gateway.protocols.upstream.format import RelayFormat, UpstreamApi
+from gateway.speech.transcript import Dictation
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,7 +32,8 @@ class Operation:
     span_name: str  # OpenTelemetry's name for such an operation
     task: Task | None = None  # of the local models that serve it; None if only an upstream can
     read: Callable[[Json], Conversation] | None = None  # for the task `generate`
-    read_batch: Callable[[Json], Batch] | None = None  # for the other tasks
+    read_batch: Callable[[Json], Batch] | None = None  # for the tasks `embed` and `rerank`
+    read_dictation: Callable[[Json], Dictation] | None = None  # for the task `transcribe`, whose body is a form
     input_param: str = "input"  # the field that an error about the prompt names
     request_model: type[BaseModel] | None = None  # for /openapi.json
     counting: TokenCounting | None = None
@@ -42,6 +44,8 @@ class Operation:
     probe: Json | None = None  # the fields of a tiny request, with which a batch asks whether a model is up
     has_default_model: bool = False  # its clients may name no model
     takes_form: bool = False  # a multipart body
+    has_audio: bool = False  # in its request or its reply, which need not be JSON
+    makes_images: bool = False
     is_stored: bool = False  # in the store of responses
 
 

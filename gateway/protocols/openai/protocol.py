@@ -1,11 +1,21 @@
 """This is OpenAI's row in the table of protocols."""
 
 from dataclasses import replace
+from functools import partial
 
 from gateway.conversation import Json
 from gateway.protocols.common.protocol import ListedModel, ModelList, Operation, Protocol
 from gateway.protocols.common.reply_format import ReplyFormat
-from gateway.protocols.openai import chat, completions, embeddings, errors, passthrough, rewrites, upstream_request
+from gateway.protocols.openai import (
+    audio,
+    chat,
+    completions,
+    embeddings,
+    errors,
+    passthrough,
+    rewrites,
+    upstream_request,
+)
 from gateway.protocols.openai.repair import ChatRepair
 from gateway.protocols.openai.repair_media import EmbeddingsRepair, ImagesRepair
 from gateway.protocols.openai.upstream_reply import ChatReader
@@ -13,7 +23,8 @@ from gateway.protocols.upstream.format import RelayFormat, UpstreamApi, at_path
 
 CHAT_REPLY = ReplyFormat(chat.ChatStream, chat.whole_body, errors.error_body, errors.failure_event)
 # Servers of both of OpenAI's APIs have these routes too.
-PLAIN_OPERATIONS = ("completions", "embeddings", "rerank", "images", "image_edits")
+PLAIN_OPERATIONS: tuple[str, ...] = ("completions", "embeddings", "rerank", "images", "image_edits")
+PLAIN_OPERATIONS += ("transcriptions", "translations", "speech", "moderations")
 
 CHAT = Operation(
     name="chat",
@@ -86,7 +97,33 @@ def _images(name: str, path: str, takes_form: bool = False) -> Operation:
         span_name="generate_content",
         relay=relay,
         takes_form=takes_form,
+        makes_images=True,
     )
+
+
+def _audio(name: str) -> Operation:
+    return Operation(
+        name,
+        routes={f"/v1/audio/{name}": {}},
+        reply=CHAT_REPLY,
+        span_name="generate_content",
+        relay=RelayFormat(at_path(f"audio/{name}"), limit_output=lambda body, _: body),
+        has_audio=True,
+    )
+
+
+def _dictation(name: str, translates: bool) -> Operation:
+    read = partial(audio.read, translates=translates)
+    return replace(_audio(name), task="transcribe", read_dictation=read, input_param="prompt", has_default_model=True)
+
+
+_MODERATIONS = Operation(
+    name="moderations",
+    routes={"/v1/moderations": {}},
+    reply=CHAT_REPLY,
+    span_name="moderation",
+    relay=RelayFormat(at_path("moderations"), limit_output=lambda body, _: body, can_stream=False),
+)
 
 
 def _model_body(model: ListedModel) -> Json:
@@ -102,6 +139,10 @@ OPENAI = Protocol(
         _EMBEDDINGS,
         _images("images", "images/generations"),
         _images("image_edits", "images/edits", takes_form=True),
+        _dictation("transcriptions", translates=False),
+        _dictation("translations", translates=True),
+        _audio("speech"),
+        _MODERATIONS,
     ),
     upstream=UpstreamApi("openai-chat", CHAT.name, PLAIN_OPERATIONS),
     model_list=MODEL_LIST,

@@ -53,4 +53,4 @@ def test_gemini(gemini):
 
 def test_a_vision_model_reads_a_scan(sdk):
     scan = scanned(from_chromium('<p style="font: 110px sans-serif">HARBOUR CLOSED</p>'))
-    assert "harbour" in chat(sdk, "vision", file_part("chat", scan), "What is written in the image?").lower()
+    assert "harbour" in chat(sdk, "vision", file_part("chat", scan), "Which word comes before CLOSED?").lower()

@@ -112,7 +112,7 @@ def test_pictures_of_pages_stand_between_their_marks(protocol, report):
 def test_a_resent_pdf_is_parsed_once_and_keeps_its_prefix(http, report, prompts, monkeypatch):
     calls = []
     run = Sandbox.run
-    monkeypatch.setattr(Sandbox, "run", lambda *arguments: calls.append(1) or run(*arguments))
+    monkeypatch.setattr(Sandbox, "run", lambda *arguments, files: calls.append(1) or run(*arguments))
     part = file_part("chat", report + b"\n")
     ask(http, "chat", part)
     ask(http, "chat", part, is_old=True)

@@ -1,4 +1,4 @@
-"""Format 6 adds keys with the record of their changes, and gives usage a team and a key's id.
+"""Format 6 adds keys with the record of their changes, and gives usage a team, a key's id and a length of audio.
 
 The daily sums are copied, since their primary keys change. The single records stay as they are.
 """
@@ -16,6 +16,7 @@ def upgrade() -> None:
     _add_keys()
     for name in ("team", "key_id"):
         op.add_column("raygate_usage", sql.Column(name, sql.Text, nullable=False, server_default=""))
+    op.add_column("raygate_usage", _audio_seconds())
     _regroup("raygate_usage_days", "key_id", "day", "model", "team", "key")
     _regroup("raygate_usage_users", "day", "key_id", "model", "end_user", "team", "key")
     _create_daily("raygate_usage_teams", "team", "day")
@@ -50,12 +51,17 @@ def _add_keys() -> None:
     )
 
 
+def _audio_seconds() -> sql.Column[float]:
+    return sql.Column("audio_seconds", sql.Double, nullable=False, server_default="0")
+
+
 def _create_daily(name: str, *groups: str) -> None:
     op.create_table(
         name,
         *(sql.Column(group, sql.Text, primary_key=True) for group in groups),
         *(sql.Column(count, sql.BigInteger, nullable=False) for count in _COUNTS),
         sql.Column("cost", sql.Double, nullable=False),
+        _audio_seconds(),
         sqlite_with_rowid=False,
     )
 

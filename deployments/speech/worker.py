@@ -1,0 +1,143 @@
+"""This program is the sandbox's helper, which decodes recordings with FFmpeg."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import av
+import numpy
+
+from deployments.util.sandbox import serve
+from gateway.speech.cuts import FRAME, RATE, SAMPLE_BYTES, clips_in, levels_of
+
+# Other formats, such as playlists, could make FFmpeg open a file or a URL that the upload names.
+_OPTIONS = {"format_whitelist": "wav,w64,mp3,mov,ogg,matroska,flac,aac,aiff,caf,amr,mpeg", "protocol_whitelist": "none"}
+_STATES_ITS_LENGTH = ("mov", "flac", "matroska")  # for others, FFmpeg may guess it from the file's size
+_BLOCK_BYTES = 1500 * FRAME * SAMPLE_BYTES
+_BAD_PACKETS = 2  # a tag at the end of an MP3 may count as one
+_DAMAGED = "the recording is damaged or incomplete"
+_UNKNOWN = "it is damaged, or is not a recording in one of the formats WAV, MP3, M4A, Ogg, WebM and FLAC"
+
+
+class _Unusable(Exception):
+    pass
+
+
+def decode(longest_s: float, source: str, target: str = os.devnull) -> tuple[float, list[tuple[int, int]]] | str:
+    """Write a recording's samples to `target`. Return its length and its clips, or why it cannot be used.
+
+    The length of one that is over `longest_s` is infinite.
+    """
+    try:
+        if _is_longer(source, longest_s):
+            return math.inf, []
+        levels = []
+        count = 0
+        with open(target, "wb") as output:
+            for block in _blocks_of(source):
+                count += len(block) // SAMPLE_BYTES
+                if count > longest_s * RATE:
+                    return math.inf, []
+                output.write(block)
+                levels.append(levels_of(numpy.frombuffer(block, "<i2")))
+    except _Unusable as error:
+        return str(error)
+    except av.FFmpegError:
+        return _DAMAGED
+    if not count:
+        return "the recording is empty"
+    return count / RATE, list(clips_in(numpy.concatenate(levels)))
+
+
+@contextmanager
+def _sound_of(source: str) -> Iterator[Any]:
+    with open(source, "rb") as file:
+        try:
+            container = av.open(file, options=_OPTIONS, metadata_errors="ignore")
+        except (av.FFmpegError, OSError):
+            raise _Unusable(_UNKNOWN) from None
+        with container:
+            if not container.streams.audio or container.streams.audio[0].codec_context is None:
+                raise _Unusable("the file has no sound")
+            yield container.streams.audio[0]
+
+
+def _is_longer(source: str, longest_s: float) -> bool:
+    """Tell a long recording without decoding it. A browser's states no length, and an MP3's may be a guess."""
+    with _sound_of(source) as sound:
+        stated = sound.container.duration
+        if stated and stated / av.time_base <= longest_s:
+            return False
+        ticks = 0
+        most_ticks = (longest_s + 1) / float(sound.time_base)
+        for packet in sound.container.demux(sound):
+            ticks += packet.duration or 0
+            if ticks > most_ticks:
+                return True
+    return False
+
+
+def _blocks_of(source: str) -> Iterator[bytes]:
+    """Give the samples in whole frames, but for the last block."""
+    pending = bytearray()
+    with _sound_of(source) as sound:
+        for frame in _resampled(_frames_of(sound)):
+            pending += memoryview(frame.planes[0])[: frame.samples * SAMPLE_BYTES]
+            while len(pending) >= _BLOCK_BYTES:
+                yield bytes(pending[:_BLOCK_BYTES])
+                del pending[:_BLOCK_BYTES]
+    if pending:
+        yield bytes(pending)
+
+
+def _frames_of(sound: Any) -> Iterator[Any]:
+    """Decode, and raise if so much is missing that a transcript would have a gap."""
+    bad_packets = 0
+    decoded_s = 0.0
+    for packet in sound.container.demux(sound):
+        try:
+            frames = packet.decode()
+        except av.FFmpegError:
+            bad_packets += 1
+            if bad_packets > _BAD_PACKETS + decoded_s / 60:
+                raise _Unusable(_DAMAGED) from None
+            continue
+        for frame in frames:
+            decoded_s += frame.samples / frame.sample_rate
+            yield frame
+    if decoded_s < 0.95 * _stated_s(sound) - 0.5:
+        raise _Unusable(_DAMAGED)
+
+
+def _stated_s(sound: Any) -> float:
+    container = sound.container
+    if not container.format.name.startswith(_STATES_ITS_LENGTH):
+        return 0
+    if sound.duration:
+        return float(sound.duration * sound.time_base)
+    if len(container.streams) == 1:  # a video may outlast its sound
+        return float((container.duration or 0) - (container.start_time or 0)) / int(av.time_base)
+    return 0
+
+
+def _resampled(frames: Iterator[Any]) -> Iterator[Any]:
+    """Mix down to mono at Whisper's rate. In files that were joined, the rate may change on the way."""
+    resampler = None
+    kind = None
+    for frame in frames:
+        own_kind = (frame.format.name, frame.layout.name, frame.sample_rate)
+        if resampler is None or own_kind != kind:
+            if resampler:
+                yield from resampler.resample(None)
+            resampler = av.AudioResampler("s16", "mono", RATE)
+            kind = own_kind
+        frame.pts = None
+        yield from resampler.resample(frame)
+    if resampler:
+        yield from resampler.resample(None)
+
+
+if __name__ == "__main__":
+    serve(decode)

@@ -1,0 +1,4 @@
+# Speech to text: raygate serve examples/speech.yaml
+models:
+  - name: whisper
+    source: openai/whisper-tiny   # openai/whisper-small makes far fewer mistakes
