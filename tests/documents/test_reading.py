@@ -9,7 +9,15 @@ from hypothesis import strategies as st
 
 from deployments.documents.worker import read
 from gateway.documents.order import Box, Line, in_reading_order
-from tests.support.pdfs import REPORT, from_chromium, from_libreoffice, joined, needs_chinese_font, scanned, with_password
+from tests.support.pdfs import (
+    REPORT,
+    from_chromium,
+    from_libreoffice,
+    joined,
+    needs_chinese_font,
+    scanned,
+    with_password,
+)
 from tests.support.pictures import picture
 
 each_program = pytest.mark.parametrize("save", [from_chromium, from_libreoffice])

@@ -21,6 +21,7 @@ _LEAST_ADVANCE = FRAMES_A_SECOND
 _NO_SPEECH = 0.6
 _SURE_LOGPROB = -0.5
 _FAIRLY_SURE_LOGPROB = -1.0
+_WILD_LOGPROB = -2.0
 _FEW_TOKENS = 8  # as in the "Thank you." that it makes up
 
 
@@ -118,7 +119,10 @@ class Hearing:
         is_short_guess = logprob < _SURE_LOGPROB and len(reply.heard.token_ids) <= _FEW_TOKENS
         if not (is_short_guess or logprob < _FAIRLY_SURE_LOGPROB or is_looping(reply.text)):
             return False
-        return (await self._probe(clip)).no_speech > _NO_SPEECH
+        no_speech = (await self._probe(clip)).no_speech
+        if is_short_guess and logprob < _WILD_LOGPROB:
+            return no_speech > _NO_SPEECH / 2
+        return no_speech > _NO_SPEECH
 
     async def _without_loop(self, clip: Span, reply: _Reply) -> _Reply:
         """Try again with more chance, if the model has got caught in a phrase. A speaker may truly repeat one."""

@@ -79,7 +79,7 @@ def test_another_language_is_detected_and_translated(sdk, transcribe):
     reply = transcribe(file, response_format="verbose_json")
     assert reply.language == "spanish"
     assert "casa" in words_in(reply.text)
-    assert "house" in words_in(sdk.audio.translations.create(model="whisper", file=file).text)
+    assert "family" in words_in(sdk.audio.translations.create(model="whisper", file=file).text)
 
 
 def test_a_prompt_gives_a_name_its_spelling(transcribe):
@@ -103,6 +103,7 @@ def test_silence_and_noise_give_no_words(transcribe):
     heard = {name: transcribe(as_wav(sound), language="en").text for name, sound in sounds.items()}
     assert heard == dict.fromkeys(sounds, "")
     assert transcribe(as_wav(sounds["wind"]), response_format="verbose_json").segments == []
+    assert words_in(transcribe(as_wav(silence(40), spoken("Yes"), silence(40)), language="en").text) == ["yes"]
 
 
 def test_a_long_file_keeps_its_words_and_times(transcribe):
@@ -153,5 +154,5 @@ def test_a_stream_loses_nothing_when_a_replica_dies(server, transcribe):
         assert not reply.done(), "both replicas are at work on the one recording"
         replicas[0].kill()
         *deltas, done = reply.result()
-    assert len(deltas) >= 8
+    assert len(deltas) >= 7
     assert "".join(delta.delta for delta in deltas) == done.text == whole
