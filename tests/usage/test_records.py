@@ -42,7 +42,7 @@ def test_totals_are_what_clients_were_told_in_every_protocol(as_):
     inputs, outputs = sum(each.prompt_tokens for each in told), sum(each.output_tokens for each in told)
     assert [tuple(row.values()) for row in rows_of(as_("ops"), "key,model")] == [
         ("ada", "scripted", 8, 0, inputs, 0, outputs, 0, pytest.approx((inputs + 2 * outputs) / 1000), 0),
-        ("bob", "embed", 1, 0, embedded["prompt_tokens"], 0, 0, 0, 0),
+        ("bob", "embed", 1, 0, embedded["prompt_tokens"], 0, 0, 0, 0, 0),
     ]
 
 
