@@ -118,3 +118,18 @@ def test_private_caches_and_a_keys_own_models(http, set_user_config):
     assert completion(http, "cat", model="poet").status_code == 404
     assert http.get("/props", headers=bearer("cat")).json()["model_alias"] == "org/tiny"
     assert http.post("/tokenize", json={"model": "chat", "prompt": "a"}, headers=bearer("cat")).status_code == 404
+
+
+def test_a_team_shares_its_prefix_cache_except_with_a_private_key(http, set_user_config):
+    keys = [
+        key("first", team="search"),
+        key("private", team="search", private_cache=True),
+        key("outsider", team="ads"),
+        key("second", team="search"),
+    ]
+    set_user_config(keys=keys, teams=[{"name": "search"}, {"name": "ads"}])
+
+    replies = [completion(http, caller["name"], prompt="shared by a team " * 100) for caller in keys]
+
+    hits = [reply.json()["usage"]["prompt_tokens_details"]["cached_tokens"] > 0 for reply in replies]
+    assert hits == [False, False, False, True]
