@@ -42,7 +42,7 @@ function actionsOf(key) {
 }
 
 const KEY_COLUMNS = [
-  ["Name", "text", (key) => html("span", {}, html("b", {}, key.name), key.admin && " ", key.admin && html("span", { class: "badge" }, "admin"))],
+  ["Name", "text", (key) => html("b", {}, key.admin ? `${key.name} (admin)` : key.name)],
   ["Team", "short", (key) => key.team],
   ["Models", "text", (key) => (key.models ? key.models.join(", ") || "None" : null)],
   ["Limits", "text", limitsOf],

@@ -6,10 +6,12 @@ from gateway.access.keys import Key, with_team
 from gateway.access.teams import Team
 from gateway.config.live import read_live_config
 from gateway.errors import ConfigError
+from gateway.routing.fair_order import FairOrder
 from tests.ingress.access.conftest import OPS, message_of
 from tests.support.keys import key, secret
 from tests.support.metered_upstream import PROMPT_TOKENS
 from tests.support.server import eventually
+from tests.support.tiny_model import SMOL
 
 ADA = secret("ada")
 
@@ -132,6 +134,19 @@ def test_a_stored_key_whose_team_is_gone_stops_until_it_is_back(with_search):
     assert gateway.send(OPS, "GET", "/admin/usage").status_code == 200
     gateway.configure()
     assert gateway.chat(cy).status_code == 200
+
+
+def test_an_engine_orders_its_queue_by_team_and_a_lone_key_is_a_team_of_its_own(start, monkeypatch):
+    entered = []
+    enter = FairOrder.enter
+    monkeypatch.setattr(FairOrder, "enter", lambda order, party: entered.append(party) or enter(order, party))
+    model = {"name": "scripted", "source": SMOL, "device": "cpu", "engine": {"max_model_len": 2048}}
+    gateway = start([model], teams=[{"name": "search"}])
+
+    for caller in (gateway.create("ada", team="search"), gateway.create("bob", team="search"), OPS):
+        gateway.chat(caller, model="scripted", max_tokens=1).raise_for_status()
+
+    assert entered == ["team:search", "team:search", "ops"]
 
 
 def test_a_guard_can_be_for_one_team(with_search, mock):
