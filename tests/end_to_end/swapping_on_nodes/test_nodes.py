@@ -32,7 +32,7 @@ def until_open(http, name):
 def test_shares_whole_cards_and_nodes_give_way_to_each_other(sdk, http):
     for name in ("pair", "half", "twin", "whole"):
         assert ask(sdk, name) == "Yes"
-    assert "pair" in loaded(http) or "half" in loaded(http)
+    assert loaded(http) == {"pair", "half", "twin", "whole"}
 
     assert ask(sdk, "quad") == "Yes"
     assert loaded(http) == {"quad"}
@@ -84,16 +84,16 @@ def test_another_programs_gpus_are_not_counted_on(sdk, http):
     ray.kill(trainer)
 
 
+def test_a_new_controller_goes_on_with_the_turns(sdk):
+    ray.kill(_get_global_client()._controller, no_restart=False)
+    assert ask(sdk, "half") == "Yes"
+    assert ask(sdk, "quad") == "Yes"
+
+
 def test_a_model_that_cannot_start_fails_its_requests_and_frees_the_room(sdk, http):
     with pytest.raises(Exception, match="failed to start"):
         ask(sdk, "broken")
     eventually(lambda: models_in(http)["broken"]["state"] == "failed", period=0.5)
     assert "is broken" in models_in(http)["broken"]["detail"]
     assert http.get("/health").status_code == 503
-    assert ask(sdk, "quad") == "Yes"
-
-
-def test_a_new_controller_goes_on_with_the_turns(sdk):
-    ray.kill(_get_global_client()._controller, no_restart=False)
-    assert ask(sdk, "half") == "Yes"
     assert ask(sdk, "quad") == "Yes"
