@@ -31,6 +31,7 @@ PARTS = [
     "batches",
     "usage",
     "keys",
+    "explaining",
     "startup",
     "swapping",
     "swap_time",

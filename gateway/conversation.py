@@ -319,6 +319,22 @@ class ThinkingBudget(Struct, frozen=True):
     closing: list[int]
 
 
+class CacheQuestion(Struct, frozen=True):
+    """A later request may name this one's reply, to learn why it misses the cache. This one may name one too."""
+
+    earlier_reply: str | None  # its id, with no prefix
+    param: str
+
+
+class CacheComparison(Struct, frozen=True):
+    """This says how a prompt differs from the one that its client has named."""
+
+    kind: str  # what has changed, or `unchanged`, `not_found` or `unavailable`
+    missed_tokens: int = 0  # about how many could have come from the cache but for that change
+    reusable_tokens: int = 0  # of the earlier prompt
+    sure_tokens: int = 0  # With no change, an engine that still has the earlier prompt finds at least these.
+
+
 class Conversation(Struct, frozen=True):
     """This is a whole request to generate, which is the same whichever protocol it came in."""
 
@@ -333,6 +349,7 @@ class Conversation(Struct, frozen=True):
     is_strict: bool = False  # a local model always keeps to a schema, and OpenAI only when told to
     cut: Cut | None = None
     dropped: frozenset[str] = frozenset()  # the places in the request of all that reading has left out
+    cache_question: CacheQuestion | None = None
 
     @property
     def may_be_cut(self) -> bool:
@@ -412,6 +429,9 @@ class ReplyPlan(Struct, frozen=True):
     sampling_defaults: Json = {}  # the model's
     fingerprint: str | None = None  # of the model's version
     completed: int | None = None  # by default, the time at its end
+    cache_comparison: CacheComparison | None = None
+    is_transcribed: bool = False  # for a capture
+    scored_tokens: int = 0  # how many of the prompt's last tokens a replay wants the scores of
 
     @property
     def choices(self) -> int:

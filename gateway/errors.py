@@ -6,6 +6,7 @@ from enum import StrEnum, auto
 from functools import partial
 from typing import Any, Literal, Self
 
+CLIENT_LEFT = 499  # nginx's status for it
 REPLICA_LOST = "replica_lost"
 REPLICA_LEAVING = "replica_leaving"
 MODEL_CHANGED = "model_changed"

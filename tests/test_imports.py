@@ -15,7 +15,7 @@ LAYERS = [
     ["deployments.ingress.handle_calls"],
     ["deployments.ingress.service"],
     ["deployments.ingress.http"],
-    ["deployments.ingress.status"],
+    ["deployments.ingress.status", "deployments.ingress.replay"],
     ["deployments.ingress.responses", "deployments.ingress.batches"],
     ["deployments.ingress.pipeline"],
     ["deployments.ingress.catalog"],

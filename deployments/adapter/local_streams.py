@@ -321,6 +321,9 @@ class LocalStreams:
 
     def _resume(self, stream: _Stream, is_replayed: bool = False, is_planned: bool = False) -> None:
         """Ask the ingress for a new call. The reply keeps its state, so stop strings and parsers do not see the cut."""
+        cause = "The stream adapter was lost."
+        if not is_replayed:
+            cause = stream.progress.error.message
         stream.begin_next_attempt()
         made: list[list[int] | None] = []
         for choice, tokens in zip(stream.reply.choices, stream.made, strict=True):
@@ -328,7 +331,7 @@ class LocalStreams:
                 made.append(None)
             else:
                 made.append(tokens.tolist())
-        self._outbox.lost(Resume(stream.id, stream.attempt, made, is_replayed, is_planned))
+        self._outbox.lost(Resume(stream.id, stream.attempt, made, is_replayed, is_planned, cause))
 
     def _forget(self, stream: _Stream) -> None:
         """Drop a stream, and send its stats."""
@@ -340,6 +343,8 @@ class LocalStreams:
         )
         if stream.has_used_engine:
             stats.usage = stream.reply.usage()
+        if stream.reply.transcriber:
+            stats.transcript = stream.reply.transcriber.transcript()
         self._outbox.stats(stats)
 
         stream.output.close()

@@ -44,6 +44,13 @@ def _switch(*names: str, description: str, is_exclusive: bool = False) -> Option
 
 
 _YES = _switch("-y", "--yes", description="Answer the question with yes in advance.")
+_WHOSE = (
+    Option(("--key",), "Take only those of this key.", {"metavar": "KEY"}),
+    Option(("--team",), "Take only those of this team.", {"metavar": "TEAM"}),
+    Option(("--since",), "Start at an age such as 1d or 30m, a date or a time, in UTC.", {"metavar": "TIME"}),
+    Option(("--until",), "End at such a time, and not now.", {"metavar": "TIME"}),
+)
+_OF_MODEL = Option(("--model",), "Take only those that this model has answered.", {"metavar": "MODEL"})
 _SERVE_EXAMPLES = """The commonest flags are:
 
   --host 0.0.0.0 --port 8000     where to listen; by default only on 127.0.0.1
@@ -72,8 +79,8 @@ COMMANDS = (
         ("FILE [--dry-run] [--yes]",),
         "Change the running gateway to match a config file.",
         "It asks first if the change removes a model or an upstream, opens the gateway, revokes every key, changes the "
-        "store, or lowers `usage.ttl_s` or `request_log.ttl_s`. A change that fails is undone, but the keys that it "
-        "revoked stay revoked.",
+        "store, or keeps less of usage, logs or captures. A change that fails is undone, but the keys that it revoked "
+        "stay revoked.",
         (
             # It takes several, so that a second can be refused with the reason.
             _files("Give one file, which holds the whole config. Whatever it lacks is removed.", "+"),
@@ -126,6 +133,65 @@ COMMANDS = (
         ),
     ),
     Command(
+        "request",
+        ("ID [--json]", "[filters] [--json]", "--cache-misses [filters] [--json]"),
+        "Show what became of a request, where its time went, and why it missed the cache.",
+        "With no id, it lists the latest requests.",
+        (
+            Option(("id",), "Give the reply's header `x-request-id`.", {"metavar": "ID", "nargs": "?"}),
+            _switch("--cache-misses", description="Rank the tokens that were read again, by key and reason."),
+            *_WHOSE,
+            _OF_MODEL,
+            Option(
+                ("--outcome",),
+                "Take only ok, error, refused, rate_limited, overloaded or cancelled ones.",
+                {"metavar": "OUTCOME"},
+            ),
+            Option(("--slower-than",), "Take only those that took longer.", {"metavar": "SECONDS"}),
+            Option(("--first-token-slower-than",), "Take only those that waited longer.", {"metavar": "SECONDS"}),
+            Option(("--cache-miss",), "Take only those that missed the cache for this reason.", {"metavar": "REASON"}),
+            Option(("--limit",), "List this many, up to 1000.", {"metavar": "N", "default": "50"}),
+            _switch("--json", description="Print JSON, as `/admin/requests` gives it."),
+        ),
+    ),
+    Command(
+        "captures",
+        ("[--key KEY] [--since TIME] [other filters] [--only conversations | --only ids]",),
+        "Print captured requests and replies as JSON Lines, the oldest first.",
+        "A line has `messages` and `tools` in Chat's form, and for a local model `prompt_token_ids`, `token_ids` and "
+        "`logprobs`.",
+        (
+            *_WHOSE,
+            _OF_MODEL,
+            Option(("--request",), "Take only the request with this id, however it ended.", {"metavar": "ID"}),
+            _switch("--unfinished", description="Also take the replies that failed or were cancelled."),
+            Option(
+                ("--only",),
+                "Print only `conversations`, for fine-tuning, or only `ids`, for reinforcement learning.",
+                {"metavar": "FORM", "choices": ["conversations", "ids"]},
+            ),
+        ),
+    ),
+    Command(
+        "replay",
+        ("--model NAME [--since TIME] [other filters] [--min-agreement SHARE] [--json]",),
+        "Run captured requests on a model's spare capacity, and compare its replies with the captured ones.",
+        "It runs that model's guards, and bills no key or team.",
+        (
+            Option(("--model",), "Try this model.", {"metavar": "NAME", "required": True}),
+            *_WHOSE,
+            Option(("--captured-on",), "Take only those that this model has answered.", {"metavar": "MODEL"}),
+            Option(("--limit",), "Take the latest this many.", {"metavar": "N", "type": int, "default": 200}),
+            Option(
+                ("--min-agreement",),
+                "Exit with 1 if the models agree on a smaller share of tokens, or the new one answers a smaller share "
+                "of requests.",
+                {"metavar": "SHARE", "type": float},
+            ),
+            _switch("--json", description="Print JSON."),
+        ),
+    ),
+    Command(
         "check",
         ("FILE...",),
         "Validate a config file, and start nothing.",
@@ -163,7 +229,7 @@ COMMANDS = (
     Command(
         "keys",
         (
-            "create NAME [--team TEAM] [--models MODEL...] [--expires TIME] [--admin] [--private-cache] "
+            "create NAME [--team TEAM] [--models MODEL...] [--expires TIME] [--admin] [--private-cache] [--capture] "
             "[--requests-per-minute N] [--tokens-per-minute N] [--concurrent-requests N] [--budget BUDGET] [--json]",
             "list [--json]",
             "rotate NAME [--grace TIME] [--json]",
@@ -187,6 +253,7 @@ COMMANDS = (
             ),
             _switch("--admin", description="Let it use the routes under `/admin/`."),
             _switch("--private-cache", description="Keep its prefix cache apart from its team's."),
+            _switch("--capture", description="Store its prompts and replies."),
             Option(("--requests-per-minute",), "Limit its requests.", {"metavar": "N"}),
             Option(("--tokens-per-minute",), "Limit its tokens.", {"metavar": "N"}),
             Option(("--concurrent-requests",), "Limit its open requests.", {"metavar": "N"}),

@@ -8,10 +8,19 @@ from dataclasses import dataclass
 
 @dataclass(slots=True)
 class Destination:
-    """This goes with a call to a model. The router runs in the caller's process, and fills in `replica`."""
+    """This goes with a call to a model. The router runs in the caller's process, and fills in the rest."""
 
     checkpoint: str  # the version of the model that the work was built for
     replica: str | None = None
+    # These are on the monotonic clock.
+    replica_since: float | None = None  # when the router first heard of that replica
+    sent_at: float | None = None
+
+    def follow(self, other: "Destination") -> None:
+        """Note where a call that did some of this one's work has gone. The first such call gives the times."""
+        self.replica = other.replica
+        self.replica_since = self.replica_since or other.replica_since
+        self.sent_at = self.sent_at or other.sent_at
 
 
 @dataclass(slots=True)

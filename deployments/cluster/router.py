@@ -37,10 +37,13 @@ class PrefixRouter(ExactRouter):
         self._affinity = Affinity()
         self._preferred: list[str] = []
         self._outages_seen: dict[str, int] = {}  # of each replica's host
+        self._known_since: dict[str, float] = {}
 
     def update_replicas(self, replicas: list[RunningReplica]) -> None:
         reports = {replica.replica_id.unique_id: replica.routing_stats for replica in replicas}
         self._affinity.hear(reports)
+        now = time.monotonic()
+        self._known_since = {id: self._known_since.get(id, now) for id in reports}
         own_rank, callers = _place_among_callers()
         self._preferred = subset_of(list(reports), own_rank, callers)
 
@@ -107,6 +110,8 @@ class PrefixRouter(ExactRouter):
         destination = _argument(request, Destination)
         if destination:
             destination.replica = replica.replica_id.unique_id
+            destination.replica_since = self._known_since.get(destination.replica)
+            destination.sent_at = time.monotonic()
 
 
 def _place_among_callers() -> tuple[int, int]:

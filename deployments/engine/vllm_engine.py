@@ -283,6 +283,10 @@ def _facts_of(llm: Any, task: str) -> ModelFacts:
     if task == "rerank":
         labels = [str(label) for _, label in sorted(model.hf_config.id2label.items())]
 
+    cache_block = 0
+    if llm.vllm_config.cache_config.enable_prefix_caching:
+        cache_block = llm.vllm_config.cache_config.block_size
+
     encoder_config = model.encoder_config or {}
     return ModelFacts(
         window=model.max_model_len,
@@ -294,4 +298,5 @@ def _facts_of(llm: Any, task: str) -> ModelFacts:
         labels=labels,
         lowercases=bool(encoder_config.get("do_lower_case")),
         vllm_warning=untested_warning(),
+        cache_block=cache_block,
     )

@@ -107,9 +107,9 @@ class Ingress:
         """Run a method for a client that has an `api_key`."""
         return await vars(Methods)[method].work(await self._calls.with_secret(secret), *arguments)
 
-    async def _manage_keys(self, action: str, *arguments: Any) -> Any:
-        """`raygate keys` calls this with the name of a method of `KeyAdmin`."""
-        return await getattr(self._service.keys, action)(*arguments)
+    async def _for_command(self, part: str, method: str, *arguments: Any) -> Any:
+        """Commands such as `raygate keys` call a method of a part of the `Service` through this."""
+        return await getattr(getattr(self._service, part), method)(*arguments)
 
     async def _stream_in_groups(
         self, method: str, request: Mapping[str, Any], secret: str | None = None

@@ -7,7 +7,10 @@ import asyncio
 from contextlib import suppress
 from typing import Any
 
+from deployments.captures.reader import CaptureReader
 from deployments.engine.settings import EnginePlan
+from deployments.explain.comparisons import Comparisons
+from deployments.explain.requests import Requests
 from deployments.grammar.checker import GrammarChecker
 from deployments.ingress.batches.files import Files
 from deployments.ingress.batches.lines import BatchTools
@@ -24,6 +27,7 @@ from deployments.ingress.http.bodies import Bodies
 from deployments.ingress.http.info_routes import info_routes
 from deployments.ingress.http.key_routes import key_routes
 from deployments.ingress.http.model_routes import model_routes
+from deployments.ingress.http.request_routes import request_routes
 from deployments.ingress.http.routes import router
 from deployments.ingress.http.store_routes import conversation_routes, response_routes
 from deployments.ingress.http.websocket import ResponsesSocket
@@ -38,6 +42,7 @@ from deployments.ingress.pipeline.prepare_local import LocalPreparer
 from deployments.ingress.pipeline.prepare_relay import RelayPreparer
 from deployments.ingress.pipeline.tokenizing import Tokenizing
 from deployments.ingress.pipeline.upstream_ids import UpstreamIds
+from deployments.ingress.replay import Replayer
 from deployments.ingress.responses import background_state
 from deployments.ingress.responses.background import Background
 from deployments.ingress.responses.conversations import Conversations
@@ -76,8 +81,9 @@ class Service:
         history = ResponseHistory(self.store)
         documents = Documents(self.store)
         guarding = Guarding(self.catalog.guards, documents)
+        comparisons = Comparisons(self.store, self.runtime.replicas)
         preparer = Preparer(
-            LocalPreparer(self.adapter, history, self._grammars, guarding),
+            LocalPreparer(self.adapter, history, self._grammars, guarding, comparisons),
             RelayPreparer(self.adapter, history, self.upstream_ids, guarding),
             AudioPreparer(guarding, self.upstream_ids),
         )
@@ -94,7 +100,9 @@ class Service:
         self.conversations = Conversations(self.pipeline.history, self.store)
 
         self.files = Files(self.store)
-        tools = BatchTools(self.pipeline, self.catalog, Turns(self.catalog))
+        turns = Turns(self.catalog)
+        self.replayer = Replayer(self.pipeline, self.catalog, self.store, self.accounting.captures, turns)
+        tools = BatchTools(self.pipeline, self.catalog, turns)
         self.batches = OpenAiBatches(tools, self.store, self.workers)
         self.message_batches = MessageBatches(tools, self.store, self.workers)
         for batches in (self.batches, self.message_batches):
@@ -102,6 +110,8 @@ class Service:
 
     def _wire_reports(self) -> None:
         self.keys = KeyAdmin(self.catalog)
+        self.requests = Requests(self.store, self.accounting.recorder, self.accounting.captures)
+        self.captures = CaptureReader(self.store, self.accounting.captures)
         self.listing = ModelListing(self.catalog)
         self.admin = Admin(self.runtime, self.catalog, self.pipeline, self.accounting, self.adapter)
         self.health = HealthChecks(
@@ -117,6 +127,7 @@ class Service:
             *BatchRoutes(self.files, self.batches, self.message_batches, self._bodies).routes(),
             *info_routes(self.listing, self.tokenizing, self._bodies),
             *admin_routes(self.admin),
+            *request_routes(self.admin, self.requests, self.captures),
             *key_routes(self.keys, self._bodies),
         ]
         self.router = router(routes, ResponsesSocket(self.pipeline, self.catalog, self.store))
@@ -159,6 +170,7 @@ class Service:
             await self.accounting.recorder.flush()
         else:
             await self.accounting.recorder.save()
+            await self.accounting.captures.flush()
             await self.accounting.budgets.stop()  # or its successor would wait for what it holds
         return open_requests
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from gateway.captures.capture import Transcript
 from gateway.conversation import Constraint, Image, ReplyPlan, Sampling, ThinkingBudget
 from gateway.errors import Blame, GatewayError, Retry
 from gateway.events import EngineChunk, Usage
@@ -240,6 +241,7 @@ class Resume(_Plain):
     made: list[list[int] | None]
     is_replayed: bool = False  # whether it lost its adapter, and not its replica
     is_planned: bool = False  # whether its replica has sent it away, which uses up none of its failovers
+    cause: str = ""
 
 
 class StreamStats(_Plain):
@@ -253,6 +255,7 @@ class StreamStats(_Plain):
     repairs: int = 0
     events: int = 0  # how many the upstream sent
     is_estimate: bool = False  # whether the usage is estimated, since the upstream gave none
+    transcript: Transcript | None = None
 
 
 class Progress(_Plain):

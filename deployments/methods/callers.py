@@ -49,7 +49,7 @@ class BlockingCaller(_Caller):
 
     def _call(self, method: str, arguments: list[Any]) -> Any:
         response = self._send(method, arguments)
-        with _cancelled_on_exit(response):
+        with cancelled_on_exit(response):
             return response.result()
 
     def _stream(self, method: str, arguments: list[Any]) -> Stream[Any]:
@@ -57,7 +57,7 @@ class BlockingCaller(_Caller):
 
     def _chunks(self, method: str, arguments: list[Any]) -> Generator[Any, None, None]:
         response = self._send_for_stream(method, arguments)
-        with _cancelled_on_exit(response):
+        with cancelled_on_exit(response):
             for group in response:
                 yield from group
 
@@ -67,7 +67,7 @@ class AsyncCaller(_Caller):
 
     async def _call(self, method: str, arguments: list[Any]) -> Any:
         response = self._send(method, arguments)
-        with _cancelled_on_exit(response):
+        with cancelled_on_exit(response):
             await _until_accepted(response)
             return await response
 
@@ -76,7 +76,7 @@ class AsyncCaller(_Caller):
 
     async def _chunks(self, method: str, arguments: list[Any]) -> AsyncGenerator[Any, None]:
         response = self._send_for_stream(method, arguments)
-        with _cancelled_on_exit(response):
+        with cancelled_on_exit(response):
             await _until_accepted(response)
             async for group in response:
                 for chunk in group:
@@ -84,7 +84,7 @@ class AsyncCaller(_Caller):
 
 
 @contextmanager
-def _cancelled_on_exit(response: Any) -> Iterator[None]:
+def cancelled_on_exit(response: Any) -> Iterator[None]:
     """Cancel the call if the block is left early, and take a GatewayError out of Ray's wrapper."""
     try:
         yield

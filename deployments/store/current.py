@@ -66,6 +66,17 @@ class CurrentStore:
             raise unsupported(param, "It needs the store, and this gateway's config has `store: null`.")
         return self._store
 
+    def for_route(self, subject: str) -> Store:
+        """Return the store, or refuse the route. `subject` begins the message, as in "Usage is"."""
+        if self._store is None:
+            message = f"{subject} kept in the store, and this gateway's config has `store: null`."
+            raise GatewayError(message, 400, "unsupported_route")
+        return self._store
+
+    @property
+    def is_disk_nearly_full(self) -> bool:
+        return self._disk_warning is not None
+
     @property
     def state(self) -> str:
         if self._store is None:

@@ -10,7 +10,7 @@ import platformdirs
 import sqlalchemy as sql
 from sqlalchemy.exc import OperationalError, SQLAlchemyError
 
-from deployments.store import objects, receipts, records, tables, upstream_ids
+from deployments.store import captures, objects, receipts, records, tables, upstream_ids
 from deployments.store.deadlines import Deadlines
 from deployments.store.failures import Failure, failure_of
 from deployments.store.migrations import migrate
@@ -136,7 +136,7 @@ class Database:
 
 def delete_some_expired(connection: sql.Connection) -> bool:
     """Delete some of what has expired, so that other writers get their turn. Return whether more may be left."""
-    has_more = [kind.delete_expired(connection) for kind in (upstream_ids, receipts, objects, records)]
+    has_more = [kind.delete_expired(connection) for kind in (upstream_ids, receipts, objects, records, captures)]
     return any(has_more)
 
 

@@ -1,7 +1,8 @@
 """These tables are the store's format as it is now. `migrations` creates them.
 
-Times are Unix seconds. Every `record` and `data` column is compressed with zlib, and holds bytes because PostgreSQL's
-text and JSON types refuse NUL. An id that is too long for its column is stored as its hash: see `key_for`.
+Times are Unix seconds. A `record` or `data` column is compressed with zlib unless its table says otherwise, and holds
+bytes because PostgreSQL's text and JSON types refuse NUL.
+An id that is too long for its column is stored as its hash: see `key_for`.
 Alembic keeps one more table, `raygate_alembic`.
 """
 
@@ -193,7 +194,7 @@ usage = sql.Table(
     "raygate_usage",
     metadata,
     sql.Column("time", sql.Double, nullable=False, index=True),
-    sql.Column("request_id", sql.Text, nullable=False),
+    sql.Column("request_id", sql.Text, nullable=False, index=True),
     sql.Column("key", sql.Text, nullable=False),
     sql.Column("day", sql.Text, nullable=False),
     sql.Column("model", sql.Text, nullable=False),
@@ -208,6 +209,10 @@ usage = sql.Table(
     sql.Column("team", sql.Text, nullable=False, server_default=""),
     # This tells apart keys that have had one name. Older formats left it empty, when a key's id was its name.
     sql.Column("key_id", sql.Text, nullable=False, server_default=""),
+    # This is a `Story` as MessagePack. Older formats left it null. The next two repeat its cache miss, for searches.
+    sql.Column("story", sql.LargeBinary),
+    sql.Column("miss_reason", sql.Text, nullable=False, server_default=""),
+    sql.Column("missed_tokens", sql.BigInteger, nullable=False, server_default="0"),
 )
 
 # These two hold the daily sums of those rows. Budgets and most reports read the first, whose size does not depend on
@@ -224,6 +229,38 @@ usage_writers = sql.Table(
     sql.Column("id", _ID, primary_key=True),
     sql.Column("batch", sql.BigInteger, nullable=False),
     sql.Column("time", sql.Double, nullable=False),
+)
+
+# A row has the hashes of a recent prompt: a `SeenTurn` as plain MessagePack.
+turns = sql.Table(
+    "raygate_turns",
+    metadata,
+    sql.Column("id", _ID, primary_key=True),
+    sql.Column("time", sql.Double, nullable=False, index=True),
+    sql.Column("data", sql.LargeBinary, nullable=False),
+)
+
+# A row describes a capture. The `Capture` itself is JSON in the next table, so that a search reads only short rows.
+captures = sql.Table(
+    "raygate_captures",
+    metadata,
+    sql.Column("position", sql.BigInteger, primary_key=True, autoincrement=False),
+    sql.Column("size", sql.BigInteger, nullable=False),
+    sql.Column("time", sql.Double, nullable=False, index=True),
+    sql.Column("expires_at", sql.Double, nullable=False, index=True),
+    sql.Column("request_id", sql.Text, nullable=False, index=True),
+    sql.Column("key_id", sql.Text, nullable=False),
+    sql.Column("key", sql.Text, nullable=False),
+    sql.Column("team", sql.Text, nullable=False),
+    sql.Column("model", sql.Text, nullable=False),
+    sql.Column("is_finished", sql.Boolean, nullable=False),
+    sql.Index("ix_raygate_captures_key_id", "key_id", "position"),
+)
+capture_data = sql.Table(
+    "raygate_capture_data",
+    metadata,
+    sql.Column("position", sql.BigInteger, primary_key=True, autoincrement=False),
+    sql.Column("data", sql.LargeBinary, nullable=False),
 )
 
 

@@ -7,11 +7,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import sqlalchemy as sql
-from msgspec.structs import asdict
+from msgspec import msgpack
+from msgspec.structs import asdict, replace
 
+from deployments.store import turns
 from deployments.store.tables import insert, usage, usage_days, usage_teams, usage_users, usage_writers
 from gateway.conversation import Json
 from gateway.errors import too_complex
+from gateway.explain.story import CacheMiss
 from gateway.usage.days import DAY_S, day_of
 from gateway.usage.query import Query
 from gateway.usage.records import TEAM_PREFIX, Group, Sums, UsageRecord
@@ -42,7 +45,13 @@ def write(connection: sql.Connection, batch: UsageBatch) -> None:
         return
 
     if batch.records:
-        rows = [asdict(record) | _row(record.group, record.sums) for record in batch.records]
+        misses = iter(turns.add(connection, [record.turn for record in batch.records if record.turn]))
+        rows = []
+        for record in batch.records:
+            miss = None
+            if record.turn:
+                miss = next(misses)
+            rows.append(asdict(record) | _row(record.group, record.sums) | _explanation(record, miss))
         connection.execute(usage.insert(), rows)
 
     of_all_users: defaultdict[Group, Sums] = defaultdict(Sums)
@@ -64,7 +73,8 @@ def delete_older_than(connection: sql.Connection, moment: float) -> bool:
     oldest = sql.select(usage.c.time).where(usage.c.time < moment).order_by(usage.c.time).limit(_DELETED_AT_ONCE)
     last_time = sql.select(sql.func.max(oldest.subquery().c.time)).scalar_subquery()
     deleted = connection.execute(usage.delete().where(usage.c.time <= last_time))
-    return deleted.rowcount >= _DELETED_AT_ONCE
+    has_more_turns = turns.delete_older_than(connection, moment)
+    return deleted.rowcount >= _DELETED_AT_ONCE or has_more_turns
 
 
 def recent_days(connection: sql.Connection, keys: Collection[str], now: float) -> dict[str, defaultdict[str, Sums]]:
@@ -148,6 +158,15 @@ def _add_to_sums(connection: sql.Connection, table: sql.Table, sums: Mapping[Gro
     # All writers take the rows in one order, so that two cannot deadlock.
     rows = [_row(group, sums[group]) for group in sorted(sums)]
     connection.execute(statement.on_conflict_do_update(index_elements=list(table.primary_key), set_=added), rows)
+
+
+def _explanation(record: UsageRecord, miss: CacheMiss | None) -> Json:
+    columns: Json = {"story": None, "miss_reason": "", "missed_tokens": 0}
+    if record.story:
+        columns["story"] = msgpack.encode(replace(record.story, cache_miss=miss))
+    if miss:
+        columns |= {"miss_reason": miss.reason, "missed_tokens": miss.tokens}
+    return columns
 
 
 def _row(group: Group, sums: Sums) -> Json:

@@ -21,12 +21,14 @@ from gateway.errors import GatewayError
 from gateway.usage.records import Sums, UsageRecord
 
 _PERIOD_S = 0.5
+WRITTEN_WITHIN_S = _PERIOD_S + 0.2  # unless the store is slow
 _URGENT_PERIOD_S = 0.02
 _RETRY_S = 1
 _FLUSH_S = 3
 _EXPIRY_PERIOD_S = 60
 _BATCH_RECORDS = 2000
 _MAX_RECORDS = 100_000
+_MAX_TURNS = 5000  # A long conversation's hashes take far more memory than its record.
 
 
 class Recorder:
@@ -82,6 +84,8 @@ class Recorder:
     def add(self, record: UsageRecord, is_urgent: bool) -> None:
         """Queue a record. An urgent one is written at once, since other ingress replicas need it for a budget."""
         is_full = self._record_count >= _MAX_RECORDS
+        if self._record_count >= _MAX_TURNS:
+            record.turn = None
         batch = self._open_batch
         if batch is None or (len(batch.records) >= _BATCH_RECORDS and not is_full):
             batch = self._start_batch()

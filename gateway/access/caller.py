@@ -3,10 +3,18 @@
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from gateway.access.keys import Key
 from gateway.config.live import LiveConfig
 from gateway.events import Usage
+
+
+class Replay(NamedTuple):
+    """This marks a request that `raygate replay` has made from a capture."""
+
+    guarded_as: Key  # that was captured
+    scored_tokens: int = 0  # If given, the prompt is token ids, and ends with a reply of this length to be scored.
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -23,3 +31,14 @@ class Caller:
     is_resumed: bool = False  # another ingress began the work
     billed_before: Usage = field(default_factory=lambda: Usage(0, 0, 0))  # by the ingresses that had the work before
     began_at: float = field(default_factory=time.monotonic)
+    replay: Replay | None = None
+
+    @property
+    def is_captured(self) -> bool:
+        """Tell whether its prompt and reply are stored. The key's setting comes first, and then its team's."""
+        if self.replay:
+            return False
+        for holder in self.key.holders:
+            if holder.capture is not None:
+                return holder.capture
+        return self.config.capture

@@ -50,6 +50,8 @@ class Key(Section):
     """The key works through this day or until this time, in UTC, as in `2027-06-30` or `2027-06-30T18:00Z`."""
     budget: Budget | None = None
     """This limits the key's tokens or cost."""
+    capture: bool | None = None
+    """If true, the key's prompts and replies are stored. The default is its team's setting, or else the gateway's."""
     inherits: str | None = Field(None, pattern=r"^key-\d{1,9}$")
     """The key takes over what was stored under this earlier name, such as `key-1`. `--api-key` sets it."""
 
@@ -176,6 +178,11 @@ Holder = Key | Team
 ANYONE = Key.model_construct(name="(open)", sha256=[], private_cache=False)
 PYTHON = Key.model_construct(name="(python)", sha256=[], private_cache=False)
 UNKNOWN_KEY = Key.model_construct(name="(none)", sha256=[], models=[])
+
+
+def key_for_replay(model: str) -> Key:
+    """Return a key with no team and no limits. It may use no other model, so its requests have no fallback."""
+    return Key.model_construct(name="(replay)", sha256=[], models=[model])
 
 
 def digest_of(key: str) -> str:

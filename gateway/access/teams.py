@@ -27,6 +27,8 @@ class Team(Section):
     """The team may have this many requests open at once."""
     budget: Budget | None = None
     """This limits the team's tokens or cost."""
+    capture: bool | None = None
+    """If true, the prompts and replies of the team's keys are stored. The default is the gateway's setting."""
     groups: Annotated[list[str] | None, ONE_OR_MANY] = None
     """A JWT belongs to the team if its `team_claim` has one of these values. The default is the team's name."""
 

@@ -173,6 +173,15 @@ class UsageConfig(Section):
         return name
 
 
+class CapturesConfig(Section):
+    """These limit the prompts and replies that `capture` stores."""
+
+    ttl_s: float = Field(7 * 86400, gt=0, le=100 * 365 * 86400)
+    """A capture is kept this long. Lowering this deletes older captures."""
+    max_bytes: int = Field(10 << 30, ge=1 << 10, lt=2**62)
+    """All captures may take this much of the store. Beyond that, the oldest are deleted."""
+
+
 def _kind_of_target(target: Any) -> str | None:
     if isinstance(target, dict):
         return UNION_MEMBER + "weights"
@@ -217,6 +226,10 @@ class LiveConfig(Section):
     """This says where the request log is kept, and for how long."""
     usage: UsageConfig = UsageConfig()
     """This says how usage is recorded."""
+    capture: bool = False
+    """If true, every caller's prompts and replies are stored, unless its key or its team has `capture: false`."""
+    captures: CapturesConfig = CapturesConfig()
+    """This says how long captures are kept, and how much room they may take."""
     prices: dict[str, Price] = {}
     """This gives a price to a local model, a LoRA or an upstream. A LoRA with no price has its model's."""
     adapters: dict[Name, LoraConfig] = {}
@@ -296,6 +309,7 @@ def read_live_config(user_config: Any, models: Collection[ModelSpec]) -> LiveCon
     _check_teams(config, names, local_models)
     _check_keys(config, names, local_models)
     _check_guards(config, names)
+    _check_can_capture(config.capture, config, _USER_CONFIG)
     return config
 
 
@@ -418,7 +432,8 @@ def _check_guards(config: LiveConfig, models: list[str]) -> None:
 def _check_holder(
     holder: Holder, place: Place, config: LiveConfig, models: list[str], local_models: dict[str, ModelSpec]
 ) -> None:
-    """Check the models and the budget of a key or a team."""
+    """Check the settings that a key and a team both have."""
+    _check_can_capture(holder.capture, config, place)
     for name in holder.models or ():
         if name not in models:
             raise _not_a_model(name, config, place.at("models"))
@@ -431,6 +446,11 @@ def _check_holder(
     for name in filter(holder.may_use, models):
         may_generate = name not in local_models or local_models[name].task == "generate"
         _check_whole_price(name, config.price_of(name), may_generate, place.at("budget"))
+
+
+def _check_can_capture(capture: bool | None, config: LiveConfig, place: Place) -> None:
+    if capture and config.store is None:
+        raise ConfigError("it needs the store, and this config has `store: null`", place.at("capture"))
 
 
 def _check_whole_price(model: str, price: Price | None, may_generate: bool, budget: Place) -> None:

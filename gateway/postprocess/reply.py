@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from gateway.captures.transcript import Transcriber
 from gateway.conversation import ReplyPlan
 from gateway.errors import GatewayError
 from gateway.events import End, EngineChunk, Event, Failure, Finish, Start, Text, Usage
@@ -41,6 +42,10 @@ class LocalReply:
         if plan.schema or plan.call_schemas:
             self._schema_checks = [SchemaCheck(plan) for _ in self.choices]
 
+        self.transcriber: Transcriber | None = None
+        if plan.is_transcribed:
+            self.transcriber = Transcriber(plan)
+
         self.has_output = False  # whether more than opening events has been written
         self.done = False
         self.error: GatewayError | None = None
@@ -51,6 +56,7 @@ class LocalReply:
         if self.done or choice.finished:
             return []  # the engine made these tokens before it heard of a stop string
 
+        events: list[Event] = []
         try:
             events = choice.push(chunk)
             if self._schema_checks:
@@ -58,6 +64,9 @@ class LocalReply:
                     self._schema_checks[chunk.choice].take(event)
         except GatewayError as error:
             return self.fail(error)
+        finally:
+            if self.transcriber:  # the tokens that a reply fails on are the ones to look at
+                self.transcriber.take(chunk, events, choice.output_tokens)
 
         if self._writer.tokens:
             self._record_tokens(choice, chunk)
@@ -108,6 +117,8 @@ class LocalReply:
         The plan is changed in place, since the writer shares it.
         """
         self._plan.prompt_lengths[0] = length
+        if self.transcriber:
+            self.transcriber.expanded_prompt = token_ids
         if self._plan.prompts and token_ids:
             self._plan.prompts[0] = replace(self._plan.prompts[0], token_ids=token_ids)
 

@@ -28,6 +28,7 @@ class ModelFacts(Struct, frozen=True):
     max_logprobs: int = 20
     labels: list[str] = []  # of a classifier
     vllm_warning: str | None = None  # what is off on the replica's release, which need not be the ingress's
+    cache_block: int = 0  # in tokens, or 0 with no prefix cache
 
     @classmethod
     def before_start(cls, window: int, slots: int) -> "ModelFacts":

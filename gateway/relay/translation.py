@@ -37,6 +37,9 @@ def left_behind(conversation: Conversation, dialogue: Dialogue) -> set[str]:
         "messages.*.name": any(message.name and message.role != "tool" for message in dialogue.messages),
         "messages.*.role": any(message.custom_role for message in dialogue.messages),
     }
+    question = conversation.cache_question
+    if question:
+        asked[question.param] = question.earlier_reply is not None
     return {name for name, is_asked in asked.items() if is_asked} | conversation.dropped
 
 

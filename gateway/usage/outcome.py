@@ -6,13 +6,14 @@ from typing import NamedTuple
 from msgspec.structs import astuple, replace
 
 from gateway.access.caller import Caller
+from gateway.errors import CLIENT_LEFT
 from gateway.events import Usage
+from gateway.explain.misses import EndedTurn
+from gateway.explain.story import Story
 from gateway.protocols.common.protocol import Operation
 from gateway.usage.days import day_of
 from gateway.usage.prices import Price
 from gateway.usage.records import Group, Sums, UsageRecord, printable
-
-CLIENT_LEFT = 499  # nginx's status for it
 
 _LABELS = {200: "ok", 401: "unauthorized", 429: "rate_limited", CLIENT_LEFT: "cancelled"}
 _MOST_TOKENS = 2**32  # so that no upstream's claim can overflow a sum
@@ -68,6 +69,9 @@ class RequestOutcome:
     first_token_at: float | None
     ended_at: float
 
+    story: Story | None = None  # if it runs a model
+    turn: EndedTurn | None = None
+
     @property
     def label(self) -> str:
         """Return the one word for this outcome in metrics, logs and records."""
@@ -83,6 +87,10 @@ class RequestOutcome:
     def has_failed(self) -> bool:
         return self.status not in (200, CLIENT_LEFT)
 
+    @property
+    def cost(self) -> float:
+        return self._sums().cost
+
     def since_arrival(self, moment: float | None) -> float | None:
         if moment is None:
             return None
@@ -95,7 +103,8 @@ class RequestOutcome:
         for failure in self.paid_failures:
             group = own.group._replace(model=failure.model)
             sums = sums_of(failure.usage, self.caller.config.price_of(failure.model))
-            records.append(replace(own, group=group, sums=sums, backend=failure.backend, estimated=True))
+            paid = replace(own, group=group, sums=sums, backend=failure.backend, estimated=True)
+            records.append(replace(paid, story=None, turn=None))
         return records
 
     def _own_record(self, now: float) -> UsageRecord:
@@ -112,6 +121,8 @@ class RequestOutcome:
             total_s=self.ended_at - caller.began_at,
             outcome=self.label,
             status=self.status,
+            story=self.story,
+            turn=self.turn,
         )
 
     def _sums(self) -> Sums:

@@ -23,14 +23,14 @@ class Query(NamedTuple):
     team: str | None = None
 
     @classmethod
-    def read(cls, given: Mapping[str, Any], now: float) -> Self:
-        """Read a query from a request's parameters."""
+    def read(cls, given: Mapping[str, Any], now: float, widens_days: bool = True) -> Self:
+        """Read a query from a request's parameters. With `widens_days`, an age in days goes back to a midnight."""
         default = cls()
         by = default.by
         if given.get("by") is not None:
             by = _read_groups(given["by"])
-        since = _read_bound(given, "since", default.since, now)
-        until = _read_bound(given, "until", default.until, now)
+        since = _read_bound(given, "since", default.since, now, widens_days)
+        until = _read_bound(given, "until", default.until, now, widens_days)
         if since > until:
             raise invalid("since", "it is later than `until`")
         team = printable(str(given.get("team") or "").strip())
@@ -71,24 +71,24 @@ def _read_groups(given: Any) -> tuple[str, ...]:
     return tuple(dict.fromkeys(words))
 
 
-def _read_bound(given: Mapping[str, Any], name: str, default: float, now: float) -> float:
+def _read_bound(given: Mapping[str, Any], name: str, default: float, now: float, widens_days: bool) -> float:
     value = given.get(name)
     if value is None:
         return default
     text = str(value).strip()
     if not text:
         return default
-    moment = _read_moment(name, text, now)
+    moment = _read_moment(name, text, now, widens_days)
     return min(max(moment, 0), _LAST_MOMENT)
 
 
-def _read_moment(name: str, text: str, now: float) -> float:
+def _read_moment(name: str, text: str, now: float, widens_days: bool) -> float:
     """Read an age, Unix seconds, a date or a time."""
     age_s = read_duration(text)
     if age_s is not None:
         moment = now - age_s
         is_whole_days = text.lower().endswith(("d", "w")) and "." not in text
-        if is_whole_days:
+        if is_whole_days and widens_days:
             return _midnight_before(moment)
         return moment
 

@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct, structs
 
+from gateway.explain.misses import EndedTurn
+from gateway.explain.story import Story
+
 TEAM_PREFIX = "team:"
 _LONGEST_NAME = 256
 _LONGEST_READ = 4096  # names that differ only after this many characters count as one
@@ -60,6 +63,8 @@ class UsageRecord(Struct, gc=False):
     total_s: float
     outcome: str
     status: int
+    story: Story | None = None
+    turn: EndedTurn | None = None
 
 
 def team_id(name: str) -> str:

@@ -14,8 +14,8 @@ import sqlalchemy as sql
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
+from deployments.store import captures, keys, objects, requests, response_sizes, segments, tables, turns, usage
 from deployments.store import database as database_module
-from deployments.store import keys, objects, response_sizes, segments, tables, usage
 from deployments.store.database import Database
 from deployments.store.store import Store
 from deployments.store.tables import FORMAT_VERSION
@@ -24,6 +24,7 @@ from gateway.access.keys import PYTHON
 from gateway.config.live import StoreConfig, read_live_config
 from gateway.conversation import MAX_MESSAGES
 from gateway.errors import ConfigError
+from gateway.explain.query import Filter
 from gateway.protocols.responses.stored import Record, record_of
 from gateway.usage.query import Query
 from tests.support.keys import key
@@ -110,12 +111,22 @@ def test_every_released_format_opens_whole_on_replicas_that_start_together(url, 
         assert database.read(partial(usage.report, query=query._replace(key="ada"))) == rows
     if version > 2:
         assert database.read(partial(usage.recent_days, keys=["ada"], now=8))["ada"]["1970-01-01"].input_tokens == 100
+        request = database.read(partial(requests.details, id="r1", wanted=Filter()))
+        assert (request["key"], request["total_s"]) == ("ada", 2)
     if version > 5:
         bob, subject = database.read(partial(keys.changed_since, newest=None))
         assert bob.as_key().budget.tokens == 1000
         assert bob.as_key().sha256 == [key("bob")["sha256"]]
         assert subject.fields["team"] == "search"
         assert [change["by"] for change in database.read(lambda at: keys.changes(at, "bob", None, 9))] == ["ada"]
+        assert request["cache_miss"]["message"] == 1
+        assert request["failovers"][0]["pause_s"] == 0.5
+        assert request["fallbacks"][0]["cause"] == "It failed."
+        assert request["has_capture"]
+        capture = captures.unpacked(database.read(lambda at: at.scalar(sql.select(tables.capture_data.c.data))))
+        assert capture.request["messages"][0]["content"] == "Zoë\0"
+        assert capture.choices[0].logprobs == [-0.5]
+        assert database.read(partial(turns.find, ids=["f" * 24]))["f" * 24].hashes.text_bytes == 400
 
 
 def test_a_migration_that_is_interrupted_leaves_the_older_format(url, tmp_path, monkeypatch):

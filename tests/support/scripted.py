@@ -68,7 +68,7 @@ class ScriptedLLM:
         )
         self.vllm_config.num_speculative_tokens = 0
         self.vllm_config.model_config = self.model_config
-        self.vllm_config.cache_config = SimpleNamespace(enable_prefix_caching=True)
+        self.vllm_config.cache_config = SimpleNamespace(enable_prefix_caching=True, block_size=16)
         self.output_processor = _OutputProcessor()
         self.engine_core = SimpleNamespace(get_supported_tasks_async=self.get_supported_tasks)
         tokenizer = SimpleNamespace(

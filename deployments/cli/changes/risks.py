@@ -2,14 +2,17 @@
 
 import sys
 from collections.abc import Collection
-from typing import Any
+from typing import Any, TypeVar
 
 from deployments.cli.changes.differences import needs_key
 from deployments.cli.changes.revocation import without_revoked_keys
 from deployments.cli.changes.running import Running, models_of
 from deployments.cluster.applications import App, user_config_of
-from gateway.config.live import RequestLogConfig, StoreConfig, UsageConfig
+from gateway.config.live import CapturesConfig, RequestLogConfig, StoreConfig, UsageConfig
 from gateway.errors import ConfigError
+from gateway.validation import Section
+
+Settings = TypeVar("Settings", bound=Section)
 
 
 def risks_of(gateway: App, running: Running) -> list[str]:
@@ -32,10 +35,15 @@ def risks_of(gateway: App, running: Running) -> list[str]:
         risks.append("changes the store")
         if not needs_key(old) and not needs_key(new):
             risks.append("opens the gateway if only the old store's keys have closed it (`keys: []` keeps it closed)")
-    if _retention_s(UsageConfig, new.get("usage")) < _retention_s(UsageConfig, old.get("usage")):
+    if _settings(UsageConfig, new.get("usage")).ttl_s < _settings(UsageConfig, old.get("usage")).ttl_s:
         risks.append("deletes older usage records, by lowering `usage.ttl_s`")
-    if _retention_s(RequestLogConfig, new.get("request_log")) < _retention_s(RequestLogConfig, old.get("request_log")):
+    old_log = _settings(RequestLogConfig, old.get("request_log"))
+    if _settings(RequestLogConfig, new.get("request_log")).ttl_s < old_log.ttl_s:
         risks.append("deletes older request logs, by lowering `request_log.ttl_s`")
+    old_captures = _settings(CapturesConfig, old.get("captures"))
+    new_captures = _settings(CapturesConfig, new.get("captures"))
+    if new_captures.ttl_s < old_captures.ttl_s or new_captures.max_bytes < old_captures.max_bytes:
+        risks.append("deletes older captures, by lowering a limit under `captures`")
     return risks
 
 
@@ -49,11 +57,11 @@ def _removals(kind: str, old_names: Collection[str], new_names: Collection[str])
     return [f"removes {len(removed)} {kind}s ({', '.join(removed)})"]
 
 
-def _retention_s(section: type[UsageConfig] | type[RequestLogConfig], given: Any) -> float:
+def _settings(section: type[Settings], given: Any) -> Settings:
     try:
-        return section.read(given, "").ttl_s
+        return section.read(given, "")
     except ConfigError:  # plain `serve deploy` checks nothing
-        return section().ttl_s
+        return section()
 
 
 def revokes_every_key(gateway: App, edit: Any) -> bool:

@@ -11,11 +11,9 @@ from typing import Any
 import orjson
 import yaml
 
-from deployments.cli.changes.running import GatewayView, Running
-from deployments.cli.launch.cluster import running_cluster
+from deployments.cli.gateway_calls import GatewayCalls, gateway_calls
 from deployments.cli.signals import StopSignals
 from deployments.cluster.applications import user_config_of
-from deployments.methods.callers import BlockingCaller
 from gateway.conversation import Json
 from gateway.errors import ConfigError
 from gateway.usage.days import as_text
@@ -23,7 +21,7 @@ from gateway.usage.formats import aligned
 from gateway.usage.records import printable
 
 _RATES = ("requests_per_minute", "tokens_per_minute", "concurrent_requests")
-_SETTINGS = ("team", "models", "expires", "admin", "private_cache", "budget", *_RATES)
+_SETTINGS = ("team", "models", "expires", "admin", "private_cache", "capture", "budget", *_RATES)
 _OPTIONS_OF = {"create": _SETTINGS, "rotate": ("grace",)}
 _PAGE = 10_000
 _STAYS_CLOSED = (
@@ -31,9 +29,12 @@ _STAYS_CLOSED = (
 )
 
 
-class _Keys(BlockingCaller):
+class _Keys:
+    def __init__(self, gateway: GatewayCalls) -> None:
+        self._gateway = gateway
+
     def ask(self, action: str, *arguments: Any) -> Json:
-        result: Json = self._call("_manage_keys", [action, *arguments])
+        result: Json = self._gateway.ask("keys", action, *arguments)
         return result
 
     def all_pages(self, action: str, query: Json, next_query: Callable[[Json], Json]) -> list[Json]:
@@ -47,18 +48,14 @@ class _Keys(BlockingCaller):
 
 def run(arguments: Namespace, signals: StopSignals) -> None:
     fields = _fields_of(arguments)  # finding a mistake needs no cluster
-    with running_cluster(signals):
-        running = Running.find()
-        gateway = running.needed_gateway()
-        if not GatewayView(gateway).has_ingress():
-            raise ConfigError("no ingress replica is up: see `raygate status`")
+    with gateway_calls(signals) as gateway:
         result = _perform(_Keys(gateway), arguments.action, arguments.name, fields)
 
     if arguments.json:
         print(orjson.dumps(result, option=orjson.OPT_INDENT_2).decode())
     else:
         print(_as_text(arguments.action, result), end="")
-    if arguments.action == "create" and user_config_of(running.gateway_app).keys().isdisjoint({"keys", "jwt"}):
+    if arguments.action == "create" and user_config_of(gateway.running.gateway_app).keys().isdisjoint({"keys", "jwt"}):
         print(_STAYS_CLOSED, file=sys.stderr)
 
 

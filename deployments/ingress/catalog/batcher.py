@@ -81,7 +81,7 @@ class Batcher:
                 if not waiter.vector.done():
                     waiter.vector.set_exception(error)
         for waiter in waiters:
-            waiter.destination.replica = destination.replica
+            waiter.destination.follow(destination)
 
 
 def _may_share_call(shard: list[PoolingInput]) -> bool:

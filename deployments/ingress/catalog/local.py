@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import time
 from abc import ABC, abstractmethod
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -103,6 +104,14 @@ class LocalModel(ABC):
             return None
         return self.last_facts.vllm_warning
 
+    def ready_at(self, first_call: Destination | None) -> float | None:
+        """Return until when a request has waited for a replica to start. Ask this when its first call has ended."""
+        if first_call and first_call.replica:
+            return first_call.replica_since
+        if self._status.last[self.name].ready:
+            return None
+        return time.monotonic()
+
     async def window(self) -> int | None:
         """Return the context length, and wake no model for it. With no replica, its files tell, if they can."""
         with suppress(GatewayError):
@@ -173,6 +182,7 @@ class GenerativeModel(LocalModel):
     def _load(self, tokenizer: Tokenizer, grammars: GrammarChecker) -> None:
         self.quarantine = Quarantine()
         vocabulary = fingerprint(tokenizer)
+        self.vocabulary = vocabulary
         check = None
         if uses_xgrammar(self.spec):  # with another backend, the replica's own check of a grammar must do
             check = grammars.for_model(self.spec, vocabulary)

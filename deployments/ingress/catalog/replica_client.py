@@ -77,7 +77,7 @@ class ReplicaClient:
         while True:
             own = self.destination()  # A request's shards share `to`, and each may go to another replica.
             result = await self._call(method, work, own, NO_PREFIX, key)
-            to.replica = own.replica
+            to.follow(own)
             if not isinstance(result, Fault):
                 return result
             if result.code == REPLICA_LEAVING:

@@ -35,14 +35,14 @@ def admin_routes(admin: Admin) -> list[Route]:
 
     return [
         route("GET", "/metrics", metrics),
-        _for_admins(admin, "/admin/status", lambda _: admin.status()),
-        _for_admins(admin, "/admin/traffic", lambda _: admin.traffic()),
-        _for_admins(admin, "/admin/usage", partial(_usage, admin.usage)),
+        for_admins(admin, "/admin/status", lambda _: admin.status()),
+        for_admins(admin, "/admin/traffic", lambda _: admin.traffic()),
+        for_admins(admin, "/admin/usage", partial(_usage, admin.usage)),
         route("GET", "/v1/usage", own_usage),
     ]
 
 
-def _for_admins(admin: Admin, path: str, work: RouteWork) -> Route:
+def for_admins(admin: Admin, path: str, work: RouteWork) -> Route:
     async def checked(http: Request) -> Any:
         await admin.check(key_of(http))
         return await work(http)

@@ -13,11 +13,10 @@ from deployments.ingress.pipeline.request import OpenRequest
 from deployments.util.failures import expected_or_internal
 from gateway.access.keys import Key
 from gateway.conversation import Json
-from gateway.errors import NO_QUOTA, GatewayError
+from gateway.errors import CLIENT_LEFT, NO_QUOTA, GatewayError
 from gateway.protocols import PROTOCOLS, protocol_of_client
 from gateway.protocols.common.protocol import ClientHints, Protocol
 from gateway.protocols.common.reply_format import ReplyFormat
-from gateway.usage.outcome import CLIENT_LEFT
 
 OPEN_REQUEST = "raygate.request"  # its key in an ASGI scope
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from itertools import islice
 from typing import TYPE_CHECKING
 
+from deployments.captures.writer import CaptureWriter
 from deployments.ingress.pipeline.request import OpenRequest
 from deployments.ingress.runtime import Runtime
 from deployments.limits.client import LimitsClient
@@ -36,6 +37,7 @@ class Accounting:
         self.recorder = Recorder(store.get)
         self.budgets = Budgets(self.recorder)
         self.reports = Reports(self.recorder)
+        self.captures = CaptureWriter(store)
         self.traffic = Traffic()
         self.running: set[OpenRequest] = set()
         self._log = RequestLog(runtime.replica_id, runtime.log_folder)
@@ -48,6 +50,7 @@ class Accounting:
         self._log.configure(config.request_log)
         self.recorder.configure(config.usage)
         self.budgets.configure(holders)
+        self.captures.configure(config.captures)
         current_tracing = self._tracing and self._tracing.config
         if config.tracing != current_tracing:
             await self._trace_to(config.tracing)
@@ -62,6 +65,7 @@ class Accounting:
         self.limits.stop()
         await self.recorder.stop()
         await self.budgets.stop()
+        await self.captures.stop()
         await self._trace_to(None)
 
     @property
@@ -88,7 +92,8 @@ class Accounting:
                 raise expiry
             if request.runs_model and caller.key.has_budget:  # counting tokens uses none
                 self.budgets.admit(caller.key)
-        await self.limits.admit(caller, body)
+        with request.limits_wait:
+            await self.limits.admit(caller, body)
 
     def trace_context(self, request: OpenRequest) -> Mapping[str, str]:
         """Return the headers that continue the request's trace at an upstream."""
@@ -119,6 +124,9 @@ class Accounting:
         if self._tracing and outcome.operation:
             trace_id = self._tracing.record(outcome, outcome.operation)
         self._log.record(outcome, trace_id)
+        if request.draft and outcome.caller.is_captured:
+            self.captures.add(request.draft, outcome)
+        request.draft = None
 
     def _settle(self, bill: Bill, outcome: RequestOutcome) -> None:
         records = []

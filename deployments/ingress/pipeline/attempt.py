@@ -7,14 +7,15 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+from deployments.ingress.pipeline.attempt_result import AttemptResult
 from deployments.ingress.pipeline.reply import Headers
-from deployments.ingress.pipeline.request import AttemptResult
 from deployments.ingress.pipeline.route import RoutedRequest
 from deployments.ingress.streams.adapter_link import AdapterLink
 from deployments.ingress.streams.buffer import BeforeEnd, StreamBuffer
 from deployments.link.messages import Open, StreamStats
 from deployments.util.tasks import spawn
 from gateway.access.rate_limits import TokenDemand
+from gateway.captures.drafts import Draft
 from gateway.conversation import ReplyPlan, Sampling
 from gateway.errors import GatewayError
 from gateway.routing.pool import Backend
@@ -22,7 +23,7 @@ from gateway.routing.pool import Backend
 
 @dataclass(slots=True, kw_only=True)
 class Attempt(ABC):
-    """The fallback chain knows an attempt only by this interface. Only the attempt writes its `result`."""
+    """The fallback chain knows an attempt only by this interface. The attempt writes its `result`."""
 
     routed: RoutedRequest
     plan: ReplyPlan
@@ -69,6 +70,7 @@ class StreamedAttempt(Attempt):
 
     link: AdapterLink
     before_end: BeforeEnd | None
+    draft: Draft | None = None  # of a capture
     _has_fallback: bool = field(default=False, init=False)
     _calling: asyncio.Task[None] | None = field(default=None, init=False)
 
@@ -80,6 +82,7 @@ class StreamedAttempt(Attempt):
         buffer = StreamBuffer(self.before_end)
         stream = self.link.new_stream()
         self._open(Open(stream, "", self.plan, heartbeat_s, quiet_s, holds_opening=has_fallback), buffer)
+        self.routed.request.draft = self.draft
         self.routed.request.hold()  # until the stream adapter has sent the stream's stats
         self.result.stream = stream
         self.result.choices = self.plan.choices
@@ -107,15 +110,20 @@ class StreamedAttempt(Attempt):
             self._calling.cancel()
         self._calling = spawn(work, detached=True)
 
-    def _take_stats(self, stats: StreamStats) -> None:
+    def _note_stats(self, stats: StreamStats) -> None:
         if stats.usage:
             self.result.usage = stats.usage
         self.result.is_estimate = stats.is_estimate
-        self.result.started_at = stats.started_at
-        self.result.first_token_at = stats.first_token_at
+        # An adapter that has taken over from a lost one knows only when it did that.
+        if self.result.first_token_at is None:
+            self.result.started_at = stats.started_at
+            self.result.first_token_at = stats.first_token_at
         self.result.failovers = stats.failovers
         self.result.repairs = stats.repairs
-        self.routed.request.release()
+
+    @abstractmethod
+    def _take_stats(self, stats: StreamStats) -> None:
+        """Note the stream's stats, and then release the request."""
 
     @abstractmethod
     def _open(self, command: Open, buffer: StreamBuffer) -> None:

@@ -35,7 +35,8 @@ async def reserve(routed: RoutedRequest, model: str, claim: Claim) -> int:
     request = routed.request
     price = routed.config.price_of(model)
     _check_has_price(routed.key, model, price, claim)
-    return await request.bill.reserve(claim, price, request.spent, routed.caller.is_batch)
+    with request.limits_wait:
+        return await request.bill.reserve(claim, price, request.spent, routed.caller.is_batch)
 
 
 def _check_has_price(key: Key, model: str, price: Price | None, claim: Claim) -> None:

@@ -9,6 +9,7 @@ from typing import NamedTuple, Self
 
 from msgspec.structs import replace
 
+from deployments.ingress.catalog.activity import cause_of
 from deployments.ingress.catalog.catalog import Catalog
 from deployments.ingress.catalog.local import UnloadedModel
 from deployments.ingress.catalog.registry import Model
@@ -57,6 +58,8 @@ class FallbackChain:
     @classmethod
     async def prepare(cls, routed: RoutedRequest, preparer: Preparer, catalog: Catalog) -> Self:
         chain = cls(routed, preparer, catalog)
+        if not chain._untried[0].is_asked:
+            routed.request.pass_over(routed.first_name, "It is resting after its latest failures.")
         await chain._prepare_next(opened=None)
         routed.request.add_attempt(chain._attempt.result)
         return chain
@@ -91,6 +94,7 @@ class FallbackChain:
         while True:
             quiet_s = time.monotonic() - quiet_since
             has_fallback = bool(self._untried) or self._attempt.spare_backends > 1
+            self._attempt.result.begin()
             with self._catalog.activities[self.model]:
                 async with self._attempt.running(heartbeats, quiet_s, has_fallback) as buffer:
                     has_ended = False
@@ -145,6 +149,7 @@ class FallbackChain:
         elif failed.spare_backends and error.blame is not Blame.CALLER:
             self._untried.appendleft(candidate)
 
+        failed.result.give_way(error)
         await self._prepare_next(opened)
         self._routed.request.add_attempt(self._attempt.result, instead_of=failed.result)
 
@@ -157,6 +162,8 @@ class FallbackChain:
                     self._routed, candidate.name, candidate.model, opened, self._tried_backends
                 )
             except GatewayError as error:
+                if self._untried and (not candidate.is_asked or isinstance(candidate.model, UnloadedModel)):
+                    self._routed.request.pass_over(candidate.name, cause_of(error, is_relayed=False))
                 if not candidate.is_asked:
                     if error.code in _OF_GUARDS and not self._routed.caller.is_batch:  # a batch waits for its model
                         self._failures.append(_Failure(candidate, error))

@@ -1,23 +1,28 @@
 """A `Generating` is an attempt on a local model. If its replica is lost, it goes on with another."""
 
 import asyncio
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
 from deployments.cluster import reach
+from deployments.cluster.destination import Destination
 from deployments.ingress.catalog.local import GenerativeModel
 from deployments.ingress.pipeline.attempt import StreamedAttempt, demand_of
+from deployments.ingress.pipeline.cache_notes import CacheNotes
 from deployments.ingress.pipeline.queue_timeout import queue_key, queue_timeout
 from deployments.ingress.pipeline.reply import Headers
 from deployments.ingress.streams.buffer import StreamBuffer
-from deployments.link.messages import AdapterAddress, Fault, Job, Open, Replay, Resume
+from deployments.link.messages import AdapterAddress, Fault, Job, Open, Replay, Resume, StreamStats
 from deployments.util.log import logger
 from deployments.util.tasks import spawn
 from gateway.access.rate_limits import TokenDemand
+from gateway.captures.drafts import LocalDraft
 from gateway.conversation import Details
 from gateway.errors import REPLICA_LOST, GatewayError, Retry
+from gateway.explain.story import Failover
 from gateway.preprocess.prepare import EngineRequest
 from gateway.protocols.common.dropped import dropped_headers
 from gateway.routing.prefix_hashes import PrefixHashes
@@ -64,7 +69,10 @@ class Generating(StreamedAttempt):
     job: Job
     prefix: PrefixHashes
     dropped: frozenset[str]
+    cache_notes: CacheNotes | None
 
+    _first_call: Destination | None = field(default=None, init=False)
+    _flowing_at: float | None = field(default=None, init=False)
     _attempt: int = field(default=0, init=False)
     _has_lost_replica: bool = field(default=False, init=False)
     _queue_watch: asyncio.Task[None] | None = field(default=None, init=False)
@@ -91,6 +99,10 @@ class Generating(StreamedAttempt):
     def on_first_token(self) -> None:
         if self._queue_watch:
             self._queue_watch.cancel()
+        now = time.monotonic()
+        self._flowing_at = self._flowing_at or now
+        if self.result.pauses:
+            self.result.pauses[-1].resumed_s = now - self.routed.caller.began_at
         if self.model.last_facts is None:  # it was loaded for this request
             self.model.wake()
 
@@ -99,9 +111,31 @@ class Generating(StreamedAttempt):
             self._has_lost_replica = True
             reach.this_process().avoid(self._replica)
             logger.warning("A request to model '%s' lost its replica, and continues on another.", self.model.name)
+        self._note_pause(resume)
         self._attempt = resume.attempt
         has_fallback = self._has_fallback and not _has_tokens(resume.made)
         self._call_again(self._generate(resume.stream, resume.made, has_fallback))
+
+    def _note_pause(self, resume: Resume) -> None:
+        if self._first_call is None:  # it goes on from another ingress's tokens
+            return
+        at_s = time.monotonic() - self.routed.caller.began_at
+        pauses = self.result.pauses
+        if pauses and pauses[-1].resumed_s is None:
+            pauses[-1].resumed_s = at_s
+        pauses.append(Failover(at_s, self._replica, resume.cause))
+        if resume.is_replayed and self._flowing_at:
+            self.result.started_at = self._flowing_at
+            self.result.first_token_at = self._flowing_at
+
+    def _take_stats(self, stats: StreamStats) -> None:
+        if isinstance(self.draft, LocalDraft):
+            self.draft.transcript = stats.transcript
+        self._note_stats(stats)
+        self.result.replica_ready_at = self.model.ready_at(self._first_call)
+        if self.cache_notes:
+            self.result.turn = self.cache_notes.ended(self.result, self.model)
+        self.routed.request.release()
 
     def _open(self, command: Open, buffer: StreamBuffer) -> None:
         config = self.routed.config
@@ -136,6 +170,7 @@ class Generating(StreamedAttempt):
         job = replace(self.job, adapter=self.link.address, stream=stream, attempt=attempt, made=made)
         destination = replicas.destination()
         self.result.destination = destination
+        self._first_call = self._first_call or destination
         key = self._queue_key(made)
 
         watch = spawn(self._watch_queue(stream, attempt, has_fallback))

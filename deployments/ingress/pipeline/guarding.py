@@ -10,6 +10,7 @@ from deployments.ingress.pipeline.documents import Audience, Documents
 from deployments.ingress.pipeline.fetch_images import most_images
 from deployments.ingress.pipeline.history import WholeFields
 from deployments.ingress.pipeline.route import RoutedRequest
+from gateway.access.caller import Caller
 from gateway.relay.endpoint import Incoming
 
 
@@ -28,7 +29,6 @@ class Guarding:
     ) -> Guarded:
         """Return the request as this model may have it, with its files. `whole` has its stored history, if any."""
         incoming = routed.incoming
-        caller = routed.caller
         is_small = routed.is_small
         if whole:
             incoming = replace(incoming, fields=whole.fields)
@@ -36,18 +36,32 @@ class Guarding:
 
         files = await self._documents.find(incoming, is_small)
         if not files:
-            return Guarded(await self._guards.checked(incoming, name, caller, routed.request.user, is_small), is_small)
+            return Guarded(await self._checked(routed, name, incoming, is_small), is_small)
 
-        attached = await self._documents.attach(incoming, files, caller, await self._audience(routed, name, model))
-        checked = await self._guards.checked(attached.incoming, name, caller, routed.request.user, is_small=False)
+        audience = await self._audience(routed, name, model)
+        attached = await self._documents.attach(incoming, files, routed.caller, audience)
+        checked = await self._checked(routed, name, attached.incoming, is_small=False)
         return Guarded(attached.after_guards(checked), is_small=False)
+
+    async def _checked(self, routed: RoutedRequest, name: str, incoming: Incoming, is_small: bool) -> Incoming:
+        replay = routed.caller.replay
+        if replay and replay.scored_tokens:  # this model has had that prompt, through its guards
+            return incoming
+        with routed.request.guards_wait:
+            return await self._guards.checked(incoming, name, _as_guarded(routed.caller), routed.request.user, is_small)
 
     async def _audience(self, routed: RoutedRequest, name: str, model: LocalModel | Upstream) -> Audience:
         if isinstance(model, LocalModel):
             return Audience(most_pictures=await most_images(model, routed.config.images))
         return Audience(
             takes_pdfs=model.endpoint.takes_pdfs(routed.operation),
-            is_guarded=bool(self._guards.of(name, routed.caller)),
+            is_guarded=bool(self._guards.of(name, _as_guarded(routed.caller))),
             is_upstream=True,
             has_ids_like_ours=model.config.provider_name == "azure",
         )
+
+
+def _as_guarded(caller: Caller) -> Caller:
+    if caller.replay:
+        return replace(caller, key=caller.replay.guarded_as)
+    return caller

@@ -12,8 +12,8 @@ from deployments.ingress.pipeline.reply import JsonReply, ModelReply
 from deployments.ingress.pipeline.request import OpenRequest
 from deployments.ingress.pipeline.route import RawRequest, RoutedRequest, has_upstream, name_in, read
 from deployments.util.threads import INLINE_BODY_BYTES, compute
-from gateway.access.caller import Caller
-from gateway.access.keys import Key
+from gateway.access.caller import Caller, Replay
+from gateway.access.keys import Key, key_for_replay
 from gateway.errors import GatewayError
 from gateway.events import Usage
 from gateway.protocols import operation_named, read_conversation
@@ -72,6 +72,11 @@ class Pipeline:
             id, key, self._catalog.config, user, has_rivals=has_rivals, is_resumed=True, billed_before=billed_before
         )
         return self._accounting.begin(caller, route)
+
+    def begin_replay(self, id: str, model: str, replay: Replay) -> OpenRequest:
+        """Open a request that uses only spare capacity, and that no key or team pays for."""
+        caller = Caller(id, key_for_replay(model), self._catalog.config, is_batch=True, replay=replay)
+        return self._accounting.begin(caller, "replay")
 
     def detach(self, request: OpenRequest) -> OpenRequest:
         """Return a request that takes this one's place, for work that outlives its connection."""
@@ -133,7 +138,8 @@ class Pipeline:
         if any(holder.tokens_per_minute for holder in routed.key.holders):
             demand = await compute(routed.is_small, chain.demand)
             if demand:
-                await self._accounting.limits.reserve(routed.caller, demand)
+                with routed.request.limits_wait:
+                    await self._accounting.limits.reserve(routed.caller, demand)
         return chain
 
     async def count(self, routed: RoutedRequest) -> JsonReply:

@@ -47,6 +47,7 @@ class Pooling(Attempt):
         finally:
             queue_watch.cancel()
             work.cancel()
+            self.result.replica_ready_at = self.model.ready_at(self.result.destination)
 
     async def _watch_queue(self, buffer: StreamBuffer, has_fallback: bool) -> None:
         error = await queue_timeout(self.routed.caller, self.model, has_fallback)

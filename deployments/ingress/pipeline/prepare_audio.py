@@ -13,9 +13,9 @@ from deployments.ingress.catalog.local import SpeechModel
 from deployments.ingress.catalog.upstream import Upstream
 from deployments.ingress.pipeline import budgeting
 from deployments.ingress.pipeline.as_relayed import as_relayed
+from deployments.ingress.pipeline.attempt_result import AttemptResult
 from deployments.ingress.pipeline.guarding import Guarding
 from deployments.ingress.pipeline.relay_audio import Measure, RelayingAudio
-from deployments.ingress.pipeline.request import AttemptResult
 from deployments.ingress.pipeline.route import RoutedRequest
 from deployments.ingress.pipeline.transcribe import Transcribing
 from deployments.ingress.pipeline.upstream_ids import UpstreamIds

@@ -6,38 +6,47 @@ from functools import partial
 
 from msgspec import structs
 
+from deployments.explain.comparisons import Comparisons
 from deployments.grammar.checker import GrammarChecker
 from deployments.ingress.catalog.local import GenerativeModel, PoolingModel
 from deployments.ingress.pipeline import budgeting
+from deployments.ingress.pipeline.attempt_result import AttemptResult
+from deployments.ingress.pipeline.cache_notes import CacheNotes, notes_of, with_comparison
 from deployments.ingress.pipeline.fetch_images import expanded, with_loaded_images
 from deployments.ingress.pipeline.generate import Generating, job_for
 from deployments.ingress.pipeline.guarding import Guarding
 from deployments.ingress.pipeline.history import ResponseHistory, WholeFields
 from deployments.ingress.pipeline.pool import Pooling
 from deployments.ingress.pipeline.reply import JsonReply
-from deployments.ingress.pipeline.request import AttemptResult
 from deployments.ingress.pipeline.route import RoutedRequest
 from deployments.ingress.streams.adapter_supervisor import AdapterSupervisor
 from deployments.util.threads import compute
+from gateway.captures.drafts import LocalDraft
 from gateway.conversation import Conversation, Opened, ReplyPlan
 from gateway.errors import GatewayError
 from gateway.preprocess.prepare import EngineRequest, accepted, prepare, with_grammar, with_prompts
 from gateway.protocols import read_batch, read_conversation
 from gateway.protocols.common.dropped import dropped_headers
 from gateway.protocols.common.old_images import images_in, not_shown
-from gateway.routing.prefix_hashes import prefix_hashes_of
+from gateway.routing.prefix_hashes import PrefixHashes, prefix_hashes_of
 
 _FACTS_WAIT_S = 2
 
 
 class LocalPreparer:
     def __init__(
-        self, adapter: AdapterSupervisor, history: ResponseHistory, grammars: GrammarChecker, guarding: Guarding
+        self,
+        adapter: AdapterSupervisor,
+        history: ResponseHistory,
+        grammars: GrammarChecker,
+        guarding: Guarding,
+        comparisons: Comparisons,
     ) -> None:
         self._adapter = adapter
         self._history = history
         self._grammars = grammars
         self._guarding = guarding
+        self._comparisons = comparisons
 
     async def generation(
         self, routed: RoutedRequest, name: str, model: GenerativeModel, lora: str | None, opened: Opened | None
@@ -49,9 +58,10 @@ class LocalPreparer:
 
         conversation, is_small = await self._read(routed, name, model, whole)
         prepared = await self._tokenized(routed, model, conversation, is_small)
-        hash_prefix = partial(prefix_hashes_of, prepared.conversation, prepared.prompts[0].token_ids, lora)
-        prefix = await compute(is_small, hash_prefix)
+        prefix, notes = await compute(is_small, partial(_hashes_of, routed, name, prepared, lora))
         plan = _plan_for(routed, model, prepared, lora, opened)
+        if notes:
+            plan = await with_comparison(plan, notes, prepared, model, self._comparisons)
 
         if routed.key.has_budget:
             with suppress(GatewayError):
@@ -59,6 +69,11 @@ class LocalPreparer:
             prepared = await budgeting.local(routed, name, prepared, model.known_facts())
 
         link = await self._adapter.link()
+        job = job_for(prepared, link.address, lora, routed.config.limits.grammar_token_s)
+        draft = None
+        if routed.is_drafted:
+            draft = LocalDraft(prepared, model.vocabulary, plan.fingerprint, lambda: model.last_facts)
+            job.returns_prompt = True
         return Generating(
             routed=routed,
             plan=plan,
@@ -66,7 +81,9 @@ class LocalPreparer:
             link=link,
             before_end=save,
             model=model,
-            job=job_for(prepared, link.address, lora, routed.config.limits.grammar_token_s),
+            job=job,
+            draft=draft,
+            cache_notes=notes,
             prefix=prefix,
             dropped=prepared.dropped,
         )
@@ -114,7 +131,17 @@ class LocalPreparer:
         source = await with_loaded_images(conversation.input, model, routed.config.images)
         dropped = incoming.dropped | conversation.dropped | not_shown(conversation.input, images_in(source))
         salt = routed.key.salted(conversation.cache_salt)
+        if routed.scored_tokens:  # The likeliest token shows whether the prompt's own ties with it.
+            sampling = structs.replace(conversation.sampling, prompt_logprobs=1)
+            conversation = structs.replace(conversation, sampling=sampling)
         return structs.replace(conversation, input=source, cache_salt=salt, dropped=dropped), is_small
+
+
+def _hashes_of(
+    routed: RoutedRequest, name: str, prepared: EngineRequest, lora: str | None
+) -> tuple[PrefixHashes, CacheNotes | None]:
+    prefix = prefix_hashes_of(prepared.conversation, prepared.prompts[0].token_ids, lora)
+    return prefix, notes_of(routed, name, prepared)
 
 
 def _plan_for(
@@ -122,6 +149,8 @@ def _plan_for(
 ) -> ReplyPlan:
     plan = prepared.reply_plan(routed.new_reply_id(), time.time())
     plan = structs.replace(plan, opened=opened, fingerprint=model.fingerprint_with(lora))
+    if routed.is_drafted:
+        plan = structs.replace(plan, is_transcribed=True, scored_tokens=routed.scored_tokens)
     facts = model.known_facts()
     if facts:
         plan = structs.replace(plan, window=facts.window, sampling_defaults=facts.sampling_defaults)

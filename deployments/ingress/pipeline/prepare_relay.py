@@ -10,17 +10,18 @@ from msgspec import structs
 from deployments.ingress.catalog.upstream import Upstream
 from deployments.ingress.pipeline import budgeting
 from deployments.ingress.pipeline.as_relayed import as_relayed
+from deployments.ingress.pipeline.attempt_result import AttemptResult
 from deployments.ingress.pipeline.budgeting import Written
 from deployments.ingress.pipeline.guarding import Guarding
 from deployments.ingress.pipeline.history import ResponseHistory, is_stored_here
 from deployments.ingress.pipeline.relay import Relaying
 from deployments.ingress.pipeline.reply import JsonReply
-from deployments.ingress.pipeline.request import AttemptResult
 from deployments.ingress.pipeline.route import RoutedRequest
 from deployments.ingress.pipeline.upstream_ids import UpstreamIds
 from deployments.ingress.streams.adapter_supervisor import AdapterSupervisor
 from deployments.ingress.streams.buffer import BeforeEnd
 from deployments.util.threads import compute
+from gateway.captures.drafts import RelayedDraft
 from gateway.conversation import Json, Opened
 from gateway.errors import Blame, GatewayError
 from gateway.protocols import read_conversation
@@ -92,12 +93,16 @@ class RelayPreparer:
         if is_stored_here(routed, upstream):
             relay = relay.following(StoreFields.read(fields).lineage)
         relay = structs.replace(relay, reply=routed.framed(relay.reply))
+        draft = None
+        if routed.is_drafted:
+            draft = RelayedDraft(checked, relay, len(outgoing.body))
         return Relaying(
             routed=routed,
             plan=relay.reply,
             result=AttemptResult(upstream.name, is_relayed=True),
             link=await self._adapter.link(),
             before_end=save,
+            draft=draft,
             upstream=upstream,
             outgoing=outgoing,
             relay=relay,

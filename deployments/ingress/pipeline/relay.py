@@ -17,6 +17,7 @@ from deployments.link.messages import Fault, Open, StreamStats
 from deployments.util.log import logger
 from gateway.access.rate_limits import TokenDemand
 from gateway.access.token_estimate import estimate_tokens
+from gateway.captures.drafts import RelayedDraft
 from gateway.conversation import RawPrompts, Task
 from gateway.errors import Blame, GatewayError, internal
 from gateway.events import Usage
@@ -91,6 +92,8 @@ class Relaying(StreamedAttempt):
         command.relay = self.relay
         self._buffer = buffer
         self._received = self.link.open(command, buffer, self.routed.config, self._take_stats).inputs
+        if isinstance(self.draft, RelayedDraft):
+            self.draft.received = self._received
         self._backend = self.upstream.pool.take(self.prefix, self.tried_before)
         self._is_trial = self._backend.rests_until > 0
         self._opened_at = time.monotonic()
@@ -165,7 +168,8 @@ class Relaying(StreamedAttempt):
             output = max(said.output_tokens, stats.events, self._uncounted_output())
             stats.usage = replace(said, prompt_tokens=prompt, output_tokens=output)
             stats.is_estimate = True
-        StreamedAttempt._take_stats(self, stats)
+        self._note_stats(stats)
+        self.routed.request.release()
 
     def _needs_estimate(self, stats: StreamStats) -> bool:
         """Tell whether the upstream has used tokens that it has not reported, which must count against the key."""

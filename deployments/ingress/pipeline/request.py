@@ -8,45 +8,24 @@ import asyncio
 import time
 from collections.abc import Callable
 from copy import copy
-from dataclasses import dataclass, field
 from types import TracebackType
 from typing import Self
 
-from deployments.cluster.destination import Destination
 from deployments.ingress.catalog.activity import cause_of
+from deployments.ingress.pipeline.attempt_result import AttemptResult
 from deployments.usage.bill import Bill
 from deployments.util.log import logger
+from deployments.util.stopwatch import Stopwatch
 from gateway.access.caller import Caller
-from gateway.errors import GatewayError, internal
+from gateway.captures.drafts import Draft
+from gateway.errors import CLIENT_LEFT, GatewayError, internal
 from gateway.events import Usage
+from gateway.explain.story import Story
 from gateway.protocols.common.protocol import Operation
-from gateway.usage.outcome import CLIENT_LEFT, PaidFailure, RequestOutcome, sums_of
-from gateway.usage.records import Sums
+from gateway.usage.outcome import PaidFailure, RequestOutcome, sums_of
+from gateway.usage.records import Sums, printable
 
 _STATS_POLL_S = 0.01
-
-
-@dataclass(slots=True, eq=False)
-class AttemptResult:
-    """This is what one attempt has done. It holds no prompt, so it may outlive the attempt."""
-
-    model: str  # the name of a local model, a LoRA or an upstream
-    is_relayed: bool = False
-    choices: int = 1
-    stream: int | None = None  # its number in the stream adapter
-    destination: Destination | None = None  # of its last call to a replica
-    backend: str = ""  # the address of its upstream
-    usage: Usage = field(default_factory=lambda: Usage(0, 0, 0))
-    is_estimate: bool = False
-    started_at: float | None = None
-    first_token_at: float | None = None
-    failovers: int = 0
-    repairs: int = 0
-
-    @property
-    def has_cost_money(self) -> bool:
-        """Tell whether an upstream has used tokens for it, which the operator pays for even if it has failed."""
-        return self.is_relayed and self.usage != Usage(0, 0, 0)
 
 
 class OpenRequest:
@@ -68,7 +47,12 @@ class OpenRequest:
 
         self._attempts: list[AttemptResult] = []
         self._replaced: set[AttemptResult] = set()  # by a fallback, whose usage alone the client is told
+        self._passed_over: tuple[AttemptResult, ...] = ()  # the models that were never called
         self._fallbacks = 0
+
+        self.limits_wait = Stopwatch()
+        self.guards_wait = Stopwatch()
+        self.draft: Draft | None = None  # of its capture, which its last attempt gives
 
         self._status = 200
         self._code: str | None = None
@@ -104,6 +88,11 @@ class OpenRequest:
         if result.model != self._model:
             self._fallbacks += 1
         self._model = result.model
+
+    def pass_over(self, model: str, cause: str) -> None:
+        """Note a model that gets no attempt, so that the request goes on to the next."""
+        now = time.monotonic()
+        self._passed_over += (AttemptResult(model, began_at=now, failed_at=now, cause=cause),)
 
     # How it ends
 
@@ -242,6 +231,24 @@ class OpenRequest:
             started_at=last.started_at,
             first_token_at=last.first_token_at,
             ended_at=time.monotonic(),
+            story=self._story(),
+            turn=last.turn,
+        )
+
+    def _story(self) -> Story | None:
+        if not self.runs_model:
+            return None
+        attempts = self._attempts
+        if self._passed_over:
+            attempts = sorted([*attempts, *self._passed_over], key=lambda attempt: attempt.began_at)
+        return Story(
+            route=self._route,
+            asked=self._asked and printable(self._asked),
+            attempts=[attempt.story(self.caller.began_at) for attempt in attempts],
+            limits_s=self.limits_wait.seconds,
+            guards_s=self.guards_wait.seconds,
+            code=self._code and printable(self._code),
+            cause=self._cause,
         )
 
     def _billed_attempts(self) -> list[AttemptResult]:

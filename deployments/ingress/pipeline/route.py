@@ -95,6 +95,17 @@ class RoutedRequest:
     def has_fallbacks(self) -> bool:
         return len(self.models) > 1
 
+    @property
+    def is_drafted(self) -> bool:
+        """Tell whether its attempts keep what a capture is made from. A replay reads its own reply that way."""
+        return self.operation.read is not None and (self.caller.replay is not None or self.caller.is_captured)
+
+    @property
+    def scored_tokens(self) -> int:
+        if self.caller.replay:
+            return self.caller.replay.scored_tokens
+        return 0
+
     def with_fields(self, fields: Json) -> Self:
         """Return the same request with other fields than its caller's."""
         given = {name: value for name, value in fields.items() if value is not None}

@@ -62,6 +62,7 @@ class Transcribing(Attempt):
         finally:
             for task in tasks:
                 task.cancel()
+            self.result.replica_ready_at = self.model.ready_at(self.result.destination)
 
     async def _watch_queue(self, has_fallback: bool) -> None:
         self._fail(await queue_timeout(self.routed.caller, self.model, has_fallback))

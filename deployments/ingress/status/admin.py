@@ -100,6 +100,8 @@ class Admin:
             troubles["limiter"] = f"The rate limiter is out of reach: {self.accounting.limits.problem}."
         if self.catalog.guards.warning:
             troubles["guards"] = self.catalog.guards.warning
+        if self.accounting.captures.warning:
+            troubles["captures"] = self.accounting.captures.warning
         issuer = self.catalog.access.issuer
         if issuer and issuer.problem:
             troubles["issuer"] = issuer.problem

@@ -90,7 +90,7 @@ def _of_links(counts: Mapping[str, Replicas], reports: list[IngressReport]) -> I
 
 def _of_shared_parts(reports: list[IngressReport]) -> Iterator[Json]:
     """Tell of each part that the ingresses share once, in the words of the first ingress that has trouble."""
-    for kind in ("store", "limiter", "guards", "issuer"):
+    for kind in ("store", "limiter", "guards", "issuer", "captures"):
         messages = [report["troubles"][kind] for report in reports if kind in report["troubles"]]
         if len(messages) == len(reports) > 0:
             yield _problem(kind, messages[0])

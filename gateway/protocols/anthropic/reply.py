@@ -1,6 +1,6 @@
 """This module writes Anthropic's replies, streamed and not, and its errors."""
 
-from gateway.conversation import Json, ReplyPlan
+from gateway.conversation import CacheComparison, Json, ReplyPlan
 from gateway.errors import GatewayError
 from gateway.events import Arguments, Reasoning, Start, Text, Usage
 from gateway.protocols.common.arguments import exact_arguments
@@ -18,6 +18,7 @@ _ERROR_TYPES = {
     529: "overloaded_error",
 }
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use", "content_filter": "refusal"}
+_CHANGES = ("model_changed", "system_changed", "tools_changed", "messages_changed")
 _DELTAS = {
     "text": ("text_delta", "text"),
     "reasoning": ("thinking_delta", "thinking"),
@@ -78,8 +79,21 @@ def _stop(choice: WholeChoice) -> Json:
     return {"stop_reason": reason, "stop_sequence": choice.stop_string}
 
 
+def _diagnostics(comparison: CacheComparison) -> Json | None:
+    if comparison.kind == "unchanged":
+        return None
+    reason: Json = {"type": "unavailable"}
+    if comparison.kind in _CHANGES:
+        reason = {"type": comparison.kind, "cache_missed_input_tokens": comparison.missed_tokens}
+    elif comparison.kind == "not_found":
+        reason = {"type": "previous_message_not_found"}
+    return {"cache_miss_reason": reason}
+
+
 def _message(plan: ReplyPlan, usage: Usage) -> Json:
-    head = {"id": f"msg_{plan.id}", "type": "message", "role": "assistant", "model": plan.model}
+    head: Json = {"id": f"msg_{plan.id}", "type": "message", "role": "assistant", "model": plan.model}
+    if plan.cache_comparison:
+        head["diagnostics"] = _diagnostics(plan.cache_comparison)
     return head | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": _usage(usage)}
 
 

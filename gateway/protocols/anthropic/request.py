@@ -5,7 +5,17 @@ from typing import Any, Literal
 from msgspec.structs import replace
 from pydantic import AliasChoices, Field
 
-from gateway.conversation import Constraint, Conversation, Delivery, Dialogue, Ending, Message, Tool, ToolChoice
+from gateway.conversation import (
+    CacheQuestion,
+    Constraint,
+    Conversation,
+    Delivery,
+    Dialogue,
+    Ending,
+    Message,
+    Tool,
+    ToolChoice,
+)
 from gateway.errors import invalid, unsupported
 from gateway.protocols.anthropic.blocks import ToolChanges, WireMessage, system_messages
 from gateway.protocols.anthropic.client_tools import client_tool
@@ -120,6 +130,14 @@ class ContextManagement(WireModel):
     edits: list[ContextEdit] = []
 
 
+class Diagnostics(WireModel):
+    previous_message_id: str | None = None
+
+    def neutral(self) -> CacheQuestion:
+        earlier = self.previous_message_id or None
+        return CacheQuestion(earlier and earlier.removeprefix("msg_"), "diagnostics")
+
+
 class MessagesRequest(SamplingFields):
     is_whole_request = True
     unread = Unread(
@@ -140,6 +158,7 @@ class MessagesRequest(SamplingFields):
     context_management: ContextManagement = ContextManagement()
     chat_template_kwargs: dict[str, Any] = {}
     cache_salt: CacheSalt | None = None
+    diagnostics: Diagnostics | None = None
     cache_control: Any = None
 
     @property
@@ -252,6 +271,9 @@ def read(body: dict[str, Any]) -> Conversation:
     if any(edit.type.startswith("compact") for edit in request.context_management.edits):
         raise unsupported("context_management", "This gateway does not support server-side compaction.")
 
+    cache_question = None
+    if request.diagnostics:
+        cache_question = request.diagnostics.neutral()
     constraint = request.constraint()
     return Conversation(
         model=request.model,
@@ -263,4 +285,5 @@ def read(body: dict[str, Any]) -> Conversation:
         constraint=constraint,
         cache_salt=request.cache_salt,
         constraint_param="output_config.format",
+        cache_question=cache_question,
     )

@@ -53,7 +53,7 @@ CHAT = Operation(
         ends_with_done=True,
     ),
 )
-_COMPLETIONS = Operation(
+COMPLETIONS = Operation(
     name="completions",
     routes={"/v1/completions": {}},
     reply=replace(CHAT_REPLY, stream_writer=completions.CompletionStream, whole_body=completions.whole_body),
@@ -135,7 +135,7 @@ MODEL_LIST = ModelList(_model_body, lambda models: {"object": "list", "data": mo
 OPENAI = Protocol(
     operations=(
         CHAT,
-        _COMPLETIONS,
+        COMPLETIONS,
         _EMBEDDINGS,
         _images("images", "images/generations"),
         _images("image_edits", "images/edits", takes_form=True),

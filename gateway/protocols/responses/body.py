@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 import orjson
 
-from gateway.conversation import Json, ReplyPlan
+from gateway.conversation import CacheComparison, Json, ReplyPlan
 from gateway.errors import GatewayError
 from gateway.events import CallStart, Logprob, Usage
 from gateway.protocols.common.parts import Part, WholeChoice
@@ -27,6 +27,12 @@ _REPEATED: Json = {
     "tool_choice": "auto",
     "tools": [],
     "truncation": "disabled",
+}
+_MISS_REASONS = {
+    **dict.fromkeys(["system_changed", "messages_changed", "template"], "input_changed"),
+    "model_changed": "model_changed",
+    "tools_changed": "tools_changed",
+    "effort_changed": "reasoning_effort_changed",
 }
 _LONGEST_PARSED = 4096  # a longer field, such as `tools`, is copied as it is
 _ID_PREFIXES = {"text": "msg", "reasoning": "rs", "function": "fc", "free_text": "ctc", "tool_search": "tsc"}
@@ -207,7 +213,24 @@ def whole_body(plan: ReplyPlan, choices: list[WholeChoice], usage: Usage) -> Jso
     else:
         completed_at = int(time.time()) if plan.completed is None else plan.completed
         ending = {"status": "completed", "completed_at": completed_at, "incomplete_details": None}
+    if plan.cache_comparison:
+        ending["prompt_cache_diagnostics"] = _cache_diagnostics(plan.cache_comparison, usage)
     return open_body(plan) | ending | {"output": output_items(plan, choice), "usage": usage_body(usage)}
+
+
+def _cache_diagnostics(comparison: CacheComparison, usage: Usage) -> Json:
+    if comparison.kind in _MISS_REASONS:
+        return {
+            "type": "cache_miss",
+            "reason": _MISS_REASONS[comparison.kind],
+            "cache_missed_tokens": comparison.missed_tokens,
+            "comparison_reusable_tokens": comparison.reusable_tokens,
+        }
+    if comparison.kind == "not_found":
+        return {"type": "comparison_response_not_found"}
+    if comparison.kind == "unchanged" and usage.cached_tokens >= comparison.sure_tokens:
+        return {"type": "cache_hit"}
+    return {"type": "unavailable"}  # the protocol has no reason for blocks that are gone
 
 
 def as_failed(response: Json, error: GatewayError) -> Json:

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import AliasChoices, Field
 
-from gateway.conversation import Conversation, Delivery, Dialogue, Message
+from gateway.conversation import CacheQuestion, Conversation, Delivery, Dialogue, Message
 from gateway.errors import GatewayError, invalid, too_complex
 from gateway.protocols.common.dropped import leave_out
 from gateway.protocols.common.fields import (
@@ -28,7 +28,7 @@ from gateway.protocols.responses.conversations import own_conversation
 from gateway.protocols.responses.items import Items, no_compaction, read_items
 from gateway.protocols.responses.tools import ChoiceObject, WireTool, WireToolChoice, runnable
 from gateway.protocols.responses.updates import TextFormat, Toolbox, Update
-from gateway.sse.payloads import object_at
+from gateway.sse.payloads import object_at, text_at
 
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {"background": (False,), "prompt": (), "moderation": ()}
 _MAX_REPEATED_BYTES = 4 << 20
@@ -168,4 +168,11 @@ def read(body: dict[str, Any]) -> Conversation:
         cache_salt=request.cache_salt,
         constraint_param="structured_outputs" if extra else "text.format",
         is_strict=request.text_format.strict,
+        cache_question=_cache_question(body),
     )
+
+
+def _cache_question(body: dict[str, Any]) -> CacheQuestion:
+    """Any response can be named later, so each request has a question."""
+    earlier = text_at(object_at(body, "prompt_cache_options"), "comparison_response_id")
+    return CacheQuestion(earlier.removeprefix("resp_") or None, "prompt_cache_options.comparison_response_id")

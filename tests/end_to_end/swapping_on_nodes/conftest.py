@@ -9,7 +9,7 @@ from ray.serve.scripts import run as serve_run
 
 from deployments.cli.config.short import rendered
 from tests.support.fleet import Fleet
-from tests.support.server import free_port
+from tests.support.server import answers, eventually, free_port
 from tests.support.tiny_model import SMOL
 
 SIZES = {
@@ -49,4 +49,5 @@ def server(postgres):
         (fleet.folder / "serve.yaml").write_text(yaml.safe_dump(file | {"proxy_location": "HeadOnly"}))
         with contextlib.redirect_stdout(io.StringIO()):
             serve_run.main([str(fleet.folder / "serve.yaml"), "--non-blocking"], standalone_mode=False)
+        eventually(lambda: answers(f"{fleet.url}/health"), timeout=300, period=1)
         yield fleet

@@ -16,7 +16,7 @@ NO_EFFECT = {
         r"\.eager_input_streaming",
     ],
     "It steers a provider's cache, and an engine caches every prompt.": [
-        r"^prompt_cache_(key|retention=.*|options\.(mode=.*|ttl=.*|comparison_response_id))",
+        r"^prompt_cache_(key|retention=.*|options\.(mode=.*|ttl=.*))",
         r"prompt_cache_breakpoint(\.ttl=.*)?",
         r"cache_control\(ephemeral\)(\.ttl=.*)?",
     ],

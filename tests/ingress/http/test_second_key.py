@@ -96,6 +96,9 @@ NAMES_AN_ID = {
 NEVER_CHANGES = {
     **dict.fromkeys(f"GET {path}" for path in (*HEALTH_PATHS, "/version", "/openapi.json", "/metrics", "/{path:path}")),
     **dict.fromkeys(f"GET /v1/{name}" for name in ("files", "batches", "messages/batches", "responses", "usage")),
+    **dict.fromkeys(
+        ["GET /v1/captures", "GET /admin/requests", "GET /admin/requests/{id:path}", "GET /admin/cache_misses"]
+    ),
     **dict.fromkeys(f"GET /{version}/models{rest}" for version in ("v1", "v1beta") for rest in ("", "/{name:path}")),
     **dict.fromkeys(f"GET /admin/{name}" for name in ("status", "traffic", "usage", "keys", "key_changes")),
     **dict.fromkeys(["POST /admin/keys", "POST /admin/keys/{name}/rotate", "DELETE /admin/keys/{name}"]),
@@ -120,7 +123,9 @@ def server(tmp_path_factory):
     write_tiny_model(folder, tokenizer)
     common = {"source": str(folder), "device": "cpu", "engine": {"max_model_len": 2048}}
     models = [common | {"name": "chat"}, *(common | {"name": task, "task": task} for task in ("embed", "rerank"))]
-    with InProcessGateway(models, {"keys": [key(FIRST), key(SECOND)]}, tmp_path_factory.mktemp("keys")) as server:
+    with InProcessGateway(
+        models, {"keys": [key(FIRST, capture=True), key(SECOND)]}, tmp_path_factory.mktemp("keys")
+    ) as server:
 
         async def exports():
             return ['ray_vllm_num_requests_running{model_name="chat"} 0']

@@ -1,5 +1,6 @@
-"""Format 6 adds keys with the record of their changes, and gives usage a team, a key's id and a length of audio.
+"""Format 6 adds keys with the record of their changes, and captures.
 
+Usage gets a team, a key's id, a length of audio and a story.
 The daily sums are copied, since their primary keys change. The single records stay as they are.
 """
 
@@ -20,6 +21,8 @@ def upgrade() -> None:
     _regroup("raygate_usage_days", "key_id", "day", "model", "team", "key")
     _regroup("raygate_usage_users", "day", "key_id", "model", "end_user", "team", "key")
     _create_daily("raygate_usage_teams", "team", "day")
+    _add_stories()
+    _add_captures()
     op.execute("DELETE FROM raygate_format")
     op.execute("INSERT INTO raygate_format VALUES (6)")
 
@@ -53,6 +56,38 @@ def _add_keys() -> None:
 
 def _audio_seconds() -> sql.Column[float]:
     return sql.Column("audio_seconds", sql.Double, nullable=False, server_default="0")
+
+
+def _add_stories() -> None:
+    op.add_column("raygate_usage", sql.Column("story", sql.LargeBinary))
+    op.add_column("raygate_usage", sql.Column("miss_reason", sql.Text, nullable=False, server_default=""))
+    op.add_column("raygate_usage", sql.Column("missed_tokens", sql.BigInteger, nullable=False, server_default="0"))
+    op.create_index("ix_raygate_usage_request_id", "raygate_usage", ["request_id"])
+    op.create_table(
+        "raygate_turns",
+        sql.Column("id", sql.String(64), primary_key=True),
+        sql.Column("time", sql.Double, nullable=False, index=True),
+        sql.Column("data", sql.LargeBinary, nullable=False),
+    )
+
+
+def _add_captures() -> None:
+    op.create_table(
+        "raygate_captures",
+        sql.Column("position", sql.BigInteger, primary_key=True, autoincrement=False),
+        sql.Column("size", sql.BigInteger, nullable=False),
+        sql.Column("time", sql.Double, nullable=False, index=True),
+        sql.Column("expires_at", sql.Double, nullable=False, index=True),
+        sql.Column("request_id", sql.Text, nullable=False, index=True),
+        *(sql.Column(name, sql.Text, nullable=False) for name in ("key_id", "key", "team", "model")),
+        sql.Column("is_finished", sql.Boolean, nullable=False),
+        sql.Index("ix_raygate_captures_key_id", "key_id", "position"),
+    )
+    op.create_table(
+        "raygate_capture_data",
+        sql.Column("position", sql.BigInteger, primary_key=True, autoincrement=False),
+        sql.Column("data", sql.LargeBinary, nullable=False),
+    )
 
 
 def _create_daily(name: str, *groups: str) -> None:

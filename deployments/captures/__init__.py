@@ -1,0 +1,1 @@
+"""These store captures, and read them again."""
