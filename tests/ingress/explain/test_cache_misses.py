@@ -20,9 +20,9 @@ NEXT = [{"role": "assistant", "content": "three"}, {"role": "user", "content": "
 EDITED = [{"role": "user", "content": "cleared"}, *HISTORY[1:]]
 
 
-def miss_of(http, name="bob", system=SYSTEM, history=HISTORY, later=NEXT, tool=TOOL):
+def miss_of(http, name="bob", system=SYSTEM, history=HISTORY, later=NEXT, tool=TOOL, **fields):
     messages = [{"role": "system", "content": system}, *history, *later]
-    id = chat(http, name, AGENT, messages, tools=[{"type": "function", "function": tool}], max_tokens=2)
+    id = chat(http, name, AGENT, messages, tools=[{"type": "function", "function": tool}], max_tokens=2, **fields)
     return id, admin(http, f"requests/{id}")["cache_miss"]
 
 
@@ -33,6 +33,7 @@ def miss_of(http, name="bob", system=SYSTEM, history=HISTORY, later=NEXT, tool=T
         ({"system": f"It is noon. {SYSTEM}"}, "system_changed", None),
         ({"tool": TOOL | {"name": "open"}}, "tools_changed", None),
         ({"history": EDITED}, "messages_changed", 1),
+        ({"reasoning_effort": "low"}, "template", None),
     ],
 )
 def test_a_turn_says_why_it_was_read_again(http, change, reason, message):
@@ -41,17 +42,6 @@ def test_a_turn_says_why_it_was_read_again(http, change, reason, message):
 
     assert first["reason"] == "new"
     assert (second["reason"], second["message"], second["previous_request"]) == (reason, message, first_id)
-
-
-def test_a_template_that_drops_earlier_reasoning_is_named(http):
-    call = {"id": "a", "type": "function", "function": {"name": "read", "arguments": "{}"}}
-    history = [
-        {"role": "user", "content": "Go."},
-        {"role": "assistant", "reasoning_content": "hmm " * 100, "tool_calls": [call]},
-        {"role": "tool", "tool_call_id": "a", "content": "text " * 400},
-    ]
-    miss_of(http, history=history, later=[])
-    assert miss_of(http, history=history)[1]["reason"] == "template"
 
 
 def test_only_keys_that_share_a_cache_are_compared(server, http):
