@@ -233,13 +233,14 @@ class Health(TypedDict):
     fast_path: bool
     config_error: str | None
     store: Literal["ok", "down", "damaged", "off"]
-    upstreams: dict[str, Literal["ok", "resting"]]
+    upstreams: dict[str, Literal["ok", "resting", "failing"]]
     warnings: NotRequired[list[str]]
 
 
 class LastFailure(TypedDict):
     time: float
     cause: str
+    backend: NotRequired[str]  # an upstream's host and port
 
 
 class BudgetUse(TypedDict):
@@ -257,6 +258,8 @@ class BudgetUse(TypedDict):
 
 class UsageReport(TypedDict):
     by: list[str]
+    since: float | None  # the time that it covers, in Unix seconds
+    until: float | None
     rows: list[Object]
     budgets: list[BudgetUse]
     incomplete: bool  # some records wait, since the store takes no writes

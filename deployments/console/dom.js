@@ -13,6 +13,22 @@ export const html = (tag, attributes = {}, ...children) => filled(document.creat
 export const svg = (tag, attributes = {}, ...children) =>
   filled(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 
+const TONES = {
+  good: ["ready", "ok", "running"],
+  idle: ["idle", "untried", "cancelled"],
+  bad: ["failed", "failing", "resting", "unreachable", "error", "overloaded"],
+};
+
+export function badge(state) {
+  const tone = Object.keys(TONES).find((name) => TONES[name].includes(state)) ?? "busy";
+  return html("span", { class: `badge ${tone}` }, state.replaceAll("_", " "));
+}
+
+// A client chooses its requests' ids, so the key is part of the link.
+export function requestLink(id, key) {
+  return html("a", { href: `#requests?${new URLSearchParams({ id, key: key ?? "" })}` }, id);
+}
+
 export const empty = (text) => html("p", { class: "empty" }, text);
 
 // What has not changed is left alone, so that a selection in it survives a refresh.

@@ -25,4 +25,6 @@ export function ago(seconds) {
 
 export const dayOf = (seconds) => new Date(seconds * 1000).toISOString().slice(0, 10);
 
+export const timeOf = (seconds) => new Date(seconds * 1000).toISOString().slice(0, 19).replace("T", " ");
+
 export const shortDay = (day) => new Date(day).toLocaleDateString("en", { month: "short", day: "numeric", timeZone: "UTC" });

@@ -2,7 +2,7 @@
 
 import { call, read } from "./api.js";
 import { byId, empty, html, notice, show, table } from "./dom.js";
-import { dayOf, whole } from "./format.js";
+import { timeOf, whole } from "./format.js";
 
 export const periodMs = 15000;
 
@@ -12,7 +12,6 @@ const RATES = { requests_per_minute: "requests a minute", tokens_per_minute: "to
 
 let chosen = null; // the name of the key that the dialog is about
 
-const timeOf = (seconds) => `${dayOf(seconds)} ${new Date(seconds * 1000).toISOString().slice(11, 16)}`;
 const valueOf = (id) => byId(id).value.trim() || undefined;
 const numberOf = (id) => (valueOf(id) === undefined ? undefined : Number(valueOf(id)));
 

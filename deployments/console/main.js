@@ -5,10 +5,12 @@ import { byId, notice } from "./dom.js";
 import * as keys from "./keys.js";
 import * as overview from "./overview.js";
 import * as playground from "./playground.js";
+import * as requests from "./requests.js";
 import * as usage from "./usage.js";
 
 const RETRY_MS = 2000;
 const SIGN_OUT_CAUSE = "raygate-sign-out-cause";
+const CHANGE = "raygate-change";
 const tabs = [...byId("tabs").children];
 
 let pages = null; // those that the caller may see, once that is known
@@ -16,7 +18,7 @@ let timer = null;
 let visit = 0;
 
 function display(name) {
-  for (const id of ["sign-in", "overview", "usage", "keys", "playground"]) byId(id).hidden = id !== name;
+  for (const id of ["sign-in", "overview", "requests", "usage", "keys", "playground"]) byId(id).hidden = id !== name;
   for (const tab of tabs) {
     tab.hidden = !pages?.[tab.hash.slice(1)];
     tab.ariaCurrent = tab.hash === `#${name}` ? "page" : null;
@@ -29,6 +31,11 @@ function display(name) {
 function signOut(problem) {
   session.key = null;
   sessionStorage.setItem(SIGN_OUT_CAUSE, problem);
+  location.reload();
+}
+
+function loseAdmin() {
+  sessionStorage.setItem(CHANGE, "This key no longer has “admin: true”, so it sees only its own usage and the playground.");
   location.reload();
 }
 
@@ -51,7 +58,7 @@ async function allowedPages() {
     session.isAdmin = false;
   }
   if (!session.isAdmin) return { usage, playground };
-  return session.key ? { overview, usage, keys, playground } : { overview, usage, playground };
+  return session.key ? { overview, requests, usage, keys, playground } : { overview, requests, usage, playground };
 }
 
 async function refresh() {
@@ -60,7 +67,8 @@ async function refresh() {
   let waitMs = RETRY_MS;
   try {
     pages ??= await allowedPages();
-    const name = Object.keys(pages).find((each) => location.hash === `#${each}`) ?? Object.keys(pages)[0];
+    const asked = location.hash.slice(1).split(/[/?]/)[0];
+    const name = Object.hasOwn(pages, asked) ? asked : Object.keys(pages)[0];
     display(name);
     await pages[name].refresh();
     waitMs = pages[name].periodMs;
@@ -68,6 +76,7 @@ async function refresh() {
   } catch (error) {
     if (thisVisit !== visit) return;
     if (error.status === 401) return askForKey(session.key ? error.message : "");
+    if (error.status === 403 && session.isAdmin && session.key) return loseAdmin();
     notice("problem", error.status === 400 ? error.message : `${error.message} What is shown may be out of date.`);
   }
   if (thisVisit === visit && !document.hidden) timer = setTimeout(refresh, waitMs);
@@ -83,5 +92,10 @@ byId("sign-in").addEventListener("submit", (event) => {
 });
 byId("sign-out").addEventListener("click", () => signOut(""));
 addEventListener("hashchange", refresh);
+// Back may bring a whole page from the browser's memory, with all that an earlier key has shown in it.
+addEventListener("pagehide", () => document.body.replaceChildren());
+addEventListener("pageshow", (event) => event.persisted && location.reload());
+notice("change", sessionStorage.getItem(CHANGE));
+sessionStorage.removeItem(CHANGE);
 document.addEventListener("visibilitychange", () => document.hidden || refresh());
 refresh();

@@ -2,13 +2,11 @@
 
 import { read } from "./api.js";
 import { sparkline } from "./charts.js";
-import { byId, html, notice, show, table } from "./dom.js";
+import { badge, byId, html, notice, requestLink, show, table } from "./dom.js";
 import { ago, compact, duration, percent, whole } from "./format.js";
 
 export const periodMs = 2000;
 
-const TONES = { ready: "good", ok: "good", running: "good", idle: "idle", failed: "bad", resting: "bad", unreachable: "bad" };
-const badge = (state) => html("span", { class: `badge ${TONES[state] ?? "busy"}` }, state.replaceAll("_", " "));
 const named = (name, ...notes) => [html("b", {}, name), ...notes.filter(Boolean).map((note) => html("small", {}, note))];
 
 export async function refresh() {
@@ -89,6 +87,11 @@ function upstreams(rows) {
   return table(columns, rows, "No upstream is configured.");
 }
 
+function statusOf({ status, id }) {
+  if (status) return html("span", { class: `badge ${status < 500 ? "busy" : "bad"}` }, status);
+  return id && html("span", { class: "badge idle" }, "a fallback");
+}
+
 // A model's own last failure may have failed no request, as when a replica died or a fallback took over.
 function failures(status, traffic) {
   const isListed = (own) => traffic.failures.some((each) => each.model === own.model && each.cause === own.cause);
@@ -98,10 +101,10 @@ function failures(status, traffic) {
     .filter((own) => !isListed(own));
   const columns = [
     ["When", "short", (row) => ago(traffic.time - row.time)],
-    ["Model", "text", (row) => row.model],
+    ["Model", "text", (row) => row.model && [row.model, row.backend && html("small", {}, row.backend)]],
     ["Key", "text", (row) => row.key],
-    ["Status", "short", (row) => row.status && html("span", { class: `badge ${row.status < 500 ? "busy" : "bad"}` }, row.status)],
-    ["Cause", "long", (row) => [row.cause, row.id && html("small", {}, `${row.code ?? "no code"} · request ${row.id}`)]],
+    ["Client got", "short", statusOf],
+    ["Cause", "long", (row) => [row.cause, row.id && html("small", {}, row.code && `${row.code} · `, "request ", requestLink(row.id, row.key))]],
     ["Times", "number", (row) => whole(row.count)],
   ];
   return table(columns, [...traffic.failures, ...ofModels].sort((a, b) => b.time - a.time), "Nothing has failed.");

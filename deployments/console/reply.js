@@ -13,6 +13,8 @@ export class Reply {
   #content = html("div", { class: "content" });
   #footer = html("small", {}, "Waiting for the first token…");
   #calls = new Map();
+  #signature = "";
+  #details = [];
   #usage = null;
   #reason = null;
 
@@ -35,16 +37,30 @@ export class Reply {
       this.#reasoning.append(reasoning);
     }
     if (content) this.#content.append(content);
+    this.#signature += delta.reasoning_signature ?? "";
+    for (const piece of delta.reasoning_details ?? []) this.#takeDetail(piece);
     for (const piece of delta.tool_calls ?? []) this.#takeCall(piece);
   }
 
-  #takeCall({ index, id, function: piece = {} }) {
-    if (!this.#calls.has(index)) {
-      const call = { id, name: html("b"), arguments: html("pre") };
-      this.#calls.set(index, call);
-      this.#footer.before(html("div", { class: "call" }, "Tool call ", call.name, call.arguments));
+  // OpenRouter streams each block of signed reasoning in pieces, and wants it back whole.
+  #takeDetail(piece) {
+    const last = this.#details.at(-1);
+    if (last?.type !== piece.type || last.index !== piece.index || piece.data) return this.#details.push({ ...piece });
+    for (const [name, value] of Object.entries(piece)) {
+      if (value) last[name] = name === "text" || name === "summary" ? (last[name] ?? "") + value : value;
     }
-    for (const part of ["name", "arguments"]) this.#calls.get(index)[part].append(piece[part] ?? "");
+  }
+
+  #takeCall({ index, id, type, function: piece = {}, ...others }) {
+    if (!this.#calls.has(index)) {
+      const call = { id, name: html("b"), arguments: html("pre"), others: {} };
+      call.element = html("div", { class: "call" }, "Tool call ", call.name, call.arguments);
+      this.#calls.set(index, call);
+      this.#footer.before(call.element);
+    }
+    const call = this.#calls.get(index);
+    for (const part of ["name", "arguments"]) call[part].append(piece[part] ?? "");
+    Object.assign(call.others, others); // such as Gemini's signature
   }
 
   // Returns it as a message for the next request.
@@ -57,16 +73,26 @@ export class Reply {
     ];
     this.#footer.textContent = figures.filter(Boolean).join(" · ");
     const calls = [...this.#calls.values()].map((call) => ({
+      ...call.others,
       id: call.id,
       type: "function",
       function: { name: call.name.textContent, arguments: call.arguments.textContent },
     }));
-    const message = { role: "assistant", content: this.#content.textContent };
-    if (this.#reasoning.textContent) message.reasoning_content = this.#reasoning.textContent;
-    return calls.length ? { ...message, tool_calls: calls } : message;
+    return calls.length ? { ...this.#message(), tool_calls: calls } : this.#message();
   }
 
-  fail(text) {
-    this.#footer.replaceWith(html("p", { class: "bad-text" }, text));
+  // Returns the text so far as a message, or null if there is none. An unfinished call cannot go back to a model.
+  breakOff(cause) {
+    for (const call of this.#calls.values()) call.element.remove();
+    this.#footer.replaceWith(html("p", { class: "bad-text" }, cause));
+    return this.#content.textContent.trim() ? this.#message() : null;
+  }
+
+  #message() {
+    const message = { role: "assistant", content: this.#content.textContent };
+    if (this.#reasoning.textContent) message.reasoning_content = this.#reasoning.textContent;
+    if (this.#signature) message.reasoning_signature = this.#signature;
+    if (this.#details.length) message.reasoning_details = this.#details;
+    return message;
   }
 }

@@ -9,6 +9,8 @@ export const periodMs = 15000;
 
 const DAY_S = 86400;
 const MOST_ROWS = 200;
+const MOST_DAYS = 400;
+const INCOMPLETE = "The store takes no writes now, so the latest requests are missing.";
 const NO_USAGE = "No usage is recorded for this time. Try a request in the playground.";
 const TITLES = { key: "Key", team: "Team", model: "Model", user: "End user" };
 const MEASURES = {
@@ -29,19 +31,47 @@ const FIGURES = [
 
 let shown = null;
 
-function asked() {
-  const length = Number(byId("usage-days").value);
-  const days = Array.from({ length }, (_, place) => dayOf(Date.now() / 1000 - (length - 1 - place) * DAY_S));
-  const by = byId("usage-by").value;
-  const team = encodeURIComponent(byId("usage-team").value.trim());
-  return { days, by: by.split(","), path: `${session.isAdmin ? "admin" : "v1"}/usage?by=day,${by}&since=${days[0]}&team=${team}` };
+function listMonths() {
+  const today = new Date();
+  for (let back = 0; back <= 12; back++) {
+    const first = new Date(Date.UTC(today.getUTCFullYear(), today.getUTCMonth() - back));
+    const last = new Date(Date.UTC(today.getUTCFullYear(), today.getUTCMonth() - back + 1, 0));
+    const name = first.toLocaleDateString("en", { month: "long", year: "numeric", timeZone: "UTC" });
+    byId("usage-months").append(new Option(name, `${dayOf(first / 1000)} ${dayOf(last / 1000)}`));
+  }
+}
+
+// The gateway reads an age such as 7d, so that the period is the same as for `raygate usage`.
+function askedPeriod() {
+  const time = byId("usage-time").value;
+  if (time === "dates") return { since: byId("usage-since").value, until: byId("usage-until").value };
+  const [since, until = ""] = time.split(" ");
+  return { since, until };
+}
+
+function pathFor(by, period, format = "json") {
+  const query = new URLSearchParams({ by, ...period, team: byId("usage-team").value.trim(), format });
+  return `${session.isAdmin ? "admin" : "v1"}/usage?${query}`;
+}
+
+function daysOf({ since, until, rows }) {
+  const last = Math.floor((until ? until - 1 : Date.now() / 1000) / DAY_S);
+  const firstUsed = rows.length ? Date.parse(rows[0].day) / 1000 / DAY_S : last;
+  let first = Math.floor(since / DAY_S);
+  if (last - first > MOST_DAYS) first = Math.max(firstUsed, last - MOST_DAYS);
+  return Array.from({ length: Math.max(last - first + 1, 1) }, (_, place) => dayOf((first + place) * DAY_S));
 }
 
 export async function refresh() {
-  const query = asked();
-  const report = await read(query.path);
-  if (query.path !== asked().path) return;
-  shown = { ...query, report };
+  const askedPath = () => pathFor(`day,${byId("usage-by").value}`, askedPeriod());
+  const path = askedPath();
+  const report = await read(path);
+  if (path !== askedPath()) return;
+  shown = { days: daysOf(report), by: report.by.slice(1), report };
+  const since = report.since ? dayOf(report.since) : "the first record";
+  const until = report.until ? `the end of ${dayOf(report.until - 1)}` : "now";
+  byId("usage-period").textContent = `From ${since} until ${until}, in UTC.`;
+  notice("usage-incomplete", report.incomplete ? INCOMPLETE : null);
   draw();
 }
 
@@ -93,6 +123,12 @@ function totals(groups, by) {
   return html("div", {}, table(columns, [...all, ...groups.slice(0, MOST_ROWS)], "Nothing to add up yet."), more);
 }
 
+function leftOf({ share, used, limit, format }) {
+  if (share >= 1) return html("span", { class: "badge bad" }, "spent");
+  const percentage = share > 0.99 ? "under 1%" : percent(Math.min(1 - share, used ? 0.99 : 1));
+  return [percentage, html("small", {}, format(limit - used))];
+}
+
 function budgets(uses) {
   const rows = uses
     .slice(0, MOST_ROWS)
@@ -108,19 +144,26 @@ function budgets(uses) {
     ["Key or team", "text", (row) => html("b", {}, row.holder)],
     ["Used", "short", (row) => `${row.format(row.used)} of ${row.format(row.limit)} ${row.unit} a ${row.per}`],
     ["Share", "", meter],
-    ["Left", "number", (row) => (row.share < 1 ? percent(1 - row.share) : html("span", { class: "badge bad" }, "spent"))],
+    ["Left", "number", leftOf],
     ["Renews", "number", (row) => shortDay(dayOf(row.renews_at))],
   ];
   return table(columns, rows, "");
 }
 
 async function download() {
-  const url = URL.createObjectURL(await (await call(`${asked().path}&format=csv`)).blob());
+  const path = pathFor(byId("usage-by").value, askedPeriod(), "csv");
+  const url = URL.createObjectURL(await (await call(path)).blob());
   html("a", { href: url, download: "raygate-usage.csv" }).click();
   URL.revokeObjectURL(url);
 }
 
 const complain = (error) => notice("problem", error.message);
-byId("usage-controls").addEventListener("change", () => refresh().catch(complain));
+byId("usage-time").addEventListener("change", () => {
+  for (const label of document.querySelectorAll(".usage-date")) label.hidden = byId("usage-time").value !== "dates";
+  byId("usage-since").value = shown?.days[0] ?? "";
+  byId("usage-until").value = shown?.days.at(-1) ?? "";
+});
+byId("usage-controls").addEventListener("change", () => refresh().then(() => notice("problem", null), complain));
 byId("usage-csv").addEventListener("click", () => download().catch(complain));
 addEventListener("resize", draw);
+listMonths();

@@ -72,8 +72,8 @@ class Traffic:
 
     def record(self, outcome: RequestOutcome) -> None:
         now = time.time()
-        if _is_shown_as_failure(outcome):
-            self._note_failure(outcome, now)
+        for failure in _failures_of(outcome):
+            self._note_failure(failure, outcome, now)
         if outcome.operation is None:
             return
 
@@ -105,15 +105,8 @@ class Traffic:
             if old_step < step - _STEPS:
                 del self._counts[old_step, model]
 
-    def _note_failure(self, outcome: RequestOutcome, now: float) -> None:
+    def _note_failure(self, failure: Json, outcome: RequestOutcome, now: float) -> None:
         """Let equal failures share an entry, so that one client's loop hides no other failure."""
-        failure: Json = {
-            "key": outcome.caller.key.name,
-            "model": outcome.model,
-            "status": outcome.status,
-            "code": outcome.code and printable(outcome.code),
-            "cause": outcome.cause,
-        }
         count = 1
         for earlier in self._failures:
             if failure.items() <= earlier.items():
@@ -121,6 +114,25 @@ class Traffic:
                 self._failures.remove(earlier)
                 break
         self._failures.append(failure | {"time": now, "id": printable(outcome.caller.request_id), "count": count})
+
+
+def _failures_of(outcome: RequestOutcome) -> list[Json]:
+    """Return the request's own failure, and those of its attempts that it has gone on from."""
+    failures: list[Json] = []
+    for attempt in outcome.story.attempts if outcome.story else ():
+        if attempt.failed_s is not None and attempt.place:
+            place = {"key": outcome.caller.key.name, "model": attempt.model, "backend": attempt.place}
+            failures.append(place | {"status": None, "code": None, "cause": attempt.cause})
+    if not _is_shown_as_failure(outcome):
+        return failures
+
+    ending: Json = {"status": outcome.status, "code": outcome.code and printable(outcome.code), "cause": outcome.cause}
+    for failure in reversed(failures):
+        if failure["cause"] == outcome.cause:
+            failure |= ending
+            return failures
+    backend = outcome.backend or outcome.replica
+    return [*failures, {"key": outcome.caller.key.name, "model": outcome.model, "backend": backend} | ending]
 
 
 def _is_shown_as_failure(outcome: RequestOutcome) -> bool:

@@ -54,7 +54,14 @@ class Reports:
         uses = await asyncio.to_thread(
             lambda: [budget.use(key, team, spent[id], now) for id, (key, team, budget) in budgets.items()]
         )
-        return UsageReport(by=list(query.by), rows=rows, budgets=uses, incomplete=not is_complete)
+        return UsageReport(
+            by=list(query.by),
+            since=query.since or None,
+            until=query.end,
+            rows=rows,
+            budgets=uses,
+            incomplete=not is_complete,
+        )
 
 
 def _budgets_among(holders: Iterable[Key | Team], team: str | None) -> dict[str, _Budgeted]:

@@ -34,9 +34,17 @@ def _facts(capture: Capture, choice: CapturedChoice | None) -> Json:
         "status": capture.status,
         "code": capture.code,
         "finish_reason": choice and choice.finish_reason,
+        "has_reply": choice is not None,
+        "prefill": _prefill_of(capture.request),
         "settings": {name: value for name, value in capture.request.items() if name not in _INPUTS},
         "tools": [],
     }
+
+
+def _prefill_of(request: Json) -> str | None:
+    if request.get("continue_final_message"):
+        return _text_of(request["messages"][-1])
+    return None
 
 
 def _conversation(capture: Capture, choice: CapturedChoice | None, index: int) -> Json:

@@ -32,8 +32,7 @@ class Selection(Section):
             fields[name] = printable(str(fields[name]))  # as they are stored
         span = Query.read({"since": fields.get("since"), "until": fields.get("until")}, now, widens_days=False)
         fields["since"] = span.since
-        if "until" in fields:
-            fields["until"] = span.until
+        fields["until"] = span.end
         try:
             return cls.read(fields, "")
         except ConfigError as error:

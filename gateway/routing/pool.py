@@ -1,8 +1,9 @@
 """A pool chooses which of an upstream's backends takes a request."""
 
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 from yarl import URL
 
@@ -11,6 +12,39 @@ from gateway.routing.prefix_hashes import PrefixHashes
 
 _MAX_REST_S = 300
 
+State = Literal["untried", "ok", "resting", "failing"]
+
+
+class Experience(NamedTuple):
+    """This is what one ingress has seen of a backend. Its times are in Unix seconds, or 0."""
+
+    address: str
+    is_resting: bool
+    failed_at: float
+    answered_at: float
+
+
+def state_of_backend(experiences: Collection[Experience]) -> State:
+    """Go by the latest call of any ingress. A backend is never probed, so only a success ends its failing."""
+    failed_at = max(experience.failed_at for experience in experiences)
+    answered_at = max(experience.answered_at for experience in experiences)
+    if answered_at > failed_at:
+        return "ok"
+    if any(experience.is_resting for experience in experiences):
+        return "resting"
+    if failed_at:
+        return "failing"
+    return "untried"
+
+
+def state_of_pool(backends: Iterable[State]) -> State:
+    states = set(backends)
+    if "ok" in states:
+        return "ok"
+    if len(states) == 1:
+        return states.pop()
+    return "failing"
+
 
 @dataclass(slots=True, eq=False)
 class Backend:
@@ -18,6 +52,8 @@ class Backend:
 
     url: URL
     rests_until: float = 0  # above 0 from a failure until the next success
+    failed_at: float = 0
+    answered_at: float = 0  # when the latest call that succeeded began
 
     @property
     def address(self) -> str:
@@ -37,6 +73,12 @@ class Pool:
 
     def is_resting(self, backend: Backend) -> bool:
         return self._clock() < backend.rests_until
+
+    def experiences(self) -> list[Experience]:
+        return [
+            Experience(backend.address, self.is_resting(backend), backend.failed_at, backend.answered_at)
+            for backend in self.backends
+        ]
 
     def take(self, prefix: PrefixHashes, tried: Collection[Backend]) -> Backend:
         """Choose a backend, and call `release` when the request has ended.
@@ -60,6 +102,10 @@ class Pool:
     def failed(self, backend: Backend, retry_after_s: float | None) -> None:
         asked_rest_s = min(retry_after_s or 0, _MAX_REST_S)
         backend.rests_until = self._clock() + max(self._rest_s, asked_rest_s)
+        backend.failed_at = time.time()
 
-    def succeeded(self, backend: Backend) -> None:
-        backend.rests_until = 0
+    def succeeded(self, backend: Backend, called_at: float) -> None:
+        """A call that began before the last failure shows no recovery. `called_at` is in Unix seconds."""
+        backend.answered_at = max(backend.answered_at, called_at)
+        if called_at > backend.failed_at:
+            backend.rests_until = 0

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from gateway.results import BudgetUse, UsageReport
-from gateway.usage.days import day_of
+from gateway.usage.days import as_text, day_of
 from gateway.usage.records import Sums
 
 _FIGURES = Sums.__struct_fields__
@@ -26,9 +26,19 @@ def as_csv(report: UsageReport) -> str:
 
 
 def as_table(report: UsageReport) -> str:
+    text = _usage_table(report) + _period(report)
     if not report["budgets"]:
-        return _usage_table(report)
-    return f"{_usage_table(report)}\n{_budgets_table(report['budgets'])}"
+        return text
+    return f"{text}\n{_budgets_table(report['budgets'])}"
+
+
+def _period(report: UsageReport) -> str:
+    """State the time, since an age in days begins at a midnight."""
+    if report["since"] is None and report["until"] is None:
+        return ""
+    since = "the first record" if report["since"] is None else as_text(report["since"])
+    until = "now" if report["until"] is None else as_text(report["until"])
+    return f"\nThis is from {since} until {until}.\n"
 
 
 def _budgets_table(uses: list[BudgetUse]) -> str:

@@ -36,6 +36,13 @@ class Query(NamedTuple):
         team = printable(str(given.get("team") or "").strip())
         return cls(by, since, until, team=team or None)
 
+    @property
+    def end(self) -> float | None:
+        """Return `until`, or None if it goes on until now."""
+        if self.until == _LAST_MOMENT:
+            return None
+        return self.until
+
     def whole_days(self) -> tuple[float, float]:
         """Return the start and end of the part of its time that daily sums cover. They are equal if there is none."""
         start = min(_midnight_after(self.since), self.until)

@@ -91,7 +91,7 @@ def _notes(status: Json, now: float) -> list[str]:
     for upstream in status["upstreams"]:
         for backend in upstream.get("backends", ()):
             if backend["state"] != "ok":
-                notes.append(f"{upstream['name']}: {backend['address']} is resting after a failure")
+                notes.append(f"{upstream['name']}: {backend['address']} is {backend['state']}")
         if upstream["last_failure"]:
             notes.append(_last_failure(upstream, now))
     if status["ingress"]["detail"]:
@@ -111,7 +111,10 @@ def _problem(problem: Json, now: float) -> str:
 
 def _last_failure(part: Json, now: float) -> str:
     failure = part["last_failure"]
-    return f"{part['name']} last failed {_duration(now - failure['time'])} ago: {failure['cause']}"
+    text = f"{part['name']} last failed {_duration(now - failure['time'])} ago: {failure['cause']}"
+    if "backend" in failure:
+        return f"{text} ({failure['backend']})"
+    return text
 
 
 def _duration(seconds: float) -> str:

@@ -1,12 +1,13 @@
 """An `AttemptResult` is what one attempt has done. It holds no prompt, so it may outlive the attempt."""
 
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from deployments.cluster.destination import Destination
-from deployments.ingress.catalog.activity import cause_of
 from gateway.errors import GatewayError
 from gateway.events import Usage
+from gateway.explain.causes import cause_of
 from gateway.explain.misses import EndedTurn
 from gateway.explain.story import AttemptStory, Failover
 
@@ -35,8 +36,10 @@ class AttemptResult:
     started_at: float | None = None
     first_token_at: float | None = None
     pauses: list[Failover] = field(default_factory=list)
-    failed_at: float | None = None  # if the request has gone on without it
+    accepted_as: str | None = None  # the content type of an upstream's reply, once that has had a good status
+    failure: tuple[int, str | None] | None = None  # its status and code
     cause: str | None = None
+    failed_at: float | None = None  # if the request has gone on without it
 
     @property
     def has_cost_money(self) -> bool:
@@ -47,10 +50,19 @@ class AttemptResult:
         """Note that its model's work begins, which may be long after it was prepared."""
         self.began_at = time.monotonic()
 
-    def give_way(self, error: GatewayError) -> None:
-        """Note why the request goes on with another attempt."""
+    def accept(self, headers: Iterable[tuple[str, str]]) -> None:
+        """Note that its upstream has answered with a good status."""
+        self.accepted_as = next((value for name, value in headers if name.lower() == "content-type"), "")
+
+    def fail(self, error: GatewayError) -> str:
+        """Note its failure, and return the cause."""
+        self.failure = (error.status, error.code)
+        self.cause = cause_of(error, self.is_relayed, self.accepted_as)
+        return self.cause
+
+    def give_way(self) -> None:
+        """Note that the request goes on with another attempt."""
         self.failed_at = time.monotonic()
-        self.cause = cause_of(error, self.is_relayed)
 
     def story(self, arrived_at: float) -> AttemptStory:
         def since_arrival(moment: float | None) -> float | None:

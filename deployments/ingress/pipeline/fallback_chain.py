@@ -9,7 +9,6 @@ from typing import NamedTuple, Self
 
 from msgspec.structs import replace
 
-from deployments.ingress.catalog.activity import cause_of
 from deployments.ingress.catalog.catalog import Catalog
 from deployments.ingress.catalog.local import UnloadedModel
 from deployments.ingress.catalog.registry import Model
@@ -23,6 +22,7 @@ from deployments.util.failures import expected_or_internal
 from gateway.access.rate_limits import TokenDemand
 from gateway.conversation import Opened, ReplyPlan
 from gateway.errors import GUARD_BLOCKED, GUARD_FAILED, MODEL_CHANGED, Blame, GatewayError, internal
+from gateway.explain.causes import cause_of
 from gateway.routing.pool import Backend
 
 _CHANGE_PAUSE_S = 0.1
@@ -113,8 +113,9 @@ class FallbackChain:
     async def _recover(self, error: GatewayError, buffer: StreamBuffer) -> None:
         """Prepare another attempt after one that has failed, or raise the error that the client gets."""
         is_outdated = not buffer.is_committed and self._is_outdated(error)
-        if not is_outdated:
-            self._catalog.activities[self.model].note(error, self._attempt.result.is_relayed)
+        cause = self._attempt.result.fail(error)
+        if not is_outdated and error.blame in (Blame.MODEL, Blame.OUTPUT):
+            self._catalog.activities[self.model].note_failure(cause, self._attempt.result.backend)
 
         has_other_way = self._routed.has_fallbacks or is_outdated or self._attempt.spare_backends > 0
         if buffer.is_committed or not has_other_way:
@@ -127,8 +128,8 @@ class FallbackChain:
             opened = reply_format.opened_by(self.plan, buffer.last_output)
         try:
             await self._fall_back(error, opened)
-        except Exception as cause:
-            final_error = expected_or_internal(cause, "A fallback")
+        except Exception as failure:
+            final_error = expected_or_internal(failure, "A fallback")
             self.failure = reply_format.failure_event(final_error, replace(self.plan, opened=opened), b"")
             raise final_error from None
 
@@ -149,7 +150,7 @@ class FallbackChain:
         elif failed.spare_backends and error.blame is not Blame.CALLER:
             self._untried.appendleft(candidate)
 
-        failed.result.give_way(error)
+        failed.result.give_way()
         await self._prepare_next(opened)
         self._routed.request.add_attempt(self._attempt.result, instead_of=failed.result)
 

@@ -47,13 +47,13 @@ class Relaying(StreamedAttempt):
     prefix: PrefixHashes = NO_PREFIX
     own_ids: OwnIds | None = None  # where the ids that the reply hands out are recorded
 
-    _is_trial: bool = field(default=False, init=False)  # its backend had failed, so a success shows a recovery
     _has_broken: bool = field(default=False, init=False)  # after the upstream had got the request
     _refusals: list[Refusal] = field(default_factory=list, init=False)
     _received_headers: Headers = field(default_factory=list, init=False)
     _opened_at: float | None = field(default=None, init=False)
     # These are set when it is opened.
     _backend: Backend = field(init=False)
+    _called_at: float = field(init=False)  # in Unix seconds
     _buffer: StreamBuffer = field(init=False)
     _received: Sequence[bytes] = field(init=False)
 
@@ -95,7 +95,7 @@ class Relaying(StreamedAttempt):
         if isinstance(self.draft, RelayedDraft):
             self.draft.received = self._received
         self._backend = self.upstream.pool.take(self.prefix, self.tried_before)
-        self._is_trial = self._backend.rests_until > 0
+        self._called_at = time.time()
         self._opened_at = time.monotonic()
         self.result.backend = self._backend.address
 
@@ -149,6 +149,7 @@ class Relaying(StreamedAttempt):
         for refusal in self._refusals:
             self.upstream.endpoint.refusals.remember(refusal)
         self._received_headers.extend(headers)
+        self.result.accept(self._received_headers)
 
     def _ended(self, error: GatewayError | None) -> None:
         self.upstream.pool.release(self._backend)
@@ -156,8 +157,8 @@ class Relaying(StreamedAttempt):
             return  # it may generate all the same
         if error and error.blame is Blame.MODEL:
             self.upstream.failed(self._backend, error)
-        elif self._is_trial and (self._buffer.has_ended or self._buffer.is_committed):
-            self.upstream.pool.succeeded(self._backend)
+        elif self._buffer.is_committed or (self._buffer.has_ended and not (error and error.blame is Blame.GATEWAY)):
+            self.upstream.pool.succeeded(self._backend, self._called_at)
 
     # Its usage
 

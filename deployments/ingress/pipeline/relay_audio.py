@@ -82,7 +82,7 @@ class RelayingAudio(Attempt):
             self.upstream.pool.release(backend)
 
     async def _answer(self, backend: Backend, buffer: StreamBuffer) -> None:
-        is_trial = backend.rests_until > 0
+        called_at = time.time()
         try:
             last_bytes = await self._call(backend, buffer)
         except GatewayError as error:
@@ -92,8 +92,7 @@ class RelayingAudio(Attempt):
             logger.error("A call to upstream '%s' raised %s.", self.upstream.name, type(error).__name__)
             self._fail(backend, buffer, internal())
         else:
-            if is_trial:
-                self.upstream.pool.succeeded(backend)
+            self.upstream.pool.succeeded(backend, called_at)
             buffer.end(last_bytes, None)
 
     async def _call(self, backend: Backend, buffer: StreamBuffer) -> bytes:
@@ -144,6 +143,7 @@ class RelayingAudio(Attempt):
 
     def _take_headers(self, headers: Iterable[tuple[str, str]]) -> None:
         self._received_headers = list(headers)
+        self.result.accept(self._received_headers)
         for name, value in self._received_headers:
             if name.lower() == "content-type" and value.isascii() and value.isprintable():
                 self._content_type = value

@@ -11,7 +11,6 @@ from copy import copy
 from types import TracebackType
 from typing import Self
 
-from deployments.ingress.catalog.activity import cause_of
 from deployments.ingress.pipeline.attempt_result import AttemptResult
 from deployments.usage.bill import Bill
 from deployments.util.log import logger
@@ -20,6 +19,7 @@ from gateway.access.caller import Caller
 from gateway.captures.drafts import Draft
 from gateway.errors import CLIENT_LEFT, GatewayError, internal
 from gateway.events import Usage
+from gateway.explain.causes import cause_of
 from gateway.explain.story import Story
 from gateway.protocols.common.protocol import Operation
 from gateway.usage.outcome import PaidFailure, RequestOutcome, sums_of
@@ -101,6 +101,10 @@ class OpenRequest:
         self._status = error.status
         self._code = error.code
         # After a fallback, the error may be any attempt's, and an upstream's message may quote the prompt.
+        for attempt in reversed(self._attempts):
+            if attempt.failure == (error.status, error.code):
+                self._cause = attempt.cause
+                return
         has_relayed = any(attempt.is_relayed for attempt in self._attempts)
         self._cause = cause_of(error, has_relayed)
 

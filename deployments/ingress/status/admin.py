@@ -134,8 +134,7 @@ class Admin:
     def _upstream_report(self, upstream: Upstream) -> UpstreamReport:
         activity = self.catalog.activities[upstream.name]
         return UpstreamReport(
-            is_resting=upstream.is_cooling_down,
-            backends=[(backend.address, upstream.pool.is_resting(backend)) for backend in upstream.pool.backends],
+            backends=upstream.pool.experiences(),
             requests=activity.requests,
             last_failure=activity.last_failure,
         )

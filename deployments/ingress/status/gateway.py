@@ -15,6 +15,7 @@ from gateway.config.models import INGRESS, PREFILL
 from gateway.conversation import Json
 from gateway.errors import GatewayError
 from gateway.results import LastFailure
+from gateway.routing.pool import state_of_backend, state_of_pool
 
 Value = TypeVar("Value")
 
@@ -177,26 +178,21 @@ def _upstreams(ingresses: list[IngressReport]) -> list[Json]:
 
 
 def _upstream(name: str, reports: list[UpstreamReport]) -> Json:
-    upstream = {
+    # During a change, the ingresses may have different numbers of backends.
+    by_backend = list(zip(*(report["backends"] for report in reports), strict=False))
+    states = [state_of_backend(experiences) for experiences in by_backend]
+    upstream: Json = {
         "name": name,
-        "state": _resting_state(report["is_resting"] for report in reports),
+        "state": state_of_pool(states),
         "requests": sum(report["requests"] for report in reports),
         "last_failure": _latest(report["last_failure"] for report in reports),
     }
-    backends = []
-    # During a change, the ingresses may have different numbers of them.
-    for views in zip(*(report["backends"] for report in reports), strict=False):
-        address, _ = views[0]
-        backends.append({"address": address, "state": _resting_state(is_resting for _, is_resting in views)})
-    if len(backends) > 1:
-        return upstream | {"backends": backends}
+    if len(states) > 1:
+        addresses = [experiences[0].address for experiences in by_backend]
+        upstream["backends"] = [
+            {"address": address, "state": state} for address, state in zip(addresses, states, strict=True)
+        ]
     return upstream
-
-
-def _resting_state(is_resting_at_each_ingress: Iterable[bool]) -> str:
-    if any(is_resting_at_each_ingress):
-        return "resting"
-    return "ok"
 
 
 def _first(values: Iterable[Value | None]) -> Value | None:

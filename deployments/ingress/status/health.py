@@ -15,6 +15,7 @@ from gateway.access.keys import PYTHON, UNKNOWN_KEY, Key
 from gateway.config.models import PREFILL
 from gateway.conversation import Json
 from gateway.errors import GatewayError, shutting_down
+from gateway.routing.pool import state_of_backend, state_of_pool
 from gateway.usage.days import DAY_S, as_text
 
 _CONTROLLER_WAIT_S = 1
@@ -93,10 +94,12 @@ class HealthChecks:
         return self.store.state
 
     def _upstream_states(self, reader: Key) -> dict[str, str]:
-        states = {}
+        states: dict[str, str] = {}
         for name, upstream in self.catalog.upstreams.named.items():
             if reader.may_use(name):
-                states[name] = "resting" if upstream.is_cooling_down else "ok"
+                state = state_of_pool(state_of_backend([seen]) for seen in upstream.pool.experiences())
+                # This is one ingress's view, and another may well have tried it.
+                states[name] = "ok" if state == "untried" else state
         return states
 
     def _version_warnings(self) -> list[str]:

@@ -3,6 +3,7 @@
 from typing import TypedDict
 
 from gateway.results import LastFailure
+from gateway.routing.pool import Experience
 
 
 class ModelReport(TypedDict):
@@ -18,8 +19,7 @@ class ModelReport(TypedDict):
 
 
 class UpstreamReport(TypedDict):
-    is_resting: bool
-    backends: list[tuple[str, bool]]  # each one's address, and whether it is resting
+    backends: list[Experience]
     requests: int
     last_failure: LastFailure | None
 

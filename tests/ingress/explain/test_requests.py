@@ -51,7 +51,7 @@ def test_each_fallback_has_its_cause_and_no_upstreams_words(server, http, mock):
 
     assert [(fallback["model"], fallback["cause"]) for fallback in request["fallbacks"]] == [
         ("chat", "The upstream failed with status 500."),
-        ("scripted-short", "The request's 'messages' was refused."),
+        ("scripted-short", "The prompt is too long for the model."),
     ]
     assert (request["asked"], request["model"], request["replica"]) == ("best", "anthropic", None)
     assert "127.0.0.1" in request["backend"]

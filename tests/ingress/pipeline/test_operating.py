@@ -75,7 +75,7 @@ def test_the_status_and_the_log_give_a_failures_cause_but_no_prompt(server, http
     assert [each["last_failure"]["cause"] for each in (upstream, model)] == causes
     assert f"cloud last failed 5 min ago: {causes[0]}" in as_text(status, time.time() + 300)
     pool = server.service.catalog.upstreams.named["cloud"].pool
-    pool.succeeded(*pool.backends)
+    pool.succeeded(*pool.backends, time.time())
 
 
 def test_the_log_is_kept_in_its_folder_until_it_expires(server, http, tmp_path):
