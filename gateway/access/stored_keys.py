@@ -80,6 +80,7 @@ class KeyIndex:
     def __init__(self) -> None:
         self.newest: StoredKey | None = None  # the last change that it has
         self.has_had_keys = False
+        self.names: set[str] = set()  # of all its keys, the revoked ones too
         self.by_id: dict[str, StoredKey] = {}
         self._by_digest: dict[str, StoredKey] = {}
 
@@ -89,6 +90,7 @@ class KeyIndex:
             self.newest = row
             if row.kind == KEY:
                 self.has_had_keys = True
+                self.names.add(row.name)
             before = self.by_id.pop(row.id, None)
             if before:
                 for digest in before.secrets:

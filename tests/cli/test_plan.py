@@ -124,3 +124,11 @@ def test_a_new_model_has_its_guard_while_it_starts():
     assert plan.lines == ["Add model 'b' (org/b).", "Change guard 'pii'."]
     meanwhile = user_config_of(plan.stages[0]["raygate"])
     assert [guard["models"] for guard in meanwhile["guards"]] == [["a"], ["b"]]
+
+
+def test_no_stage_has_a_guard_for_a_key_that_comes_only_later():
+    guard = {"name": "pii", "app": "pii", "keys": ["ada"]}
+    new = {"models": [A, B], "keys": [{"name": "ada", "sha256": "a" * 64}], "guards": [guard]}
+
+    (stage,) = planned({"models": [A]}, new).stages
+    assert user_config_of(stage["raygate"])["guards"] == [guard]

@@ -206,8 +206,11 @@ class _Planner:
         if wanted.get("guards"):
             config["guards"] = self._guards_while_starting(config.get("guards") or [], wanted["guards"])
         try:
-            read_live_config(config, [])
+            staged = read_live_config(config, [])
         except ConfigError:  # the old settings do not fit the new models
+            return self._first_apps
+        added_keys = {key.name for key in self._file.live.keys or ()} - {key.name for key in staged.keys or ()}
+        if any(added_keys.intersection(guard.keys or ()) for guard in staged.guards):  # an ingress would refuse that
             return self._first_apps
 
         stage = dict(self._first_apps)

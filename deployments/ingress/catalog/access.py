@@ -15,11 +15,21 @@ from deployments.store.store import STORE_UNAVAILABLE, Store
 from deployments.util.tasks import spawn
 from gateway.access import stored_keys
 from gateway.access.exposure import is_loopback
-from gateway.access.keys import ANYONE, UNKNOWN_KEY, AdmittedKey, Key, Keyring, digest_of, looks_like_key, unauthorized
+from gateway.access.keys import (
+    ANYONE,
+    PYTHON,
+    UNKNOWN_KEY,
+    AdmittedKey,
+    Key,
+    Keyring,
+    digest_of,
+    looks_like_key,
+    unauthorized,
+)
 from gateway.access.stored_keys import KEY, SUBJECT, StoredKey
 from gateway.access.teams import Team
 from gateway.config.live import LiveConfig
-from gateway.errors import Blame, ConfigError, GatewayError, unavailable
+from gateway.errors import Blame, ConfigError, GatewayError, Place, unavailable
 
 if TYPE_CHECKING:
     from deployments.ingress.catalog.issuer import Issuer
@@ -46,9 +56,44 @@ class Access:
         self._teams: dict[str, Team] = {}
         self._keyring = Keyring([])
         self._parsed: LRUCache[tuple[str, float], Key] = LRUCache(_PARSED_KEYS)  # by a row's id and time of change
+        self._guarded_names: set[str] = set()  # which any config so far has had under a guard's `keys`
+
+    def check_change(self, config: LiveConfig) -> None:
+        """Raise ConfigError for a mistake in the next config that only the store's keys can show."""
+        if not self.stored.is_read:
+            return
+        if _address_in(config) == _address_in(self._config):
+            for guard, name in self._unknown_guarded_keys(config):
+                if name not in self._guarded_names:
+                    problem = f"no key is named '{name}', so it would guard nobody. Correct it, or create the key first"
+                    raise ConfigError(problem, Place(("keys",), "guard", guard), about=name)
+        elif self.stored.index.has_had_keys and not (config.needs_key or self._config.needs_key):
+            raise ConfigError(
+                "only the keys in the present store close this gateway, so this change could open it to everybody. "
+                "Add `keys: []`",
+                Place(("user_config", "store")),
+            )
+
+    @property
+    def guard_warning(self) -> str | None:
+        """Name the keys that guards wait for. A gateway must be able to start before its stored keys exist."""
+        if not self.stored.is_read:
+            return None
+        unknown = self._unknown_guarded_keys(self._config)
+        return " ".join(f"The guard '{guard}' names '{name}', which is no key." for guard, name in unknown) or None
+
+    def _unknown_guarded_keys(self, config: LiveConfig) -> Iterator[tuple[str, str]]:
+        """Yield a guard's name and a name under its `keys`, for each such name that stands for no caller."""
+        in_config = {ANYONE.name, PYTHON.name, *(key.name for key in config.keys or ())}
+        for guard in config.guards:
+            for name in guard.keys or ():
+                is_subject = config.jwt is not None and name.startswith(stored_keys.subject_name(""))
+                if not (is_subject or name in in_config or name in self.stored.index.names):
+                    yield guard.name, name
 
     def configure(self, config: LiveConfig) -> None:
         self._config = config
+        self._guarded_names.update(name for guard in config.guards for name in guard.keys or ())
         self._teams = {team.name: team for team in config.teams}
         self._keyring = Keyring(config.keys or [], config.teams)
         self._parsed.clear()
@@ -206,3 +251,9 @@ class Access:
         row = StoredKey(key.id, SUBJECT, key.name, settings, {}, time.time(), "")
         await store.write(partial(keys.put, key=row))
         await self.stored.refresh()
+
+
+def _address_in(config: LiveConfig) -> str | None:
+    if config.store is None:
+        return None
+    return config.store.url or "default"

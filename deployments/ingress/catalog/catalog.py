@@ -29,13 +29,14 @@ class Catalog:
         self.access = Access(runtime.replicas)
         self.local = LocalModels(runtime, adapter, grammars, self._rebuild_registry)
         self.upstreams = Upstreams()
-        self.guards = Guards(runtime.app_handle)
+        self.guards = Guards(runtime.app_handle, self.access)
         self.activities: defaultdict[str, Activity] = defaultdict(Activity)  # by the name of a model
         self._rebuild_registry()
 
     def configure(self, user_config: object) -> None:
         """Take a new config, or raise `ConfigError` and change nothing. Its local models load in the background."""
         config = read_live_config(user_config, self.local.bundled)
+        self.access.check_change(config)
         guards = [guard_with_variables(guard) for guard in config.guards]
         self.upstreams.configure(config.upstreams)
         self.guards.configure(guards)

@@ -8,12 +8,14 @@ from typing import Any
 from yarl import URL
 
 from deployments.cluster.ray_internals import through_object_store
+from deployments.ingress.catalog.access import Access
 from deployments.ingress.catalog.upstream_http import Connections, Receiver
 from deployments.util.log import logger
 from deployments.util.threads import compute
 from gateway.access.caller import Caller
 from gateway.config.guards import GuardConfig
 from gateway.config.upstreams import Timeouts
+from gateway.config.variables import guard_with_variables
 from gateway.conversation import Json
 from gateway.errors import GUARD_FAILED, Blame, GatewayError, unavailable
 from gateway.guards.exchange import Inspection, UnusableAnswer
@@ -29,8 +31,9 @@ class _Failed(Exception):
 
 
 class Guards:
-    def __init__(self, app_handle: Callable[[str], Any]) -> None:
+    def __init__(self, app_handle: Callable[[str], Any], access: Access) -> None:
         self._app_handle = app_handle
+        self._access = access
         self._guards: list[GuardConfig] = []
         self._connections = Connections()
         self._handles: dict[str, asyncio.Future[Any]] = {}  # by application
@@ -44,20 +47,26 @@ class Guards:
 
     @property
     def warning(self) -> str | None:
-        return " ".join(f"The guard '{name}' fails: {why}." for name, why in self._failures.items()) or None
+        failures = [f"The guard '{name}' fails: {why}." for name, why in self._failures.items()]
+        return " ".join(filter(None, [*failures, self._access.guard_warning])) or None
 
     async def close(self) -> None:
         await self._connections.close()
 
     def of(self, model: str, caller: Caller) -> list[GuardConfig]:
         """Return the guards that read this caller's requests for this model."""
-        if not self._guards:
+        if not self._guards and not caller.config.guards:
             return []
         names = {model}
         lora = caller.config.adapters.get(model)
         if lora:
             names.add(lora.model)
-        return [guard for guard in self._guards if guard.applies_to(names, caller.key)]
+        guards = {guard.name: guard for guard in self._guards if guard.applies_to(names, caller.key)}
+        # A request that began before a change can still fall back to a model that has left the config with its guard.
+        for guard in caller.config.guards:
+            if guard.name not in guards and guard.applies_to(names, caller.key):
+                guards[guard.name] = guard_with_variables(guard)
+        return list(guards.values())
 
     async def checked(self, incoming: Incoming, model: str, caller: Caller, user: str, is_small: bool) -> Incoming:
         """Return the request as the model may have it, or raise. `incoming` must have its stored history filled in."""

@@ -12,12 +12,17 @@ from platformdirs import user_data_path
 
 from deployments.store import keys
 from deployments.store.store import Store
+from deployments.util.log import logger
 from deployments.util.tasks import supervise
 from gateway.access.stored_keys import KeyIndex, StoredKey
 from gateway.errors import GatewayError
 
 _PERIOD_S = 0.5
 _FIRST_READ_S = 2
+_LOST_KEYS = (
+    "The store has lost its keys, and every caller still needs one. Restore it, or run `raygate keys create`. "
+    "To admit everybody, delete %s and restart."
+)
 
 
 class KeyCopy:
@@ -46,7 +51,7 @@ class KeyCopy:
         if store is None:
             return
         if not self.is_read:
-            self.had_keys_before = os.path.exists(_note_of(store))
+            self.had_keys_before = _is_noted(store)
             asyncio.get_running_loop().call_later(_FIRST_READ_S, self._has_tried.set)
         self._polling = supervise(self._poll(), "the reader of the store's keys")
 
@@ -69,16 +74,20 @@ class KeyCopy:
             is_same_store = self._copied_from == _address_of(store)
             if is_same_store and await self._catch_up(self.index, store):
                 if self.index.has_had_keys and not had_keys:
-                    await asyncio.to_thread(_note, store, has_keys=True)
+                    await asyncio.to_thread(_note, store)
                 return
 
             index = KeyIndex()
-            index.has_had_keys = is_same_store and had_keys  # a database that is emptied must not open the gateway
+            # A database that is emptied or deleted must not open the gateway, also after a restart.
+            index.has_had_keys = (is_same_store and had_keys) or await asyncio.to_thread(_is_noted, store)
             if await self._catch_up(index, store) and store is self.store:
                 self.index = index
                 self.is_read = True
                 self._copied_from = _address_of(store)
-                await asyncio.to_thread(_note, store, index.has_had_keys)
+                if index.has_had_keys:
+                    await asyncio.to_thread(_note, store)
+                if index.has_had_keys and not index.names:
+                    logger.warning(_LOST_KEYS, _note_of(store))
 
     async def _catch_up(self, index: KeyIndex, store: Store) -> bool:
         """Bring the index up to date. Return False if the store no longer has what the index was made from."""
@@ -117,12 +126,13 @@ def _note_of(store: Store) -> Path:
     return user_data_path("raygate") / "stores-with-keys" / name
 
 
-def _note(store: Store, has_keys: bool) -> None:
-    """Leave word on this node, so that an ingress which starts while the store is down does not admit everyone."""
+def _is_noted(store: Store) -> bool:
+    return os.path.exists(_note_of(store))
+
+
+def _note(store: Store) -> None:
+    """Leave word on this node, so that an ingress which finds the store down or empty does not admit everyone."""
     note = _note_of(store)
     with suppress(OSError):
-        if has_keys:
-            note.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            note.touch()
-        else:
-            note.unlink(missing_ok=True)
+        note.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        note.touch()

@@ -362,3 +362,55 @@ def test_a_python_call_with_a_key_counts_as_that_keys(start):
     for wrong in ("", "wrong"):
         with pytest.raises(GatewayError, match="not valid"):
             gateway.run(keyless.with_secret(wrong))
+
+
+def refusal_of(gateway, **changes):
+    gateway.run(gateway.service.configure(gateway.user_config | changes))
+    return gateway.service.catalog.config_error
+
+
+@pytest.mark.parametrize("is_turned_off", [False, True])
+def test_a_change_of_the_store_does_not_open_a_gateway_that_its_keys_have_closed(start, tmp_path, is_turned_off):
+    gateway = start(keys=...)
+    made = gateway.run(gateway.service.keys.create({"name": "ada"}, "a test"))["key"]
+    other = None if is_turned_off else {"url": f"sqlite:///{tmp_path}/other.db"}
+
+    assert "Add `keys: []`" in refusal_of(gateway, store=other)
+    assert [gateway.status_for(offered) for offered in (None, made)] == [401, 200]
+
+    gateway.configure(store=other, keys=[])
+    eventually(lambda: gateway.status_for(made) == 401)
+    assert gateway.status_for(None) == 401
+
+
+def test_a_gateway_whose_store_was_deleted_starts_closed_and_says_how_to_open_it(start, tmp_path, caplog):
+    first = start(keys=...)
+    first.run(first.service.keys.create({"name": "ada"}, "a test"))
+    first.configure(keys=[], store=None)
+    for file in tmp_path.glob("store.db*"):
+        file.unlink()
+
+    assert start(keys=...).status_for(None) == 401
+
+    (note,) = eventually(lambda: {record.args[0] for record in caplog.records if "lost its keys" in record.msg})
+    note.unlink()
+    assert start(keys=...).status_for(None) == 200
+
+
+def test_a_misspelt_key_under_a_guard_is_refused_in_a_change_and_reported_after_a_start(start, mock):
+    def guarding(*names):
+        return [{"name": "pii", "url": mock.url("guard"), "keys": list(names)}]
+
+    gateway = start()
+    gateway.create("ada")
+    gateway.create("gone")
+    gateway.send(OPS, "DELETE", "/admin/keys/gone").raise_for_status()
+    assert "guard 'pii': keys: no key is named 'adda'" in refusal_of(gateway, guards=guarding("ops", "adda"))
+    assert "no key is named 'jwt:ada'" in refusal_of(gateway, guards=guarding("jwt:ada"))
+    assert refusal_of(gateway, guards=guarding("ops", "ada", "gone", "(python)")) is None
+
+    early = start(guards=guarding("bob"))
+    eventually(lambda: "The guard 'pii' names 'bob', which is no key." in early.send(OPS, "GET", "/admin/status").text)
+    assert refusal_of(early, aliases={}) is None
+    early.create("bob")
+    assert "which is no key" not in early.send(OPS, "GET", "/admin/status").text

@@ -252,6 +252,19 @@ def test_a_fallback_that_is_blocked_gives_way_to_the_next_or_ends_the_request(ht
     assert not mock.received["chat"]
 
 
+def test_a_request_that_falls_back_to_a_model_that_has_just_been_removed_is_still_guarded(server, http, mock, guard):
+    def fail_after_the_change(_):
+        others = {name: upstream for name, upstream in server.user_config["upstreams"].items() if name != "chat"}
+        server.configure(upstreams=others)
+        return [], 503
+
+    guard({"fallbacks": {"anthropic": "chat"}}, models="chat")
+    mock.answer_with("anthropic", fail_after_the_change)
+
+    assert ask(http, "chat", "anthropic", SAID).status_code == 200
+    assert_redacted(mock, "chat")
+
+
 def test_a_guard_for_one_key_leaves_the_others_alone(http, mock, guard):
     guard({"keys": KEYS}, keys="ada")
     request = {"model": "chat", "messages": [{"role": "user", "content": "forbidden"}], "user": "u1"}
