@@ -10,6 +10,7 @@ from gateway.config.guards import GuardConfig
 from gateway.conversation import Json
 from gateway.errors import GUARD_BLOCKED, GatewayError
 from gateway.guards.texts import TextWalk
+from gateway.guards.tools import calls_in, tools_in
 from gateway.relay.endpoint import Incoming
 
 _LONGEST_REASON = 2000
@@ -29,6 +30,7 @@ class _Answer(msgspec.Struct):
     texts: list[str] | None = None
     structured_messages: list[_Message] | None = None
     images: list[str] | None = None
+    tools: list[Json] | None = None
 
 
 class Inspection:
@@ -51,10 +53,13 @@ class Inspection:
             "user_api_key_team_alias": caller.key.team,
             "user_api_key_end_user_id": user,
         }
+        fields = self.result().fields
         return {
             "input_type": "request",
             "texts": list(self._texts),
             "structured_messages": list(map(_message, self._roles, self._texts)),  # some guards read only these
+            "tools": tools_in(fields) or None,
+            "tool_calls": calls_in(fields) or None,
             "images": self._images or None,
             "files": self._files or None,
             "model": model,
@@ -82,15 +87,25 @@ class Inspection:
         for texts in returned:
             if len(texts) != len(sent):
                 raise UnusableAnswer(f"it was sent {len(sent)} texts, and has returned {len(texts)}")
+        left = sent
         for texts in returned:
-            self._texts = list(map(_latest, sent, self._texts, texts))
+            left = list(map(_latest, sent, left, texts))
+
+        if answer.tools:
+            tools = tools_in({"tools": answer.tools})
+            if all(tools != tools_in(self._with_texts(texts).fields) for texts in (sent, left)):
+                raise UnusableAnswer("it has changed the `tools`, and a guard can change only text")
+        self._texts = left
 
     def result(self) -> Incoming:
         """Return the request with the texts that the guards have left."""
-        if self._texts == self._sent_texts:
+        return self._with_texts(self._texts)
+
+    def _with_texts(self, texts: list[str]) -> Incoming:
+        if texts == self._sent_texts:
             return self._incoming
-        texts = iter(self._texts)
-        return self._walk(TextWalk(lambda _: next(texts)))
+        remaining = iter(texts)
+        return self._walk(TextWalk(lambda _: next(remaining)))
 
     def _note(self, text: str) -> str:
         self._sent_texts.append(text)

@@ -130,5 +130,6 @@ def test_no_stage_has_a_guard_for_a_key_that_comes_only_later():
     guard = {"name": "pii", "app": "pii", "keys": ["ada"]}
     new = {"models": [A, B], "keys": [{"name": "ada", "sha256": "a" * 64}], "guards": [guard]}
 
-    (stage,) = planned({"models": [A]}, new).stages
-    assert user_config_of(stage["raygate"])["guards"] == [guard]
+    configs = [user_config_of(stage["raygate"]) for stage in planned({"models": [A]}, new).stages]
+    assert configs
+    assert all(config["guards"] == [guard] and config["keys"][0]["name"] == "ada" for config in configs)

@@ -77,9 +77,10 @@ class Guards:
         inspection = await compute(is_small, partial(Inspection, incoming))
         for guard in guards:
             try:
-                answer = await self._ask(guard, inspection.question(guard, model, caller, user), is_small)
+                question = await compute(is_small, partial(inspection.question, guard, model, caller, user))
+                answer = await self._ask(guard, question, is_small)
                 self._failures.pop(guard.name, None)
-                inspection.obey(guard, answer)
+                await compute(is_small, partial(inspection.obey, guard, answer))
             except (_Failed, UnusableAnswer) as failure:
                 self._fail(guard, str(failure))
         return await compute(is_small, inspection.result)

@@ -1,6 +1,7 @@
 """What becomes of a request for each answer of its guard, and for none."""
 
 import asyncio
+import json
 from types import SimpleNamespace
 
 import anthropic
@@ -9,8 +10,8 @@ import pytest
 from google.genai.errors import ClientError
 
 from examples.guard import RedactEmails
-from tests.ingress.guards.conftest import ADDRESS
-from tests.ingress.guards.test_coverage import WITH_TOOLS
+from tests.ingress.guards.conftest import ADDRESS, redact
+from tests.ingress.guards.test_coverage import REDACTED, WITH_TOOLS
 from tests.support.mock_upstream import HANG, RESET
 from tests.support.protocols import NAMES, ask, send
 
@@ -58,6 +59,7 @@ def test_the_reason_is_not_logged(server, http):
         ({"action": "GUARDRAIL_INTERVENED", "texts": ["a", "b"]}, 200),
         ({"action": "GUARDRAIL_INTERVENED", "texts": [None]}, 200),
         ({"action": "GUARDRAIL_INTERVENED", "texts": ["a"], "images": ["other"]}, 200),
+        ({"action": "GUARDRAIL_INTERVENED", "texts": ["a"], "tools": [{"type": "web_search"}]}, 200),
     ],
 )
 def test_a_guard_that_fails_blocks_unless_it_is_set_to_pass(server, http, mock, guard, step, status):
@@ -124,3 +126,36 @@ def test_a_guard_may_read_and_change_only_the_structured_messages(http, mock, pr
     assert roles[-1] == "tool"
     changed = [message["role"] for message in mock.received["chat"][0].json["messages"] if "[RESULT]" in str(message)]
     assert changed == ["tool"]
+
+
+@pytest.mark.parametrize("protocol", NAMES)
+def test_a_guard_gets_the_tools_and_calls_in_chats_form_as_the_one_before_has_left_them(server, http, mock, protocol):
+    def redact_and_repeat_tools(received):
+        (answer,), status = redact(received)
+        return [answer | {"tools": received.json["tools"]}], status
+
+    mock.answer_with("guard", redact_and_repeat_tools)
+    mock.answer("second", {"action": "NONE"})
+    server.configure(guards=[{"name": name, "url": f"{mock.url(name)}/check"} for name in ("guard", "second")])
+
+    send(http, protocol, "chat", WITH_TOOLS[protocol]).raise_for_status()
+
+    (received,) = mock.received["second"]
+    (tool,) = received.json["tools"]
+    assert (tool["type"], tool["function"]["name"]) == ("function", "mail")
+    assert tool["function"]["parameters"]["properties"]["to"]["description"] == REDACTED
+    (call,) = received.json["tool_calls"]
+    assert call["function"]["name"] == "mail"
+    assert json.loads(call["function"]["arguments"]) == {"to": "Dear\n[EMAIL]", "[EMAIL]": True}
+
+
+def test_a_guard_gets_the_type_of_a_hosted_tool_and_the_tools_of_a_namespace(http, mock):
+    mock.answer("guard", {"action": "BLOCKED"})
+    namespace = {"type": "namespace", "name": "mail", "tools": [{"type": "function", "name": "send"}]}
+    send(http, "responses", "responses", {"input": "Hi", "tools": [{"type": "web_search"}, namespace]})
+    send(http, "gemini", "gemini", {"contents": [{"parts": [{"text": "Hi"}]}], "tools": [{"googleSearch": {}}]})
+
+    assert [received.json["tools"] for received in mock.received["guard"]] == [
+        [{"type": "web_search"}, {"type": "function", "function": {"name": "send"}}],
+        [{"type": "googleSearch"}],
+    ]
