@@ -19,7 +19,7 @@ def tools_in(fields: Json) -> list[Json]:
 
 def calls_in(fields: Json) -> list[Json]:
     """Return the calls in a request's conversation."""
-    calls = []
+    calls: list[Json] = []
     for item in _objects_under(fields, "messages", "input", "contents"):
         for part in [item, *_objects_under(item, "content", "parts")]:
             calls += _calls_of(part)
