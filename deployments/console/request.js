@@ -90,7 +90,7 @@ function coloured(element, phase) {
 }
 
 function timeline({ timeline: spans, phases, total_s: totalS, failovers, fallbacks }) {
-  const bars = spans.map(({ phase, start_s: start, end_s: end }) => {
+  const bars = spans.filter((span) => span.end_s - span.start_s > totalS / 1000).map(({ phase, start_s: start, end_s: end }) => {
     const bar = coloured(html("span", { title: `${PHASES[phase][0]}: ${duration(end - start)}` }), phase);
     bar.style.flexGrow = (1000 * (end - start)) / totalS;
     return bar;

@@ -39,6 +39,12 @@ def test_unrelated_prompts_one_at_a_time_spread_over_both(sdk):
     assert min(each["served"] - before[each["pid"]] for each in probes("thinker", 2)) >= 10
 
 
+def explained_turn(http, number, later=()):
+    messages = [*user(f"{number} " + "milk " * 300), *later]
+    reply = http.post("/v1/chat/completions", json={"model": "thinker", "messages": messages, "max_tokens": 1})
+    return http.get(f"/admin/requests/{reply.headers['x-request-id']}").json()
+
+
 def test_a_replica_that_is_killed_inside_text_json_and_a_call_changes_no_reply(server, http):
     shared = {"model": "thinker", "messages": user("Go"), "tools": [function("paint", PAINTS)], "tool_choice": "none"}
     shared |= {"temperature": 0, "max_tokens": 900, "stream": True, "stream_options": {"include_usage": True}}
@@ -61,6 +67,7 @@ def test_a_replica_that_is_killed_inside_text_json_and_a_call_changes_no_reply(s
         second = (text_of(events, 1), reasons_of(events, 1))
         return folded(events), second, events[-2]["usage"]["prompt_tokens"], events[-2]["usage"]["completion_tokens"]
 
+    first_turns = [explained_turn(http, number) for number in range(8)]
     with ThreadPoolExecutor(len(requests)) as pool:
         before = {each["pid"]: each["served"] for each in probes("thinker", 2)}
         undisturbed = dict(zip(requests, pool.map(ask, requests), strict=True))
@@ -78,6 +85,14 @@ def test_a_replica_that_is_killed_inside_text_json_and_a_call_changes_no_reply(s
     assert len(json.loads(undisturbed["json"][0][1])["coats"]) == 150
     assert (undisturbed["call"][0][3], undisturbed["stop"][0][1]) == ("tool_calls", "a")
     eventually(lambda: not any(each.is_running() for each in its_processes))
+
+    (latest,) = http.get("/admin/requests?limit=1").json()["data"]
+    (failover,) = http.get(f"/admin/requests/{latest['id']}").json()["failovers"]
+    assert failover["replica"] not in (None, latest["replica"])
+    assert "replica was lost" in failover["cause"]
+    lost = [number for number, turn in enumerate(first_turns) if turn["replica"] == failover["replica"]]
+    moved = explained_turn(http, lost[0], [{"role": "assistant", "content": "Yes?"}, *user("More")])["cache_miss"]
+    assert (moved["reason"], moved["previous_replica"]) == ("moved", failover["replica"])
 
 
 def test_a_dead_engine_takes_its_replica_out_and_another_is_started(http):

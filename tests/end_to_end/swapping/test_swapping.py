@@ -83,6 +83,14 @@ def test_a_waiting_stream_gets_heartbeats(http):
     assert lines[-1] == "data: [DONE]"
 
 
+def test_a_request_that_waits_for_a_start_is_explained_by_it(server, sdk, http):
+    ids = [sdk.completions.create(model="b", prompt=PROMPT, max_tokens=1)._request_id for _ in range(2)]
+    cold, warm = (http.get(f"/admin/requests/{id}").json()["phases"] for id in ids)
+    assert max(cold, key=cold.get) == "model_start_s"
+    assert warm["model_start_s"] == 0
+    assert "waiting for its model to start" in server.command("request", ids[0]).stdout
+
+
 def test_the_least_recently_used_model_gives_way_and_no_other(sdk, http):
     for name in ("b", "a"):
         complete(sdk, name)
