@@ -1,5 +1,7 @@
 """A request from arrival to accounting: what each stage refuses, and what is tried after a failure."""
 
+import time
+
 import pytest
 from ray.exceptions import RayActorError
 from ray.serve.exceptions import BackPressureError
@@ -109,7 +111,7 @@ def test_whose_fault_it_is_decides_the_fallback(server, http, mock, answer, stat
         reply = ask(http, "anthropic", "cloud", script("a"))
         assert (entry_of(server, reply)["model"], upstream.is_cooling_down) == (answered_by, cools_down)
     finally:
-        upstream.pool.succeeded(*upstream.pool.backends)
+        upstream.pool.succeeded(*upstream.pool.backends, time.time())
 
 
 def test_a_local_failure_falls_back_to_an_upstream(server, http, mock):
