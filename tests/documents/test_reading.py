@@ -80,3 +80,10 @@ def test_each_refusal_names_its_cause():
 def test_the_lines_of_one_column_are_sorted_however_they_were_drawn(rows):
     lines = [Line(str(row), Box(0, -12 * row, 50 + row, 10 - 12 * row)) for row in rows]
     assert [int(line.text) for line in in_reading_order(lines)] == list(range(12))
+
+
+def test_a_filled_form_has_its_values():
+    options = ':{"ExportFormFields":{"type":"boolean","value":"true"}}'
+    form = from_libreoffice('<form><p>Name</p><p><input name="a" value="Marzipan"></p><p>End</p></form>', options)
+    assert b"/Widget" in form
+    assert text_of(form).split() == ["Name", "Marzipan", "End"]

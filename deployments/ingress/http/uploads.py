@@ -18,6 +18,7 @@ from gateway.protocols.openai.audio import fields_in
 from gateway.relay.multipart import is_form
 
 _FORM_BYTES = 64 << 10  # besides the file
+_WRITE_BYTES = 4 << 20
 _MOST_FIELDS = 32
 _UPLOAD_TIME_FACTOR = 10  # of `limits.body_s`
 _LARGEST_AT_ONCE = 8  # of one key, in files of `limits.file_bytes`
@@ -59,11 +60,24 @@ async def form_of(http: Request, pieces: AsyncGenerator[bytes, None]) -> FormDat
     if not is_form(http.headers.get("content-type", "")):
         raise invalid("file", "the body should be a multipart form")
     try:
-        parser = MultiPartParser(http.headers, pieces, max_files=1, max_fields=_MOST_FIELDS, max_part_size=_FORM_BYTES)
+        parser = MultiPartParser(
+            http.headers, _gathered(pieces), max_files=1, max_fields=_MOST_FIELDS, max_part_size=_FORM_BYTES
+        )
         return await parser.parse()
     except (MultiPartException, ValueError):
         problem = f"the body should be a multipart form with one file, and fields of up to {_FORM_BYTES} bytes"
         raise invalid("file", problem) from None
+
+
+async def _gathered(pieces: AsyncGenerator[bytes, None]) -> AsyncGenerator[bytes, None]:
+    """Join pieces. Serve reads ahead with no limit, so a write for each would let a fast client's file pile up."""
+    pending = bytearray()
+    async for piece in pieces:
+        pending += piece
+        if len(pending) >= _WRITE_BYTES:
+            yield bytes(pending)
+            pending.clear()
+    yield bytes(pending)
 
 
 async def pieces_of(http: Request) -> AsyncGenerator[bytes, None]:

@@ -1,6 +1,7 @@
 """Whisper on two real replicas, through OpenAI's SDK and the Python clients."""
 
 import asyncio
+import wave
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -10,7 +11,7 @@ from ray import serve
 
 from deployments.client import AsyncClient, Client
 from tests.support.mock_upstream import RESET
-from tests.support.server import Server, connected, example_models, short_config
+from tests.support.server import Server, connected, eventually, example_models, short_config
 from tests.support.speech import (
     RATE,
     SAVED_AS,
@@ -121,6 +122,25 @@ def test_a_long_file_keeps_its_words_and_times(transcribe):
     print(f"{reply.duration:.0f} s: {rate:.2%} wrong, starts off by {numpy.median(gaps):.2f} to {max(gaps):.2f} s")
     assert rate < 0.12
     assert numpy.median(gaps) < 0.6
+
+
+def test_two_hours_take_little_memory(server, transcribe, tmp_path):
+    sentences = SENTENCES[:6]
+    with wave.open(str(tmp_path / "long.wav"), "wb") as file:
+        file.setparams((1, 2, RATE, 0, "NONE", ""))
+        for sentence in sentences:
+            file.writeframes(spoken(sentence).tobytes() + silence(1200)[len(spoken(sentence)) :].tobytes())
+    (ingress,) = [process for process in server.tree() if "ServeReplica:raygate:" in " ".join(process.cmdline())]
+    sizes = [ingress.memory_info().rss]
+    with ThreadPoolExecutor(1) as thread, (tmp_path / "long.wav").open("rb") as file:
+        reply = thread.submit(transcribe, file, language="en", response_format="verbose_json")
+        eventually(lambda: sizes.append(ingress.memory_info().rss) or reply.done(), timeout=300, period=0.01)
+    growth = max(sizes) - sizes[0]
+    print(f"Two hours: the ingress grew by {growth >> 20} MiB")
+    assert growth < 64 << 20
+    assert reply.result().duration == 7200
+    assert {round(segment.start / 10) * 10 for segment in reply.result().segments} == set(range(0, 7200, 1200))
+    assert word_error_rate([" ".join(sentences)], [reply.result().text]) < 0.3
 
 
 def test_the_clients_and_the_handle(server, tmp_path):
