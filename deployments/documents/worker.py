@@ -33,6 +33,7 @@ def read(data: bytes, most_pages: int, most_pictures: int) -> list[Page] | str:
     """Return a PDF's pages, or the reason why it cannot be read. Up to `most_pictures` of them are drawn."""
     try:
         document = pdfium.PdfDocument(data)
+        document.init_forms()  # some programs leave it to the reader to draw a form's values
         if len(document) > most_pages:
             return f"the PDF has {len(document)} pages, and the gateway's `limits.pdf_pages` is {most_pages}"
         pages = []

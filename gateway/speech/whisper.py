@@ -20,6 +20,10 @@ _LONGEST_HINT = _WINDOW // 2 - 1
 _FIRST_MULTILINGUAL_END = 50257  # the vocabulary for English alone is one token shorter
 _LOOP_RATIO = 2.4  # text that compresses better than this repeats itself, by Whisper's own rule
 _SUPPRESSED = -100.0
+# Whisper ends a phrase when all times together are likelier than any word. vLLM has no such rule, so phrases would
+# run on for half a minute. A bias stands in for it, on every second time, since a GPU takes only 1,024 biases.
+_TIME_BIAS = 1.5
+_TIMES = 1501
 
 
 class Listening(Struct, frozen=True):
@@ -77,6 +81,8 @@ class Whisper:
         codes = list(LANGUAGES) if self.is_multilingual else ["en"]
         self._languages = {code: self._added[f"<|{code}|>"] for code in codes if f"<|{code}|>" in added}
         self._bias = dict.fromkeys([*_suppressed_by(model), self._no_times], _SUPPRESSED)
+        times = range(self._first_time, self._first_time + _TIMES, 2)
+        self._bias_with_times = self._bias | dict.fromkeys(times, _TIME_BIAS)
 
     def language_code(self, given: str) -> str:
         """Read a language's code, with or without a region, or its name in English."""
@@ -120,7 +126,7 @@ class Whisper:
             "max_tokens": _WINDOW - len(prompt),
             "temperature": temperature,
             "logprobs": 0,
-            "logit_bias": self._bias,
+            "logit_bias": self._bias_with_times if has_times else self._bias,
         }
         return Listening(samples, prompt, settings)
 

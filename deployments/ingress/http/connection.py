@@ -5,6 +5,8 @@ It builds on uvicorn's internals, which is why pyproject.toml bounds uvicorn's v
 
 import asyncio
 import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -17,6 +19,7 @@ from deployments.util.sockets import notice_silence
 from deployments.util.tasks import supervise
 
 QUICK_WRITE = "raygate.quick_write"  # An ASGI scope has the short way's function under this key.
+_FLOW = "raygate.flow"
 _MAX_HEAD_BYTES = 64 << 10
 _START_POLL_S = 0.01
 _PROBE_S = 15
@@ -35,6 +38,22 @@ def _write_now(cycle: RequestResponseCycle, data: bytes) -> bool:
     return True
 
 
+@contextmanager
+def sender_held_back(scope: Mapping[str, Any]) -> Iterator[None]:
+    """Read no more of a request's body during the block. Serve would read ahead with no limit, into memory."""
+    flow = scope.get(_FLOW)
+    if flow is None:  # behind Serve's own proxy
+        yield
+        return
+    flow.pause_reading()
+    flow.resume_reading = lambda: None
+    try:
+        yield
+    finally:
+        del flow.resume_reading
+        flow.resume_reading()
+
+
 class Connection(HttpToolsProtocol):
     """This connection puts a function in each request's scope that writes straight to the socket."""
 
@@ -47,6 +66,7 @@ class Connection(HttpToolsProtocol):
         super().on_headers_complete()
         if self._has_cycle():
             self.scope[QUICK_WRITE] = partial(_write_now, self.cycle)  # type: ignore[literal-required]
+            self.scope[_FLOW] = self.flow  # type: ignore[literal-required]
             self.cycle.on_response = partial(self._on_response, self.scope)
 
     def _has_cycle(self) -> bool:

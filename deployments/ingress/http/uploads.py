@@ -10,6 +10,7 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request
 
 from deployments.ingress.http.bodies import too_large, too_many_large_requests, too_slow
+from deployments.ingress.http.connection import sender_held_back
 from deployments.ingress.http.transport import request_of
 from deployments.speech.recordings import Upload
 from gateway.errors import invalid
@@ -59,23 +60,27 @@ class RecordingUploads:
 async def form_of(http: Request, pieces: AsyncGenerator[bytes, None]) -> FormData:
     if not is_form(http.headers.get("content-type", "")):
         raise invalid("file", "the body should be a multipart form")
+    gathered = _gathered(http, pieces)
     try:
         parser = MultiPartParser(
-            http.headers, _gathered(pieces), max_files=1, max_fields=_MOST_FIELDS, max_part_size=_FORM_BYTES
+            http.headers, gathered, max_files=1, max_fields=_MOST_FIELDS, max_part_size=_FORM_BYTES
         )
         return await parser.parse()
     except (MultiPartException, ValueError):
         problem = f"the body should be a multipart form with one file, and fields of up to {_FORM_BYTES} bytes"
         raise invalid("file", problem) from None
+    finally:
+        await gathered.aclose()
 
 
-async def _gathered(pieces: AsyncGenerator[bytes, None]) -> AsyncGenerator[bytes, None]:
-    """Join pieces. Serve reads ahead with no limit, so a write for each would let a fast client's file pile up."""
+async def _gathered(http: Request, pieces: AsyncGenerator[bytes, None]) -> AsyncGenerator[bytes, None]:
+    """Join pieces for the parser, and keep a client that is faster than the disk waiting while it writes them."""
     pending = bytearray()
     async for piece in pieces:
         pending += piece
         if len(pending) >= _WRITE_BYTES:
-            yield bytes(pending)
+            with sender_held_back(http.scope):
+                yield bytes(pending)
             pending.clear()
     yield bytes(pending)
 

@@ -104,12 +104,11 @@ class Hearing:
             segments += await self._segments_of(rest)
         return segments
 
-    async def _reply(self, clip: Span, temperature: float) -> _Reply:
+    async def _reply(self, clip: Span, temperature: float, as_plain_text: bool = False) -> _Reply:
         dictation = self._dictation
+        has_times = dictation.has_times and not as_plain_text
         samples = await self._samples(clip)
-        job = self._whisper.listening(
-            samples, self._hint, self.language, dictation.translates, dictation.has_times, temperature
-        )
+        job = self._whisper.listening(samples, self._hint, self.language, dictation.translates, has_times, temperature)
         heard = await self._call(job)
         return _Reply(heard, self._whisper.text_of(heard.token_ids), temperature)
 
@@ -120,9 +119,13 @@ class Hearing:
         if not (is_short_guess or logprob < _FAIRLY_SURE_LOGPROB or is_looping(reply.text)):
             return False
         no_speech = (await self._probe(clip)).no_speech
-        if is_short_guess and logprob < _WILD_LOGPROB:
-            return no_speech > _NO_SPEECH / 2
-        return no_speech > _NO_SPEECH
+        if no_speech > _NO_SPEECH:
+            return True
+        if no_speech < _NO_SPEECH / 2:
+            return False
+        if self._dictation.has_times:  # whose own uncertainty blurs the score
+            reply = await self._reply(clip, reply.temperature, as_plain_text=True)
+        return reply.heard.mean_logprob < _WILD_LOGPROB and len(reply.heard.token_ids) <= _FEW_TOKENS
 
     async def _without_loop(self, clip: Span, reply: _Reply) -> _Reply:
         """Try again with more chance, if the model has got caught in a phrase. A speaker may truly repeat one."""

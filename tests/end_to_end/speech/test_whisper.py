@@ -103,7 +103,7 @@ def test_silence_and_noise_give_no_words(transcribe):
     }
     heard = {name: transcribe(as_wav(sound), language="en").text for name, sound in sounds.items()}
     assert heard == dict.fromkeys(sounds, "")
-    assert transcribe(as_wav(sounds["wind"]), response_format="verbose_json").segments == []
+    assert transcribe(as_wav(sounds["wind"]), language="en", response_format="verbose_json").segments == []
     assert words_in(transcribe(as_wav(silence(40), spoken("Yes"), silence(40)), language="en").text) == ["yes"]
 
 
@@ -121,6 +121,7 @@ def test_a_long_file_keeps_its_words_and_times(transcribe):
         gaps.append(min(abs(segment.start - start) for start, _ in times))
     print(f"{reply.duration:.0f} s: {rate:.2%} wrong, starts off by {numpy.median(gaps):.2f} to {max(gaps):.2f} s")
     assert rate < 0.12
+    assert max(segment.end - segment.start for segment in reply.segments) < 12
     assert numpy.median(gaps) < 0.6
 
 

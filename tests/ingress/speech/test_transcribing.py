@@ -78,21 +78,21 @@ def test_a_bad_file_or_route_gets_a_400_and_no_model_call(server, http, post, jo
     assert jobs == []
 
 
-def test_two_hours_keep_every_word_and_time_in_little_memory(post, tmp_path, monkeypatch):
+def test_two_hours_keep_every_word_and_time_in_little_memory(post, tmp_path):
     with wave.open(str(tmp_path / "long.wav"), "wb") as file:
         file.setparams((1, 2, RATE, 0, "NONE", ""))
         for number in range(600):
             file.writeframes(beep(number).tobytes() + silence(11.6).tobytes())
-    held = []
-    monkeypatch.setattr(scripted, "hear", lambda *job: held.append(tracemalloc.get_traced_memory()[0]) or hear(*job))
+    post(counting(1))
     tracemalloc.start()
     with (tmp_path / "long.wav").open("rb") as file:
         reply = post(file, response_format="verbose_json").json()
+    _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert reply["duration"] == 7200
     assert reply["text"] == numbers(600)
     assert [segment["start"] for segment in reply["segments"]] == [12 * number for number in range(600)]
-    assert max(held) < (tmp_path / "long.wav").stat().st_size / 2
+    assert peak < (tmp_path / "long.wav").stat().st_size / 2
 
 
 def test_lost_leaving_and_full_replicas_lose_no_word(server, post, monkeypatch):
