@@ -140,4 +140,5 @@ def _resampled(frames: Iterator[Any]) -> Iterator[Any]:
 
 
 if __name__ == "__main__":
+    clips_in(numpy.full(2000, 9, numpy.float32))  # which loads the rest of numpy here, and not in every fork
     serve(decode)
