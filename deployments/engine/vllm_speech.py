@@ -31,7 +31,10 @@ async def listen(llm: Any, job: Listening, priority: int) -> Heard:
     if reply.finish_reason not in ("stop", "length"):
         raise RuntimeError(f"the engine has ended a clip with '{reply.finish_reason}'")
     asked = {token_id: reply.logprobs[0][token_id].logprob for token_id in settings.get("logprob_token_ids", ())}
-    return Heard(list(reply.token_ids), reply.cumulative_logprob, reply.finish_reason == "length", asked)
+    logprob = reply.cumulative_logprob
+    for place, token_id in enumerate(reply.token_ids[: job.unscored]):
+        logprob -= reply.logprobs[place][token_id].logprob
+    return Heard(list(reply.token_ids), logprob, reply.finish_reason == "length", asked)
 
 
 async def _engine_input(llm: Any, job: Listening) -> Any:

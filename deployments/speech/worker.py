@@ -31,12 +31,13 @@ def decode(longest_s: float, source: str, target: str = os.devnull) -> tuple[flo
     The length of one that is over `longest_s` is infinite.
     """
     try:
-        if _is_longer(source, longest_s):
-            return math.inf, []
         levels = []
         count = 0
-        with open(target, "wb") as output:
-            for block in _blocks_of(source):
+        with _sound_of(source) as sound, open(target, "wb") as output:
+            stated_s = (sound.container.duration or math.inf) / av.time_base
+            if stated_s > longest_s and _is_longer(source, longest_s):
+                return math.inf, []
+            for block in _blocks_of(sound):
                 count += len(block) // SAMPLE_BYTES
                 if count > longest_s * RATE:
                     return math.inf, []
@@ -67,9 +68,6 @@ def _sound_of(source: str) -> Iterator[Any]:
 def _is_longer(source: str, longest_s: float) -> bool:
     """Tell a long recording without decoding it. A browser's states no length, and an MP3's may be a guess."""
     with _sound_of(source) as sound:
-        stated = sound.container.duration
-        if stated and stated / av.time_base <= longest_s:
-            return False
         ticks = 0
         most_ticks = (longest_s + 1) / float(sound.time_base)
         for packet in sound.container.demux(sound):
@@ -79,15 +77,14 @@ def _is_longer(source: str, longest_s: float) -> bool:
     return False
 
 
-def _blocks_of(source: str) -> Iterator[bytes]:
+def _blocks_of(sound: Any) -> Iterator[bytes]:
     """Give the samples in whole frames, but for the last block."""
     pending = bytearray()
-    with _sound_of(source) as sound:
-        for frame in _resampled(_frames_of(sound)):
-            pending += memoryview(frame.planes[0])[: frame.samples * SAMPLE_BYTES]
-            while len(pending) >= _BLOCK_BYTES:
-                yield bytes(pending[:_BLOCK_BYTES])
-                del pending[:_BLOCK_BYTES]
+    for frame in _resampled(_frames_of(sound)):
+        pending += memoryview(frame.planes[0])[: frame.samples * SAMPLE_BYTES]
+        while len(pending) >= _BLOCK_BYTES:
+            yield bytes(pending[:_BLOCK_BYTES])
+            del pending[:_BLOCK_BYTES]
     if pending:
         yield bytes(pending)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import orjson
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gateway.config.models import ModelSpec
 from gateway.errors import invalid
@@ -24,6 +25,8 @@ _SUPPRESSED = -100.0
 # run on for half a minute. A bias stands in for it, on every second time, since a GPU takes only 1,024 biases.
 _TIME_BIAS = 1.5
 _TIMES = 1501
+_FIRST_TIMES = 500
+_OWN_PROMPT = 3  # the language, the task, and that there are no times
 
 
 class Listening(Struct, frozen=True):
@@ -32,11 +35,12 @@ class Listening(Struct, frozen=True):
     samples: bytes  # 16-bit, little-endian
     prompt: list[int]
     settings: dict[str, Any]  # under vLLM's names
+    unscored: int = 0  # the reply's first tokens, whose logprobs do not count
 
 
 class Heard(Struct, frozen=True):
     token_ids: list[int]
-    logprob: float  # the sum for all of them
+    logprob: float  # the sum of those that count
     is_cut_off: bool = False
     asked_logprobs: dict[int, float] = {}  # at the first place, of the job's `logprob_token_ids`
 
@@ -119,8 +123,7 @@ class Whisper:
     ) -> Listening:
         prompt = [*hint, self._start]
         if self.is_multilingual:
-            task = "<|translate|>" if translates else "<|transcribe|>"
-            prompt += [self._languages[language], self._added[task]]
+            prompt += [self._languages[language], self._task(translates)]
         prompt.append(self._first_time if has_times else self._no_times)
         settings = {
             "max_tokens": _WINDOW - len(prompt),
@@ -129,6 +132,27 @@ class Whisper:
             "logit_bias": self._bias_with_times if has_times else self._bias,
         }
         return Listening(samples, prompt, settings)
+
+    def detecting(self, samples: bytes, translates: bool) -> Listening:
+        """Return a job in which the model writes the rest of its own prompt, and so names the language on its way.
+
+        That spares a second pass over the sound. The bias leaves it one task, and no first time to begin with.
+        """
+        bias = self._bias | dict.fromkeys(range(self._first_time, self._first_time + _FIRST_TIMES), _SUPPRESSED)
+        bias |= {self._task(not translates): _SUPPRESSED, self._no_speech: _SUPPRESSED}
+        bias |= {self._task(translates): 0, self._no_times: 0}
+        settings = {"max_tokens": _WINDOW - 1, "temperature": 0, "logprobs": 0, "logit_bias": bias}
+        return Listening(samples, [self._start], settings, unscored=_OWN_PROMPT)
+
+    def detected_in(self, heard: Heard, translates: bool) -> tuple[str, Heard] | None:
+        """Return the language and the reply proper, or None if the model has written another prompt than ours."""
+        for code, token_id in self._languages.items():
+            if heard.token_ids[:_OWN_PROMPT] == [token_id, self._task(translates), self._no_times]:
+                return code, replace(heard, token_ids=heard.token_ids[_OWN_PROMPT:])
+        return None
+
+    def _task(self, translates: bool) -> int:
+        return self._added["<|translate|>" if translates else "<|transcribe|>"]
 
     def phrases_in(self, token_ids: Sequence[int]) -> tuple[list[Phrase], int | None]:
         """Return a reply's phrases. If it has opened one more and then stopped, return where that one begins too.

@@ -43,11 +43,15 @@ def hear(tokenizer, prompt, params):
     asked = {id: SimpleNamespace(logprob=-1 if id == ids("<|de|>") else -9) for id in params.logprob_token_ids or ()}
 
     tokens = []
+    if len(prompt["decoder_prompt"]["prompt_token_ids"]) == 1 and not asked:
+        (task,) = [id for id in (ids("<|translate|>"), ids("<|transcribe|>")) if params.logit_bias[id] == 0]
+        tokens = [ids("<|de|>"), task, no_times]
     has_times = prompt["decoder_prompt"]["prompt_token_ids"][-1] > no_times
     for number, start, end in _beeps_in(sound):
         word = tokenizer.encode(f" {number}", add_special_tokens=False)
         tokens += [no_times + 1 + start, *word, no_times + 1 + end] if has_times else word
     reason = "length" if len(tokens) >= params.max_tokens else "stop"
     tokens = [*tokens, ids("<|endoftext|>")][: params.max_tokens]
-    reply = SimpleNamespace(token_ids=tokens, finish_reason=reason, cumulative_logprob=-0.1, logprobs=[asked])
+    logprobs = [asked | {token: SimpleNamespace(logprob=0)} for token in tokens]
+    reply = SimpleNamespace(token_ids=tokens, finish_reason=reason, cumulative_logprob=-0.1, logprobs=logprobs)
     return SimpleNamespace(outputs=[reply])

@@ -47,6 +47,7 @@ class Hearing:
         self._hint = hint
         self._call = call
         self._probes: dict[Span, Probe] = {}
+        self._replies: dict[Span, _Reply] = {}  # that have come with the language
         self.language = dictation.language or "en"
 
     async def clips(self) -> AsyncGenerator[tuple[Span, list[Segment]], None]:
@@ -69,6 +70,8 @@ class Hearing:
             await asyncio.gather(*(task for _, task in running), return_exceptions=True)
 
     async def _detect_language(self) -> None:
+        if await self._detect_while_listening():
+            return
         probes = []
         for clip in self._recording.clips[:_LANGUAGE_TRIES]:
             probes.append(await self._probe(clip))
@@ -77,6 +80,20 @@ class Hearing:
         if probes:
             self.language = min(probes, key=lambda probe: probe.no_speech).language
 
+    async def _detect_while_listening(self) -> bool:
+        """Get the language and the words of a short recording from one call, where that gives the same words."""
+        dictation = self._dictation
+        if len(self._recording.clips) != 1 or dictation.has_times or dictation.temperature or self._hint:
+            return False
+        (clip,) = self._recording.clips
+        heard = await self._call(self._whisper.detecting(await self._samples(clip), dictation.translates))
+        detected = self._whisper.detected_in(heard, dictation.translates)
+        if detected is None:
+            return False
+        self.language, heard = detected
+        self._replies[clip] = _Reply(heard, self._whisper.text_of(heard.token_ids), 0)
+        return True
+
     async def _probe(self, clip: Span) -> Probe:
         if clip not in self._probes:
             heard = await self._call(self._whisper.probing(await self._samples(clip)))
@@ -84,7 +101,7 @@ class Hearing:
         return self._probes[clip]
 
     async def _segments_of(self, clip: Span) -> list[Segment]:
-        reply = await self._reply(clip, self._dictation.temperature)
+        reply = self._replies.pop(clip, None) or await self._reply(clip, self._dictation.temperature)
         if await self._lacks_speech(clip, reply):
             return []
         reply = await self._without_loop(clip, reply)

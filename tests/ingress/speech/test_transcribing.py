@@ -45,8 +45,10 @@ def test_a_stream_has_a_delta_for_each_clip(sdk):
 def test_the_prompt_and_the_language_reach_the_model_as_text(sdk, post, jobs):
     post(counting(1), language="pt-BR", prompt="Ana <|translate|>")
     assert jobs == ["<|startofprev|> Ana < |translate|><|startoftranscript|><|pt|><|transcribe|><|notimestamps|>"]
-    sdk.audio.translations.create(model="whisper", file=counting(1))
-    assert jobs[1:] == ["<|startoftranscript|>", "<|startoftranscript|><|de|><|translate|><|notimestamps|>"]
+    assert sdk.audio.translations.create(model="whisper", file=counting(2)).text == "0 1"
+    assert jobs[1:] == ["<|startoftranscript|>"], "a short recording takes one call"
+    sdk.audio.translations.create(model="whisper", file=counting(40))
+    assert jobs[2:] == ["<|startoftranscript|>", *["<|startoftranscript|><|de|><|translate|><|notimestamps|>"] * 2]
     dropped = post(counting(1), prompt="word " * 300, hotwords="a").headers["x-raygate-dropped"]
     assert dropped == "hotwords, prompt.start"
 
