@@ -50,6 +50,7 @@ _WHOSE = (
     Option(("--since",), "Start at an age such as 1d or 30m, a date or a time, in UTC.", {"metavar": "TIME"}),
     Option(("--until",), "End at such a time, and not now.", {"metavar": "TIME"}),
 )
+_WHOSE_USAGE = "[--key KEY] [--team TEAM] [--since TIME] [--until TIME]"
 _OF_MODEL = Option(("--model",), "Take only those that this model has answered.", {"metavar": "MODEL"})
 _SERVE_EXAMPLES = """The commonest flags are:
 
@@ -134,7 +135,11 @@ COMMANDS = (
     ),
     Command(
         "request",
-        ("ID [--json]", "[filters] [--json]", "--cache-misses [filters] [--json]"),
+        (
+            "ID [--json]",
+            f"[--cache-misses] {_WHOSE_USAGE} [--model MODEL] [--outcome OUTCOME] [--slower-than SECONDS] "
+            "[--first-token-slower-than SECONDS] [--cache-miss REASON] [--limit N] [--json]",
+        ),
         "Show what became of a request, where its time went, and why it missed the cache.",
         "With no id, it lists the latest requests.",
         (
@@ -156,7 +161,7 @@ COMMANDS = (
     ),
     Command(
         "captures",
-        ("[--key KEY] [--since TIME] [other filters] [--only conversations | --only ids]",),
+        (f"{_WHOSE_USAGE} [--model MODEL] [--request ID] [--unfinished] [--only conversations|ids]",),
         "Print captured requests and replies as JSON Lines, the oldest first.",
         "A line has `messages` and `tools` in Chat's form, and for a local model `prompt_token_ids`, `token_ids` and "
         "`logprobs`.",
@@ -174,7 +179,7 @@ COMMANDS = (
     ),
     Command(
         "replay",
-        ("--model NAME [--since TIME] [other filters] [--min-agreement SHARE] [--json]",),
+        (f"--model NAME {_WHOSE_USAGE} [--captured-on MODEL] [--limit N] [--min-agreement SHARE] [--json]",),
         "Run captured requests on a model's spare capacity, and compare its replies with the captured ones.",
         "It runs that model's guards, and bills no key or team.",
         (

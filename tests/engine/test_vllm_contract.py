@@ -44,6 +44,8 @@ COVERED = {
     "deployments/engine/vllm_flags.py": "tests/cli/test_flags.py",
     "deployments/engine/vllm_model_config.py": "tests/cli/test_short_config.py",
     "deployments/engine/vllm_spare_process.py": "tests/end_to_end/launch/test_changes.py",
+    "deployments/engine/vllm_speech.py": "tests/end_to_end/speech",
+    "deployments/standby/vllm_imports.py": "tests/end_to_end/swapping/test_swapping.py",
     "gateway/formats/vllm_grammars.py": "tests/engine/test_vllm_contract.py",
     "gateway/formats/vllm_parsers.py": "tests/gateway/formats/test_formats.py",
     "gateway/formats/vllm_renderers.py": "tests/gateway/preprocess/test_histories.py",

@@ -272,7 +272,7 @@ async def test_a_stream_goes_on_from_another_link_with_its_stop_string_half_matc
         stream, buffer, resumes = await open_resumable(r, failovers=1, n=2, stop=["a tea"])
         r.replica.send([tea(stream, 0), tea(stream, 0, "length", choice=1)])
         r.replica.close()
-        assert await resumes.get() == Resume(stream, 1, [[TEA], None])
+        assert await resumes.get() == Resume(stream, 1, [[TEA], None], cause=replica_lost().message)
         r.ingress.call_ended(stream, Fault.of(replica_lost()), attempt=0)
         r.replica, _ = await r.connect()
         r.replica.send([tea(stream, 1, "length", attempt=0), tea(stream, 1, attempt=1)])
@@ -323,7 +323,7 @@ async def test_any_series_of_deaths_loses_and_repeats_nothing_and_is_bounded(len
             made += length
             r.replica, _ = await r.connect()
             if attempt < failovers:
-                assert await resumes.get() == Resume(stream, attempt + 1, [[TEA] * made])
+                assert await resumes.get() == Resume(stream, attempt + 1, [[TEA] * made], cause=replica_lost().message)
         if survives := len(lengths) <= failovers:
             r.replica.send([tea(stream, made, "length", len(lengths))])
         assert text_of(events_of(await read_all(buffer))) == " tea" * (made + survives)
