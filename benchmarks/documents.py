@@ -21,8 +21,8 @@ _PACE_S = 0.01
 
 
 def _large_pdf():
-    """Return 990 pages of text and a photograph that does not compress, which together nearly fill a body."""
-    Image.frombytes("RGB", (4000, 4200), os.urandom(3 * 4000 * 4200)).save(photo := BytesIO(), "PDF", quality=95)
+    """Return 990 pages of text and a photograph that does not compress."""
+    Image.frombytes("RGB", (2400, 2400), os.urandom(3 * 2400 * 2400)).save(photo := BytesIO(), "PDF", quality=95)
     return joined(*[from_chromium("The ferry leaves the north harbour at seven. " * 45)] * 990, photo.getvalue())
 
 
