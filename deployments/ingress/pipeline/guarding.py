@@ -11,7 +11,9 @@ from deployments.ingress.pipeline.fetch_images import most_images
 from deployments.ingress.pipeline.history import WholeFields
 from deployments.ingress.pipeline.route import RoutedRequest
 from gateway.access.caller import Caller
+from gateway.conversation import Json
 from gateway.relay.endpoint import Incoming
+from gateway.sse.payloads import object_at
 
 
 class Guarded(NamedTuple):
@@ -59,6 +61,19 @@ class Guarding:
             is_upstream=True,
             has_ids_like_ours=model.config.provider_name == "azure",
         )
+
+
+def returned_as_sent(routed: RoutedRequest) -> Json:
+    """Return the fields that a response gives back as they came, whatever a guard has made of them for the model.
+
+    A client keeps its own records in `metadata`, and reads them from the stored response.
+    """
+    if not routed.config.guards or not routed.operation.is_stored:
+        return {}
+    metadata = object_at(routed.incoming.fields, "metadata")
+    if not metadata:
+        return {}
+    return {"metadata": metadata}
 
 
 def _as_guarded(caller: Caller) -> Caller:

@@ -14,7 +14,7 @@ from deployments.ingress.pipeline.attempt_result import AttemptResult
 from deployments.ingress.pipeline.cache_notes import CacheNotes, notes_of, with_comparison
 from deployments.ingress.pipeline.fetch_images import expanded, with_loaded_images
 from deployments.ingress.pipeline.generate import Generating, job_for
-from deployments.ingress.pipeline.guarding import Guarding
+from deployments.ingress.pipeline.guarding import Guarding, returned_as_sent
 from deployments.ingress.pipeline.history import ResponseHistory, WholeFields
 from deployments.ingress.pipeline.pool import Pooling
 from deployments.ingress.pipeline.reply import JsonReply
@@ -28,6 +28,7 @@ from gateway.preprocess.prepare import EngineRequest, accepted, prepare, with_gr
 from gateway.protocols import read_batch, read_conversation
 from gateway.protocols.common.dropped import dropped_headers
 from gateway.protocols.common.old_images import images_in, not_shown
+from gateway.protocols.responses.body import also_repeating
 from gateway.routing.prefix_hashes import PrefixHashes, prefix_hashes_of
 
 _FACTS_WAIT_S = 2
@@ -154,4 +155,4 @@ def _plan_for(
     facts = model.known_facts()
     if facts:
         plan = structs.replace(plan, window=facts.window, sampling_defaults=facts.sampling_defaults)
-    return routed.framed(plan)
+    return routed.framed(also_repeating(plan, returned_as_sent(routed)))

@@ -12,7 +12,7 @@ from deployments.ingress.pipeline import budgeting
 from deployments.ingress.pipeline.as_relayed import as_relayed
 from deployments.ingress.pipeline.attempt_result import AttemptResult
 from deployments.ingress.pipeline.budgeting import Written
-from deployments.ingress.pipeline.guarding import Guarding
+from deployments.ingress.pipeline.guarding import Guarding, returned_as_sent
 from deployments.ingress.pipeline.history import ResponseHistory, is_stored_here
 from deployments.ingress.pipeline.relay import Relaying
 from deployments.ingress.pipeline.reply import JsonReply
@@ -26,6 +26,7 @@ from gateway.conversation import Json, Opened
 from gateway.errors import Blame, GatewayError
 from gateway.protocols import read_conversation
 from gateway.protocols.common.dropped import dropped_headers
+from gateway.protocols.responses.body import also_repeating
 from gateway.protocols.responses.stored import StoreFields
 from gateway.relay.counting import count_in, lacks_route
 from gateway.relay.endpoint import Incoming, Outgoing, Refused
@@ -92,7 +93,9 @@ class RelayPreparer:
             prefix = await compute(is_small, partial(_prefix_of, incoming))
         if is_stored_here(routed, upstream):
             relay = relay.following(StoreFields.read(fields).lineage)
-        relay = structs.replace(relay, reply=routed.framed(relay.reply))
+        as_sent = returned_as_sent(routed)
+        reply = routed.framed(also_repeating(relay.reply, as_sent))
+        relay = structs.replace(relay, reply=reply, lineage=relay.lineage | as_sent)
         draft = None
         if routed.is_drafted:
             draft = RelayedDraft(checked, relay, len(outgoing.body))

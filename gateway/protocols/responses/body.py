@@ -10,6 +10,7 @@ from gateway.conversation import CacheComparison, Json, ReplyPlan
 from gateway.errors import GatewayError
 from gateway.events import CallStart, Logprob, Usage
 from gateway.protocols.common.parts import Part, WholeChoice
+from gateway.protocols.common.wire import json_text
 from gateway.protocols.openai.logprobs import token_scores
 from gateway.protocols.responses.conversations import own_conversation
 from gateway.sse.payloads import object_at, objects_at
@@ -52,6 +53,16 @@ def repeated_from(request: Json) -> Json:
     if conversation:
         given["conversation"] = {"id": conversation}
     return given
+
+
+def also_repeating(plan: ReplyPlan, fields: Json) -> ReplyPlan:
+    """Return the plan of a response that repeats these fields, in place of any of the same names."""
+    if not fields:
+        return plan
+    repeated = msgspec.json.decode(plan.delivery.repeated_fields, type=dict[str, msgspec.Raw])
+    repeated |= {name: msgspec.Raw(json_text(value)) for name, value in fields.items()}
+    delivery = msgspec.structs.replace(plan.delivery, repeated_fields=msgspec.json.encode(repeated))
+    return msgspec.structs.replace(plan, delivery=delivery)
 
 
 def _whole_format(given: Json) -> Json:

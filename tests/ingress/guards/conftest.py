@@ -34,7 +34,7 @@ def answering(protocol):
         if "images" in received.path:
             return [{"created": 1, "data": [{"b64_json": "AA=="}]}], 200
         if "alt=sse" in received.path or received.json.get("stream"):
-            return [stream(protocol, calls=[])], 200
+            return [stream(protocol, calls=[]).replace(b"resp_up", f"resp_{uuid.uuid4().hex}".encode())], 200
         return [reply(protocol, calls=[])[1] | {"id": f"resp_{uuid.uuid4().hex}"}], 200
 
     return answer

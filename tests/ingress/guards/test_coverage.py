@@ -191,6 +191,20 @@ def test_history_that_a_local_model_got_whole_is_redacted_for_the_cloud(sdk, moc
         assert_redacted(mock, upstream)
 
 
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("model", ["scripted", "chat", "responses"])
+def test_a_response_keeps_the_clients_own_metadata_which_no_upstream_gets(sdk, mock, model, stream):
+    metadata = {"owner": ADDRESS}
+    response = sdk.responses.create(model=model, input=SAID, metadata=metadata, max_output_tokens=16, stream=stream)
+    if stream:
+        response = list(response)[-1].response
+
+    assert response.metadata == metadata
+    assert sdk.responses.retrieve(response.id).metadata == metadata
+    if model != "scripted":
+        assert_redacted(mock, model)
+
+
 def test_a_background_response_is_redacted(sdk, mock):
     response = sdk.responses.create(model="chat", input=SAID, background=True)
 
