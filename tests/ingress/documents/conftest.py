@@ -18,6 +18,7 @@ def server(tmp_path_factory, running_mock):
         for name in NAMES
     }
     upstreams["plain"] = upstreams["chat"] | {"provider": "vllm"}
+    upstreams["azure"] = upstreams["chat"] | {"provider": "azure"}
     with InProcessGateway(models, {"upstreams": upstreams}, tmp_path_factory.mktemp("documents")) as server:
         yield server
 

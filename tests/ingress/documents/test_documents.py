@@ -169,13 +169,15 @@ def test_an_upstream_that_takes_no_pdfs_gets_the_text(http, mock, protocol, repo
     assert b"Marzipan" in mock.received["chat"].pop().body
 
 
-def test_a_key_cannot_use_anothers_file(server, http, report):
+def test_a_key_cannot_use_anothers_file(server, http, mock, report):
     server.configure(keys=[key("ada"), key("bob")])
     http.headers.update(bearer("ada"))
     part = file_part("chat", id=upload(http, "a.pdf", report))
     assert ask(http, "chat", part).status_code == 200
     http.headers.update(bearer("bob"))
     assert ask(http, "chat", part).json()["error"]["code"] == "file_not_found"
+    assert ask(http, "chat", part, "azure").json()["error"]["code"] == "unknown_upstream_id"
+    assert not mock.received["chat"]
 
 
 @each_protocol

@@ -14,9 +14,13 @@ from websockets.sync.client import connect
 from deployments.ingress.http.routes import HEALTH_PATHS
 from tests.support.in_process import InProcessGateway
 from tests.support.keys import bearer, key
+from tests.support.pdfs import asking_about, file_part
+from tests.support.protocols import NAMES, send
 from tests.support.replies import user
 from tests.support.scripted import ScriptedLLM, script
+from tests.support.scripted_speech import counting
 from tests.support.server import eventually
+from tests.support.speech import WHISPER
 from tests.support.tiny_model import SMOL, write_tiny_model
 
 SECRET = "quinceberry"  # in all that the first key sends
@@ -49,6 +53,14 @@ RUNS_A_MODEL = {
             ("batchEmbedContents", {"requests": [EMBEDDED]}),
         ]
     },
+}
+
+# These take no salt, since vLLM keeps no prefixes for a model with an encoder. Each call must reach the engine.
+HEARS_A_RECORDING = {"POST /v1/audio/transcriptions", "POST /v1/audio/translations"}
+# Each call of these must reach the upstream.
+ASKS_AN_UPSTREAM = {
+    "POST /v1/audio/speech": {"model": "cloud", "input": SECRET, "voice": "alloy"},
+    "POST /v1/moderations": {"model": "cloud", "input": SECRET},
 }
 
 # The second key gets the same answer to these for the first key's ids as for ids that nobody has.
@@ -114,7 +126,7 @@ SOCKETS = {"WS /v1/responses", "WS /{path:path}"}
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
+def server(tmp_path_factory, running_mock):
     tokenizer = AutoTokenizer.from_pretrained(SMOL)
     tokenizer.add_tokens(["<fim_prefix>", "<fim_suffix>", "<fim_middle>"], special_tokens=True)
     separator = [(tokenizer.eos_token, tokenizer.eos_token_id)]
@@ -123,9 +135,10 @@ def server(tmp_path_factory):
     write_tiny_model(folder, tokenizer)
     common = {"source": str(folder), "device": "cpu", "engine": {"max_model_len": 2048}}
     models = [common | {"name": "chat"}, *(common | {"name": task, "task": task} for task in ("embed", "rerank"))]
-    with InProcessGateway(
-        models, {"keys": [key(FIRST, capture=True), key(SECOND)]}, tmp_path_factory.mktemp("keys")
-    ) as server:
+    models.append({"name": "whisper", "source": WHISPER, "device": "cpu", "engine": {"max_model_len": 448}})
+    cloud = {"protocol": "openai-chat", "base_url": running_mock.url("cloud")}
+    config = {"keys": [key(FIRST, capture=True), key(SECOND)], "upstreams": {"cloud": cloud}}
+    with InProcessGateway(models, config, tmp_path_factory.mktemp("keys")) as server:
 
         async def exports():
             return ['ray_vllm_num_requests_running{model_name="chat"} 0']
@@ -146,6 +159,15 @@ def salts(monkeypatch):
 
         monkeypatch.setattr(ScriptedLLM, name, noting)
     return seen
+
+
+@pytest.fixture
+def clients(server):
+    with (
+        httpx.Client(base_url=server.url, headers=bearer(FIRST), timeout=60, trust_env=False) as first,
+        httpx.Client(base_url=server.url, headers=bearer(SECOND), timeout=60, trust_env=False) as second,
+    ):
+        yield first, second
 
 
 def routes_of(server):
@@ -230,7 +252,8 @@ def socket_answers(server, ids):
 
 
 def test_a_second_key_learns_nothing_of_the_first_on_any_route(server, salts):
-    assert routes_of(server) == {*RUNS_A_MODEL, *NAMES_AN_ID, *NEVER_CHANGES, *ONLY_CREATES, *ONLY_RELAYED, *SOCKETS}
+    tables = (RUNS_A_MODEL, HEARS_A_RECORDING, ASKS_AN_UPSTREAM, NAMES_AN_ID, NEVER_CHANGES)
+    assert routes_of(server) == SOCKETS.union(*tables, ONLY_CREATES, ONLY_RELAYED)
     with (
         httpx.Client(base_url=server.url, headers=bearer(FIRST), timeout=60, trust_env=False) as first,
         httpx.Client(base_url=server.url, headers=bearer(SECOND), timeout=60, trust_env=False) as second,
@@ -262,3 +285,43 @@ def test_a_second_key_learns_nothing_of_the_first_on_any_route(server, salts):
                 used.append(set(salts))
             assert used[0], route
             assert used[0].isdisjoint(used[1]), route
+
+
+@pytest.mark.parametrize("route", sorted(HEARS_A_RECORDING))
+def test_a_recording_is_heard_anew_for_a_second_key(server, clients, salts, monkeypatch, route):
+    renderer = server.handles["whisper"].target._engine._llm.renderer
+    process = renderer.process_for_engine_async
+    skips_cache = []
+
+    def noting(*arguments, **options):
+        skips_cache.append(options.get("skip_mm_cache"))
+        return process(*arguments, **options)
+
+    monkeypatch.setattr(renderer, "process_for_engine_async", noting)
+    for calls, client in enumerate(clients, 1):
+        answer = client.post(route.split()[1], files={"file": ("a.wav", counting(3))}, data={"model": "whisper"})
+        assert answer.json()["text"] == "0 1 2"
+        assert len(salts) == calls
+    assert skips_cache == [True, True]
+
+
+@pytest.mark.parametrize("route", ASKS_AN_UPSTREAM)
+def test_a_second_key_gets_its_own_answer_from_the_upstream(clients, mock, route):
+    for name, client in zip((FIRST, SECOND), clients, strict=True):
+        mock.answer("cloud", {"made_for": name})
+        assert call(client, route, ASKS_AN_UPSTREAM[route]).json()["made_for"] == name
+    assert len(mock.received["cloud"]) == 2
+
+
+@pytest.mark.parametrize("protocol", NAMES)
+def test_a_second_key_cannot_name_the_firsts_file_in_a_prompt(clients, protocol):
+    first, second = clients
+    id = first.post("/v1/files", files={"file": ("a.txt", SECRET)}, data={"purpose": "user_data"}).json()["id"]
+
+    def answer(client, id):
+        reply = send(client, protocol, "chat", asking_about(protocol, file_part(protocol, id=id)))
+        return reply.status_code, without_ids(reply.text)
+
+    assert answer(first, id)[0] == 200
+    assert answer(second, id)[0] == 400
+    assert answer(second, id) == answer(second, f"file-{'f' * 32}")
