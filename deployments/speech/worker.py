@@ -2,9 +2,10 @@
 
 import math
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import IO, Any
 
 import av
 import numpy
@@ -16,6 +17,9 @@ from gateway.speech.cuts import FRAME, RATE, SAMPLE_BYTES, clips_in, levels_of
 _OPTIONS = {"format_whitelist": "wav,w64,mp3,mov,ogg,matroska,flac,aac,aiff,caf,amr,mpeg", "protocol_whitelist": "none"}
 _STATES_ITS_LENGTH = ("mov", "flac", "matroska")  # for others, FFmpeg may guess it from the file's size
 _BLOCK_BYTES = 1500 * FRAME * SAMPLE_BYTES
+_LEAST_MISSING_S = 1  # less may be a codec's padding
+_XING = re.compile(rb"(?s)(?:Xing|Info)\0\0\0[\x03\x07\x0b\x0f]....(....)")  # with counts of frames and of bytes
+_OPEN_ENDED_BYTES = 0x7F00_0000  # A program that streams a WAV file states more than this, or else nothing.
 _BAD_PACKETS = 2  # a tag at the end of an MP3 may count as one
 _DAMAGED = "the recording is damaged or incomplete"
 _UNKNOWN = "it is damaged, or is not a recording in one of the formats WAV, MP3, M4A, Ogg, WebM and FLAC"
@@ -37,6 +41,8 @@ def decode(longest_s: float, source: str, target: str = os.devnull) -> tuple[flo
             stated_s = (sound.container.duration or math.inf) / av.time_base
             if stated_s > longest_s and _is_longer(source, longest_s):
                 return math.inf, []
+            if _lacks_its_end(source, sound):
+                return _DAMAGED
             for block in _blocks_of(sound):
                 count += len(block) // SAMPLE_BYTES
                 if count > longest_s * RATE:
@@ -77,6 +83,41 @@ def _is_longer(source: str, longest_s: float) -> bool:
     return False
 
 
+def _lacks_its_end(source: str, sound: Any) -> bool:
+    """Tell whether a WAV or MP3 file is shorter than its header says. FFmpeg reads such a file without a word."""
+    find_end = {"wav": _end_of_wav, "mp3": _end_of_mp3}.get(sound.container.format.name)
+    if find_end is None:
+        return False
+    with open(source, "rb") as file:
+        missing_bytes = find_end(file) - os.fstat(file.fileno()).st_size
+    return bool(8 * missing_bytes > _LEAST_MISSING_S * (sound.bit_rate or 0))
+
+
+def _end_of_wav(file: IO[bytes]) -> int:
+    """Return where the samples are said to end, or 0."""
+    if not file.read(12).startswith(b"RIFF"):
+        return 0
+    while header := file.read(8):
+        size = int.from_bytes(header[4:], "little")
+        if header.startswith(b"data"):
+            return file.tell() + size if size < _OPEN_ENDED_BYTES else 0
+        file.seek(size + size % 2, os.SEEK_CUR)
+    return 0
+
+
+def _end_of_mp3(file: IO[bytes]) -> int:
+    """Return where the Xing header in the first frame says that the frames end, or 0."""
+    start = 0
+    tag = file.read(10)
+    if tag.startswith(b"ID3"):
+        start = len(tag) + sum(byte << 7 * place for place, byte in enumerate(reversed(tag[6:])))
+    file.seek(start)
+    found = _XING.search(file.read(64))
+    if found is None:
+        return 0
+    return start + int.from_bytes(found[1])
+
+
 def _blocks_of(sound: Any) -> Iterator[bytes]:
     """Give the samples in whole frames, but for the last block."""
     pending = bytearray()
@@ -93,6 +134,7 @@ def _frames_of(sound: Any) -> Iterator[Any]:
     """Decode, and raise if so much is missing that a transcript would have a gap."""
     bad_packets = 0
     decoded_s = 0.0
+    reached_s = 0.0
     for packet in sound.container.demux(sound):
         try:
             frames = packet.decode()
@@ -103,8 +145,11 @@ def _frames_of(sound: Any) -> Iterator[Any]:
             continue
         for frame in frames:
             decoded_s += frame.samples / frame.sample_rate
+            reached_s = max(reached_s, decoded_s, (frame.time or 0) + frame.samples / frame.sample_rate)
             yield frame
-    if decoded_s < 0.95 * _stated_s(sound) - 0.5:
+    # A recorder may leave small gaps, so the end is held to the stated length more closely than the sum is.
+    stated_s = _stated_s(sound)
+    if decoded_s < 0.95 * stated_s - 0.5 or reached_s < stated_s - _LEAST_MISSING_S:
         raise _Unusable(_DAMAGED)
 
 

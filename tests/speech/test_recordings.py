@@ -33,10 +33,22 @@ def test_each_kind_of_file_gives_the_same_sound_and_its_length_is_limited(name, 
     assert decoded(file, longest_s=2) == (math.inf, [])
 
 
-@pytest.mark.parametrize("name", ["memo.m4a", "archive.flac"])
+@pytest.mark.parametrize("name", ["memo.m4a", "archive.flac", "studio.wav", "call.wav", "podcast.mp3"])
 def test_half_of_a_file_that_states_its_length_is_refused(name, decoded):
     file = saved_as(name, lecture(SENTENCES[:3])[0])
     assert "damaged" in decoded(file[: len(file) // 2])
+
+
+@pytest.mark.parametrize("name", ["archive.flac", "call.wav", "podcast.mp3"])
+def test_a_long_file_that_lacks_its_last_sentence_is_refused(name, decoded):
+    file = saved_as(name, lecture(SENTENCES)[0])
+    assert "damaged" in decoded(file[: len(file) * 97 // 100])
+
+
+@pytest.mark.parametrize("stated", [0, 0x7FFFF000, 0xFFFFFFFF])
+def test_a_wav_file_that_was_streamed_states_no_length(stated, decoded):
+    file = as_wav(spoken(SENTENCES[0]))
+    assert decoded(file[:40] + stated.to_bytes(4, "little") + file[44:]) == decoded(file)
 
 
 def test_what_is_no_recording_is_refused(decoded, tmp_path):
