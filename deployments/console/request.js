@@ -24,6 +24,7 @@ const PHASES = {
   model_start: ["The model's start", "series-5"],
   queue: ["Queue", "series-1"],
   prompt: ["Reading the prompt", "series-4"],
+  engine: ["Queued in the engine, or reading the prompt", "series-4"],
   upstream: ["Waiting for the upstream", "series-0"],
   generate: ["Generating", "series-2"],
   failover: ["Moving to another replica", "busy"],

@@ -35,6 +35,7 @@ class AttemptStory(_Stored):
     failed_s: float | None = None  # given if another attempt took its place
     cause: str | None = None  # of that failure
     failovers: list[Failover] = []
+    taken_s: float | None = None  # when a replica took it, given if no token came
 
 
 class CacheMiss(_Stored):

@@ -11,6 +11,7 @@ Phase = Literal[
     "model_start",
     "queue",
     "prompt",
+    "engine",
     "generate",
     "upstream",
     "failover",
@@ -25,6 +26,7 @@ PHASES: dict[Phase, str] = {
     "model_start": "waiting for its model to start",
     "queue": "in the queue",
     "prompt": "reading the prompt",
+    "engine": "in the engine, queued or reading the prompt",
     "upstream": "waiting for the upstream",
     "generate": "generating",
     "failover": "moving to another replica",
@@ -96,6 +98,8 @@ def _phases_of(attempt: AttemptStory, end_s: float) -> list[tuple[Phase, float]]
     ends: list[tuple[Phase, float | None]]
     if attempt.is_relayed:
         ends = [("upstream", attempt.first_token_s)]
+    elif attempt.taken_s is not None:
+        ends = [("model_start", attempt.replica_ready_s or 0), ("queue", attempt.taken_s), ("engine", None)]
     else:
         ends = [("model_start", attempt.replica_ready_s or 0), ("queue", attempt.engine_began_s)]
         ends.append(("prompt", attempt.first_token_s))

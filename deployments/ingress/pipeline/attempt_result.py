@@ -72,8 +72,11 @@ class AttemptResult:
 
         place = self.backend
         engine_began_at = None
+        taken_at = None
         if self.first_token_at:  # only that tells how long the engine's own queue took
             engine_began_at = self.started_at
+        else:
+            taken_at = self.started_at
         if self.destination:
             place = self.destination.replica or ""
             if self.stream is None:  # embeddings and speech do not stream their tokens
@@ -93,4 +96,5 @@ class AttemptResult:
             failed_s=since_arrival(self.failed_at),
             cause=self.cause,
             failovers=self.pauses,
+            taken_s=since_arrival(taken_at),
         )

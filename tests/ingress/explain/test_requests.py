@@ -3,12 +3,14 @@
 import sqlite3
 from pathlib import Path
 
+import httpx
 import pytest
 from ray.exceptions import ActorDiedError
 
 from gateway.explain.texts import list_text, request_text
 from tests.ingress.explain.conftest import AGENT, KEYS, admin, chat
 from tests.support.keys import bearer, key, secret
+from tests.support.replies import user
 from tests.support.scripted import script
 
 
@@ -30,6 +32,18 @@ def test_the_phases_cover_the_whole_time_and_a_wait_is_in_its_own(server, http, 
     assert phases["generate_s"] >= 0.3
     assert phases["model_start_s"] == phases["failover_s"] == 0
     assert "waiting for guards" in request_text(request)
+
+
+def test_time_in_the_engine_with_no_token_is_not_blamed_on_the_queue(server, http):
+    chat(http, "bob", "scripted", script("a"))  # so that nothing is left to start
+    body = {"model": "scripted", "messages": user(script("a", wait_s=60))}
+    with pytest.raises(httpx.ReadTimeout):
+        http.post("/v1/chat/completions", json=body, headers=bearer("bob") | {"x-request-id": "left"}, timeout=2)
+
+    request = admin(http, "requests/left")
+    assert request["outcome"] == "cancelled"
+    assert request["timeline"][-1]["phase"] == "engine"
+    assert request["phases"]["engine_s"] > request["phases"]["queue_s"]
 
 
 def test_a_failover_has_its_cause(server, http):
