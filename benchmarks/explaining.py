@@ -13,18 +13,21 @@ from unittest.mock import patch
 
 import aiohttp
 
-from benchmarks.report import compare
+from benchmarks.report import spread
 from deployments.ingress.pipeline import prepare_local
+from deployments.ingress.pipeline.cache_notes import CacheNotes
 from deployments.ingress.pipeline.request import OpenRequest
+from deployments.store import usage
 from tests.support.in_process import InProcessGateway
 from tests.support.scripted import script
 from tests.support.tiny_model import SMOL
 
 AT_ONCE = 16
-TURNS_IN_A_ROUND = 5  # The sides take many short turns, since the machine's speed drifts by more than they differ.
-WITHOUT = "with no story and no hashes"
+WITHOUT = "without"
 AS_SHIPPED = "as shipped"
 CAPTURED = "with capture"
+# A whole request's CPU drifts by more than these add to it, so they are timed apart. The last also writes usage.
+PARTS = [(prepare_local, "notes_of"), (CacheNotes, "ended"), (OpenRequest, "_story"), (usage, "write")]
 # Each has its number of turns, the words in a message, and the tokens in a reply.
 LOADS = {"A short chat": (1, 5, 20), "An agent's ten turns": (10, 150, 100)}
 WORDS = ["the", "file", "test", "return", "value", "error", "line", "read", "write", "change"]
@@ -54,23 +57,51 @@ def _send(*arguments):
     asyncio.run(_converse(*arguments))
 
 
+def _timed(work, times):
+    def timed(*arguments, **options):
+        before = time.thread_time()
+        try:
+            return work(*arguments, **options)
+        finally:
+            times.append(time.thread_time() - before)
+
+    return timed
+
+
 def _cpu_ms(server, client, side, load, folder):
-    """The ingress, the stream adapter and the scripted replica share this process. Ray's own CPU is left out."""
+    """Return a request's CPU, and that of the parts. Ray's is left out, since all else shares this process."""
     file = Path(folder, f"{side}.db")
     server.configure(store={"url": f"sqlite:///{file}"}, capture=side == CAPTURED)
     server.run(server.service.store.get().get(()))
-    conversations = 320 // load[0]
+    conversations = 640 // load[0]
     with ExitStack() as patches:
         if side == WITHOUT:
             sqlite3.connect(file).execute("DROP INDEX IF EXISTS ix_raygate_usage_request_id")
             patches.enter_context(patch.object(prepare_local, "notes_of", lambda *_: None))
             patches.enter_context(patch.object(OpenRequest, "_story", lambda _: None))
+        times = []
+        for holder, name in PARTS:
+            patches.enter_context(patch.object(holder, name, _timed(getattr(holder, name), times)))
         gc.collect()
         before = time.process_time()
         client.submit(_send, server.url, load, conversations, random.random()).result()
         server.run(server.service.accounting.recorder.flush())
         server.run(server.service.accounting.captures.flush())
-        return 1000 * (time.process_time() - before) / (conversations * load[0])
+        requests = conversations * load[0]
+        return 1000 * (time.process_time() - before) / requests, 1000 * sum(times) / requests
+
+
+def _round(server, client, load, folder):
+    whole_ms, parts_ms = _cpu_ms(server, client, AS_SHIPPED, load, folder)
+    _, bare_parts_ms = _cpu_ms(server, client, WITHOUT, load, folder)
+    captured_ms, _ = _cpu_ms(server, client, CAPTURED, load, folder)
+    added_ms = parts_ms - bare_parts_ms
+    return {
+        "CPU ms a request": whole_ms,
+        "of that, for its story and hashes": added_ms,
+        "which adds, in percent": 100 * added_ms / (whole_ms - added_ms),
+        "with capture, as a ratio": captured_ms / whole_ms,
+    }
 
 
 def run(options, folder):
@@ -79,16 +110,9 @@ def run(options, folder):
     spawning = multiprocessing.get_context("spawn")
     with InProcessGateway([model], {}, Path(folder)) as server, ProcessPoolExecutor(1, spawning) as client:
         for name, load in LOADS.items():
-            print(f"\n{name}")
-            rounds = {AS_SHIPPED: [], WITHOUT: [], CAPTURED: []}
             _cpu_ms(server, client, AS_SHIPPED, load, folder)
-            for _ in range(options.rounds):
-                turns = [
-                    [_cpu_ms(server, client, side, load, folder) for side in rounds] for _ in range(TURNS_IN_A_ROUND)
-                ]
-                for side, figures in zip(rounds, zip(*turns, strict=True), strict=True):
-                    rounds[side].append({"CPU ms a request": min(figures)})
-            for side, other in [(AS_SHIPPED, WITHOUT), (CAPTURED, AS_SHIPPED)]:
-                compare({side: rounds[side], other: rounds[other]})
-            results[name] = rounds
+            results[name] = [_round(server, client, load, folder) for _ in range(options.rounds)]
+            print(f"\n{name}, as median (range)")
+            for row in results[name][0]:
+                print(f"{row:44}{spread([figures[row] for figures in results[name]])}", flush=True)
     return results
