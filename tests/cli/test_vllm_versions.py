@@ -12,6 +12,7 @@ from packaging.requirements import Requirement
 
 from deployments.cli.config.flags import config_of
 from deployments.cli.doctor.gpu import check_build, check_version
+from deployments.cli.launch.announce import warn_of_vllm_ahead
 from deployments.cli.models.checks import check_models
 from deployments.cli.models.own_files import check_configs
 from deployments.engine import driver
@@ -165,3 +166,10 @@ def test_settings_are_checked_with_this_releases_code(folder):
     file = file_with(folder, engine={"max_model_len": "9k"})
     with pytest.raises(ConfigError, match=r"engine\.max_model_len"):
         check_configs(file, file.models)
+
+
+@pytest.mark.parametrize(("replicas", "is_warned"), [([0, 0], True), ([0, 1], False), ([], False)])
+def test_a_start_warns_of_an_untested_release_if_no_replica_has(tmp_path, capsys, replicas, is_warned):
+    with as_release("0.99.0", tmp_path):
+        warn_of_vllm_ahead({"models": [{"replicas": count} for count in replicas]})
+    assert ("vLLM 0.99.0 is not a release" in capsys.readouterr().out) == is_warned

@@ -9,6 +9,7 @@ import orjson
 from deployments.cli.config.serve_file import ServeFile
 from gateway.conversation import Json
 from gateway.errors import ConfigError
+from gateway.vllm_versions import untested_warning
 
 _FIRST_ANSWER_S = 60
 _OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -24,10 +25,19 @@ def announce(file: ServeFile, status: Json, is_local: bool) -> None:
     url = _url_of(file)
     if is_local and not _first_health_report(url)["fast_path"]:
         print("This is the slow path. For the fast one, add the `controller_options` that `raygate render` prints.")
+    if is_local:
+        warn_of_vllm_ahead(status)
     print(f"\nraygate is ready at {url} (Ctrl-C stops it)")
     print(f"Its console is at {url}/ui")
     if file.served_names:
         _print_first_request(file, status, url, file.live.needs_key or (is_local and _asks_for_key(url)))
+
+
+def warn_of_vllm_ahead(status: Json) -> None:
+    """A replica warns of an untested vLLM as it starts. If none has started yet, say so for this machine's."""
+    warning = untested_warning()
+    if warning and status["models"] and not any(model["replicas"] for model in status["models"]):
+        print(f"Warning: {warning}")
 
 
 def _url_of(file: ServeFile) -> str:
