@@ -20,6 +20,7 @@ _BLOCK_BYTES = 1500 * FRAME * SAMPLE_BYTES
 _LEAST_MISSING_S = 1  # less may be a codec's padding
 _XING = re.compile(rb"(?s)(?:Xing|Info)\0\0\0[\x03\x07\x0b\x0f]....(....)")  # with counts of frames and of bytes
 _OPEN_ENDED_BYTES = 0x7F00_0000  # A program that streams a WAV file states more than this, or else nothing.
+_OPPOSED_RATIO = 2  # it is 1 for channels that have nothing in common
 _BAD_PACKETS = 2  # a tag at the end of an MP3 may count as one
 _DAMAGED = "the recording is damaged or incomplete"
 _UNKNOWN = "it is damaged, or is not a recording in one of the formats WAV, MP3, M4A, Ogg, WebM and FLAC"
@@ -122,7 +123,7 @@ def _blocks_of(sound: Any) -> Iterator[bytes]:
     """Give the samples in whole frames, but for the last block."""
     pending = bytearray()
     for frame in _resampled(_frames_of(sound)):
-        pending += memoryview(frame.planes[0])[: frame.samples * SAMPLE_BYTES]
+        pending += _as_mono(frame)
         while len(pending) >= _BLOCK_BYTES:
             yield bytes(pending[:_BLOCK_BYTES])
             del pending[:_BLOCK_BYTES]
@@ -165,7 +166,7 @@ def _stated_s(sound: Any) -> float:
 
 
 def _resampled(frames: Iterator[Any]) -> Iterator[Any]:
-    """Mix down to mono at Whisper's rate. In files that were joined, the rate may change on the way."""
+    """Give mono or stereo at Whisper's rate. In files that were joined, the rate may change on the way."""
     resampler = None
     kind = None
     for frame in frames:
@@ -173,12 +174,29 @@ def _resampled(frames: Iterator[Any]) -> Iterator[Any]:
         if resampler is None or own_kind != kind:
             if resampler:
                 yield from resampler.resample(None)
-            resampler = av.AudioResampler("s16", "mono", RATE)
+            if frame.layout.nb_channels == 2:
+                resampler = av.AudioResampler("s16", "stereo", RATE, frame_size=RATE)
+            else:
+                resampler = av.AudioResampler("s16", "mono", RATE)
             kind = own_kind
         frame.pts = None
         yield from resampler.resample(frame)
     if resampler:
         yield from resampler.resample(None)
+
+
+def _as_mono(frame: Any) -> memoryview | bytes:
+    """A microphone in the wrong kind of socket gives two channels of opposite sign, whose plain sum is silence."""
+    channels = frame.layout.nb_channels
+    samples = memoryview(frame.planes[0])[: frame.samples * channels * SAMPLE_BYTES]
+    if channels == 1:
+        return samples
+    left, right = numpy.frombuffer(samples, "<i2").reshape(-1, 2).T.astype(numpy.float32)
+    mixed = (left + right) / 2
+    opposed = (left - right) / 2
+    if numpy.abs(opposed).sum() > _OPPOSED_RATIO * numpy.abs(mixed).sum():
+        mixed = opposed
+    return bytes(mixed.astype("<i2"))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
 """Recordings are decoded as devices save them, and cut where nobody speaks."""
 
+import io
 import math
+import wave
 
 import numpy
 import pytest
@@ -61,6 +63,17 @@ def test_what_is_no_recording_is_refused(decoded, tmp_path):
     ):
         assert "damaged" in decoded(data)
     assert "empty" in decoded(as_wav(numpy.zeros(0)))
+
+
+@pytest.mark.parametrize(("right", "level"), [(1, 1), (0, 0.5), (-1, 1)])
+def test_stereo_is_heard_even_if_its_channels_cancel_out(right, level, decoded, tmp_path):
+    said = spoken(SENTENCES[0]) // 2
+    saved = io.BytesIO()
+    with wave.open(saved, "wb") as file:
+        file.setparams((2, 2, RATE, 0, "NONE", ""))
+        file.writeframes(numpy.stack([said, right * said], axis=1).tobytes())
+    decoded(saved.getvalue())
+    assert numpy.abs(numpy.fromfile(tmp_path / "out", "<i2") - level * said).max() <= 1
 
 
 def test_joined_mp3s_are_read_whole(decoded):
