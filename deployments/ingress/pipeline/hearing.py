@@ -22,6 +22,8 @@ _NO_SPEECH = 0.6
 _SURE_LOGPROB = -0.5
 _FAIRLY_SURE_LOGPROB = -1.0
 _WILD_LOGPROB = -2.0
+_LIKELY_NO_SPEECH = 0.5
+_POOR_LOGPROB = -1.5
 _FEW_TOKENS = 8  # as in the "Thank you." that it makes up
 
 
@@ -142,7 +144,8 @@ class Hearing:
             return False
         if self._dictation.has_times:  # whose own uncertainty blurs the score
             reply = await self._reply(clip, reply.temperature, as_plain_text=True)
-        return reply.heard.mean_logprob < _WILD_LOGPROB and len(reply.heard.token_ids) <= _FEW_TOKENS
+        least_logprob = _POOR_LOGPROB if no_speech > _LIKELY_NO_SPEECH else _WILD_LOGPROB
+        return reply.heard.mean_logprob < least_logprob and len(reply.heard.token_ids) <= _FEW_TOKENS
 
     async def _without_loop(self, clip: Span, reply: _Reply) -> _Reply:
         """Try again with more chance, if the model has got caught in a phrase. A speaker may truly repeat one."""

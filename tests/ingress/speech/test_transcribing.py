@@ -1,5 +1,6 @@
 """A local model's transcripts: their formats, long recordings, failures, and what a key is charged."""
 
+import math
 import tracemalloc
 import wave
 
@@ -119,6 +120,25 @@ def test_a_reply_that_ends_early_or_runs_out_of_room_is_taken_up_again(post, mon
     assert post(counting(58, 0.5), response_format="verbose_json", prompt="a " * 300).json()["text"] == numbers(58)
     monkeypatch.setattr(scripted, "hear", hear_five)
     assert post(counting(20), response_format="verbose_json").json()["text"] == numbers(20)
+
+
+@pytest.mark.parametrize(
+    ("no_speech", "logprob", "text"),
+    [(0.7, -0.8, ""), (0.55, -1.7, ""), (0.4, -2.5, ""), (0.55, -0.8, "0"), (0.3, -1.7, "0"), (0.1, -2.5, "0")],
+)
+def test_a_few_words_are_dropped_if_the_model_doubts_both_them_and_any_speech(
+    post, monkeypatch, no_speech, logprob, text
+):
+    def doubting(*arguments):
+        output = hear(*arguments)
+        (reply,) = output.outputs
+        reply.cumulative_logprob = logprob * len(reply.token_ids)
+        for score in reply.logprobs[0].values():
+            score.logprob = math.log(no_speech)
+        return output
+
+    monkeypatch.setattr("tests.support.scripted.hear", doubting)
+    assert post(counting(1), language="en").json()["text"] == text
 
 
 def test_a_key_pays_for_audio_by_its_length(server, http, post):
