@@ -2,14 +2,25 @@
 
 from typing import Any
 
-from vllm.v1.metrics.ray_wrappers import RayPrometheusStatLogger
+from vllm.v1.metrics.ray_wrappers import RayHistogramWrapper, RayPrometheusStatLogger
 
 from gateway.vllm_versions import may_patch
 
 _MAY_PATCH = may_patch()
+_TOKEN_BUCKETS = [digit * 10**power for power in range(8) for digit in (1, 2, 5)]
+
+
+class _Histogram(RayHistogramWrapper):  # type: ignore[misc]
+    """vLLM ends a histogram of tokens at the model's window, and Ray drops one whose buckets differ from another's."""
+
+    def __init__(self, name: str, buckets: list[float] | None = None, **named: Any) -> None:
+        if "tokens" in name and buckets and buckets == _TOKEN_BUCKETS[: len(buckets)]:
+            buckets = list(_TOKEN_BUCKETS)
+        super().__init__(name, buckets=buckets, **named)
 
 
 class EngineMetrics(RayPrometheusStatLogger):  # type: ignore[misc]
+    _histogram_cls = _Histogram
     latest: dict[int, Any] = {}  # by rank, the scheduler's figures after its last step
 
     def record(self, scheduler_stats: Any, iteration_stats: Any, *others: Any, **named: Any) -> None:

@@ -117,6 +117,15 @@ def test_images():
     assert hasattr(BaseProcessingInfo, "allowed_mm_limits")
 
 
+def test_models_with_different_windows_have_the_same_buckets():
+    def buckets_for(window):
+        buckets = [size for power in range(8) for digit in (1, 2, 5) if (size := digit * 10**power) <= window]
+        return EngineMetrics._histogram_cls(name="vllm:request_prompt_tokens", buckets=buckets).metric.boundaries
+
+    assert "_histogram_cls" in vars(EngineMetrics.__base__)
+    assert buckets_for(448) == buckets_for(8192) == buckets_for(10_000_000)
+
+
 def test_metrics():
     assert "stat_loggers" in inspect.signature(AsyncLLM).parameters
     assert list(inspect.signature(EngineMetrics.__base__.record).parameters)[1:3] == [
