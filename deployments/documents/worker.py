@@ -12,6 +12,7 @@ from pypdfium2 import raw
 
 from deployments.util.sandbox import serve
 from gateway.conversation import MAX_CHARACTERS
+from gateway.documents.columns import with_columns_apart
 from gateway.documents.order import Box, Line, in_reading_order
 from gateway.documents.pages import Page
 
@@ -60,7 +61,7 @@ def _page_at(document: Any, place: int) -> Page:
         page = document[place]
 
     characters = page.get_textpage()
-    text = "\n".join(line.text for line in in_reading_order(list(_lines_of(characters))))
+    text = "\n".join(with_columns_apart(in_reading_order(list(_lines_of(characters)))))
     # PDFium gives a character beyond 16 bits as two halves.
     text = text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace").translate(_PLAIN_FORMS)
     is_garbled = _is_garbled(characters)

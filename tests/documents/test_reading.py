@@ -2,12 +2,15 @@
 
 import base64
 import re
+import textwrap
+from itertools import islice, zip_longest
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from deployments.documents.worker import read
+from gateway.documents.columns import with_columns_apart
 from gateway.documents.order import Box, Line, in_reading_order
 from tests.support.pdfs import (
     REPORT,
@@ -52,6 +55,36 @@ def test_two_columns_are_read_one_after_the_other(save):
     text = text_of(save(f'<div id="a" style="column-count: 2"><p>{" ".join(WORDS)}</p></div>'))
     assert text.split() == WORDS
     assert max(map(len, text.splitlines())) < 65, "the lines are as short as a column"
+
+
+def rows_of(*columns):
+    rows = ["".join(f"<td>{cell}</td>" for cell in row) for row in zip_longest(*columns, fillvalue="")]
+    return f'<table style="width: 100%; table-layout: fixed; white-space: nowrap"><tr>{"<tr>".join(rows)}</table>'
+
+
+@pytest.mark.parametrize(("lengths", "width"), [((15, 12), 42), ((13, 13, 13), 26)])
+def test_columns_that_are_drawn_line_by_line_are_read_one_after_the_other(lengths, width):
+    prose = " ".join(f"Boat {number} left the harbour before the tide had turned." for number in range(21))
+    lines = iter(textwrap.wrap(prose, width))
+    columns = [list(islice(lines, length)) for length in lengths]
+    assert text_of(from_chromium(rows_of(*columns))).splitlines() == [line for column in columns for line in column]
+
+
+def test_a_table_of_phrases_stays_a_table():
+    english = [f"the boat leaves at {hour}" for hour in range(6)]
+    french = [f"le bateau part à {hour} heures" for hour in range(6)]
+    rows = text_of(from_chromium(rows_of(english, french))).splitlines()
+    assert rows == [f"{left}\t{right}" for left, right in zip(english, french, strict=True)]
+
+
+@given(
+    st.lists(
+        st.tuples(st.lists(st.sampled_from(["it goes on. And so", "Total"]), min_size=1, max_size=3), st.booleans())
+    )
+)
+def test_taking_columns_apart_loses_no_text(rows):
+    lines = [Line("\t".join(cells), Box(0, 0, 40 * len(cells), 9) if has_box else None) for cells, has_box in rows]
+    assert sorted(" ".join(with_columns_apart(lines)).split()) == sorted(" ".join(line.text for line in lines).split())
 
 
 def test_what_is_drawn_last_is_read_where_it_stands():
