@@ -9,8 +9,9 @@ from pydantic import AliasChoices, Field, field_validator
 
 from gateway.access.keys import Key
 from gateway.access.stored_keys import StoredKey
-from gateway.config.live import LiveConfig, check_stored_key
+from gateway.config.live import LiveConfig
 from gateway.config.models import ModelSpec
+from gateway.config.reading import check_stored_key
 from gateway.conversation import Json
 from gateway.errors import ConfigError, GatewayError, dotted, invalid
 from gateway.protocols.common.wire import WireModel

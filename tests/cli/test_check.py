@@ -12,7 +12,7 @@ from deployments.cli.models.checks import check_models
 from deployments.cli.models.own_files import check_formats
 from deployments.cluster.replica_status import cause_in
 from gateway.access.keys import Keyring
-from gateway.config.live import read_live_config
+from gateway.config.reading import read_live_config
 from gateway.errors import ConfigError
 from tests.cli.calling import raygate
 from tests.support.serve_files import read_file

@@ -11,8 +11,8 @@ from deployments.cli.changes.deploy import _with_secrets_masked
 from deployments.cli.models.checks import check_models
 from deployments.cli.models.download import fetch
 from gateway.config import sources
-from gateway.config.live import read_live_config
 from gateway.config.models import read_models
+from gateway.config.reading import read_live_config
 from gateway.errors import ConfigError
 from tests.support.mock_hub import TOKEN
 from tests.support.serve_files import file_with, read_file

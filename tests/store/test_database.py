@@ -21,7 +21,8 @@ from deployments.store.store import Store
 from deployments.store.tables import FORMAT_VERSION
 from gateway import GatewayError
 from gateway.access.keys import PYTHON
-from gateway.config.live import StoreConfig, read_live_config
+from gateway.config.live import StoreConfig
+from gateway.config.reading import read_live_config
 from gateway.conversation import MAX_MESSAGES
 from gateway.errors import ConfigError
 from gateway.explain.query import Filter

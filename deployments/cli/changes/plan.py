@@ -12,8 +12,8 @@ from deployments.cli.changes.running import Running, models_of, plain_options
 from deployments.cli.config.serve_file import ServeFile
 from deployments.cluster.applications import App, model_app, models_run_by, user_config_of, with_options
 from deployments.cluster.ray_internals import code_version
-from gateway.config.live import read_live_config
 from gateway.config.models import INGRESS, PREFILL, ModelSpec
+from gateway.config.reading import read_live_config
 from gateway.errors import ConfigError
 
 # It says whether the file's models fit beside the running replicas of some changed models and some removed ones.

@@ -26,8 +26,9 @@ from deployments.cluster.applications import (
     user_config_of,
 )
 from deployments.cluster.store_node import split_store_error
-from gateway.config.live import LiveConfig, read_live_config
+from gateway.config.live import LiveConfig
 from gateway.config.models import INGRESS, ModelSpec, read_models
+from gateway.config.reading import read_live_config
 from gateway.errors import NOWHERE, ConfigError, Place, at_setting
 from gateway.validation import first_config_error, place_in_entry, unknown_setting
 

@@ -16,7 +16,8 @@ from deployments.ingress.streams.adapter_supervisor import AdapterSupervisor
 from deployments.util.log import logger
 from gateway.access.caller import Caller
 from gateway.access.keys import Key, not_revoked_by
-from gateway.config.live import LiveConfig, read_live_config
+from gateway.config.live import LiveConfig
+from gateway.config.reading import read_live_config
 from gateway.config.variables import guard_with_variables
 from gateway.errors import ConfigError, GatewayError
 

@@ -11,7 +11,7 @@ from gateway.access.exposure import exposure
 from gateway.access.keys import Key
 from gateway.access.rate_limits import SILENCE_S, Allowance, RateLimiter, TokenDemand
 from gateway.access.token_estimate import estimate_tokens
-from gateway.config.live import read_live_config
+from gateway.config.reading import read_live_config
 from gateway.errors import ConfigError
 from gateway.protocols.common import json_limits as shape
 from gateway.relay.usage import UsageCounter

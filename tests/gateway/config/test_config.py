@@ -5,8 +5,8 @@ import pickle
 import pytest
 
 from gateway import GatewayError
-from gateway.config.live import read_live_config
 from gateway.config.models import read_models
+from gateway.config.reading import read_live_config
 from gateway.errors import ConfigError, at_model
 from gateway.routing.aliases import ModelNames
 

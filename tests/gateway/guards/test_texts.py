@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gateway.config.live import read_live_config
+from gateway.config.reading import read_live_config
 from gateway.errors import ConfigError
 from gateway.guards.texts import TextWalk
 from gateway.guards.wrappings import Media

@@ -4,7 +4,7 @@ import pytest
 
 from gateway.access.keys import Key, with_team
 from gateway.access.teams import Team
-from gateway.config.live import read_live_config
+from gateway.config.reading import read_live_config
 from gateway.errors import ConfigError
 from gateway.routing.fair_order import FairOrder
 from tests.ingress.access.conftest import OPS, message_of

@@ -8,7 +8,7 @@ import time
 import pytest
 
 from deployments.captures import writer
-from gateway.config.live import read_live_config
+from gateway.config.reading import read_live_config
 from gateway.errors import ConfigError
 from tests.ingress.explain.conftest import AGENT, KEYS, admin, captured, chat
 from tests.ingress.guards.conftest import ADDRESS

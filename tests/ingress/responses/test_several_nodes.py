@@ -4,7 +4,7 @@ import pytest
 
 from deployments.cluster.replica_status import Replicas
 from deployments.cluster.store_node import has_local_store
-from gateway.config.live import read_live_config
+from gateway.config.reading import read_live_config
 
 
 @pytest.mark.parametrize(

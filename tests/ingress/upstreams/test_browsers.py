@@ -10,7 +10,7 @@ from playwright.sync_api import sync_playwright
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
-from gateway.config.live import read_live_config
+from gateway.config.reading import read_live_config
 from gateway.errors import ConfigError
 from tests.support.keys import bearer, key
 from tests.support.replies import user
