@@ -1,5 +1,6 @@
 """The manual's config for nginx works in real nginx, in front of a gateway."""
 
+import asyncio
 import json
 import re
 import shutil
@@ -11,7 +12,7 @@ from types import SimpleNamespace
 import anthropic
 import httpx
 import pytest
-from websockets.sync.client import connect
+from websockets.asyncio.client import connect
 
 from gateway.config.live import Limits
 from tests.support.docs import examples_in
@@ -92,12 +93,18 @@ def test_a_token_arrives_while_its_stream_is_open(https):
 
 def test_a_websocket_carries_a_response(proxy):
     request = {"type": "response.create", "model": "chat", "input": script("Paris"), "store": False}
-    with connect(f"wss://{proxy.address}/v1/responses", ssl=proxy.trust, proxy=None) as connection:
-        connection.send(json.dumps(request))
-        event = {}
-        while event.get("type") not in ("response.completed", "response.failed", "error"):
-            event = json.loads(connection.recv(timeout=60))
 
+    async def last_event():
+        # The blocking client reads and writes one TLS socket from two threads, and has hung in its handshake.
+        url = f"wss://{proxy.address}/v1/responses"
+        async with asyncio.timeout(60), connect(url, ssl=proxy.trust, proxy=None, open_timeout=None) as connection:
+            await connection.send(json.dumps(request))
+            event = {}
+            while event.get("type") not in ("response.completed", "response.failed", "error"):
+                event = json.loads(await connection.recv())
+            return event
+
+    event = asyncio.run(last_event())
     assert event["response"]["output"][0]["content"][0]["text"] == "Paris"
 
 
