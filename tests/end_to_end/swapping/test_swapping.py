@@ -94,7 +94,8 @@ def test_a_request_that_waits_for_a_start_is_explained_by_it(server, sdk, http):
 def test_the_least_recently_used_model_gives_way_and_no_other(sdk, http):
     for name in ("b", "a"):
         complete(sdk, name)
-    time.sleep(8)  # Both have stayed long enough.
+        time.sleep(3)  # Replicas report their use once a second, so closer uses have no sure order.
+    time.sleep(5)  # Both have stayed long enough.
     complete(sdk, "c")
     assert loaded(http) == {"a", "c"}
     assert models_in(http)["c"]["swap"]["last_s"] > 0
