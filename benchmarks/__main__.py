@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 
 PARTS = [
+    "agents",
     "generation",
     "protocols",
     "streams",

@@ -27,6 +27,7 @@ _ROLES = {
     "/haproxy ": "HAProxy",
     "/vllm serve ": "replica",  # the process beside the engine
 }
+_CONTROL = "Ray's control"
 CPU, ALL_CPU, RATE = "front-end CPU, µs a token", "with all of Ray, µs a token", "tokens a second"
 
 
@@ -54,15 +55,23 @@ def seconds(server, of_control=False):
     return _by_role(server, lambda process: sum(process.cpu_times()[:2]), of_control)
 
 
+def seconds_with_control(server):
+    return seconds(server) + collections.Counter({_CONTROL: seconds(server, of_control=True).total()})
+
+
+def scaled(by_role, factor):
+    return collections.Counter({role: factor * value for role, value in by_role.items()})
+
+
 def memory(server):
     """The front end's, in bytes, without the pages of files, which processes share. It is quick enough to poll."""
     return _by_role(server, lambda process: (pages := process.memory_info()).rss - pages.shared)
 
 
-def _proportional_memory(server):
+def memory_rows(server):
     """PSS, in which a shared page counts in equal parts for the processes that have it."""
     own, control = (_by_role(server, lambda process: process.memory_full_info().pss, each) for each in (False, True))
-    return own + collections.Counter({"Ray's control": control.total()})
+    return rows("PSS with all of Ray, MiB", own + collections.Counter({_CONTROL: control.total()}), 2**-20)
 
 
 def rows(label, by_role, scale):
@@ -82,5 +91,5 @@ def costs(server, load):
         "  Ray's control, % of a core": 100 * control / elapsed,
         RATE: made / elapsed,
         "tokens an event": made / sum(reply.events for reply in replies),
-        **rows("PSS with all of Ray, MiB", _proportional_memory(server), 2**-20),
+        **memory_rows(server),
     }

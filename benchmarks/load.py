@@ -20,10 +20,18 @@ class Reply:
     events: int
 
 
-async def _stream(session, url, protocol, question, tokens):
-    request = protocol.request(question, tokens)
+def client_session():
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0),
+        timeout=aiohttp.ClientTimeout(total=900),
+        headers={"authorization": f"Bearer {KEY}", "content-type": "application/json"},
+    )
+
+
+async def stream(session, url, protocol, request):
+    """Send an encoded request. Return the seconds until its first text, and the reply's body."""
     started, first_text_s, body = time.perf_counter(), None, bytearray()
-    async with session.post(url + protocol.path, json=request) as response:
+    async with session.post(url + protocol.path, data=request) as response:
         response.raise_for_status()
         async for data in response.content.iter_any():
             body += data
@@ -36,7 +44,7 @@ def _events(body):
     return [orjson.loads(line[6:]) for line in body.split(b"\n")[:-1] if line.startswith(b"data: {")]
 
 
-def _checked(protocol, first_text_s, body, tokens):
+def checked(protocol, first_text_s, body, tokens):
     events = _events(body)
     made, text = protocol.tokens(events), "".join(map(protocol.text, events))
     if made != tokens or len(text) < tokens:
@@ -45,20 +53,12 @@ def _checked(protocol, first_text_s, body, tokens):
 
 
 async def _run(url, protocol, streams, tokens, repeats, script):
-    async with aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0),
-        timeout=aiohttp.ClientTimeout(total=900),
-        headers={"authorization": f"Bearer {KEY}"},
-    ) as session:
+    async with client_session() as session:
         results = []
         for repeat in range(repeats):
-            first = repeat * streams
-            results += await asyncio.gather(
-                *(
-                    _stream(session, url, protocol, f"Tell me story number {first + i}.{script}", tokens)
-                    for i in range(streams)
-                )
-            )
+            questions = [f"Tell me story number {repeat * streams + i}.{script}" for i in range(streams)]
+            requests = [orjson.dumps(protocol.request(question, tokens)) for question in questions]
+            results += await asyncio.gather(*(stream(session, url, protocol, request) for request in requests))
         return results
 
 
@@ -67,4 +67,4 @@ def run_load(url, streams, tokens, repeats=1, name="Chat", script=""):
     protocol, started = PROTOCOLS[name], time.perf_counter()
     results = asyncio.run(_run(url, protocol, streams, tokens, repeats, script))
     elapsed = time.perf_counter() - started
-    return [_checked(protocol, *result, tokens) for result in results], elapsed
+    return [checked(protocol, *result, tokens) for result in results], elapsed

@@ -8,7 +8,7 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMALL_CACHE = {"kv_cache_memory_bytes": 1 << 26}
 
 
-def write_tiny_model(folder, tokenizer=None, weights_seed=0, **generation_config):
+def write_tiny_model(folder, tokenizer=None, weights_seed=0, window=8192, **generation_config):
     import torch
     from transformers import AutoTokenizer, GenerationConfig, LlamaConfig, LlamaForCausalLM
     from transformers.utils import logging
@@ -23,7 +23,7 @@ def write_tiny_model(folder, tokenizer=None, weights_seed=0, **generation_config
         num_hidden_layers=1,
         num_attention_heads=2,
         num_key_value_heads=2,
-        max_position_embeddings=8192,
+        max_position_embeddings=window,
         bos_token_id=tokenizer.bos_token_id,
         eos_token_id=tokenizer.eos_token_id,
         initializer_range=0.2,
