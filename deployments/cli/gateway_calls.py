@@ -14,10 +14,7 @@ from gateway.errors import ConfigError
 
 class GatewayCalls(BlockingCaller):
     def __init__(self, running: Running) -> None:
-        gateway = running.needed_gateway()
-        if not GatewayView(gateway).has_ingress():
-            raise ConfigError("no ingress replica is up: see `raygate status`")
-        super().__init__(gateway)
+        super().__init__(answering_gateway(running))
         self.running = running
 
     def ask(self, part: str, method: str, *arguments: Any) -> Any:
@@ -37,6 +34,14 @@ class GatewayCalls(BlockingCaller):
         finally:
             for response in pending:
                 response.cancel()
+
+
+def answering_gateway(running: Running) -> str:
+    """Return the gateway's name, or raise if no ingress could take a call."""
+    gateway = running.needed_gateway()
+    if not GatewayView(gateway).has_ingress():
+        raise ConfigError("no ingress replica is up: see `raygate status`")
+    return gateway
 
 
 @contextmanager

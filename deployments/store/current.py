@@ -67,11 +67,7 @@ class CurrentStore:
         return self._store
 
     def for_route(self, subject: str) -> Store:
-        """Return the store, or refuse the route. `subject` begins the message, as in "Usage is"."""
-        if self._store is None:
-            message = f"{subject} kept in the store, and this gateway's config has `store: null`."
-            raise GatewayError(message, 400, "unsupported_route")
-        return self._store
+        return needed_for_route(self._store, subject)
 
     @property
     def is_disk_nearly_full(self) -> bool:
@@ -144,6 +140,14 @@ class CurrentStore:
                 self._disk_warning = await asyncio.to_thread(_warning_for_disk, store.file)
             await asyncio.sleep(pause_s)
             pause_s = min(2 * pause_s, _UPKEEP_PERIOD_S)
+
+
+def needed_for_route(store: Store | None, subject: str) -> Store:
+    """Return the store, or refuse the route. `subject` begins the message, as in "Usage is"."""
+    if store is None:
+        message = f"{subject} kept in the store, and this gateway's config has `store: null`."
+        raise GatewayError(message, 400, "unsupported_route")
+    return store
 
 
 def _warning_for_disk(file: Path) -> str | None:

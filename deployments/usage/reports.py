@@ -7,10 +7,10 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from deployments.store import usage
+from deployments.store.current import needed_for_route
 from deployments.usage.recorder import Recorder
 from gateway.access.keys import Key
 from gateway.access.teams import Team
-from gateway.errors import GatewayError
 from gateway.results import UsageReport
 from gateway.usage.budgets import Budget
 from gateway.usage.query import Query
@@ -41,11 +41,7 @@ class Reports:
         if only:
             query = query._replace(key=only.id)
 
-        store = self._recorder.store()
-        if store is None:
-            message = "Usage is kept in the store, and this gateway's config has `store: null`."
-            raise GatewayError(message, 400, "unsupported_route")
-
+        store = needed_for_route(self._recorder.store(), "Usage is")
         async with self._turn:
             budgets = await asyncio.to_thread(_budgets_among, holders, query.team)
             is_complete = await self._recorder.flush()

@@ -26,7 +26,8 @@ def read_live_config(user_config: Any, models: Collection[ModelSpec]) -> LiveCon
     _check_teams(config, names, local_models)
     _check_keys(config, names, local_models)
     _check_guards(config, names)
-    _check_can_capture(config.capture, config, _USER_CONFIG)
+    if config.capture:
+        _check_has_store(config, _USER_CONFIG.at("capture"))
     return config
 
 
@@ -150,14 +151,14 @@ def _check_holder(
     holder: Holder, place: Place, config: LiveConfig, models: list[str], local_models: dict[str, ModelSpec]
 ) -> None:
     """Check the settings that a key and a team both have."""
-    _check_can_capture(holder.capture, config, place)
+    if holder.capture:
+        _check_has_store(config, place.at("capture"))
     for name in holder.models or ():
         if name not in models:
             raise _not_a_model(name, config, place.at("models"))
     if holder.budget is None:
         return
-    if config.store is None:
-        raise ConfigError("it needs the store, and this config has `store: null`", place.at("budget"))
+    _check_has_store(config, place.at("budget"))
     if holder.budget.cost is None:
         return
     for name in filter(holder.may_use, models):
@@ -165,9 +166,9 @@ def _check_holder(
         _check_whole_price(name, config.price_of(name), may_generate, place.at("budget"))
 
 
-def _check_can_capture(capture: bool | None, config: LiveConfig, place: Place) -> None:
-    if capture and config.store is None:
-        raise ConfigError("it needs the store, and this config has `store: null`", place.at("capture"))
+def _check_has_store(config: LiveConfig, setting: Place) -> None:
+    if config.store is None:
+        raise ConfigError("it needs the store, and this config has `store: null`", setting)
 
 
 def _check_whole_price(model: str, price: Price | None, may_generate: bool, budget: Place) -> None:

@@ -6,11 +6,11 @@ from argparse import Namespace
 
 import orjson
 
-from deployments.cli.changes.running import GatewayView, Running
+from deployments.cli.changes.running import Running
+from deployments.cli.gateway_calls import answering_gateway
 from deployments.cli.launch.cluster import running_cluster
 from deployments.cli.signals import StopSignals
 from deployments.methods.clients import Client
-from gateway.errors import ConfigError
 from gateway.usage.formats import as_csv, as_table
 from gateway.usage.query import Query
 
@@ -19,9 +19,7 @@ def run(arguments: Namespace, signals: StopSignals) -> None:
     query = {"by": arguments.by, "since": arguments.since, "until": arguments.until, "team": arguments.team}
     Query.read(query, time.time())  # finding a mistake needs no cluster
     with running_cluster(signals):
-        gateway = Running.find().needed_gateway()
-        if not GatewayView(gateway).has_ingress():
-            raise ConfigError("no ingress replica is up: see `raygate status`")
+        gateway = answering_gateway(Running.find())
         report = Client(gateway).usage(**query)
 
     if report["incomplete"]:

@@ -13,6 +13,7 @@ from sqlalchemy import Connection
 
 from deployments.ingress.catalog.catalog import Catalog
 from deployments.store import keys
+from deployments.store.current import needed_for_route
 from deployments.store.store import Store
 from deployments.util.log import logger
 from gateway.access.key_requests import ChangesPage, KeysPage, Rotation, read_new_key, settings_of
@@ -103,10 +104,7 @@ class KeyAdmin:
         return any(key.name == name for key in self._catalog.config.keys or ())
 
     def _store(self) -> Store:
-        if self._copy.store is None:
-            message = "Keys are kept in the store, and this gateway's config has `store: null`."
-            raise GatewayError(message, 400, "unsupported_route")
-        return self._copy.store
+        return needed_for_route(self._copy.store, "Keys are")
 
 
 def _taken(message: str) -> GatewayError:
