@@ -37,10 +37,10 @@ def check_characters(value: Any) -> None:
 def _characters_in(value: Any) -> int:
     if isinstance(value, str):
         return len(value)
+    if isinstance(value, Message):
+        return value.characters
     if isinstance(value, dict):
         return sum(map(_characters_in, value)) + sum(map(_characters_in, value.values()))
-    if isinstance(value, Message):
-        value = structs.replace(value, mixed=tuple(value.images))  # the other pieces repeat its text
     if isinstance(value, Struct):
         value = structs.astuple(value)
     if isinstance(value, list | tuple):
@@ -161,7 +161,22 @@ class Message(Struct, frozen=True):
 
     @property
     def images(self) -> list[Image]:
+        if not self.mixed:
+            return []
         return [piece for piece in self.mixed if isinstance(piece, Image)]
+
+    @property
+    def characters(self) -> int:
+        """Count the characters of all its texts."""
+        count = len(self.role) + len(self.text) + len(self.signatures)
+        for text in (self.name, self.reasoning, self.tool_call_id, self.custom_role):
+            if text:
+                count += len(text)
+        for call in self.tool_calls:
+            count += len(call.id) + len(call.name) + len(call.arguments)
+        if self.mixed:  # its other pieces repeat the text
+            count += _characters_in(self.images)
+        return count
 
 
 class Tool(Struct, frozen=True):

@@ -57,7 +57,7 @@ def hashes_of(dialogue: Dialogue, text: str, model: str) -> PromptHashes:
     return PromptHashes(
         model=model,
         system=crc32(_encode([message.text for message in dialogue.messages[:instructions]])),
-        tools=crc32(repr(dialogue.tools).encode()),
+        tools=crc32(_encode(dialogue.tools)),
         effort=crc32(repr((variables.get("reasoning_effort"), variables.get("enable_thinking"))).encode()),
         instructions=instructions,
         messages=array("I", map(_hash_of, later)).tobytes(),

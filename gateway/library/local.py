@@ -25,7 +25,7 @@ from gateway.postprocess.vocabulary import vocabulary_of
 from gateway.preprocess.constraints import Compile
 from gateway.preprocess.prepare import EngineRequest, prepare
 from gateway.preprocess.sampling import SamplingSettings, generation_config, sampling_for
-from gateway.protocols import operations, read_conversation
+from gateway.protocols import operations, read_next_turn
 from gateway.protocols.common.protocol import Operation
 from gateway.protocols.common.wire import as_body
 from gateway.protocols.responses.stored import StoreFields
@@ -152,7 +152,7 @@ class Preprocessor:
         if operation.is_stored:
             _turn_off_storing(body)
 
-        prepared = prepare(self._model, operation, read_conversation(operation, body))
+        prepared = prepare(self._model, operation, read_next_turn(operation, body, salt=None))
         sampling = sampling_for(prepared.conversation, self._defaults, self.tokenizer.eos_token_id)
 
         constraint = prepared.constraint

@@ -106,7 +106,7 @@ class PromptBuilder:
         sure_texts = [message.text for message in dialogue.messages if message.role != "assistant"]
         self._check_count(sure_texts, bound, trim=str.strip)
 
-        rendered, images = self.template.render(dialogue)
+        rendered, images = self.template.render(dialogue, salt)
         if isinstance(rendered, list):
             return Prompt(self.decode(rendered, "messages"), rendered, images)
 

@@ -7,6 +7,7 @@ from jinja2 import TemplateError, TemplateSyntaxError
 
 from gateway.conversation import Ending, Json
 from gateway.errors import ConfigError, at_setting
+from gateway.preprocess.jinja_lookups import shorten_lookups
 from gateway.tokenizer import Tokenizer
 
 
@@ -20,6 +21,7 @@ class Renderer(ABC):
     source = ""
     reserved: frozenset[str] = frozenset()  # variables that are not the caller's to set
     makes_ids = False
+    may_change_input = True
     takes_images = False  # said only by a renderer that makes ids
     efforts: tuple[str, ...] = ()  # the words for `reasoning_effort` of a renderer that has no source to read
 
@@ -39,11 +41,14 @@ def check_template_syntax(source: str) -> None:
 class JinjaRenderer(Renderer):
     """This renderer runs the template in `source`, or else the tokenizer's own."""
 
+    may_change_input = False  # Jinja's sandbox forbids that
+
     def __init__(self, tokenizer: Tokenizer, source: str | None) -> None:
         self._tokenizer = tokenizer
         self._override = source
         self.source = tokenizer.get_chat_template(source)
         check_template_syntax(self.source)
+        shorten_lookups(self.source)
         arguments = inspect.signature(tokenizer.apply_chat_template).parameters
         self.reserved = frozenset({"messages", "conversations", "self", *tokenizer.special_tokens_map, *arguments})
 

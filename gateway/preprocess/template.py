@@ -3,12 +3,15 @@
 import re
 from dataclasses import replace as with_fields
 from functools import cached_property
+from typing import Any
 
+from msgspec import json
 from msgspec.structs import replace
 
 from gateway.conversation import Dialogue, Ending, Image, Json, Message, Tool, ToolCall
 from gateway.errors import GatewayError, invalid
 from gateway.formats.calls import NAME, CallFormat, RemarkPlace, call_format_in
+from gateway.memo import FEWEST_ITEMS, Memo, parsed_bytes
 from gateway.preprocess.abilities import find_abilities
 from gateway.preprocess.call_remarks import with_remarks, without_remarks
 from gateway.preprocess.effort import THINKING_OFF, THINKING_ON, ThinkingControls
@@ -44,6 +47,9 @@ _CALL = Message("assistant", "", tool_calls=(ToolCall(_CALL_ID, _TOOL.name, f'{{
 _EXCHANGE = [_USER, _CALL, Message("tool", _RESULT, tool_call_id=_CALL_ID)]
 THOUGHT_EXCHANGE = [_USER, replace(_CALL, reasoning=THOUGHT), _EXCHANGE[-1]]
 
+_INPUTS_BYTES = 64 << 20
+_OBJECTS_BYTES = 1000  # of one message, besides its text
+
 
 class ChatTemplate:
     """A model's prompt builder renders dialogues with this.
@@ -55,6 +61,7 @@ class ChatTemplate:
         self._tokenizer = tokenizer
         self._renderer = renderer
         self.source = renderer.source
+        self._inputs: Memo[Any] = Memo(_INPUTS_BYTES)  # messages and tools, as the renderer gets them
         self._style = self._find_style()
 
         self.shows_tools = _TOOL.name in self.probe([_USER], [_TOOL]) + self.probe(_CHAT, [_TOOL])
@@ -90,27 +97,28 @@ class ChatTemplate:
                 written.append(self.probe(messages, [_TOOL], "new_turn", switch))
         return MarkerGuard(self._tokenizer, "\n".join(written))
 
-    def render(self, dialogue: Dialogue) -> tuple[str | list[int], list[Image]]:
-        """Return the prompt and its images. The prompt is ids, or text with the caller's control tokens masked."""
+    def render(self, dialogue: Dialogue, salt: str | None = None) -> tuple[str | list[int], list[Image]]:
+        """Return the prompt and its images. The prompt is ids, or text with the caller's control tokens masked.
+
+        The template always runs on the whole history, since a new message may change how it writes earlier ones.
+        """
         clashes = self._renderer.reserved & dialogue.template_kwargs.keys()
         if clashes:
             problem = f"'{min(clashes)}' is set by the gateway, and a request cannot change it"
             raise invalid("chat_template_kwargs", problem)
 
         history = self._fitting_history(dialogue)
-        images: list[Image] = []
-        for message in history:
-            images += message.images
+        images = [image for message in history if message.mixed for image in message.images]
         if images and not self.shows_images:
             raise text_only(images[0].param)
 
-        messages = [self._style.message(message) for message in history]
-        tools = [self._style.tool(tool) for tool in dialogue.tools]
         variables = self.thinking.variables(dialogue.template_kwargs)
         if dialogue.documents and self._shows_documents:
             variables = variables | {"documents": dialogue.documents}
 
         try:
+            messages = self._messages_for(history, salt)
+            tools = self._tools_for(dialogue.tools, salt)
             prompt = self._rendered(messages, tools, dialogue.ending, variables)
         except Refused as error:
             raise _refusal(self.guard.unmask(str(error))) from None
@@ -128,10 +136,48 @@ class ChatTemplate:
         messages = self.thinking.messages(messages, dialogue.template_kwargs)
         return reshape(messages, self._abilities)
 
+    def _messages_for(self, history: list[Message], salt: str | None) -> list[Json]:
+        if len(history) < FEWEST_ITEMS or self._renderer.may_change_input:
+            return [self._message_for(message) for message in history]
+
+        messages = []
+        for message in history:
+            if message.mixed:  # its images would stay in memory
+                messages.append(self._message_for(message))
+                continue
+            written = self._inputs.get((salt, message))
+            if written is None:
+                written = self._message_for(message)
+                self._inputs.put((salt, message), written, _size_of(message))
+            messages.append(written)
+        return messages
+
+    def _message_for(self, message: Message) -> Json:
+        written = self._style.message(message)
+        if self._renderer.makes_ids:
+            return written
+        return self._with_calls_written(self._masked(written))
+
+    def _tools_for(self, tools: list[Tool], salt: str | None) -> list[Json]:
+        if len(tools) < FEWEST_ITEMS or self._renderer.may_change_input:
+            return [self._tool_for(tool) for tool in tools]
+
+        encoded = json.encode(tools)
+        written: list[Json] | None = self._inputs.get((salt, encoded))
+        if written is None:
+            written = [self._tool_for(tool) for tool in tools]
+            self._inputs.put((salt, encoded), written, parsed_bytes(encoded))
+        return written
+
+    def _tool_for(self, tool: Tool) -> Json:
+        written = self._style.tool(tool)
+        if self._renderer.makes_ids:
+            return written
+        masked: Json = self.guard.mask(written)
+        return masked
+
     def _rendered(self, messages: list[Json], tools: list[Json], ending: Ending, variables: Json) -> str | list[int]:
         if not self._renderer.makes_ids:
-            messages = [self._with_calls_written(self._masked(message)) for message in messages]
-            tools = self.guard.mask(tools)
             variables = self.guard.mask(variables)
         if self._remark_place is None:
             return self._renderer.render(messages, tools, ending, variables)
@@ -228,6 +274,11 @@ class ChatTemplate:
         markers_without_image = [token_id for token_id in without_image if token_id in added]
         markers_with_image = [token_id for token_id in with_image if token_id in added]
         return len(markers_with_image) > len(markers_without_image)
+
+
+def _size_of(message: Message) -> int:
+    arguments_bytes = sum(_OBJECTS_BYTES + parsed_bytes(call.arguments.encode()) for call in message.tool_calls)
+    return _OBJECTS_BYTES + 2 * message.characters + arguments_bytes
 
 
 def _refusal(reason: str) -> GatewayError:

@@ -11,7 +11,7 @@ import sys
 import threading
 from array import array
 from collections.abc import Callable, Collection, Iterable
-from itertools import pairwise
+from itertools import chain, islice, pairwise
 from typing import Any
 
 from cachetools import LRUCache
@@ -20,6 +20,7 @@ from gateway.tokenizer import Tokenizer
 
 CACHE_BYTES = 64 << 20
 _ENTRY_BYTES = 600  # its key, and its places in the cache's tables
+_RUN_CHARACTERS = 1 << 13
 _WORD_ENDS = frozenset(string.punctuation) - {"_"}
 _ENCODING_METHODS = {"__call__", "encode", "_encode_plus", "_switch_to_input_mode"}
 
@@ -75,23 +76,40 @@ class TokenCache:
 
     def encode(self, text: str, encode_all: Callable[[list[str]], list[list[int]]], scope: object) -> list[int]:
         """Tokenize a text, using `encode_all` for its new pieces. Only calls of the same `scope` share pieces."""
-        pieces = self._pieces_of(text)
         prefix = hashlib.sha256(repr(scope).encode()).digest()
-        keys = [hashlib.sha256(prefix + piece.encode()).digest() for piece in pieces]
+
+        # A history has many pieces, so they are looked up in runs. Only a run that is new is taken apart.
+        def encode_runs(runs: list[str]) -> list["array[int]"]:
+            pieces = [self._pieces_of(run) for run in runs]
+            encoded = iter(self._known_or_new(list(chain.from_iterable(pieces)), prefix, encode_pieces))
+            return [_joined(islice(encoded, len(of_run))) for of_run in pieces]
+
+        def encode_pieces(pieces: list[str]) -> list["array[int]"]:
+            return [array("i", token_ids) for token_ids in encode_all(pieces)]
+
+        *runs, last_run = self._runs_of(text)
+        # The last run is not kept, since the next turn will make it longer.
+        return _joined([*self._known_or_new(runs, prefix, encode_runs), *encode_runs([last_run])]).tolist()
+
+    def _known_or_new(
+        self, texts: list[str], prefix: bytes, encode: Callable[[list[str]], list["array[int]"]]
+    ) -> list["array[int]"]:
+        keys = [hashlib.sha256(prefix + text.encode()).digest() for text in texts]
         with self._lock:
             found = {key: self._known[key] for key in keys if key in self._known}
 
-        missing = {key: piece for key, piece in zip(keys, pieces, strict=True) if key not in found}
+        missing = {key: text for key, text in zip(keys, texts, strict=True) if key not in found}
         if missing:
-            encoded = encode_all(list(missing.values()))
-            new = {key: array("i", piece_ids) for key, piece_ids in zip(missing, encoded, strict=True)}
+            new = dict(zip(missing, encode(list(missing.values())), strict=True))
             found |= new
             self._remember(new)
+        return [found[key] for key in keys]
 
-        token_ids = array("i")
-        for key in keys:
-            token_ids += found[key]
-        return token_ids.tolist()
+    def _runs_of(self, text: str) -> list[str]:
+        cuts = [0]
+        while found := self._any_marker.search(text, cuts[-1] + _RUN_CHARACTERS):
+            cuts.append(found.start())
+        return [text[start:end] for start, end in pairwise([*cuts, len(text)])]
 
     def _pieces_of(self, text: str) -> list[str]:
         marker_starts = [found.start() for found in self._any_marker.finditer(text)]
@@ -103,6 +121,13 @@ class TokenCache:
             for key, token_ids in new.items():
                 if _size(token_ids) <= self._known.maxsize:
                     self._known[key] = token_ids
+
+
+def _joined(pieces: Iterable["array[int]"]) -> "array[int]":
+    token_ids = array("i")
+    for piece in pieces:
+        token_ids += piece
+    return token_ids
 
 
 def _size(token_ids: "array[int]") -> int:

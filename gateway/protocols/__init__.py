@@ -10,6 +10,7 @@ from gateway.pooling.batch import Batch
 from gateway.protocols.anthropic.protocol import ANTHROPIC
 from gateway.protocols.cohere.protocol import COHERE
 from gateway.protocols.common.dropped import reading
+from gateway.protocols.common.known_parts import recalling
 from gateway.protocols.common.old_images import with_ages
 from gateway.protocols.common.protocol import ClientHints, Operation, Protocol
 from gateway.protocols.gemini.protocol import GEMINI
@@ -18,6 +19,7 @@ from gateway.protocols.openai.protocol import OPENAI
 from gateway.protocols.responses.protocol import RESPONSES
 from gateway.protocols.upstream.format import UpstreamApi
 from gateway.protocols.vllm.protocol import VLLM
+from gateway.sse.payloads import text_at
 
 # A client that shows no sign of its protocol is taken for one of the first.
 PROTOCOLS = [OPENAI, RESPONSES, ANTHROPIC, GEMINI, LLAMA_CPP, COHERE, VLLM]
@@ -50,6 +52,15 @@ def read_conversation(
         if isinstance(source, Dialogue):
             source = with_ages(source, keeps_pdfs)
     return replace(conversation, input=source, dropped=frozenset(left_out.dropped))
+
+
+def read_next_turn(operation: Operation, request: Json, salt: str | None) -> Conversation:
+    """Read a request for a local model, but for the messages and tools that earlier turns have had too.
+
+    Like the engine's cache, those are shared only under the same `salt` of a key, and the same one of the request's.
+    """
+    with recalling((salt, text_at(request, "cache_salt"))):
+        return read_conversation(operation, request)
 
 
 def read_batch(operation: Operation, request: Json) -> Batch:

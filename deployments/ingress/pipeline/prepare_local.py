@@ -2,7 +2,7 @@
 
 import time
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 
 from msgspec import structs
 
@@ -24,8 +24,8 @@ from deployments.util.threads import compute
 from gateway.captures.drafts import LocalDraft
 from gateway.conversation import Conversation, Opened, ReplyPlan
 from gateway.errors import GatewayError
-from gateway.preprocess.prepare import EngineRequest, accepted, prepare, with_grammar, with_prompts
-from gateway.protocols import read_batch, read_conversation
+from gateway.preprocess.prepare import EngineRequest, accepted, with_grammar, with_prompts
+from gateway.protocols import read_batch, read_conversation, read_next_turn
 from gateway.protocols.common.dropped import dropped_headers
 from gateway.protocols.common.old_images import images_in, not_shown
 from gateway.protocols.responses.body import also_repeating
@@ -58,8 +58,7 @@ class LocalPreparer:
             save = await self._history.saving(routed, whole.fields)
 
         conversation, is_small = await self._read(routed, name, model, whole)
-        prepared = await self._tokenized(routed, model, conversation, is_small)
-        prefix, notes = await compute(is_small, partial(_hashes_of, routed, name, prepared, lora))
+        prepared, prefix, notes = await self._prepared(routed, name, model, lora, conversation, is_small)
         plan = _plan_for(routed, model, prepared, lora, opened)
         if notes:
             plan = await with_comparison(plan, notes, prepared, model, self._comparisons)
@@ -109,26 +108,40 @@ class LocalPreparer:
         dropped = conversation.dropped | not_shown(conversation.input, prompt.images)
         return JsonReply(counting.body(len(token_ids)), dropped_headers(dropped))
 
-    async def _tokenized(
-        self, routed: RoutedRequest, model: GenerativeModel, conversation: Conversation, is_small: bool
-    ) -> EngineRequest:
+    async def _prepared(
+        self,
+        routed: RoutedRequest,
+        name: str,
+        model: GenerativeModel,
+        lora: str | None,
+        conversation: Conversation,
+        is_small: bool,
+    ) -> tuple[EngineRequest, PrefixHashes, CacheNotes | None]:
         if conversation.may_be_cut:
             with suppress(GatewayError):
                 await model.facts()  # the cut depends on the window
         chat = model.chat
-        facts = model.known_facts()
+        prompted = cache(partial(with_prompts, chat, routed.operation, conversation, model.known_facts()))
+
+        def prepare() -> tuple[EngineRequest, PrefixHashes, CacheNotes | None]:
+            prepared = with_grammar(chat, prompted())
+            prefix = prefix_hashes_of(prepared.conversation, prepared.prompts[0].token_ids, lora)
+            return prepared, prefix, notes_of(routed, name, prepared)
+
         if not chat.output.may_constrain(conversation):
-            return await compute(is_small, partial(prepare, chat, routed.operation, conversation, facts))
-        # A new grammar may take long to check, so that part waits its turn among other keys' grammars.
-        prompted = await compute(is_small, partial(with_prompts, chat, routed.operation, conversation, facts))
-        return await self._grammars.run(partial(with_grammar, chat, prompted), routed.key.party)
+            return await compute(is_small, prepare)
+        # A new grammar may take long to check, so then this runs again, in its turn among other keys' grammars.
+        return await self._grammars.run(prepare, routed.key.party)
 
     async def _read(
         self, routed: RoutedRequest, name: str, model: GenerativeModel, whole: WholeFields
     ) -> tuple[Conversation, bool]:
         """Read the guarded fields into a conversation, with its images and its key's salt. Say if it is small."""
         incoming, is_small = await self._guarding.request_for(routed, name, model, whole)
-        conversation = await compute(is_small, partial(read_conversation, routed.operation, incoming.fields))
+        read = partial(read_next_turn, routed.operation, incoming.fields, routed.key.salted(None))
+        if incoming.is_large:  # nothing could interrupt the search for one huge message
+            read = partial(read_conversation, routed.operation, incoming.fields)
+        conversation = await compute(is_small, read)
         source = await with_loaded_images(conversation.input, model, routed.config.images)
         dropped = incoming.dropped | conversation.dropped | not_shown(conversation.input, images_in(source))
         salt = routed.key.salted(conversation.cache_salt)
@@ -136,13 +149,6 @@ class LocalPreparer:
             sampling = structs.replace(conversation.sampling, prompt_logprobs=1)
             conversation = structs.replace(conversation, sampling=sampling)
         return structs.replace(conversation, input=source, cache_salt=salt, dropped=dropped), is_small
-
-
-def _hashes_of(
-    routed: RoutedRequest, name: str, prepared: EngineRequest, lora: str | None
-) -> tuple[PrefixHashes, CacheNotes | None]:
-    prefix = prefix_hashes_of(prepared.conversation, prepared.prompts[0].token_ids, lora)
-    return prefix, notes_of(routed, name, prepared)
 
 
 def _plan_for(

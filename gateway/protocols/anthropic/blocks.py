@@ -15,6 +15,7 @@ from gateway.protocols.common.foreign_parts import (
     read_parts,
     reasoning_in,
 )
+from gateway.protocols.common.known_parts import recalled
 from gateway.protocols.common.notes import noted, unreadable
 from gateway.protocols.common.signed_reasoning import signatures_of
 from gateway.protocols.common.tools import as_json_text
@@ -139,10 +140,21 @@ class WireMessage(WireModel):
             raise invalid(f"{param}.content", "it is required")
         return []
 
-    @property
-    def is_summary(self) -> bool:
-        """Return whether it has a summary, which stands for all the messages before it."""
-        return any(block.get("type") == "compaction" and text_at(block, "content") for block in self.blocks)
+
+def is_summary(message: WireMessage) -> bool:
+    """Return whether a message has a summary, which stands for all the messages before it."""
+    return any(block.get("type") == "compaction" and text_at(block, "content") for block in message.blocks)
+
+
+def _notes_on_tools(message: WireMessage) -> list[Json]:
+    """Return each tool in a message that a search has found, and each that it adds or removes."""
+    notes = []
+    for block in message.blocks:
+        results = objects_at(block, "content") + objects_at(object_at(block, "content"), "tool_references")
+        notes += [result for result in results if result.get("type") == "tool_reference"]
+        changes = [block, *objects_at(block, "tool_changes")]
+        notes += [change for change in changes if text_at(change, "type") in _CHANGES]
+    return notes
 
 
 class ToolChanges:
@@ -153,21 +165,15 @@ class ToolChanges:
         self.removed: set[str] = set()
         self.defined: dict[str, Json] = {}
         for message in messages:
-            for block in message.blocks:
-                self._take_search_results(block)
-                for change in [block, *objects_at(block, "tool_changes")]:
-                    self._take_change(change)
+            for note in recalled(_notes_on_tools, message):
+                self._take(note)
 
-    def _take_search_results(self, block: Json) -> None:
-        results = objects_at(block, "content") + objects_at(object_at(block, "content"), "tool_references")
-        for result in results:
-            if result.get("type") == "tool_reference":
-                self.found.add(text_at(result, "tool_name"))
-
-    def _take_change(self, change: Json) -> None:
-        if change.get("type") == "tool_removal":
+    def _take(self, change: Json) -> None:
+        if change["type"] == "tool_reference":
+            self.found.add(text_at(change, "tool_name"))
+        elif change["type"] == "tool_removal":
             self.removed.add(_changed_tool(change))
-        elif change.get("type") == "tool_addition":
+        else:
             name = _changed_tool(change)
             self.found.add(name)
             self.removed.discard(name)

@@ -1,6 +1,6 @@
 """This module reads `/v1/messages`."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec.structs import replace
 from pydantic import AliasChoices, Field
@@ -17,7 +17,7 @@ from gateway.conversation import (
     ToolChoice,
 )
 from gateway.errors import invalid, unsupported
-from gateway.protocols.anthropic.blocks import ToolChanges, WireMessage, system_messages
+from gateway.protocols.anthropic.blocks import ToolChanges, WireMessage, is_summary, system_messages
 from gateway.protocols.anthropic.client_tools import client_tool
 from gateway.protocols.common.dropped import leave_out
 from gateway.protocols.common.fields import (
@@ -35,6 +35,7 @@ from gateway.protocols.common.fields import (
     schema_constraint,
     template_variables,
 )
+from gateway.protocols.common.known_parts import read_once, recalled
 from gateway.protocols.common.tools import choose_tools, without_hosted_tool
 from gateway.protocols.common.unread import OTHER_SETTINGS, OTHER_TOOL_FIELDS, USUAL_SETTINGS, Unread
 from gateway.protocols.common.wire import WireModel
@@ -145,12 +146,12 @@ class MessagesRequest(SamplingFields):
     )
 
     model: ModelName
-    messages: list[WireMessage] = Field(min_length=1)
+    messages: Annotated[list[WireMessage], Field(min_length=1), read_once("anthropic.messages")]
     system: Parts = []
     max_tokens: Count | None = output_limit_field("max_tokens")  # 0 only fills the cache
     stream: bool = False
     stop_sequences: Stops = Field([], validation_alias=AliasChoices("stop_sequences", "stop"))
-    tools: list[WireTool] = []
+    tools: Annotated[list[WireTool], read_once("anthropic.tools")] = []
     tool_choice: WireToolChoice = WireToolChoice()
     thinking: WireThinking | None = None
     output_config: OutputConfig = OutputConfig()
@@ -218,13 +219,13 @@ class MessagesRequest(SamplingFields):
         return self.output_config.effort
 
     def _messages(self) -> list[Message]:
-        start = max((index for index, turn in enumerate(self.messages) if turn.is_summary), default=0)
+        start = max((index for index, turn in enumerate(self.messages) if recalled(is_summary, turn)), default=0)
         last_user = max((index for index, turn in enumerate(self.messages) if turn.role == "user"), default=0)
         messages: list[Message] = []
         for index, turn in enumerate(self.messages[start:], start):
             is_cleared = turn.clear_at == "next_user_message" and index < last_user
             if not is_cleared:
-                messages += turn.neutral(f"messages[{index}]")
+                messages += recalled(WireMessage.neutral, turn, f"messages[{index}]")
         if not messages:
             raise invalid("messages", "it needs a message that has content")
         return messages

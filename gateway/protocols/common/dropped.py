@@ -31,6 +31,7 @@ class Reading:
 
     refuses: bool
     dropped: set[str] = field(default_factory=set)
+    in_order: list[str] = field(default_factory=list)  # the same names, as often as each was met
     first_tool: LeftOutTool | None = None
 
 
@@ -51,8 +52,20 @@ def reading(refuses: bool = True) -> Iterator[Reading]:
 def leave_out(place: str) -> None:
     """Note that what the request has at `place` does not reach the model."""
     current = _current.get()
-    if current and len(current.dropped) < _MOST_NAMES:
-        current.dropped.add(place[:_LONGEST_NAME])
+    if current is None:
+        return
+    name = place[:_LONGEST_NAME]
+    current.in_order.append(name)
+    if len(current.dropped) < _MOST_NAMES:
+        current.dropped.add(name)
+
+
+def left_out_so_far() -> list[str]:
+    """Return the list that `leave_out` adds to."""
+    current = _current.get()
+    if current is None:
+        return []
+    return current.in_order
 
 
 def refuse(error: GatewayError) -> None:

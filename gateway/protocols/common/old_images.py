@@ -13,9 +13,13 @@ from gateway.protocols.common.notes import note, noted
 NOTE = note("an image")
 
 
+def _has_images(dialogue: Dialogue) -> bool:
+    return any(message.mixed for message in dialogue.messages)
+
+
 def with_images(dialogue: Dialogue, change: Callable[[Image], Piece]) -> Dialogue:
     """Return the dialogue with each image replaced by what `change` makes of it."""
-    if not any(message.mixed for message in dialogue.messages):
+    if not _has_images(dialogue):
         return dialogue
     return replace(dialogue, messages=[_with_changed_images(message, change) for message in dialogue.messages])
 
@@ -30,6 +34,8 @@ def _with_changed_images(message: Message, change: Callable[[Image], Piece]) -> 
 
 def with_ages(dialogue: Dialogue, keeps_pdfs: bool = False) -> Dialogue:
     """Mark the images of the history as old, and refuse or replace each part that cannot be shown."""
+    if not _has_images(dialogue):
+        return dialogue
     new = _new_images(dialogue)
 
     def aged(image: Image) -> Piece:
@@ -72,7 +78,7 @@ def _has_own_text(message: Message) -> bool:
 def images_in(source: Input) -> list[Image]:
     if not isinstance(source, Dialogue):
         return []
-    return [image for message in source.messages for image in message.images]
+    return [image for message in source.messages if message.mixed for image in message.images]
 
 
 def details_in(images: Iterable[Image]) -> set[str]:

@@ -13,6 +13,7 @@ from gateway.conversation import MAX_CHARACTERS, check_characters
 from gateway.errors import GatewayError, invalid
 from gateway.protocols.common.json_limits import check_shape
 from gateway.protocols.common.json_slices import load_in_slices
+from gateway.protocols.common.known_parts import recalled
 from gateway.protocols.common.newest import newest_places, said_in
 from gateway.protocols.common.unread import OTHER_CONTENT_FIELDS, Unread, place_in
 from gateway.sse.payloads import objects_at, text_at
@@ -87,7 +88,7 @@ class WireModel(BaseModel):
             if isinstance(value, list):
                 _leave_out_old_content(value, place)
                 for index, item in enumerate(value):
-                    item.account_for(f"{place}[{index}]")
+                    recalled(type(item).account_for, item, f"{place}[{index}]")
             elif isinstance(value, WireModel):
                 value.account_for(place)
 
@@ -108,7 +109,7 @@ class WireModel(BaseModel):
 def _leave_out_old_content(items: list[WireModel], param: str) -> None:
     """Take another protocol's content out of each message that must not be refused for it, and tell the caller."""
     extras = [item.__pydantic_extra__ or {} for item in items if item.is_message]
-    if not any(name in extra for extra in extras for name in OTHER_CONTENT_FIELDS):
+    if not any(name in extra for extra in filter(None, extras) for name in OTHER_CONTENT_FIELDS):
         return
     messages = [item.model_dump(warnings=False) for item in items]
     newest = newest_places([said_in(message) for message in messages])

@@ -11,6 +11,7 @@ from gateway.protocols.common.dropped import leave_out
 from gateway.protocols.common.fields import as_parts, listed
 from gateway.protocols.common.foreign_parts import pieces_for, read_part
 from gateway.protocols.common.images import image_at, inline_image, pdf_at
+from gateway.protocols.common.known_parts import read_once, recalled
 from gateway.protocols.common.notes import file_as_text, record, unreadable
 from gateway.protocols.common.signed_reasoning import signatures_of
 from gateway.protocols.common.unread import OTHER_MESSAGE_FIELDS, Unread
@@ -183,7 +184,7 @@ class _Content(GeminiModel):
 
 
 Content = Annotated[_Content, BeforeValidator(_as_content)]
-Contents = Annotated[list[Content], BeforeValidator(listed)]
+Contents = Annotated[list[Content], read_once("gemini.contents"), BeforeValidator(listed)]
 
 
 def read_contents(contents: list[_Content]) -> list[Message]:
@@ -193,10 +194,10 @@ def read_contents(contents: list[_Content]) -> list[Message]:
         param = f"contents[{index}]"
         if content.role == "model":
             # Clients keep each chunk of a stream as a content of its own, cut in mid-word.
-            turn = Message("assistant", "")
             if messages and messages[-1].role == "assistant":
-                turn = messages.pop()
-            turn = _extended(turn, content, index)
+                turn = _extended(messages.pop(), content, index)
+            else:
+                turn = recalled(_new_turn, content, index)
             messages.append(turn)
             unanswered = list(turn.tool_calls)
 
@@ -205,7 +206,7 @@ def read_contents(contents: list[_Content]) -> list[Message]:
         if content.role == "model":
             continue
 
-        pieces = content.pieces(param)
+        pieces = recalled(_Content.pieces, content, param)
         if results and not pieces:
             continue
         if content.role == "system":
@@ -223,6 +224,10 @@ def _results_in(content: _Content, param: str, unanswered: list[ToolCall]) -> li
             call = _call_of(result, unanswered)
             results.append(result.neutral(f"{param}.parts[{place}].functionResponse", call))
     return results
+
+
+def _new_turn(content: _Content, index: int) -> Message:
+    return _extended(Message("assistant", ""), content, index)
 
 
 def _extended(turn: Message, content: _Content, index: int) -> Message:

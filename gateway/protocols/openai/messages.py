@@ -9,6 +9,7 @@ from gateway.conversation import Dialogue, Ending, Message, Role, Tool, ToolCall
 from gateway.errors import invalid
 from gateway.protocols.anthropic.blocks import read_blocks
 from gateway.protocols.common.fields import THINKING_OFF, Effort, Parts, template_variables
+from gateway.protocols.common.known_parts import read_once, recalled
 from gateway.protocols.common.signed_reasoning import signatures_in
 from gateway.protocols.common.tools import (
     FreeTextFormat,
@@ -190,8 +191,8 @@ def _as_switch(given: Any) -> Any:
 
 
 class DialogueFields(WireModel):
-    messages: list[WireMessage] = Field(min_length=1)
-    tools: list[WireTool] = []
+    messages: Annotated[list[WireMessage], Field(min_length=1), read_once("chat.messages")]
+    tools: Annotated[list[WireTool], read_once("chat.tools")] = []
     tool_choice: Annotated[WireToolChoice, BeforeValidator(_as_choice_object)] = WireToolChoice(type="auto")
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None
@@ -216,7 +217,7 @@ class DialogueFields(WireModel):
 
         messages = []
         for index, turn in enumerate(self.messages):
-            messages += turn.neutral(f"messages[{index}]")
+            messages += recalled(WireMessage.neutral, turn, f"messages[{index}]")
 
         budget = self.reasoning.max_tokens
         if self.thinking_token_budget >= 0:
@@ -280,5 +281,5 @@ def _runnable(tools: list[WireTool], param: str) -> list[Tool]:
         if tool.is_hosted:
             without_hosted_tool(tool.type, f"{param}[{index}]")
         else:
-            runnable.append(tool.neutral(f"{param}[{index}]"))
+            runnable.append(recalled(WireTool.neutral, tool, f"{param}[{index}]"))
     return runnable

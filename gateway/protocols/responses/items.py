@@ -10,6 +10,7 @@ from gateway.errors import GatewayError, invalid, unsupported
 from gateway.protocols.common.dropped import leave_out, leave_out_tool
 from gateway.protocols.common.fields import Parts
 from gateway.protocols.common.foreign_parts import pieces_for, read_parts, reasoning_in
+from gateway.protocols.common.known_parts import read_once, recalled
 from gateway.protocols.common.notes import noted, readable, record, unreadable
 from gateway.protocols.common.signed_reasoning import signatures_in, signatures_of
 from gateway.protocols.common.tools import JsonText, free_text_arguments
@@ -162,7 +163,13 @@ class _Item(WireModel):
 
 
 _FIELDS = _Item.model_fields.keys() - {"type"}
-Items = Annotated[list[_Item], BeforeValidator(_all_typed), BeforeValidator(with_summaries), BeforeValidator(as_items)]
+Items = Annotated[
+    list[_Item],
+    read_once("responses.input"),
+    BeforeValidator(_all_typed),
+    BeforeValidator(with_summaries),
+    BeforeValidator(as_items),
+]
 
 
 def _tools_in(item: _Item, param: str) -> list[Tool]:
@@ -191,7 +198,7 @@ def read_items(items: list[_Item], toolbox: Toolbox) -> list[Message]:
         if item.type == "additional_tools" or is_old_trigger:
             continue
 
-        message = _message(item, param, brought)
+        message = recalled(_message, item, param, brought)
         if message == Message("assistant", ""):
             continue
         if messages and _is_same_turn(messages[-1], message):

@@ -1,6 +1,6 @@
 """This module reads `/v1/responses`. `stored` has already filled in what a request takes from stored responses."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, Field
 
@@ -19,6 +19,7 @@ from gateway.protocols.common.fields import (
     refuse_unsupported,
     template_variables,
 )
+from gateway.protocols.common.known_parts import read_once
 from gateway.protocols.common.unread import OTHER_SETTINGS, USUAL_SETTINGS, Unread
 from gateway.protocols.common.wire import WireModel, json_text
 from gateway.protocols.openai.constraints import StructuredOutputs, read_constraint
@@ -69,7 +70,7 @@ class ResponsesRequest(SamplingFields):
     input: Items = []
     instructions: str | None = None
     stream: bool = False
-    tools: list[WireTool] = []
+    tools: Annotated[list[WireTool], read_once("responses.tools")] = []
     tool_choice: WireToolChoice = ChoiceObject(type="mode")
     parallel_tool_calls: bool = True
     max_output_tokens: OutputLimit | None = output_limit_field("max_output_tokens")
