@@ -5,6 +5,7 @@ from msgspec.structs import replace
 from gateway.conversation import Conversation, Dialogue, Infill, Input, Json, Parsing, Sampling, ThinkingBudget
 from gateway.errors import GatewayError
 from gateway.formats.families import ModelFormat
+from gateway.formats.parsers import parsers_of
 from gateway.preprocess.constraints import Compile, OutputPlanner
 from gateway.preprocess.history import with_added_text
 from gateway.preprocess.prompts import PromptBuilder
@@ -22,7 +23,7 @@ class ChatModel:
         self.tokenizer = tokenizer
         self.format = format
         self.prompts = PromptBuilder(tokenizer, template)
-        self.parsers = format.load_parsers(tokenizer)
+        self.parsers = parsers_of(format, tokenizer)
         self.output = OutputPlanner(self.prompts, self.parsers, compile)
 
         # `load_model` sets these, from the config and from its checks of the template.

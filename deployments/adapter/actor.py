@@ -35,6 +35,7 @@ from deployments.util.threads import favour_event_loop
 from gateway.config.models import ModelSpec
 from gateway.conversation import ReplyPlan
 from gateway.formats.families import ModelFormat
+from gateway.formats.parsers import Parsers
 from gateway.postprocess.reply import LocalReply
 from gateway.postprocess.vocabulary import Vocabulary
 from gateway.tokenizer import forget_tokenizers, tokenizer_of
@@ -46,7 +47,7 @@ _NO_STREAM = -1  # the ingress numbers its streams upward from 0
 class AdapterModel:
     """This is what the adapter needs of one version of a model. While a model is replaced, the adapter has two."""
 
-    tokenizer_json: str  # with this, a model that has no parser needs only `tokenizers`, which loads in a second
+    tokenizer_json: str  # with this, most models need only `tokenizers`, which loads in a second
     fingerprint: str
     spec: ModelSpec
     format: ModelFormat
@@ -54,11 +55,11 @@ class AdapterModel:
 
     def load(self) -> Callable[[ReplyPlan], LocalReply]:
         """Load the tokenizer and the parsers, and return a function that starts a reply with them."""
-        vocabulary = Vocabulary(tokenizers.Tokenizer.from_str(self.tokenizer_json))
+        backend = tokenizers.Tokenizer.from_str(self.tokenizer_json)
         parsers = None
         if self.format.has_parser:
-            parsers = self.format.load_parsers(tokenizer_of(self.spec))
-        return partial(LocalReply, vocabulary=vocabulary, parsers=parsers)
+            parsers = Parsers(self.format, backend, partial(tokenizer_of, self.spec))
+        return partial(LocalReply, vocabulary=Vocabulary(backend), parsers=parsers)
 
 
 class StreamAdapter:

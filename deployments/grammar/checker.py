@@ -13,13 +13,14 @@ from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 from cachetools import TTLCache
-from msgspec import convert
+from msgspec import convert, msgpack
 
 from deployments.util.sandbox import MEMORY_BYTES, OverLimit, Sandbox
 from gateway.config.live import Limits
-from gateway.config.models import ModelSpec
 from gateway.conversation import Constraint, Grammar
 from gateway.errors import GatewayError, UnusableSchema, too_complex
+from gateway.postprocess.vocabulary import all_tokens
+from gateway.tokenizer import Tokenizer
 
 Result = TypeVar("Result")
 
@@ -27,7 +28,6 @@ _RESULTS_BYTES = 128 << 20
 _RESULT_TTL_S = 3600
 _COMPILES_AT_ONCE = 4
 _COMPILES_OF_ONE_KEY = 2
-_TOKENIZER_SETTINGS = ("tokenizer", "tokenizer_revision", "revision", "trust_remote_code", "hf_token", "download_dir")
 _TOO_COSTLY = "too costly"
 
 # Compiling gives a grammar, or the reason why there is none.
@@ -46,8 +46,8 @@ class GrammarChecker:
 
         self._lock = threading.Lock()  # it guards the next three
         self._sandbox: Sandbox | None = None
-        # This has each function that `for_model` gave and that is still held, with its tokenizer's settings.
-        self._in_use: WeakKeyDictionary[partial[Grammar], str] = WeakKeyDictionary()
+        # This has each function that `for_model` gave and that is still held, with its encoded vocabulary.
+        self._in_use: WeakKeyDictionary[partial[Grammar], bytes] = WeakKeyDictionary()
         self._results: TTLCache[tuple[Any, ...], _Compiled] = TTLCache(_RESULTS_BYTES, _RESULT_TTL_S, getsizeof=_size)
 
         self._this_thread = threading.local()
@@ -69,20 +69,24 @@ class GrammarChecker:
         compiling.add_done_callback(lambda _: turn.release())
         return await asyncio.shield(compiling)
 
-    def for_model(self, model: ModelSpec, fingerprint: str) -> Callable[[Constraint], Grammar]:
+    def for_model(self, tokenizer: Tokenizer) -> Callable[[Constraint], Grammar]:
         """Return a function that compiles a constraint for this model, or raises UnusableSchema.
 
         The model's vocabulary stays loaded in the sandbox for as long as the caller holds that function.
         """
-        engine = {name: model.engine[name] for name in _TOKENIZER_SETTINGS if name in model.engine}
-        settings = ModelSpec(name="any", source=model.source, engine=engine).model_dump_json()
-        vocabulary = hashlib.sha256(f"{fingerprint}{settings}".encode()).hexdigest()
-        check = partial(self._grammar_for, vocabulary)
+        encoded = msgpack.encode([all_tokens(tokenizer), tokenizer.eos_token_id])
+        check = partial(self._grammar_for, hashlib.sha256(encoded).hexdigest())
         with self._lock:
-            self._in_use[check] = settings
-            if self._sandbox:
-                self._send_vocabularies(self._sandbox)
+            self._in_use[check] = encoded
+            # It starts with the first model, so that no request waits for that.
+            if self._sandbox is None:
+                self._sandbox = Sandbox("deployments.grammar.worker")
+            self._sandbox.set_up({held.args[0]: tokens for held, tokens in self._in_use.items()})
         return check
+
+    def stop(self) -> None:
+        if self._sandbox:
+            self._sandbox.close()
 
     def _allow_compiling(self) -> None:
         self._this_thread.may_compile = True
@@ -107,29 +111,14 @@ class GrammarChecker:
     def _compile(self, vocabulary: str, constraint: Constraint) -> _Compiled:
         if not hasattr(self._this_thread, "may_compile"):
             raise _NotCompiled("The grammar has not been compiled yet.")
+        assert self._sandbox, "`for_model` has started it"
         try:
-            answer = self._started_sandbox().run(self.limit_s, vocabulary, constraint.kind, constraint.value)
+            answer = self._sandbox.run(self.limit_s, vocabulary, constraint.kind, constraint.value)
         except OverLimit:
             return _TOO_COSTLY
         if isinstance(answer, str):
             return answer
         return convert(answer, Grammar)
-
-    def _started_sandbox(self) -> Sandbox:
-        """Return the sandbox. It starts for the first grammar, since it takes 500 MiB and many gateways see none."""
-        with self._lock:
-            if self._sandbox is None:
-                sandbox = Sandbox("deployments.grammar.worker")
-                self._send_vocabularies(sandbox)
-                self._sandbox = sandbox
-            return self._sandbox
-
-    def _send_vocabularies(self, sandbox: Sandbox) -> None:
-        settings_by_vocabulary = {}
-        for check, settings in self._in_use.items():
-            vocabulary = check.args[0]
-            settings_by_vocabulary[vocabulary] = settings
-        sandbox.set_up(settings_by_vocabulary)
 
 
 def _size(result: _Compiled) -> int:

@@ -1,16 +1,17 @@
 """This program is the sandbox's helper, which compiles grammars."""
 
 import gc
-import os
 import traceback
 from typing import Any
 
-from deployments.util.imports import hide_torch_from_transformers
+from msgspec import msgpack
+
+from deployments.util.gc_tuning import return_free_memory
+from deployments.util.imports import import_xgrammar_alone
 from deployments.util.sandbox import serve
-from gateway.config.models import ModelSpec
 from gateway.conversation import Constraint, Grammar
 from gateway.errors import UnusableSchema
-from gateway.tokenizer import forget_tokenizers, tokenizer_of
+from gateway.vllm_versions import may_patch
 
 # Compiling these loads all that a call needs, so that no fork has to.
 _WARM_UP_SCHEMAS = ('{"type":"array","items":{"$ref":"#"}}', '{"pattern":"a"}')
@@ -20,9 +21,9 @@ class _Compilers:
     """This holds a grammar compiler for each vocabulary that is in use."""
 
     def __init__(self) -> None:
-        # These import vLLM and transformers, so they must come after `main` has prepared the process.
+        # These import xgrammar, so they must come after `main` has prepared the process.
         from gateway.formats.backends import grammar_for
-        from gateway.formats.vllm_grammars import compiler_for
+        from gateway.formats.xgrammar_checks import compiler_for
 
         self._grammar_for = grammar_for
         self._compiler_for = compiler_for
@@ -39,27 +40,27 @@ class _Compilers:
         except Exception as error:
             return f"building its grammar raised {type(error).__name__}"
 
-    def keep_only(self, settings: dict[str, str]) -> None:
-        """Load these vocabularies and drop all others. `settings` has a model, in JSON, for each."""
-        for vocabulary in self._by_vocabulary.keys() - settings.keys():
+    def keep_only(self, encoded: dict[str, bytes]) -> None:
+        """Load these vocabularies and drop all others. Each is a list of tokens and the id of its end token."""
+        for vocabulary in self._by_vocabulary.keys() - encoded.keys():
             del self._by_vocabulary[vocabulary]
-        for vocabulary in settings.keys() - self._by_vocabulary.keys():
+        for vocabulary in encoded.keys() - self._by_vocabulary.keys():
             try:
-                self._load(vocabulary, ModelSpec.model_validate_json(settings[vocabulary]))
+                self._load(vocabulary, encoded[vocabulary])
             except Exception:
                 traceback.print_exc()  # other models' grammars are still checked
-        forget_tokenizers()
+        return_free_memory()
 
-    def _load(self, vocabulary: str, model: ModelSpec) -> None:
-        self._by_vocabulary[vocabulary] = self._compiler_for(tokenizer_of(model))
+    def _load(self, vocabulary: str, encoded: bytes) -> None:
+        self._by_vocabulary[vocabulary] = self._compiler_for(*msgpack.decode(encoded))
         for schema in _WARM_UP_SCHEMAS:
             self.compile(vocabulary, "json_schema", schema)
 
 
 def main() -> None:
     gc.disable()  # it would slow the imports, and copy every page in a fork
-    os.environ["VLLM_REGEX_COMPILATION_TIMEOUT_S"] = "0"  # the sandbox has the only timer
-    hide_torch_from_transformers()
+    if may_patch():
+        import_xgrammar_alone()
 
     compilers = _Compilers()
     serve(compilers.compile, set_up=compilers.keep_only)

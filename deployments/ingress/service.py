@@ -178,6 +178,7 @@ class Service:
         self.pipeline.drain()
         await self.workers.stop()
         self.adapter.stop()
+        self._grammars.stop()
         self.store.stop()
         await self.catalog.stop()
         await self.accounting.stop()

@@ -26,5 +26,10 @@ def tune_garbage_collector() -> None:
     """
     gc.collect()
     gc.freeze()
-    ctypes.CDLL(None).malloc_trim(0)  # return to the system what loading has freed
+    return_free_memory()
     gc.set_threshold(_YOUNG_OBJECTS)
+
+
+def return_free_memory() -> None:
+    """Give back to the system what loading has freed."""
+    ctypes.CDLL(None).malloc_trim(0)

@@ -1,12 +1,15 @@
-"""A process that uses transformers only for its tokenizers can keep it from importing torch."""
+"""A process that only tokenizes, or only compiles grammars, can keep those libraries from importing torch."""
 
 import os
 import sys
+from importlib import import_module
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
 from typing import Any
 
 _AVAILABILITY_MODULE = "transformers.utils.import_utils"
+_UNUSED_BY_GRAMMARS = ("torch", "transformers", "sentencepiece", "tiktoken")
 
 
 class _TorchHider(MetaPathFinder):
@@ -35,3 +38,28 @@ def hide_torch_from_transformers() -> None:
     """
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     sys.meta_path.insert(0, _TorchHider())
+
+
+class _Unused:
+    """This stands for each class, function and constant that xgrammar names while it is imported."""
+
+    def __init__(self, *arguments: Any, **named: Any) -> None:
+        pass
+
+
+class _UnusedModule(ModuleType):
+    def __getattr__(self, name: str) -> type[_Unused]:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return _Unused
+
+
+def import_xgrammar_alone() -> None:
+    """Import xgrammar without what it needs only for tensors and tokenizers. Those cannot be imported afterwards."""
+    missing: dict[str, Any] = dict.fromkeys(_UNUSED_BY_GRAMMARS)
+    sys.modules.update(missing)
+    import_module("tvm_ffi")  # xgrammar's binding does without torch, but would use whatever has that name
+
+    sys.modules.update({name: _UnusedModule(name) for name in _UNUSED_BY_GRAMMARS})
+    import_module("xgrammar")
+    sys.modules.update(missing)

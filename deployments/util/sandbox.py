@@ -24,7 +24,7 @@ _WALL_FACTOR = 20  # a call may last this many times its CPU limit, which ends o
 _FROZEN_S = 15
 _MOST_FILES = 2
 _BEGUN = b"."
-_MAX_SETUP_BYTES = 200 << 10
+_SETUP = b"s"
 
 
 class OverLimit(Exception):
@@ -45,7 +45,11 @@ class Sandbox:
         # A helper that has died gets them when it is started again.
         with self._sending, suppress(ConnectionError):
             self._setup = msgpack.encode(arguments)
-            self._control.send(self._setup)
+            self._send_setup()
+
+    def close(self) -> None:
+        self._helper.kill()
+        self._helper.wait()
 
     def run(self, cpu_s: float, *arguments: Any, files: Sequence[int] = ()) -> Any:
         """Call the helper's function in a fork, and block until it returns. Raise OverLimit if it does not.
@@ -102,19 +106,26 @@ class Sandbox:
         with theirs:
             self._helper = subprocess.Popen(self._command, stdin=theirs.fileno())
             if self._setup:
-                self._control.send(self._setup)
+                self._send_setup()
+
+    def _send_setup(self) -> None:
+        """Send the setup as a file, since it may be larger than a message."""
+        with open(os.memfd_create("setup"), "wb") as file:
+            file.write(self._setup)
+            file.flush()
+            socket.send_fds(self._control, [_SETUP], [file.fileno()])
 
 
 def serve(function: Callable[..., Any], set_up: Callable[..., Any] = lambda: None) -> None:
-    """Run the helper's side until its owner is gone. A message with a socket is a call, and any other a setup."""
+    """Run the helper's side until its owner is gone. Each message is a setup or a call."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the system then reaps the forks
     control = socket.socket(fileno=sys.stdin.fileno())
     while True:
-        message, descriptors, *_ = socket.recv_fds(control, _MAX_SETUP_BYTES, 1 + _MOST_FILES)
+        message, descriptors, *_ = socket.recv_fds(control, 1, 1 + _MOST_FILES)
         if not message:
             return
-        if not descriptors:
-            set_up(*msgpack.decode(message))
+        if message == _SETUP:
+            set_up(*_setup_in(descriptors[0]))
             continue
         with socket.socket(fileno=descriptors[0]) as connection:
             if os.fork() == 0:
@@ -124,6 +135,12 @@ def serve(function: Callable[..., Any], set_up: Callable[..., Any] = lambda: Non
                     os._exit(0)
         for descriptor in descriptors[1:]:
             os.close(descriptor)
+
+
+def _setup_in(descriptor: int) -> list[Any]:
+    with open(descriptor, "rb") as file:
+        file.seek(0)
+        return msgpack.decode(file.read(), type=list[Any])
 
 
 def _call(function: Callable[..., Any], connection: socket.socket, files: list[int]) -> None:

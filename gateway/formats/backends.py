@@ -13,7 +13,7 @@ import orjson
 
 from gateway.conversation import Constraint, Grammar, Json
 from gateway.errors import UnusableSchema
-from gateway.formats import guidance, vllm_grammars
+from gateway.formats import guidance, xgrammar_checks
 from gateway.formats.free_text import free_text_arguments
 from gateway.formats.grammars import ANY_ARGUMENTS, FREE_TEXT, LENIENT
 from gateway.formats.lark import Untranslatable, lark_of_schema, lark_of_tag
@@ -46,7 +46,7 @@ def grammar_for(constraint: Constraint, compiler: Any = None) -> Grammar:
         grammar = Grammar(constraint)
 
     if grammar.lark is None:
-        vllm_grammars.check(grammar.constraint, compiler)
+        xgrammar_checks.check(grammar.constraint, compiler)
     else:
         guidance.check(grammar.lark)
     return grammar
@@ -56,7 +56,7 @@ def accepts(grammar: Grammar, text: str) -> bool:
     """Return whether a structural tag lets a model write `text` and then end."""
     if grammar.lark:
         return guidance.accepts(grammar.lark, text)
-    return vllm_grammars.accepts(grammar.constraint, text)
+    return xgrammar_checks.accepts(grammar.constraint, text)
 
 
 def _grammar_for_schema(schema: Any) -> Grammar:
@@ -69,6 +69,10 @@ def _grammar_for_schema(schema: Any) -> Grammar:
 
 
 def _grammar_for_tag(given: Json) -> Grammar:
+    for node in nodes_in(given):
+        if node.get("type") == "grammar" and isinstance(node.get("grammar"), str):
+            node["grammar"] = xgrammar_checks.as_ebnf(node["grammar"])  # a tag takes no other syntax
+
     tag = with_schemas(given, partial(_plain_node, check=_check_for_guidance))
     nodes = list(nodes_in(tag))
     constraint = as_constraint(tag)

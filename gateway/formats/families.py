@@ -1,7 +1,7 @@
 """This module works out which parsers and which renderer a model needs."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from gateway.config.models import ModelSpec
 from gateway.formats.reasoning import FROM_TEMPLATE, HARMONY, Markers, find_reasoning, markers_named
@@ -11,9 +11,6 @@ from gateway.preprocess.renderer import JinjaRenderer
 from gateway.preprocess.template import ChatTemplate
 from gateway.tokenizer import Tokenizer, tokenizer_hub_options
 from gateway.vllm_versions import refusing_changed_vllm
-
-if TYPE_CHECKING:
-    from gateway.formats.vllm_parsers import Parsers
 
 OFF = "none"
 # In these tokenizer modes, vLLM's own code renders a chat.
@@ -52,14 +49,6 @@ class ModelFormat:
         if self.reasoning_parser == FROM_TEMPLATE or has_channel:
             return None
         return self.reasoning_parser
-
-    def load_parsers(self, tokenizer: Tokenizer) -> "Parsers | None":
-        if not self.has_parser:
-            return None
-        with refusing_changed_vllm("parsers"):
-            from gateway.formats.vllm_parsers import Parsers
-
-            return Parsers(tokenizer, self)
 
 
 def format_of(model: ModelSpec, tokenizer: Tokenizer, chat_template: str | None) -> ModelFormat:

@@ -10,7 +10,6 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from gateway.errors import UnusableSchema
 from gateway.postprocess.vocabulary import vocabulary_of
-from gateway.tokenizer import Tokenizer
 
 # These leave room for the most tools that a request may have. raygate's own time limits end a slow grammar.
 _LIMITS = LLParserLimits(
@@ -59,7 +58,7 @@ class GuidanceVocabulary:
         self.special = self.mask_of(special_ids)
 
     @classmethod
-    def of(cls, tokenizer: Tokenizer, size: int) -> "GuidanceVocabulary":
+    def of(cls, tokenizer: Any, size: int) -> "GuidanceVocabulary":
         vocabulary = vocabulary_of(tokenizer)
         tokens = [vocabulary[token_id] for token_id in range(size)]
         return cls(tokens, tokenizer.eos_token_id, vocabulary.special_ids)

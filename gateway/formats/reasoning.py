@@ -68,6 +68,24 @@ _MARKERS = {
         channel=Channel("<|open|>response<|sep|>", "<|close|>response<|sep|>", "<|open|>tools<|sep|>"),
     ),
 }
+# With these parsers, an engine also ends a thought at the token that begins a call. It is None where there is none.
+# This spares the import of vLLM, and a test holds it equal to each tested release.
+CALL_THAT_ENDS_THOUGHT = {
+    "seed_oss": "<seed:tool_call>",
+    "minimax_m3": None,
+    "gemma4": "<|tool_call>",
+    "qwen3": "<tool_call>",
+    "qwen4": "<tool_call>",
+    "glm45": "<tool_call>",
+    "glm47": "<tool_call>",
+    "kimi_k2": "<|tool_calls_section_begin|>",
+    "minimax_m2": "<minimax:tool_call>",
+    "nemotron_v3": "<tool_call>",
+    "deepseek_r1": None,
+    "deepseek_v3": None,
+    "deepseek_v4": "<｜DSML｜tool_calls>",
+    "deepseek_v41": "<｜DSML｜ calls>",
+}
 # vLLM has many names for the `<think>` format. This gives the one that goes with each format of calls.
 _THINK_NAMES = {
     "glm45": "glm45",

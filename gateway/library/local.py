@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from importlib.util import find_spec
 from itertools import islice
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import Any, Literal, Self
 
 from msgspec.structs import replace
 
@@ -19,6 +19,7 @@ from gateway.conversation import Constraint, Grammar, Json, Prompt
 from gateway.errors import GatewayError, unsupported
 from gateway.events import EngineChunk
 from gateway.formats.families import OFF, choose_format, jinja_template
+from gateway.formats.parsers import Parsers
 from gateway.loading import load_model
 from gateway.postprocess.reply import LocalReply
 from gateway.postprocess.vocabulary import vocabulary_of
@@ -31,9 +32,6 @@ from gateway.protocols.common.wire import as_body
 from gateway.protocols.responses.stored import StoreFields
 from gateway.tokenizer import Tokenizer, as_tokenizer
 
-if TYPE_CHECKING:
-    from gateway.formats.vllm_parsers import Parsers
-
 ProtocolName = Literal["chat", "completions", "responses", "anthropic", "gemini", "infill"]
 
 
@@ -45,7 +43,7 @@ class Prepared:
     constraint: Constraint | None
     sampling: SamplingSettings
     _request: EngineRequest
-    _parsers: "Parsers | None"
+    _parsers: Parsers | None
 
     @property
     def text(self) -> str:

@@ -1,13 +1,12 @@
 """This module is where a token's way back begins. It takes the engine's chunks, and returns the client's bytes."""
 
-from typing import TYPE_CHECKING
-
 from msgspec.structs import replace
 
 from gateway.captures.transcript import Transcriber
 from gateway.conversation import ReplyPlan
 from gateway.errors import GatewayError
 from gateway.events import End, EngineChunk, Event, Failure, Finish, Start, Text, Usage
+from gateway.formats.parsers import Parsers
 from gateway.postprocess.choice import ChoiceDecoder
 from gateway.postprocess.logprobs import ranked_logprobs
 from gateway.postprocess.parsing_choice import ParsingChoiceDecoder
@@ -15,11 +14,8 @@ from gateway.postprocess.schema_check import SchemaCheck
 from gateway.postprocess.vocabulary import Vocabulary
 from gateway.protocols import operation_named
 
-if TYPE_CHECKING:
-    from gateway.formats.vllm_parsers import Parsers
 
-
-def choice_decoder(index: int, plan: ReplyPlan, vocabulary: Vocabulary, parsers: "Parsers | None") -> ChoiceDecoder:
+def choice_decoder(index: int, plan: ReplyPlan, vocabulary: Vocabulary, parsers: Parsers | None) -> ChoiceDecoder:
     if plan.parsing and parsers:
         return ParsingChoiceDecoder(index, plan, vocabulary, plan.parsing, parsers.start)
     return ChoiceDecoder(index, plan, vocabulary)
@@ -31,7 +27,7 @@ class LocalReply:
     Each choice has a decoder that turns its tokens into events. One writer encodes them all in the client's protocol.
     """
 
-    def __init__(self, plan: ReplyPlan, vocabulary: Vocabulary, parsers: "Parsers | None" = None) -> None:
+    def __init__(self, plan: ReplyPlan, vocabulary: Vocabulary, parsers: Parsers | None = None) -> None:
         self._plan = plan
         self._vocabulary = vocabulary
         self._writer = operation_named(plan.operation).reply.writer(plan)

@@ -67,6 +67,13 @@ class Vocabulary(dict[int, bytes]):
         return str(decoder.decode(["a", token]))[1:]
 
 
+def all_tokens(tokenizer: Any) -> list[bytes]:
+    """Return the bytes of every token of one of transformers' tokenizers, and keep none of them."""
+    vocabulary = Vocabulary(tokenizer.backend_tokenizer)
+    size = max(len(tokenizer), max(vocabulary.added_ids, default=0) + 1)
+    return [vocabulary[token_id] for token_id in range(size)]
+
+
 @lru_cache(maxsize=8)
 def vocabulary_of(tokenizer: Any) -> Vocabulary:
     """Return the vocabulary of one of transformers' tokenizers."""

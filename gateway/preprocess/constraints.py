@@ -3,19 +3,17 @@
 import re
 from collections import Counter
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from gateway.conversation import Constraint, Conversation, Dialogue, Grammar, Message, Parsing, Tool, ToolChoice
 from gateway.errors import GatewayError, UnusableSchema, invalid, unsupported
+from gateway.formats.parsers import Parsers
 from gateway.formats.reasoning import Markers, find_reasoning
 from gateway.preprocess.effort import THINKING_OFF, THINKING_ON
 from gateway.preprocess.prompts import PromptBuilder
 from gateway.preprocess.template import QUESTION
-
-if TYPE_CHECKING:
-    from gateway.formats.vllm_parsers import Parsers
 
 _MAX_OPENING = 4096
 _TOOL_NAME = re.compile(r'[^\x00-\x1f"\\<>]{1,256}')  # it is written unescaped into each model's call format
@@ -34,7 +32,7 @@ class OutputPlan(NamedTuple):
 class OutputPlanner:
     """Each model has a planner, which checks a request's tools and makes its `OutputPlan`."""
 
-    def __init__(self, prompts: PromptBuilder, parsers: "Parsers | None", compile: Compile | None = None) -> None:
+    def __init__(self, prompts: PromptBuilder, parsers: Parsers | None, compile: Compile | None = None) -> None:
         template = prompts.template
         self._prompts = prompts
         self._parsers = parsers
@@ -63,6 +61,13 @@ class OutputPlanner:
             self._template_opens_thought = markers.is_open_after(with_thinking)
             self._template_has_markers = templates_markers is not None
             self._always_reasons = self._template_has_markers and not has_switch and not markers.is_optional
+
+        # vLLM's guess at whether a reply begins with reasoning counts only where nothing better is known.
+        self._needs_guess = False
+        if parsers:
+            self._needs_guess = not self._template_has_markers or not parsers.format.takes_tags
+            if self._needs_guess and parsers.format.vllm_reasoning_parser:
+                parsers.load_vllm()
 
     def check_tools(self, conversation: Conversation, needs_parser: bool) -> None:
         """Raise GatewayError if the model cannot be given the request's tools."""
@@ -117,8 +122,8 @@ class OutputPlanner:
             return OutputPlan(parsing, constraint)
         return OutputPlan(None, constraint)
 
-    def _guessed_parsing(self, parsers: "Parsers", dialogue: Dialogue, token_ids: list[int]) -> Parsing:
-        """Return a `Parsing` that has vLLM's guess at whether the reply begins with reasoning."""
+    def _guessed_parsing(self, parsers: Parsers, dialogue: Dialogue, token_ids: list[int]) -> Parsing:
+        """Return a `Parsing` that has vLLM's guess at whether the reply begins with reasoning, if that counts."""
         opening = self._opening(token_ids)
         switches = {
             name: value for name, value in dialogue.template_kwargs.items() if isinstance(value, bool | int | str)
@@ -126,7 +131,7 @@ class OutputPlanner:
         tools = []
         if parsers.calls:
             tools = [replace(tool, description=None, text_grammar=None) for tool in dialogue.callable_tools]
-        reasons = parsers.expects_reasoning(opening, switches)
+        reasons = self._needs_guess and parsers.expects_reasoning(opening, switches)
         return Parsing(reasons, opening, switches, tools, dialogue.tool_choice)
 
     def _opening(self, token_ids: list[int]) -> list[int]:
@@ -141,7 +146,7 @@ class OutputPlanner:
         return tail
 
     def _with_reasoning(
-        self, parsers: "Parsers", markers: Markers, is_continued: bool, parsing: Parsing, constraint: Constraint | None
+        self, parsers: Parsers, markers: Markers, is_continued: bool, parsing: Parsing, constraint: Constraint | None
     ) -> tuple[Parsing, Constraint | None]:
         """Work out whether the reply begins inside a thought or may begin one, and leave room for it in the grammar."""
         takes_tags = parsers.format.takes_tags
@@ -156,9 +161,7 @@ class OutputPlanner:
         is_invited = may_open_thought and not _turns_thinking_off(parsing)
         is_expected = may_open_thought and self._always_reasons
 
-        # vLLM's guess counts only where nothing better is known.
-        needs_guess = not self._template_has_markers or not takes_tags
-        if needs_guess and is_invited and not self._template_opens_thought and not markers.is_optional:
+        if self._needs_guess and is_invited and not self._template_opens_thought and not markers.is_optional:
             is_open = is_open or parsing.reasons
 
         grammar_has_reasoning = False
@@ -222,7 +225,7 @@ class OutputPlanner:
             raise invalid(param, f"the {kind} cannot be used: {problem.rstrip('.')}")
 
     def _call_constraint(
-        self, parsers: "Parsers", tools: list[Tool], choice: ToolChoice, answer: Constraint | None
+        self, parsers: Parsers, tools: list[Tool], choice: ToolChoice, answer: Constraint | None
     ) -> Constraint | None:
         try:
             constraint = parsers.call_constraint(tools, choice, answer)

@@ -22,7 +22,8 @@ from deployments.engine.vllm_outputs import chunk_of, refusal_of
 from gateway import EngineChunk, TokenScore
 from gateway.conversation import Constraint, Sampling
 from gateway.errors import UnusableSchema
-from gateway.formats.vllm_grammars import check, compiler_for
+from gateway.formats.xgrammar_checks import check, compiler_for
+from gateway.postprocess.vocabulary import all_tokens
 from gateway.preprocess.limits import ModelFacts, settle_sampling
 from tests.support.server import ROOT
 
@@ -100,7 +101,7 @@ def test_grammars_are_checked(smol):
     with pytest.raises(UnusableSchema):
         check(Constraint("regex", "("))
     grammars = {"json_schema": "{}", "regex": "a+", "choice": '["a"]', "grammar": 'start: "a"'}
-    compiler = compiler_for(smol)
+    compiler = compiler_for(all_tokens(smol), smol.eos_token_id)
     assert [check(Constraint(*each), compiler) for each in grammars.items()] == [None] * 4
 
 

@@ -5,10 +5,13 @@ from functools import lru_cache
 import xgrammar
 from xgrammar.testing import _is_grammar_accept_string
 
-from gateway.formats.vllm_grammars import compiler_for
 from tests.support.vocabularies import WANTS_REAL
 
-_compiler = lru_cache(maxsize=2)(compiler_for)
+
+@lru_cache(maxsize=2)
+def _compiler(tokenizer):
+    vocabulary = xgrammar.TokenizerInfo.from_huggingface(tokenizer)
+    return xgrammar.GrammarCompiler(vocabulary, max_threads=1, cache_enabled=False)
 
 
 def grammar_of(constraint):

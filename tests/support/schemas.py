@@ -13,7 +13,7 @@ from gateway.conversation import Constraint
 from gateway.errors import UnusableSchema
 from gateway.formats.backends import grammar_for
 from gateway.formats.guidance import GuidanceGrammar, bytes_vocabulary
-from gateway.formats.vllm_grammars import _byte_compiler
+from gateway.formats.xgrammar_checks import _byte_compiler
 from gateway.schemas.validation import _finite
 
 _END = 256

@@ -13,6 +13,7 @@ from gateway.config.sources import read_source
 from gateway.config.weights import LORA_FILES, MODEL_FILES
 from gateway.errors import NOWHERE, ConfigError, Place, at_model, at_setting
 from gateway.formats.families import named_parsers
+from gateway.formats.reading.syntaxes import SYNTAXES
 from gateway.preprocess.renderer import check_template_syntax
 from gateway.vllm_versions import check_not_too_old
 
@@ -74,6 +75,8 @@ def _check_engine(model: ModelSpec) -> None:
             check_nixl()
             _check_arguments(model.prefill.engine, at_setting("prefill"))
         for setting, name in named_parsers(model).items():
+            if setting == "tool_parser" and name in SYNTAXES:
+                continue
             from gateway.formats.vllm_parsers import check_parser_name
 
             check_parser_name(setting, name)

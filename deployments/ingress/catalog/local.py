@@ -185,7 +185,7 @@ class GenerativeModel(LocalModel):
         self.vocabulary = vocabulary
         check = None
         if uses_xgrammar(self.spec):  # with another backend, the replica's own check of a grammar must do
-            check = grammars.for_model(self.spec, vocabulary)
+            check = grammars.for_model(tokenizer)
         self.chat = load_model(self.spec, self._plan.chat_template, check)
         self.prompts = self.chat.prompts
         version = f"{self.spec.for_replicas!r}{self._plan.chat_template}{vocabulary}{self.spec.weights}"
