@@ -2,6 +2,7 @@
 
 import os
 import time
+from pathlib import Path
 
 from deployments.cluster import controller_patches, placement_patches, proxy_patches, shared_port
 from deployments.cluster.controller_patches import ControlStep
@@ -9,6 +10,7 @@ from deployments.cluster.draining import LEAVES_AT_ONCE
 from deployments.cluster.host_watch import Endpoint, HostWatch
 from deployments.cluster.ray_internals import remote_node_endpoints
 from deployments.cluster.step_down import RestartableHead
+from deployments.standby import launcher
 
 
 class ProxyGate:
@@ -67,6 +69,13 @@ class NodeContact:
         return hosts
 
 
+def _python_of_head_start() -> str | None:
+    """Return the command that forks a replica from the standby of `raygate serve`, for as long as that runs."""
+    if os.environ[launcher.HEAD_START] in Path("/proc/net/unix").read_text(errors="replace"):
+        return launcher.command()
+    return None
+
+
 def install() -> None:
     """Patch the controller. Proxies are held back only where `raygate serve` has lent the port."""
     nodes = NodeContact()
@@ -76,5 +85,9 @@ def install() -> None:
     controller_patches.stop_at_once_on_drained_nodes(LEAVES_AT_ONCE)
     placement_patches.keep_lone_ingress_with_its_store()
     proxy_patches.use_own_haproxy()
+    if launcher.HEAD_START in os.environ:
+        from deployments.cluster.swap_patches import start_engines_with
+
+        start_engines_with(_python_of_head_start)
     if shared_port.SOCKET_VARIABLE in os.environ:
         controller_patches.on_control_step(ProxyGate().needs_proxies)

@@ -274,13 +274,32 @@ def steer(steering: Steering) -> None:
             request.target_node_id = ours.node
             replica._raygate_node = ours.node
         if ours.python:
-            runtime_env = request.actor_options.get("runtime_env") or {}
-            request.actor_options["runtime_env"] = {**runtime_env, "py_executable": ours.python}
+            _set_python(request, ours.python)
         return request
 
     DeploymentStateManager._reserve_gang_placement_groups = reserve  # type: ignore[assignment,method-assign]
     DeploymentStateManager.autoscale = autoscale  # type: ignore[assignment,method-assign]
     ActorReplicaWrapper.start = start  # type: ignore[assignment,method-assign]
+
+
+def start_engines_with(python: Callable[[], str | None]) -> None:
+    """Have Ray run the command that `python` gives, if any, in place of Python for each new replica of a model."""
+    usual_start = ActorReplicaWrapper.start
+
+    def start(replica: Any, deployment_info: Any, *args: Any, **kwargs: Any) -> Any:
+        request = usual_start(replica, deployment_info, *args, **kwargs)
+        command = python()
+        arguments = deployment_info.replica_config.serialized_init_args or b""
+        if command and replica.deployment_name != INGRESS and _plan_in(arguments):
+            _set_python(request, command)
+        return request
+
+    ActorReplicaWrapper.start = start  # type: ignore[assignment,method-assign]
+
+
+def _set_python(request: Any, command: str) -> None:
+    runtime_env = request.actor_options.get("runtime_env") or {}
+    request.actor_options["runtime_env"] = {**runtime_env, "py_executable": command}
 
 
 def _cluster_of(manager: Any) -> ServeCluster:

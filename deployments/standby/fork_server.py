@@ -1,6 +1,6 @@
 """This program imports what a replica needs, and then forks one of Ray's workers for each launcher that connects.
 
-Its argument is the id of its node. It ends when its standard input does.
+Its argument is its name, such as the id of its node. It ends when its standard input does.
 """
 
 import gc
@@ -12,15 +12,19 @@ import signal
 import socket
 import sys
 
-from deployments.standby.launcher import FORKED, STREAMS, address_on, is_own_user
+from deployments.standby.launcher import FORKED, STREAMS, address_of, is_own_user
 
 # With this status the program says that it cannot be of use here, so it is not started again.
 UNFIT = 3
 
 
-def main(node: str) -> None:
+def command(name: str) -> list[str]:
+    return [sys.executable, "-m", "deployments.standby.fork_server", name]
+
+
+def main(name: str) -> None:
     with socket.socket(socket.AF_UNIX) as listener:
-        listener.bind(address_on(node))
+        listener.bind(address_of(name))
         listener.listen()
         _import_ahead()
         launcher = _fork_for_launchers(listener)

@@ -6,6 +6,7 @@ raygate's.
 
 import json
 import os
+import shlex
 import socket
 import struct
 import sys
@@ -13,6 +14,8 @@ from contextlib import suppress
 
 FORKED = b"+"
 STREAMS = (0, 1, 2)
+# This variable names a standby that `raygate serve` runs for its first replicas alone.
+HEAD_START = "RAYGATE_HEAD_START"
 _NODE_FLAG = "--node-id="
 _CREDENTIALS = struct.Struct("iII")  # a process's id, user and group
 # A standby that has just started answers when it has done its imports, which the worker would otherwise do itself.
@@ -20,12 +23,12 @@ _CREDENTIALS = struct.Struct("iII")  # a process's id, user and group
 _ANSWER_S = 40
 
 
-def command() -> list[str]:
-    return [sys.executable, "-I", "-S", __file__]
+def command() -> str:
+    return shlex.join([sys.executable, "-I", "-S", __file__])
 
 
-def address_on(node: str) -> str:
-    return f"\0raygate-standby-{node}"
+def address_of(standby: str) -> str:
+    return f"\0raygate-standby-{standby}"
 
 
 def is_own_user(connection: socket.socket) -> bool:
@@ -35,14 +38,13 @@ def is_own_user(connection: socket.socket) -> bool:
     return bool(user == os.getuid())
 
 
-def _run_in_fork(arguments: list[str]) -> bool:
+def _run_in_fork(name: str, arguments: list[str]) -> bool:
     """Return True when the forked worker has ended, or False if none has begun."""
-    node = next(word.removeprefix(_NODE_FLAG) for word in arguments if word.startswith(_NODE_FLAG))
     request = {"arguments": arguments, "environment": dict(os.environ), "folder": os.getcwd()}
     with socket.socket(socket.AF_UNIX) as standby:
         try:
             standby.settimeout(_ANSWER_S)
-            standby.connect(address_on(node))
+            standby.connect(address_of(name))
             if not is_own_user(standby):
                 return False
             socket.send_fds(standby, [b" "], STREAMS)
@@ -59,5 +61,13 @@ def _run_in_fork(arguments: list[str]) -> bool:
         return True
 
 
-if __name__ == "__main__" and not _run_in_fork(sys.argv[1:]):
-    os.execv(sys.executable, [sys.executable, *sys.argv[1:]])
+def main(arguments: list[str]) -> None:
+    node = next(word.removeprefix(_NODE_FLAG) for word in arguments if word.startswith(_NODE_FLAG))
+    for name in (os.environ.get(HEAD_START), node):
+        if name and _run_in_fork(name, arguments):
+            return
+    os.execv(sys.executable, [sys.executable, *arguments])
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

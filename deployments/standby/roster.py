@@ -11,6 +11,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from deployments.cluster.swap_patches import ServeCluster, ServePool
+from deployments.standby import environment
 from deployments.standby.actor import Standby
 
 Result = TypeVar("Result")
@@ -134,10 +135,7 @@ class Roster:
 
 def kind_of(pool: ServePool) -> str:
     """Return a text that is equal for two pools if their replicas have the same environment when they import vLLM."""
-    plan = pool.plan
-    is_eager_on_cpu = plan.device == "cpu" and plan.settings["enforce_eager"] is True
-    parts = [plan.device, is_eager_on_cpu, plan.model.hub_options["cache_dir"], pool.runtime_env]
-    return json.dumps(parts, sort_keys=True, default=str)
+    return json.dumps([environment.kind_of(pool.plan), pool.runtime_env], sort_keys=True, default=str)
 
 
 def _result_of(answer: Future[Result] | None) -> Result | None:

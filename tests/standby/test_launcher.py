@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shlex
 import subprocess
 import sys
 import uuid
@@ -46,7 +47,7 @@ def standby(node, folder):
 def is_forked(node, folder):
     (folder / "worker.py").write_text(WORKER)
     words = [f"--node-id={node}", "two words"]
-    command = [*launcher.command(), folder / "worker.py", *words]
+    command = [*shlex.split(launcher.command()), folder / "worker.py", *words]
     printed = subprocess.check_output(command, cwd=folder, env=os.environ | {"SECRET": "한"}, timeout=60)
     arguments, secret, working_folder, has_imports, leads_group = json.loads(printed)
     assert arguments == words
@@ -80,7 +81,7 @@ def test_another_user_gets_no_fork(node, tmp_path):
 import os, socket
 os.setuid(12345)
 with socket.socket(socket.AF_UNIX) as connection:
-    connection.connect({launcher.address_on(node)!r})
+    connection.connect({launcher.address_of(node)!r})
     connection.settimeout(20)
     print(connection.recv(1))
 """

@@ -1,7 +1,7 @@
 """This module checks what `raygate serve` was given, starts Ray and the gateway, and stops them at a signal."""
 
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from deployments.cli.config.serve_file import ServeFile
 from deployments.cli.launch.announce import announce
 from deployments.cli.launch.cluster import own_cluster, running_cluster
 from deployments.cli.launch.environment import check_port
+from deployments.cli.launch.head_start import begin_head_start
 from deployments.cli.launch.port import lending_port
 from deployments.cli.launch.stopping import end_requests, wait_while_cluster_lives
 from deployments.cli.models.capacity import check_gpus, this_machine
@@ -30,6 +31,7 @@ from deployments.cli.signals import StopSignals
 from deployments.cli.start_note import StartNote
 from deployments.cli.variables import is_local_cluster
 from deployments.cli.vllm_import import in_child
+from deployments.cluster.ray_internals import ensure_auth_token
 from gateway.config.sources import WEIGHT_FILES
 from gateway.errors import ConfigError, GatewayError
 
@@ -97,6 +99,8 @@ def _serve_on_own_cluster(file: ServeFile, signals: StopSignals, note: StartNote
     check_gpus(file, machine, is_local=True)
     check_turns(file, machine, can_grow=False)
 
+    ensure_auth_token()  # the standby imports Ray, which reads its variables then
+    end_head_start = begin_head_start(file, machine)
     note.say("downloading its models")
     fetch(file)
 
@@ -107,7 +111,7 @@ def _serve_on_own_cluster(file: ServeFile, signals: StopSignals, note: StartNote
         note.say("starting Ray Serve")
         submit(file.schema, file.apps, Running.find(file))
         note.close()
-        _run_until_signal(file, signals, is_local=True)
+        _run_until_signal(file, signals, is_local=True, when_up=end_head_start)
 
 
 def _serve_on_shared_cluster(file: ServeFile, signals: StopSignals, note: StartNote) -> None:
@@ -144,9 +148,12 @@ def _check_shared_cluster(file: ServeFile, running: Running) -> None:
     check_nodes(file)
 
 
-def _run_until_signal(file: ServeFile, signals: StopSignals, is_local: bool) -> None:
+def _run_until_signal(
+    file: ServeFile, signals: StopSignals, is_local: bool, when_up: Callable[[], None] = lambda: None
+) -> None:
     try:
         status = wait_until_up(file.apps[file.name], file.apps, [model.name for model in file.models])
+        when_up()
         print_health_warnings(file)
         announce(file, status, is_local)
         wait_while_cluster_lives()
