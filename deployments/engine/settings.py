@@ -26,7 +26,11 @@ _CPU_DEFAULTS = {
     "kv_cache_memory_bytes": 1 << 30,
     "max_model_len": "auto",  # the model's own, or as much of it as the cache holds
 }
-_NIXL = {"kv_connector": "NixlConnector", "kv_load_failure_policy": "recompute"}
+_NIXL = {
+    "kv_connector": "NixlConnector",
+    "kv_connector_module_path": "deployments.engine.vllm_connector",
+    "kv_load_failure_policy": "recompute",
+}
 _SPEECH_LOGPROBS = 128  # one for each of Whisper's languages
 LOADED_LORAS = 16
 _LORAS_IN_A_STEP = 4

@@ -1,5 +1,8 @@
 """This logger sends vLLM's metrics to Ray's exporter, and keeps the figures that the autoscaler needs."""
 
+import asyncio
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from vllm.v1.metrics.ray_wrappers import RayHistogramWrapper, RayPrometheusStatLogger
@@ -7,6 +10,7 @@ from vllm.v1.metrics.ray_wrappers import RayHistogramWrapper, RayPrometheusStatL
 from gateway.vllm_versions import may_patch
 
 _MAY_PATCH = may_patch()
+_RECORD_PERIOD_S = 0.25
 _TOKEN_BUCKETS = [digit * 10**power for power in range(8) for digit in (1, 2, 5)]
 
 
@@ -23,6 +27,10 @@ class EngineMetrics(RayPrometheusStatLogger):  # type: ignore[misc]
     _histogram_cls = _Histogram
     latest: dict[int, Any] = {}  # by rank, the scheduler's figures after its last step
 
+    def __init__(self, *arguments: Any, **named: Any) -> None:
+        super().__init__(*arguments, **named)
+        self._unrecorded: list[Callable[[], None]] = []
+
     def record(self, scheduler_stats: Any, iteration_stats: Any, *others: Any, **named: Any) -> None:
         if scheduler_stats:
             rank = named.get("engine_idx") or 0
@@ -32,4 +40,14 @@ class EngineMetrics(RayPrometheusStatLogger):  # type: ignore[misc]
         # and the tokens of one step have all waited about as long.
         if iteration_stats and _MAY_PATCH:
             del iteration_stats.inter_token_latencies_iter[1:]
-        super().record(scheduler_stats, iteration_stats, *others, **named)
+
+        # Steps are recorded several at a time. One alone would hold up its tokens, and find the CPU's caches cold.
+        if not self._unrecorded:
+            asyncio.get_running_loop().call_later(_RECORD_PERIOD_S, self._record_all)
+        self._unrecorded.append(partial(super().record, scheduler_stats, iteration_stats, *others, **named))
+
+    def _record_all(self) -> None:
+        steps = self._unrecorded
+        self._unrecorded = []
+        for record in steps:
+            record()

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import sys
 from unittest.mock import MagicMock, patch
 
 import pytest
@@ -204,3 +205,18 @@ def test_with_no_prefix_cache_nothing_is_cached_or_added(source):
     prefiller = engine(source, "kv_producer", enable_prefix_caching=False)
     prefiller.prefill("a")
     assert prefiller.cache_use() == (0, 0)
+
+
+def test_nixls_thread_waits_for_events_and_does_not_spin(decoder):
+    from vllm.distributed import nixl_utils
+
+    bindings = sys.modules[nixl_utils.NixlWrapper.__module__].nixlBind
+    configs = []
+
+    def config(usual=bindings.nixlAgentConfig):
+        configs.append(usual())
+        return configs[-1]
+
+    with patch.object(bindings, "nixlAgentConfig", config):
+        nixl_utils.NixlWrapper("agent", nixl_utils.nixl_agent_config(backends=[]))
+    assert [config.pthrDelay for config in configs] == [1000]
