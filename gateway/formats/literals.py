@@ -9,6 +9,7 @@ from gateway.errors import UnusableSchema
 from gateway.formats.schemas import referred, types_of, values_of
 from gateway.formats.tags import any_text, json_value, none_of, one_of, optional, regex, repeated, sequence, until
 from gateway.schemas.patterns import for_whole_text
+from gateway.schemas.string_formats import FORMAT_REGEXES
 
 GEMMA_QUOTE = '<|"|>'
 
@@ -260,6 +261,8 @@ class _LiteralBuilder:
 
 def _gemma_string(schema: Json) -> Json:
     _check_string_limits(schema)
+    if "format" in schema:
+        return sequence(GEMMA_QUOTE, regex(FORMAT_REGEXES[schema["format"]]), GEMMA_QUOTE)
     if "pattern" in schema:
         return sequence(GEMMA_QUOTE, regex(for_whole_text(schema["pattern"], "[^<]")), GEMMA_QUOTE)
 
@@ -287,11 +290,13 @@ def _python_string(schema: Json, quotes: str) -> Json:
     if quotes == _SINGLE_QUOTE:
         # The string is inside a value that is quoted whole, where an escape would be read twice.
         _check_string_limits(schema)
+        if "format" in schema:
+            return sequence("'", regex(FORMAT_REGEXES[schema["format"]]), "'")
         if "pattern" in schema:
             return sequence("'", regex(for_whole_text(schema["pattern"], _PLAIN_CHARACTER)), "'")
         return regex(f"'{_PLAIN_CHARACTER}{count}'")
 
-    if "pattern" in schema or "allOf" in schema:
+    if "pattern" in schema or "format" in schema or "allOf" in schema:
         return json_value(schema | {"type": "string"})  # a JSON string is a Python string too
     return one_of(*(regex(rf"""{quote}([^{quote}\\\x00-\x1f]|\\["'\\nrt]){count}{quote}""") for quote in quotes))
 
@@ -303,3 +308,5 @@ def _check_string_limits(schema: Json) -> None:
     has_length_limit = schema.get("minLength") or "maxLength" in schema
     if "pattern" in schema and has_length_limit:
         raise UnusableSchema("a `pattern` together with a length limit cannot be enforced in this model's format")
+    if "format" in schema and (has_length_limit or "pattern" in schema):
+        raise UnusableSchema("a `format` with a `pattern` or a length limit cannot be enforced in this model's format")

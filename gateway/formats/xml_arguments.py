@@ -19,6 +19,7 @@ from gateway.formats.tags import (
     until,
 )
 from gateway.schemas.patterns import ANY, for_whole_text
+from gateway.schemas.string_formats import FORMAT_REGEXES
 
 _TRIMMED = rf"(\S({ANY}*\S)?)?"  # parsers drop whitespace around a value, and it would then break its limits
 _ANY_NAME = "[A-Za-z_-][A-Za-z0-9_.-]*"
@@ -166,6 +167,8 @@ def _json(schema: Json, root: Json, style: XmlStyle) -> Json:
 def _string(schema: Json, style: XmlStyle, free_string: Json) -> Json:
     parts = [schema, *schema.get("allOf", ())]
     patterns = [for_whole_text(part["pattern"]) for part in parts if "pattern" in part]
+    if "format" in schema:
+        patterns.append(FORMAT_REGEXES[schema["format"]])
     if "minLength" in schema or "maxLength" in schema:
         least = schema.get("minLength", 0)
         most = schema.get("maxLength", "")

@@ -15,9 +15,9 @@ from gateway.errors import UnusableSchema
 from gateway.formats.schemas import branches_of, listed, referred
 from gateway.schemas.numbers import BOUNDS, LOWER_BOUNDS, with_range
 from gateway.schemas.patterns import ANY, plain_patterns
+from gateway.schemas.string_formats import FORMAT_REGEXES
 from gateway.schemas.validation import PATTERN_OPTIONS, in_its_draft
 
-_FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"}
 _AS_THEY_ARE = ("type", "const", "enum", "multipleOf", "minLength", "maxLength", "minItems", "maxItems", "required")
 _DEFINITIONS = ("$defs", "definitions")
 _ANNOTATIONS = {"$schema", "contentEncoding", "contentMediaType", *_DEFINITIONS}
@@ -197,7 +197,7 @@ class _Rewriter:
         formats = []
         patterns = []
         for part in parts:
-            if part.get("format") in _FORMATS:
+            if part.get("format") in FORMAT_REGEXES:
                 formats.append(part["format"])
             if "pattern" in part:
                 patterns += self._patterns(part["pattern"])

@@ -1,0 +1,52 @@
+"""A `format` holds in the styles of arguments that write a string in their own way."""
+
+import re
+
+import jsonschema_rs
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from gateway.formats.backends import accepts, grammar_for
+from gateway.formats.tags import as_constraint, json_value
+from gateway.schemas.string_formats import FORMAT_REGEXES
+
+EVERYDAY = {
+    "date": ["2024-02-29", "2000-02-29", "1999-12-31"],
+    "time": ["23:59:59Z", "08:30:00.25+05:30"],
+    "date-time": ["2026-04-30T12:00:00-07:00"],
+    "duration": ["P3D", "PT1H30M", "P1Y2M3DT4H5M6S", "P2W"],
+    "email": ["ada.l+x@mail.example.co.uk"],
+    "hostname": ["a", "gpu-1.eu-west.example.com"],
+    "ipv4": ["10.0.0.255"],
+    "ipv6": ["::1", "2001:db8::8a2e:370:7334", "1:2:3:4:5:6:7:8"],
+    "uuid": ["123e4567-e89b-12d3-a456-426614174000"],
+    "uri": ["https://example.com:8443/a%20b/?q=1&r=2#top", "mailto:ada@example.com", "file:///etc/hosts"],
+}
+STYLES = {
+    "gemma": '{a:<|"|>%s<|"|>}',
+    "python": 'a="%s"',
+    "qwen_xml": "<parameter=a>\n%s\n</parameter>",
+    "glm_xml": "<arg_key>a</arg_key><arg_value>%s</arg_value>",
+}
+
+
+@pytest.mark.parametrize("name", FORMAT_REGEXES)
+def test_a_regex_matches_everyday_values_and_only_valid_ones(name):
+    assert [value for value in EVERYDAY[name] if not re.fullmatch(FORMAT_REGEXES[name], value)] == []
+    validator = jsonschema_rs.validator_for({"format": name}, validate_formats=True)
+
+    @settings(max_examples=60)
+    @given(st.from_regex(FORMAT_REGEXES[name], fullmatch=True))
+    def is_valid(value):
+        assert validator.is_valid(value)
+
+    is_valid()
+
+
+@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize("name", FORMAT_REGEXES)
+def test_a_strict_argument_keeps_its_format(style, name):
+    schema = {"type": "object", "properties": {"a": {"type": "string", "format": name}}, "required": ["a"]}
+    grammar = grammar_for(as_constraint(json_value(schema | {"additionalProperties": False}, style)))
+    assert [accepts(grammar, STYLES[style] % value) for value in (EVERYDAY[name][0], "next week")] == [True, False]
