@@ -1,22 +1,33 @@
 """A memo keeps what was worked out for a conversation's messages, since its next turn sends them all again."""
 
-import time
 from collections.abc import Hashable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
+from weakref import WeakSet
 
 Value = TypeVar("Value")
 
 # A shorter list is not worth keeping, and most such conversations have no next turn.
 FEWEST_ITEMS = 8
-_GENERATION_S = 300
+GENERATION_S = 300
 _BYTES_OF_CONTAINER = 250
 _BYTES_OF_VALUE = 60
+_WIDEST_CHARACTER_BYTES = 4  # one emoji makes every character of its text this large
+
+_memos: "WeakSet[Memo[Any]]" = WeakSet()
 
 
 def parsed_bytes(encoded: bytes) -> int:
     """Return about how much memory this JSON takes together with the objects that are made of it."""
     containers = encoded.count(b"{") + encoded.count(b"[")
-    return 2 * len(encoded) + _BYTES_OF_CONTAINER * containers + _BYTES_OF_VALUE * encoded.count(b",")
+    bytes_of_character = 1 if encoded.isascii() else _WIDEST_CHARACTER_BYTES
+    texts_bytes = (1 + bytes_of_character) * len(encoded)
+    return texts_bytes + _BYTES_OF_CONTAINER * containers + _BYTES_OF_VALUE * encoded.count(b",")
+
+
+def age_memos() -> None:
+    """Have every memo drop what has not been used since the last call. The ingress calls this on a timer."""
+    for memo in list(_memos):
+        memo.age()
 
 
 class Memo(Generic[Value]):
@@ -30,7 +41,7 @@ class Memo(Generic[Value]):
         self._older: dict[Hashable, tuple[Value, int]] = {}
         self._newer: dict[Hashable, tuple[Value, int]] = {}
         self._newer_bytes = 0
-        self._newer_since = time.monotonic()
+        _memos.add(self)
 
     def get(self, key: Hashable) -> Value | None:
         entry = self._newer.get(key)
@@ -45,12 +56,12 @@ class Memo(Generic[Value]):
     def put(self, key: Hashable, value: Value, size_bytes: int) -> None:
         if size_bytes > self._generation_bytes:
             return
-        now = time.monotonic()
-        is_full = self._newer_bytes + size_bytes > self._generation_bytes
-        if is_full or now - self._newer_since > _GENERATION_S:
-            self._older = self._newer
-            self._newer = {}
-            self._newer_bytes = 0
-            self._newer_since = now
+        if self._newer_bytes + size_bytes > self._generation_bytes:
+            self.age()
         self._newer[key] = (value, size_bytes)
         self._newer_bytes += size_bytes
+
+    def age(self) -> None:
+        self._older = self._newer
+        self._newer = {}
+        self._newer_bytes = 0

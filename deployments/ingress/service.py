@@ -55,9 +55,10 @@ from deployments.ingress.streams.adapter_supervisor import AdapterSupervisor
 from deployments.store.current import CurrentStore
 from deployments.store.workers import Workers
 from deployments.util.log import logger
-from deployments.util.tasks import spawn
+from deployments.util.tasks import spawn, supervise
 from gateway.access.exposure import exposure
 from gateway.errors import ConfigError, GatewayError, shutting_down
+from gateway.memo import GENERATION_S, age_memos
 from gateway.protocols.responses.protocol import CREATE_RESPONSE
 
 
@@ -135,6 +136,7 @@ class Service:
 
     async def start(self, plans: list[EnginePlan], handles: list[Any]) -> None:
         """Start with the models that are in the ingress's own application. `configure` brings the others."""
+        self._aging = supervise(_forget_ended_conversations(), "the expiry of remembered messages")
         await asyncio.gather(self.adapter.start(), self.catalog.local.load_bundled(plans, handles))
 
     async def configure(self, user_config: Any) -> None:
@@ -178,6 +180,7 @@ class Service:
         self.pipeline.drain()
         await self.workers.stop()
         self.adapter.stop()
+        self._aging.cancel()
         self._grammars.stop()
         self.store.stop()
         await self.catalog.stop()
@@ -205,3 +208,9 @@ class Service:
         warning = exposure(replicas.http_host or "localhost", access.is_closed or not access.stored.is_read)
         if warning:
             logger.warning(warning)
+
+
+async def _forget_ended_conversations() -> None:
+    while True:
+        await asyncio.sleep(GENERATION_S)
+        age_memos()

@@ -31,7 +31,7 @@ _HOST_NAME = re.compile(r"(?:https?://)?([\w-]+(?:\.[\w-]+)*)\.?(?::\d+)?/?", re
 
 
 class StoreConfig(Section):
-    """The store is the database that keeps responses, conversations, files, batches, usage and keys."""
+    """The store is the database that keeps responses, conversations, files, batches, usage, keys and captures."""
 
     url: str | None = Field(None, repr=False)
     """Write `sqlite:///relative.db`, `sqlite:////absolute.db` or `postgresql://…`. The default is the SQLite file

@@ -156,10 +156,11 @@ def _request_without_tools() -> Any:
 
 def _request(tools: list[Tool], choice: ToolChoice) -> Any:
     """Return a request of vLLM's that has only these tools, since its parsers read them from one."""
-    functions = [
-        {"name": tool.full_name, "parameters": tool.parameters or grammars.NO_ARGUMENTS, "strict": tool.strict}
-        for tool in tools
-    ]
+    functions = []
+    for tool in tools:
+        # vLLM may change a schema, and later requests share this one.
+        parameters = orjson.loads(orjson.dumps(tool.parameters or grammars.NO_ARGUMENTS))
+        functions.append({"name": tool.full_name, "parameters": parameters, "strict": tool.strict})
     tool_choice: Json | str = choice.mode
     if choice.mode == "required" and len(tools) == 1 and not choice.parallel:
         tool_choice = {"type": "function", "function": {"name": tools[0].full_name}}

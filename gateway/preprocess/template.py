@@ -48,7 +48,7 @@ _EXCHANGE = [_USER, _CALL, Message("tool", _RESULT, tool_call_id=_CALL_ID)]
 THOUGHT_EXCHANGE = [_USER, replace(_CALL, reasoning=THOUGHT), _EXCHANGE[-1]]
 
 _INPUTS_BYTES = 64 << 20
-_OBJECTS_BYTES = 1000  # of one message, besides its text
+_OBJECTS_BYTES = 500  # of one entry, besides its JSON
 
 
 class ChatTemplate:
@@ -277,8 +277,9 @@ class ChatTemplate:
 
 
 def _size_of(message: Message) -> int:
-    arguments_bytes = sum(_OBJECTS_BYTES + parsed_bytes(call.arguments.encode()) for call in message.tool_calls)
-    return _OBJECTS_BYTES + 2 * message.characters + arguments_bytes
+    """Return about how much memory a message takes, together with the form in which the renderer gets it."""
+    arguments_bytes = sum(parsed_bytes(call.arguments.encode()) for call in message.tool_calls)
+    return _OBJECTS_BYTES + parsed_bytes(json.encode(message)) + arguments_bytes
 
 
 def _refusal(reason: str) -> GatewayError:

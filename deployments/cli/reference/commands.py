@@ -6,9 +6,9 @@ from deployments.cli.reference.markdown import code_list, page, sentences, table
 from gateway.errors import dotted
 
 _INTRODUCTION = """\
-`apply`, `rollback`, `config`, `status` and `usage` reach the gateway through Ray, so they need no API key. They use
-the cluster at `RAY_ADDRESS`, or else the last one that was started on this machine. A command that fails prints the
-cause and exits with 1. `raygate --version` prints the version, and each command takes `--help`."""
+The commands that work on a running gateway reach it through Ray, so they need no API key. They use the cluster at
+`RAY_ADDRESS`, or else the last one that was started on this machine. A command that fails prints the cause and exits
+with 1. `raygate --version` prints the version, and each command takes `--help`."""
 _ABOUT_FLAGS = """\
 `raygate serve MODEL` reads flags as `vllm serve` does, including short forms, dotted keys and `--config vllm.yaml`.
 Engine arguments go into the model's `engine`. These flags stand for other [settings](settings.md):"""

@@ -66,11 +66,19 @@ class CallReader:
         self._prose = _Prose()  # since the last call
 
     def feed(self, text: str, token_ids: list[int], is_last: bool = False) -> Parsed:
+        if not self._held and not self._may_open_call(text):
+            self._prose.add(text)
+            return Parsed(text=text)
+
         self._held += text
         parsed = Parsed()
         with suppress(Incomplete):
             self._read(parsed, is_growing=not is_last)
         return parsed
+
+    def _may_open_call(self, text: str) -> bool:
+        opening = self._syntax.opening.search(text, partial=True)
+        return opening is not None and opening.start() < len(text)
 
     def _read(self, parsed: Parsed, is_growing: bool) -> None:
         """Move as much of the held text into `parsed` as can be told apart."""

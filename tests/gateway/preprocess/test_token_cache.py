@@ -10,7 +10,7 @@ from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizer
 from transformers import PreTrainedTokenizerFast
 
 from gateway import Preprocessor
-from gateway.preprocess import prompts
+from gateway.preprocess import prompts, token_cache
 from gateway.preprocess.token_cache import TokenCache
 from tests.support.replies import user
 from tests.support.tokenizers import KINDS, tokenizer_of_kind
@@ -33,7 +33,7 @@ texts = st.lists(st.lists(st.sampled_from(WORDS), max_size=5).map("".join), min_
 
 @pytest.fixture(autouse=True, scope="module")
 def however_short():
-    with patch.object(prompts, "_WORTH_CACHING", 0):
+    with patch.object(prompts, "_WORTH_CACHING", 0), patch.object(token_cache, "_RUN_CHARACTERS", 20):
         yield
 
 
@@ -89,6 +89,10 @@ def test_it_stays_off_where_it_cannot_be_exact(oddity):
     assert not Preprocessor(tokenizer_with("byte-level", {"<t>": ()}, **oddity))._model.prompts._pieces
 
 
+def encoded_by(encode):
+    return [text for call in encode.call_args_list for text in call.args[0]]
+
+
 def test_a_next_turn_tokenizes_only_what_is_new_and_only_under_its_salt(smol):
     preprocessor = Preprocessor(smol)
     ids(preprocessor, ["one", "two", "three"])
@@ -96,9 +100,9 @@ def test_a_next_turn_tokenizes_only_what_is_new_and_only_under_its_salt(smol):
         preprocessor._model.prompts, "_encode_all", wraps=preprocessor._model.prompts._encode_all
     ) as encode:
         ids(preprocessor, ["one", "two", "three", "four", "five"])
-        assert encode.call_args.args == (["<|im_start|>assistant\nfour", "<|im_start|>user\nfive"],)
+        assert encoded_by(encode) == ["<|im_start|>assistant\nfour", "<|im_start|>user\nfive"]
         preprocessor.prepare({"model": "m", "messages": user("one"), "cache_salt": "other"})
-        assert "<|im_start|>user\none" in encode.call_args.args[0]
+        assert "<|im_start|>user\none" in encoded_by(encode)
 
 
 @pytest.mark.parametrize("length", [1, 500, 60_000])
