@@ -241,9 +241,9 @@ accuracy: install-accuracy
 PEERS := .venv/peers
 install-peers: $(PEERS)/installed
 
-$(PEERS)/installed: benchmarks/peers/requirements.txt | install
+$(PEERS)/installed: benchmarks/peers/requirements.txt benchmarks/peers/excludes.txt | install
 	$(UV) venv --quiet --clear --python $(BIN)/python $(PEERS)
-	$(UV) pip install --quiet --python $(PEERS)/bin/python --compile-bytecode -r $<
+	$(UV) pip install --quiet --python $(PEERS)/bin/python --compile-bytecode -r $< --excludes benchmarks/peers/excludes.txt
 	$(UV) pip install --quiet --python $(BIN)/python --target $(PEERS)/ray-llm pyarrow==27.0.0
 	touch $@
 
