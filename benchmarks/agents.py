@@ -17,7 +17,6 @@ from tests.support.server import Server, short_config
 from tests.support.tiny_model import write_tiny_model
 from tests.support.vllm_serve import VllmServe
 
-TURN_CPU = "CPU with all of Ray, ms a turn"
 _GRANITE = "ibm-granite/granite-4.0-350m"  # for its tokenizer, and its template with tools
 _AGENTS = 8
 _TURNS = 10
@@ -64,7 +63,7 @@ def _round(server, busy, lone):
     cpu, replies = _cpu_of_turns(server, busy, _REPLY_TOKENS, asks_for_json=True)
     _, lone_replies = _cpu_of_turns(server, lone, 1)
     return {
-        **front_end.rows(TURN_CPU, cpu, 1e3),
+        **front_end.rows("CPU with all of Ray, ms a turn", cpu, 1e3),
         "first token of a cached turn, ms": _first_token_ms(lone_replies),
         "the same among 8 agents, ms": _first_token_ms(replies),
         "the first JSON request, ms": 1e3 * json_s,
@@ -92,7 +91,7 @@ def _cost_of_history(servers, steps, rounds):
             for name, server in servers.items():
                 with alone(server, servers.values()):
                     cpu, _ = _cpu_of_turns(server, load, 1)
-                results[name][number] |= front_end.rows(f"CPU at {tokens} tokens, ms a turn", cpu, 1e3)
+                results[name][number] |= {f"CPU at {tokens} tokens, ms a turn": 1e3 * cpu.total()}
     return results
 
 

@@ -1,4 +1,4 @@
-"""Draws each server's CPU a token. It runs in the peers' environment: `plot.py RESULTS_FOLDER`."""
+"""Draws each server's CPU. It runs in the peers' environment: `plot.py RESULTS_FOLDER`."""
 
 import json
 import statistics
@@ -8,12 +8,17 @@ from pathlib import Path
 from matplotlib import rcParams
 from matplotlib.figure import Figure
 
-_CPU = "with all of Ray, µs a token"
-_TITLES = {"generation": "In front of vLLM", "relay": "Relaying an upstream"}
+_OF_TOKEN = "with all of Ray, µs a token"
+# Each part has the title of its panels, and the row that they show.
+_PARTS = {
+    "agents": ("Coding agents, ms a turn", "CPU with all of Ray, ms a turn"),
+    "generation": ("Plain chat, µs a token", _OF_TOKEN),
+    "relay": ("Relaying, µs a token", _OF_TOKEN),
+}
 
 
-def _draw(axes, title, rounds):
-    values = [[each[_CPU] for each in side] for side in rounds.values()]
+def _draw(axes, title, row, rounds):
+    values = [[figures[row] for figures in side] for side in rounds.values()]
     medians = list(map(statistics.median, values))
     ranges = [[abs(median - end(each)) for median, each in zip(medians, values, strict=True)] for end in (min, max)]
     colours = ["#0b6fb8" if name == "raygate" else "#a9b2ba" for name in rounds]
@@ -27,19 +32,19 @@ def _draw(axes, title, rounds):
 def main(folder):
     """A panel for each group of servers that took turns."""
     panels = [
-        ("" if index else title, rounds)
-        for name, title in _TITLES.items()
+        (title, row, rounds)
+        for name, (title, row) in _PARTS.items()
         if (file := folder / f"{name}.json").exists()
-        for index, rounds in enumerate(json.loads(file.read_text()))
+        for rounds in json.loads(file.read_text())
     ]
     if not panels:
         return
     rcParams["svg.fonttype"] = "none"
-    figure = Figure((7.5, 5), layout="constrained")
-    grid = figure.subplots(len(panels), sharex=True, squeeze=False, height_ratios=[len(each) for _, each in panels])
-    for (axes,), (title, rounds) in zip(grid, panels, strict=True):
-        _draw(axes, title, rounds)
-    figure.supxlabel("CPU of all but the engine, µs a token: median and range; less is better", fontsize="medium")
+    figure = Figure((7.5, 1 + 1.3 * len(panels)), layout="constrained")
+    grid = figure.subplots(len(panels), squeeze=False, height_ratios=[len(rounds) for *_, rounds in panels])
+    for (axes,), panel in zip(grid, panels, strict=True):
+        _draw(axes, *panel)
+    figure.supxlabel("CPU of all but the engine: median and range; less is better", fontsize="medium")
     figure.savefig(folder / "cpu.svg", metadata={"Date": None, "Creator": None})
 
 
