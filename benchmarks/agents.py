@@ -24,6 +24,7 @@ _HISTORY_TOKENS = 12_000
 _GROWTH_TOKENS = 2_500  # in about `_TURNS` turns
 _REPLY_TOKENS = 100
 _WINDOW = 1 << 17
+_IDLE_S = 5
 
 
 def _raygate(model, folder, **settings):
@@ -44,26 +45,35 @@ def _load_of(steps, tokens, reply_tokens, agents=_AGENTS, shared=()):
 
 
 def _cpu_of_turns(server, load, reply_tokens, asks_for_json=False):
-    """Return the seconds of CPU for a turn by role, and the replies."""
+    """Return the seconds of CPU for a turn by role, the replies, and the seconds for all of them."""
     first, later = load
     run_agents(server.url, first[:1], 1)  # alone, so that the others find what they share with it cached
     run_agents(server.url, first[1:], 1)
     before = front_end.seconds_with_control(server)
-    replies, _ = run_agents(server.url, later, reply_tokens, asks_for_json)
+    replies, elapsed_s = run_agents(server.url, later, reply_tokens, asks_for_json)
     spent = front_end.seconds_with_control(server) - before
-    return front_end.scaled(spent, 1 / len(replies)), replies
+    return front_end.scaled(spent, 1 / len(replies)), replies, elapsed_s
 
 
 def _first_token_ms(replies):
     return 1e3 * statistics.median(reply.first_text_s for reply in replies)
 
 
+def _idle_share(server):
+    """Return the share of a core that it takes with no requests."""
+    time.sleep(1)
+    before = front_end.seconds_with_control(server).total()
+    time.sleep(_IDLE_S)
+    return (front_end.seconds_with_control(server).total() - before) / _IDLE_S
+
+
 def _round(server, busy, lone):
     _, json_s = run_agents(server.url, [], 0, asks_for_json=True)
-    cpu, replies = _cpu_of_turns(server, busy, _REPLY_TOKENS, asks_for_json=True)
-    _, lone_replies = _cpu_of_turns(server, lone, 1)
+    cpu, replies, elapsed_s = _cpu_of_turns(server, busy, _REPLY_TOKENS, asks_for_json=True)
+    _, lone_replies, _ = _cpu_of_turns(server, lone, 1)
     return {
         **front_end.rows("CPU with all of Ray, ms a turn", cpu, 1e3),
+        "  spent idle in the same time, ms": 1e3 * _idle_share(server) * elapsed_s / len(replies),
         "first token of a cached turn, ms": _first_token_ms(lone_replies),
         "the same among 8 agents, ms": _first_token_ms(replies),
         "the first JSON request, ms": 1e3 * json_s,
@@ -82,7 +92,7 @@ def _parsing_ms(load):
 def _cost_of_history(servers, steps, rounds):
     """Compare turns at ten times the history. Their replies have one token, so that only the prompt's cost counts."""
     # The engine would take minutes to read a long history for each agent.
-    shared = steps.history(9 * _HISTORY_TOKENS)
+    shared = steps.history(10 * _HISTORY_TOKENS - _GROWTH_TOKENS)
     results = {name: [{} for _ in range(rounds)] for name in servers}
     for number in range(rounds):
         for tokens, start in ((_HISTORY_TOKENS, ()), (10 * _HISTORY_TOKENS, shared)):
@@ -90,7 +100,7 @@ def _cost_of_history(servers, steps, rounds):
             print(f"Parsing the JSON of {tokens} tokens takes {spread([_parsing_ms(load)])} ms.")
             for name, server in servers.items():
                 with alone(server, servers.values()):
-                    cpu, _ = _cpu_of_turns(server, load, 1)
+                    cpu, _, _ = _cpu_of_turns(server, load, 1)
                 results[name][number] |= {f"CPU at {tokens} tokens, ms a turn": 1e3 * cpu.total()}
     return results
 
