@@ -12,6 +12,7 @@ from transformers import AutoTokenizer
 from benchmarks import front_end
 from benchmarks.agent_load import Steps, run_agents
 from benchmarks.alone import alone
+from benchmarks.load import run_load
 from benchmarks.report import compare, spread
 from tests.support.server import Server, short_config
 from tests.support.tiny_model import write_tiny_model
@@ -68,6 +69,7 @@ def _idle_share(server):
 
 
 def _round(server, busy, lone):
+    run_load(server.url, streams=1, tokens=4)
     _, json_s = run_agents(server.url, [], 0, asks_for_json=True)
     cpu, replies, elapsed_s = _cpu_of_turns(server, busy, _REPLY_TOKENS, asks_for_json=True)
     _, lone_replies, _ = _cpu_of_turns(server, lone, 1)
@@ -106,7 +108,6 @@ def _cost_of_history(servers, steps, rounds):
 
 
 def run(options, folder):
-
     tokenizer = AutoTokenizer.from_pretrained(_GRANITE, model_max_length=_WINDOW)
     source = write_tiny_model(f"{folder}/tiny", tokenizer, window=_WINDOW)
     # On a GPU three engines share the card.

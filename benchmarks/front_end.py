@@ -71,7 +71,10 @@ def memory(server):
 def memory_rows(server):
     """PSS, in which a shared page counts in equal parts for the processes that have it."""
     own, control = (_by_role(server, lambda process: process.memory_full_info().pss, each) for each in (False, True))
-    return rows("PSS with all of Ray, MiB", own + collections.Counter({_CONTROL: control.total()}), 2**-20)
+    # A replica may share pages with its engine, and the first row then has only its own part of those.
+    whole = sum(process.memory_full_info().pss for process in server.tree())
+    front_end = rows("PSS with all of Ray, MiB", own + collections.Counter({_CONTROL: control.total()}), 2**-20)
+    return front_end | {"PSS with the engine too, MiB": whole * 2**-20}
 
 
 def rows(label, by_role, scale):

@@ -2,7 +2,6 @@
 
 import os
 import time
-from pathlib import Path
 
 from deployments.cluster import controller_patches, placement_patches, proxy_patches, shared_port
 from deployments.cluster.controller_patches import ControlStep
@@ -69,13 +68,6 @@ class NodeContact:
         return hosts
 
 
-def _python_of_head_start() -> str | None:
-    """Return the command that forks a replica from the standby of `raygate serve`, for as long as that runs."""
-    if os.environ[launcher.HEAD_START] in Path("/proc/net/unix").read_text(errors="replace"):
-        return launcher.command()
-    return None
-
-
 def install() -> None:
     """Patch the controller. Proxies are held back only where `raygate serve` has lent the port."""
     nodes = NodeContact()
@@ -87,7 +79,8 @@ def install() -> None:
     proxy_patches.use_own_haproxy()
     if launcher.HEAD_START in os.environ:
         from deployments.cluster.swap_patches import start_engines_with
+        from deployments.standby.first_replicas import python_for
 
-        start_engines_with(_python_of_head_start)
+        start_engines_with(python_for)
     if shared_port.SOCKET_VARIABLE in os.environ:
         controller_patches.on_control_step(ProxyGate().needs_proxies)

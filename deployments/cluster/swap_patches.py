@@ -1,4 +1,4 @@
-"""This module lets raygate's scheduler read and steer the models' deployments from inside Serve's controller.
+"""This module lets raygate read and steer the models' deployments from inside Serve's controller.
 
 It may use Ray's private names. tests/end_to_end/swapping shows that it still works.
 """
@@ -282,16 +282,19 @@ def steer(steering: Steering) -> None:
     ActorReplicaWrapper.start = start  # type: ignore[assignment,method-assign]
 
 
-def start_engines_with(python: Callable[[], str | None]) -> None:
-    """Have Ray run the command that `python` gives, if any, in place of Python for each new replica of a model."""
+def start_engines_with(python_for: Callable[[EnginePlan, dict[str, Any]], str | None]) -> None:
+    """Have Ray run another command in place of Python, if one is given for a replica's plan and runtime environment."""
     usual_start = ActorReplicaWrapper.start
 
     def start(replica: Any, deployment_info: Any, *args: Any, **kwargs: Any) -> Any:
         request = usual_start(replica, deployment_info, *args, **kwargs)
-        command = python()
-        arguments = deployment_info.replica_config.serialized_init_args or b""
-        if command and replica.deployment_name != INGRESS and _plan_in(arguments):
-            _set_python(request, command)
+        plan = None
+        if replica.deployment_name != INGRESS:
+            plan = _plan_in(deployment_info.replica_config.serialized_init_args or b"")
+        if plan:
+            command = python_for(plan, request.actor_options.get("runtime_env") or {})
+            if command:
+                _set_python(request, command)
         return request
 
     ActorReplicaWrapper.start = start  # type: ignore[assignment,method-assign]

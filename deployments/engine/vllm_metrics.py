@@ -36,15 +36,20 @@ class EngineMetrics(RayPrometheusStatLogger):  # type: ignore[misc]
             rank = named.get("engine_idx") or 0
             self.latest[rank] = scheduler_stats
 
+        record = partial(super().record, scheduler_stats, iteration_stats, *others, **named)
+        if not _MAY_PATCH:
+            record()
+            return
+
         # Only one of a step's latencies is recorded. Recording all takes over a tenth of the replica's CPU,
         # and the tokens of one step have all waited about as long.
-        if iteration_stats and _MAY_PATCH:
+        if iteration_stats:
             del iteration_stats.inter_token_latencies_iter[1:]
 
         # Steps are recorded several at a time. One alone would hold up its tokens, and find the CPU's caches cold.
         if not self._unrecorded:
             asyncio.get_running_loop().call_later(_RECORD_PERIOD_S, self._record_all)
-        self._unrecorded.append(partial(super().record, scheduler_stats, iteration_stats, *others, **named))
+        self._unrecorded.append(record)
 
     def _record_all(self) -> None:
         steps = self._unrecorded

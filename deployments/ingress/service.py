@@ -66,6 +66,7 @@ class Service:
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
         self.is_configured = asyncio.Event()
+        self._aging: asyncio.Task[None] | None = None
         self._wire_pipeline()
         self._wire_stored_work()
         self._wire_reports()
@@ -180,7 +181,8 @@ class Service:
         self.pipeline.drain()
         await self.workers.stop()
         self.adapter.stop()
-        self._aging.cancel()
+        if self._aging:
+            self._aging.cancel()
         self._grammars.stop()
         self.store.stop()
         await self.catalog.stop()

@@ -1,5 +1,6 @@
 """A standby must import vLLM under the variables that the replicas which it forks would have."""
 
+import json
 import os
 import sys
 from collections.abc import Mapping
@@ -27,7 +28,7 @@ def environment_for(plan: EnginePlan, users_variables: Mapping[str, str]) -> dic
     return environment | {"PYTHONPATH": os.pathsep.join(sys.path)}
 
 
-def kind_of(plan: EnginePlan) -> tuple[object, ...]:
-    """Return what is equal for two plans if they give the same variables."""
+def import_kind(plan: EnginePlan) -> str:
+    """Return a text that is equal for two plans if they give the same variables."""
     is_eager_on_cpu = plan.device == "cpu" and plan.settings["enforce_eager"] is True
-    return plan.device, is_eager_on_cpu, plan.model.hub_options["cache_dir"]
+    return json.dumps([plan.device, is_eager_on_cpu, plan.model.hub_options["cache_dir"]])

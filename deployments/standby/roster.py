@@ -11,8 +11,8 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from deployments.cluster.swap_patches import ServeCluster, ServePool
-from deployments.standby import environment
 from deployments.standby.actor import Standby
+from deployments.standby.environment import import_kind
 
 Result = TypeVar("Result")
 
@@ -135,7 +135,7 @@ class Roster:
 
 def kind_of(pool: ServePool) -> str:
     """Return a text that is equal for two pools if their replicas have the same environment when they import vLLM."""
-    return json.dumps([environment.kind_of(pool.plan), pool.runtime_env], sort_keys=True, default=str)
+    return json.dumps([import_kind(pool.plan), pool.runtime_env], sort_keys=True, default=str)
 
 
 def _result_of(answer: Future[Result] | None) -> Result | None:

@@ -37,6 +37,7 @@ class Sandbox:
     def __init__(self, module: str) -> None:
         self._command = [sys.executable, "-m", module]
         self._setup = b""
+        self._is_closed = False
         self._sending = threading.Lock()
         self._start()
 
@@ -48,8 +49,10 @@ class Sandbox:
             self._send_setup()
 
     def close(self) -> None:
-        self._helper.kill()
-        self._helper.wait()
+        with self._sending:
+            self._is_closed = True
+            self._helper.kill()
+            self._helper.wait()
 
     def run(self, cpu_s: float, *arguments: Any, files: Sequence[int] = ()) -> Any:
         """Call the helper's function in a fork, and block until it returns. Raise OverLimit if it does not.
@@ -77,6 +80,8 @@ class Sandbox:
     def _ask_for_fork(self, connection: socket.socket, files: Sequence[int]) -> None:
         """Send the helper the socket on which its next fork is to take one call."""
         with self._sending:
+            if self._is_closed:
+                raise RuntimeError("the sandbox is closed")
             has_died = self._helper.poll() is not None
             if has_died:
                 self._start()

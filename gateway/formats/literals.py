@@ -18,6 +18,7 @@ _EITHER_QUOTE = "\"'"
 _SINGLE_QUOTE = "'"
 
 _MAX_NODES = 20_000
+_LONG_VALUE = 254  # in characters, which is the most that an email address may have
 # Ignoring one of these would let through a value that the schema forbids.
 _UNENFORCED = ("maxProperties", "minProperties", "patternProperties", "prefixItems")
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
@@ -308,5 +309,8 @@ def _check_string_limits(schema: Json) -> None:
     has_length_limit = schema.get("minLength") or "maxLength" in schema
     if "pattern" in schema and has_length_limit:
         raise UnusableSchema("a `pattern` together with a length limit cannot be enforced in this model's format")
-    if "format" in schema and (has_length_limit or "pattern" in schema):
+
+    # No format has an empty value, and a long one is left to the check of the finished call. Pydantic's URLs have both.
+    has_tight_limit = schema.get("minLength", 0) > 1 or schema.get("maxLength", _LONG_VALUE) < _LONG_VALUE
+    if "format" in schema and (has_tight_limit or "pattern" in schema):
         raise UnusableSchema("a `format` with a `pattern` or a length limit cannot be enforced in this model's format")

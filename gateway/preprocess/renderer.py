@@ -41,7 +41,7 @@ def check_template_syntax(source: str) -> None:
 class JinjaRenderer(Renderer):
     """This renderer runs the template in `source`, or else the tokenizer's own."""
 
-    may_change_input = False  # Jinja's sandbox forbids that
+    may_change_input = False  # Jinja's sandbox forbids that, and transformers changes only a copy
 
     def __init__(self, tokenizer: Tokenizer, source: str | None) -> None:
         self._tokenizer = tokenizer

@@ -3,19 +3,17 @@
 import re
 from dataclasses import replace as with_fields
 from functools import cached_property
-from typing import Any
 
-from msgspec import json
 from msgspec.structs import replace
 
 from gateway.conversation import Dialogue, Ending, Image, Json, Message, Tool, ToolCall
 from gateway.errors import GatewayError, invalid
 from gateway.formats.calls import NAME, CallFormat, RemarkPlace, call_format_in
-from gateway.memo import FEWEST_ITEMS, Memo, parsed_bytes
 from gateway.preprocess.abilities import find_abilities
 from gateway.preprocess.call_remarks import with_remarks, without_remarks
 from gateway.preprocess.effort import THINKING_OFF, THINKING_ON, ThinkingControls
 from gateway.preprocess.history import reshape, with_documents
+from gateway.preprocess.known_inputs import KnownInputs
 from gateway.preprocess.limits import text_only
 from gateway.preprocess.renderer import Refused, Renderer
 from gateway.preprocess.special_tokens import MarkerGuard
@@ -47,9 +45,6 @@ _CALL = Message("assistant", "", tool_calls=(ToolCall(_CALL_ID, _TOOL.name, f'{{
 _EXCHANGE = [_USER, _CALL, Message("tool", _RESULT, tool_call_id=_CALL_ID)]
 THOUGHT_EXCHANGE = [_USER, replace(_CALL, reasoning=THOUGHT), _EXCHANGE[-1]]
 
-_INPUTS_BYTES = 64 << 20
-_OBJECTS_BYTES = 500  # of one entry, besides its JSON
-
 
 class ChatTemplate:
     """A model's prompt builder renders dialogues with this.
@@ -61,7 +56,7 @@ class ChatTemplate:
         self._tokenizer = tokenizer
         self._renderer = renderer
         self.source = renderer.source
-        self._inputs: Memo[Any] = Memo(_INPUTS_BYTES)  # messages and tools, as the renderer gets them
+        self._known = KnownInputs(self._message_for, self._tool_for)
         self._style = self._find_style()
 
         self.shows_tools = _TOOL.name in self.probe([_USER], [_TOOL]) + self.probe(_CHAT, [_TOOL])
@@ -117,8 +112,7 @@ class ChatTemplate:
             variables = variables | {"documents": dialogue.documents}
 
         try:
-            messages = self._messages_for(history, salt)
-            tools = self._tools_for(dialogue.tools, salt)
+            messages, tools = self._inputs_for(history, dialogue.tools, salt)
             prompt = self._rendered(messages, tools, dialogue.ending, variables)
         except Refused as error:
             raise _refusal(self.guard.unmask(str(error))) from None
@@ -136,38 +130,16 @@ class ChatTemplate:
         messages = self.thinking.messages(messages, dialogue.template_kwargs)
         return reshape(messages, self._abilities)
 
-    def _messages_for(self, history: list[Message], salt: str | None) -> list[Json]:
-        if len(history) < FEWEST_ITEMS or self._renderer.may_change_input:
-            return [self._message_for(message) for message in history]
-
-        messages = []
-        for message in history:
-            if message.mixed:  # its images would stay in memory
-                messages.append(self._message_for(message))
-                continue
-            written = self._inputs.get((salt, message))
-            if written is None:
-                written = self._message_for(message)
-                self._inputs.put((salt, message), written, _size_of(message))
-            messages.append(written)
-        return messages
+    def _inputs_for(self, history: list[Message], tools: list[Tool], salt: str | None) -> tuple[list[Json], list[Json]]:
+        if self._renderer.may_change_input:
+            return list(map(self._message_for, history)), list(map(self._tool_for, tools))
+        return self._known.messages(history, salt), self._known.tools(tools, salt)
 
     def _message_for(self, message: Message) -> Json:
         written = self._style.message(message)
         if self._renderer.makes_ids:
             return written
         return self._with_calls_written(self._masked(written))
-
-    def _tools_for(self, tools: list[Tool], salt: str | None) -> list[Json]:
-        if len(tools) < FEWEST_ITEMS or self._renderer.may_change_input:
-            return [self._tool_for(tool) for tool in tools]
-
-        encoded = json.encode(tools)
-        written: list[Json] | None = self._inputs.get((salt, encoded))
-        if written is None:
-            written = [self._tool_for(tool) for tool in tools]
-            self._inputs.put((salt, encoded), written, parsed_bytes(encoded))
-        return written
 
     def _tool_for(self, tool: Tool) -> Json:
         written = self._style.tool(tool)
@@ -274,12 +246,6 @@ class ChatTemplate:
         markers_without_image = [token_id for token_id in without_image if token_id in added]
         markers_with_image = [token_id for token_id in with_image if token_id in added]
         return len(markers_with_image) > len(markers_without_image)
-
-
-def _size_of(message: Message) -> int:
-    """Return about how much memory a message takes, together with the form in which the renderer gets it."""
-    arguments_bytes = sum(parsed_bytes(call.arguments.encode()) for call in message.tool_calls)
-    return _OBJECTS_BYTES + parsed_bytes(json.encode(message)) + arguments_bytes
 
 
 def _refusal(reason: str) -> GatewayError:

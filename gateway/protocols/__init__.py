@@ -1,6 +1,7 @@
 """This is the table of protocols. A new one is a folder and a row here, and its routes and relaying follow."""
 
 import dataclasses
+import hashlib
 from collections.abc import Iterator
 
 from msgspec.structs import replace
@@ -59,7 +60,8 @@ def read_next_turn(operation: Operation, request: Json, salt: str | None) -> Con
 
     Like the engine's cache, those are shared only under the same `salt` of a key, and the same one of the request's.
     """
-    with recalling((salt, text_at(request, "cache_salt"))):
+    own_salt = hashlib.sha256(text_at(request, "cache_salt").encode()).digest()  # its length is not checked yet
+    with recalling((salt, own_salt)):
         return read_conversation(operation, request)
 
 

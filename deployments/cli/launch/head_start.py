@@ -14,7 +14,8 @@ from deployments.cluster.applications import BUILD_GATEWAY, BUILD_MODEL
 from deployments.cluster.placement import Nodes, place
 from deployments.engine.settings import EnginePlan
 from deployments.standby import fork_server
-from deployments.standby.environment import environment_for, kind_of
+from deployments.standby.environment import environment_for, import_kind
+from deployments.standby.first_replicas import KIND_VARIABLE
 from deployments.standby.launcher import HEAD_START
 from gateway.config.models import ModelSpec
 from gateway.vllm_versions import may_patch
@@ -31,6 +32,7 @@ def begin_head_start(file: ServeFile, machine: Nodes) -> Callable[[], None]:
         controllers_variables = file.schema.controller_options.runtime_env.get("env_vars", {})
 
     os.environ[HEAD_START] = secrets.token_hex(16)
+    os.environ[KIND_VARIABLE] = import_kind(plan)
     standby = subprocess.Popen(
         fork_server.command(os.environ[HEAD_START]),
         env=environment_for(plan, controllers_variables),
@@ -40,7 +42,12 @@ def begin_head_start(file: ServeFile, machine: Nodes) -> Callable[[], None]:
         stderr=subprocess.DEVNULL,
         process_group=0,
     )
-    return standby.kill
+
+    def end() -> None:
+        standby.kill()
+        standby.wait()
+
+    return end
 
 
 def _plan_of_all(file: ServeFile, machine: Nodes) -> EnginePlan | None:
@@ -51,7 +58,7 @@ def _plan_of_all(file: ServeFile, machine: Nodes) -> EnginePlan | None:
         return None
 
     first, *others = place(file.pools, [None] * len(file.pools), machine)
-    if first.device != "cpu" or any(kind_of(plan) != kind_of(first) for plan in others):
+    if first.device != "cpu" or any(import_kind(plan) != import_kind(first) for plan in others):
         return None
     return first
 

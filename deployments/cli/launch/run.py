@@ -99,10 +99,12 @@ def _serve_on_own_cluster(file: ServeFile, signals: StopSignals, note: StartNote
     check_gpus(file, machine, is_local=True)
     check_turns(file, machine, can_grow=False)
 
-    ensure_auth_token()  # the standby imports Ray, which reads its variables then
-    end_head_start = begin_head_start(file, machine)
     note.say("downloading its models")
     fetch(file)
+
+    # The standby's imports read variables that the download and this may set.
+    ensure_auth_token()
+    end_head_start = begin_head_start(file, machine)
 
     note.say("starting Ray")
     print("Starting Ray")

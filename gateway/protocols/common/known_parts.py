@@ -99,7 +99,10 @@ def _remember(recall: _Recall, models: list[BaseModel], keys: dict[int, tuple[Ha
 def recalled(
     read: Callable[Concatenate[Part, Others], Result], model: Part, *others: Others.args, **named: Others.kwargs
 ) -> Result:
-    """Call `read`, unless an earlier request has. The other arguments must follow from the model and its place."""
+    """Call `read`, unless an earlier request has.
+
+    The other arguments must follow from the model and its place, and `read` may have no effect but `leave_out`.
+    """
     recall = _current.get()
     part = None
     if recall:

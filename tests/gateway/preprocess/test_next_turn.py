@@ -1,6 +1,7 @@
 """What is remembered of a conversation changes nothing in its next turn, and spares reading it again."""
 
 import copy
+import gc
 import json
 import random
 import tracemalloc
@@ -13,8 +14,9 @@ from jinja2.utils import Namespace
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from gateway import GatewayError, Preprocessor
+from gateway.conversation import Image, Message, ToolCall
 from gateway.memo import Memo, age_memos
-from gateway.preprocess import template as template_module
+from gateway.preprocess import known_inputs
 from gateway.preprocess.jinja_lookups import shorten_lookups
 from gateway.protocols import operations, read_conversation, read_next_turn
 from gateway.protocols.common import known_parts
@@ -151,7 +153,7 @@ def test_a_turn_has_the_ids_that_a_new_gateway_with_the_usual_sandbox_gives_it(n
         with (
             patch.object(sandbox, "getattr", ImmutableSandboxedEnvironment.getattr.__get__(sandbox)),
             patch.object(known_parts, "FEWEST_ITEMS", 1000),
-            patch.object(template_module, "FEWEST_ITEMS", 1000),
+            patch.object(known_inputs, "FEWEST_ITEMS", 1000),
             patch.object(preprocessor._model.prompts, "_pieces", None),
         ):
             return ids_of(request)
@@ -165,6 +167,32 @@ def test_a_turn_has_the_ids_that_a_new_gateway_with_the_usual_sandbox_gives_it(n
         assert outcome(ids_of, request) == expected
         rendered += expected.startswith("[")
     assert rendered > 7
+
+
+def test_a_prefill_that_repeats_an_earlier_answer_leaves_that_answer_alone():
+    messages = [{"role": "user", "content": "Sure?"}, {"role": "assistant", "content": "Yes"}] * 5
+    request = {"model": "m", "messages": messages, "continue_final_message": True}
+    with patch.object(known_inputs, "FEWEST_ITEMS", 1000):
+        expected = family("hermes").prepare(request).token_ids
+    assert [family("hermes").prepare(request).token_ids for _ in range(2)] == [expected] * 2
+
+
+def test_a_salt_that_is_too_long_is_not_kept():
+    messages = [{"role": "user", "content": "a"}] * 10
+    tracemalloc.start()
+    for number in range(10):
+        with pytest.raises(GatewayError, match="cache_salt"):
+            read_next_turn(CHAT, {"model": "m", "messages": messages, "cache_salt": str(number) * 500_000}, None)
+    gc.collect()
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert held < 1_000_000
+
+
+def test_every_text_of_a_message_is_counted():
+    texts = {name: "ab" for name in Message.__struct_fields__ if name not in ("tool_calls", "mixed")}
+    message = Message(**texts, tool_calls=(ToolCall("a", "b", "c"),), mixed=("ab", Image("d", what="")))
+    assert message.characters == 2 * len(texts) + 4
 
 
 def test_the_sandbox_gives_and_forbids_what_it_did():

@@ -6,6 +6,7 @@ import jsonschema_rs
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pydantic import HttpUrl, create_model
 
 from gateway.formats.backends import accepts, grammar_for
 from gateway.formats.tags import as_constraint, json_value
@@ -50,3 +51,10 @@ def test_a_strict_argument_keeps_its_format(style, name):
     schema = {"type": "object", "properties": {"a": {"type": "string", "format": name}}, "required": ["a"]}
     grammar = grammar_for(as_constraint(json_value(schema | {"additionalProperties": False}, style)))
     assert [accepts(grammar, STYLES[style] % value) for value in (EVERYDAY[name][0], "next week")] == [True, False]
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_pydantics_url_can_be_a_strict_argument(style):
+    schema = create_model("Arguments", a=HttpUrl).model_json_schema() | {"additionalProperties": False}
+    grammar = grammar_for(as_constraint(json_value(schema, style)))
+    assert [accepts(grammar, STYLES[style] % value) for value in ("https://example.com/a", "home")] == [True, False]
