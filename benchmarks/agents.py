@@ -57,7 +57,7 @@ def _cpu_of_turns(server, load, reply_tokens, asks_for_json=False):
 
 
 def _first_token_ms(replies):
-    return 1e3 * statistics.median(reply.first_text_s for reply in replies)
+    return 1e3 * statistics.median(reply.first_text_s for reply in replies if reply.first_text_s)
 
 
 def _idle_share(server):

@@ -47,7 +47,8 @@ def _events(body):
 def checked(protocol, first_text_s, body, tokens):
     events = _events(body)
     made, text = protocol.tokens(events), "".join(map(protocol.text, events))
-    if made != tokens or len(text) < tokens:
+    # A random model's only token may be half of a character.
+    if made != tokens or len(text) < tokens - 1:
         raise RuntimeError(f"a reply of {made} tokens and {len(text)} characters, for {tokens} asked")
     return Reply(first_text_s, made, len(events))
 
