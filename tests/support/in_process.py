@@ -137,7 +137,8 @@ class InProcessGateway:
         """The request's line in the log, once it has been accounted for."""
 
         def found():
-            lines = self._log.read_text().splitlines() if self._log.exists() else []
+            # A read can see the first part of a line that is being written.
+            lines = self._log.read_text().split("\n")[:-1] if self._log.exists() else []
             return [entry for entry in map(json.loads, lines) if entry["id"] == request_id]
 
         (entry,) = eventually(found)
