@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -95,10 +96,12 @@ def under_load(server):
 
 
 def test_the_start_showed_its_stages_and_a_lone_model_has_every_core(server):
-    stages = [server.output.index(f"chat: {stage}") for stage in ("importing vLLM", "loading weights", "warming up")]
-    assert stages == sorted(stages)
-    (engine,) = processes(server, "EngineCore")
-    assert engine.environ()["OMP_NUM_THREADS"] == str(psutil.cpu_count(logical=False))
+    # A tiny model's last stage can be over before the command looks again.
+    shown = re.findall(r"chat: ([a-zA-Z ]+) \(", server.output)
+    assert shown[:3] == ["importing vLLM", "starting the engine", "loading weights"]
+    assert shown[3:] in ([], ["warming up"])
+    # The engine is a fork, so the system still shows the variables of its standby.
+    assert f"leaving Torch threads at {psutil.cpu_count(logical=False)} " in server.all_logs()
 
 
 def test_a_dry_run_and_a_setting_that_the_model_rules_out_touch_nothing(server, http):
