@@ -20,11 +20,12 @@ class Reply:
     events: int
 
 
-def client_session():
+def client_session(**options):
     return aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0),
         timeout=aiohttp.ClientTimeout(total=900),
         headers={"authorization": f"Bearer {KEY}", "content-type": "application/json"},
+        **options,
     )
 
 
@@ -47,8 +48,8 @@ def _events(body):
 def checked(protocol, first_text_s, body, tokens):
     events = _events(body)
     made, text = protocol.tokens(events), "".join(map(protocol.text, events))
-    # A random model's only token may be half of a character.
-    if made != tokens or len(text) < tokens - 1:
+    lacks_text = tokens > 1 and len(text) < tokens  # a random model's only token may be half of a character
+    if made != tokens or lacks_text:
         raise RuntimeError(f"a reply of {made} tokens and {len(text)} characters, for {tokens} asked")
     return Reply(first_text_s, made, len(events))
 

@@ -12,12 +12,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-import aiohttp
 import orjson
 
 from benchmarks.alone import alone
 from benchmarks.front_end import costs
-from benchmarks.load import KEY, checked, stream
+from benchmarks.load import checked, client_session, stream
 from benchmarks.long_requests import long_requests
 from benchmarks.peers.relays import LiteLlm, LiteLlmRust, Smg
 from benchmarks.report import compare
@@ -92,12 +91,7 @@ def _session(server=None):
         if hasattr(server, "check_response"):
             await server.check_response(response)
 
-    return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0),
-        timeout=aiohttp.ClientTimeout(total=900),
-        headers={"authorization": f"Bearer {KEY}", "content-type": "application/json"},
-        raise_for_status=check,
-    )
+    return client_session(raise_for_status=check)
 
 
 def _load(server, protocol, streams, tokens):

@@ -25,7 +25,7 @@ __all__ = [
     "TokenScore",
 ]
 
-# Every process imports this package, and most need none of these. They take a second and 40 MiB.
+# Every process imports this package, and most need none of these. They import every protocol.
 _MODULES = {
     "AliasRewriter": "gateway.library.relay",
     "Postprocessor": "gateway.library.local",

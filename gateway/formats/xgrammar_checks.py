@@ -1,6 +1,5 @@
 """This module checks a constraint with xgrammar, as an engine would. It needs neither vLLM nor a tensor."""
 
-import math
 import re
 from typing import Any
 
@@ -16,7 +15,6 @@ _COMMENT = re.compile(r"(#|//).*")
 # vLLM refuses what is nested deeper.
 MAX_SCHEMA_DEPTH = 64
 MAX_TAG_DEPTH = 80
-_BITS_PER_WORD = 32  # in a mask of tokens
 
 # With this vocabulary of single bytes and an end token, a grammar can be tried without a model.
 _BYTES = [*(bytes([byte]) for byte in range(256)), b""]
@@ -108,7 +106,7 @@ def _depth_of(value: Any) -> int:
 
 def _matches_nothing(grammar: Any) -> bool:
     """Detect a rule that only refers to itself, which passes vLLM's check and then fails in the engine."""
-    allowed = numpy.full((1, math.ceil(len(_BYTES) / _BITS_PER_WORD)), -1, numpy.int32)
+    allowed = numpy.full(xgrammar.get_bitmask_shape(1, len(_BYTES)), -1, numpy.int32)
     matcher = xgrammar.GrammarMatcher(_byte_compiler.compile_grammar(grammar))
     matcher.fill_next_token_bitmask(allowed)
     return not allowed.any()

@@ -61,6 +61,14 @@ class ServeFile:
         return read_live_config(user_config_of(self.apps[self.name]), self.bundled)
 
     @property
+    def controller_variables(self) -> dict[str, str]:
+        """Return the variables that the file gives to Serve's controller."""
+        options = self.schema.controller_options
+        if not options or not options.runtime_env:
+            return {}
+        return dict(options.runtime_env.get("env_vars", {}))
+
+    @property
     def models(self) -> list[ModelSpec]:
         return [*self.bundled, *self.live.models]
 

@@ -27,15 +27,11 @@ def begin_head_start(file: ServeFile, machine: Nodes) -> Callable[[], None]:
     if plan is None:
         return lambda: None
 
-    controllers_variables = {}
-    if file.schema.controller_options and file.schema.controller_options.runtime_env:
-        controllers_variables = file.schema.controller_options.runtime_env.get("env_vars", {})
-
     os.environ[HEAD_START] = secrets.token_hex(16)
     os.environ[KIND_VARIABLE] = import_kind(plan)
     standby = subprocess.Popen(
         fork_server.command(os.environ[HEAD_START]),
-        env=environment_for(plan, controllers_variables),
+        env=environment_for(plan, file.controller_variables),
         stdin=subprocess.PIPE,
         # A replica that finds no standby makes the same imports, and logs what is wrong with them.
         stdout=subprocess.DEVNULL,

@@ -21,9 +21,7 @@ _PROXY_SHARES_PORT = "SERVE_SOCKET_REUSE_PORT_ENABLED"
 def needs_proxy(file: ServeFile) -> bool:
     """Return whether Serve's proxy must run from the start."""
     schema = file.schema
-    variables = dict(os.environ)
-    if schema.controller_options and schema.controller_options.runtime_env:
-        variables |= schema.controller_options.runtime_env.get("env_vars", {})
+    variables = dict(os.environ) | file.controller_variables
     if variables.get("RAYGATE_PROXY") == "1":
         return True
 
