@@ -10,8 +10,10 @@ import pypdfium2 as pdfium
 from msgspec.structs import replace
 from pypdfium2 import raw
 
+from deployments.documents.graphics import graphics_of
 from deployments.util.sandbox import serve
 from gateway.conversation import MAX_CHARACTERS
+from gateway.documents.charts import has_chart
 from gateway.documents.columns import with_columns_apart
 from gateway.documents.order import Box, Line, in_reading_order
 from gateway.documents.pages import Page
@@ -61,11 +63,12 @@ def _page_at(document: Any, place: int) -> Page:
         page = document[place]
 
     characters = page.get_textpage()
-    text = "\n".join(with_columns_apart(in_reading_order(list(_lines_of(characters)))))
+    lines = list(_lines_of(characters))
+    text = "\n".join(with_columns_apart(in_reading_order(lines)))
     # PDFium gives a character beyond 16 bits as two halves.
     text = text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace").translate(_PLAIN_FORMS)
     is_garbled = _is_garbled(characters)
-    image_share, segments = _graphics_of(page)
+    image_share, segments, outlines = graphics_of(page)
     page.close()
 
     if is_garbled:
@@ -75,7 +78,9 @@ def _page_at(document: Any, place: int) -> Page:
     is_scan = has_little_text and image_share >= _SCAN_SHARE
     if not text:
         is_scan = image_share > 0 or has_drawing
-    return Page(text, is_scan, has_figure=image_share >= _FIGURE_SHARE or (has_drawing and has_little_text))
+    has_picture = image_share >= _FIGURE_SHARE or (has_drawing and has_little_text)
+    has_figure = has_picture or has_chart(outlines, [line.box for line in lines if line.box])
+    return Page(text, is_scan, has_figure)
 
 
 def _lines_of(characters: Any) -> Iterator[Line]:
@@ -117,24 +122,6 @@ def _is_garbled(characters: Any) -> bool:
     sample = range(0, characters.count_chars(), 7)
     unknown = sum(raw.FPDFText_HasUnicodeMapError(characters, index) == 1 for index in sample)
     return 2 * unknown > len(sample)
-
-
-def _graphics_of(page: Any) -> tuple[float, int]:
-    """Return the share of the page that images cover, and the number of segments in its drawings."""
-    width, height = page.get_size()
-    area = 0.0
-    segments = 0
-    for drawn in page.get_objects(filter=[raw.FPDF_PAGEOBJ_IMAGE, raw.FPDF_PAGEOBJ_PATH]):
-        if drawn.type == raw.FPDF_PAGEOBJ_PATH:
-            segments += raw.FPDFPath_CountSegments(drawn)
-            continue
-        scale = 1.0
-        while drawn is not None:  # an image is a unit square, which it and each form around it stretch
-            matrix = drawn.get_matrix()
-            scale *= abs(matrix.a * matrix.d - matrix.b * matrix.c)
-            drawn = drawn.container
-        area += scale
-    return area / max(width * height, 1), segments
 
 
 def _with_pictures(document: Any, pages: list[Page], most: int) -> list[Page] | str:
