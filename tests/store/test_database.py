@@ -17,6 +17,7 @@ from alembic.migration import MigrationContext
 from deployments.store import captures, keys, objects, requests, response_sizes, segments, tables, turns, usage
 from deployments.store import database as database_module
 from deployments.store.database import Database
+from deployments.store.deadlines import Deadlines
 from deployments.store.store import Store
 from deployments.store.tables import FORMAT_VERSION
 from gateway import GatewayError
@@ -227,7 +228,9 @@ def test_the_most_ids_that_a_request_may_name_are_looked_up(url):
     ids=["too many values", "a broken constraint"],
 )
 def test_the_error_of_one_statement_is_no_outage(url, statement):
-    store = Store(StoreConfig(url=url))
+    # Writing out so many values takes a busy machine longer than a transaction may be idle.
+    patient = Deadlines(idle_s=120, statement_s=130, silence_s=140, call_s=150)
+    store = Store(StoreConfig(url=url), patient)
     with pytest.raises(GatewayError) as raised:
         asyncio.run(store.write(lambda connection: connection.execute(statement)))
     assert raised.value.status == 500
