@@ -1,27 +1,23 @@
-"""`raygate serve` stops for a signal, whatever it was doing when that came."""
+"""A command stops for a signal, whatever it was doing when that came."""
 
 import signal
-from unittest.mock import patch
+import time
 
 import pytest
 
-from deployments.cli.launch import stopping
 from deployments.cli.signals import StopSignals
 
 
 class Interrupted:
     def __del__(self):
-        signal.raise_signal(signal.SIGINT)
+        signal.raise_signal(signal.SIGTERM)
 
 
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-def test_a_signal_that_comes_during_a_collection_of_garbage_is_not_lost():
+def test_a_signal_that_comes_during_a_finalizer_is_not_lost_and_counts_once():
     signals = StopSignals()
-    with (
-        signals.restored_afterwards(),
-        patch.object(stopping, "tune_garbage_collector", Interrupted),
-        patch.object(stopping.time, "sleep", side_effect=AssertionError("it goes on waiting")),
-    ):
+    with signals.restored_afterwards():
         signals.listen()
         with pytest.raises(KeyboardInterrupt):
-            stopping.wait_while_cluster_lives(signals)
+            Interrupted()
+            time.sleep(30)
+    assert signals.received == [signal.SIGTERM]

@@ -158,7 +158,7 @@ def _run_until_signal(
         when_up()
         print_health_warnings(file)
         announce(file, status, is_local)
-        wait_while_cluster_lives(signals)
+        wait_while_cluster_lives()
     except KeyboardInterrupt:
         with suppress(GatewayError):  # Serve's controller is gone, and so is the gateway
             end_requests(GatewayView(file.name), lets_them_finish=signals.received == [signal.SIGTERM])

@@ -8,7 +8,6 @@ from contextlib import suppress
 import psutil
 
 from deployments.cli.changes.running import GatewayView
-from deployments.cli.signals import StopSignals
 from deployments.util.gc_tuning import tune_garbage_collector
 from gateway.config.models import INGRESS
 from gateway.errors import ConfigError
@@ -17,13 +16,11 @@ _POLL_S = 0.2
 _LAST_EVENTS_S = 3  # for failure events to reach their clients
 
 
-def wait_while_cluster_lives(signals: StopSignals) -> None:
+def wait_while_cluster_lives() -> None:
     """Wait for a signal. Raise a ConfigError if the Ray that this process started stops first."""
     vital = [child for child in psutil.Process().children() if child.name() in ("gcs_server", "raylet")]
     tune_garbage_collector()
     while all(map(_is_alive, vital)):
-        if signals.received:  # Python drops an exception that is raised while a finalizer runs
-            raise KeyboardInterrupt
         time.sleep(1)
         with suppress(ChildProcessError):
             while os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG):  # reaps the engines of replicas that died
