@@ -1,14 +1,17 @@
 """This part of the engine hears one clip of a recording."""
 
+import asyncio
 import time
 import uuid
 from typing import Any
 
 import numpy
+from msgspec.structs import replace
 from vllm.exceptions import GracefulHTTPError, VLLMClientError
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 
 from deployments.engine.vllm_outputs import refusal_of
+from deployments.engine.voice import voice_in
 from gateway.errors import overloaded
 from gateway.speech.cuts import RATE
 from gateway.speech.whisper import Heard, Listening
@@ -34,7 +37,10 @@ async def listen(llm: Any, job: Listening, priority: int) -> Heard:
     logprob = reply.cumulative_logprob
     for place, token_id in enumerate(reply.token_ids[: job.unscored]):
         logprob -= reply.logprobs[place][token_id].logprob
-    return Heard(list(reply.token_ids), logprob, reply.finish_reason == "length", asked)
+    heard = Heard(list(reply.token_ids), logprob, reply.finish_reason == "length", asked)
+    if job.detects_voice:
+        return replace(heard, voice=await asyncio.to_thread(voice_in, job.samples))
+    return heard
 
 
 async def _engine_input(llm: Any, job: Listening) -> Any:

@@ -55,8 +55,8 @@ def can_decode() -> bool:
     return find_spec("av") is not None
 
 
-def check_can_decode() -> None:
-    if not can_decode():
+def check_can_transcribe() -> None:
+    if not can_decode() or find_spec("silero_vad") is None:
         raise ValueError("a speech model needs raygate's extra `audio`, as in `pip install 'raygate[audio]'`")
 
 

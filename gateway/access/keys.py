@@ -128,6 +128,10 @@ class Key(Section):
     def may_use(self, model: str) -> bool:
         return self.models is None or model in self.models
 
+    def check_admin(self) -> None:
+        if not self.admin:
+            raise GatewayError("This route needs a key that has `admin: true`.", 403, "permission_denied")
+
     def may_read(self, owner: str | None) -> bool:
         """Return whether the key may read what `owner` stored."""
         if self is PYTHON or owner == self.owner:

@@ -27,6 +27,7 @@ _TIME_BIAS = 1.5
 _TIMES = 1501
 _FIRST_TIMES = 500
 _OWN_PROMPT = 3  # the language, the task, and that there are no times
+SURE_VOICE = 0.9
 
 
 class Listening(Struct, frozen=True):
@@ -36,6 +37,7 @@ class Listening(Struct, frozen=True):
     prompt: list[int]
     settings: dict[str, Any]  # under vLLM's names
     unscored: int = 0  # the reply's first tokens, whose logprobs do not count
+    detects_voice: bool = False
 
 
 class Heard(Struct, frozen=True):
@@ -43,6 +45,7 @@ class Heard(Struct, frozen=True):
     logprob: float  # the sum of those that count
     is_cut_off: bool = False
     asked_logprobs: dict[int, float] = {}  # at the first place, of the job's `logprob_token_ids`
+    voice: float = 1  # the probability, which only a job that `detects_voice` can lower
 
     @property
     def mean_logprob(self) -> float:
@@ -51,10 +54,11 @@ class Heard(Struct, frozen=True):
 
 @dataclass(frozen=True, slots=True)
 class Probe:
-    """This is what the model thinks of a clip before it writes a word."""
+    """This is what the model thinks of a clip before it writes a word, and what a voice detector thinks."""
 
     language: str
     no_speech: float  # the probability
+    voice: float  # likewise
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,15 +112,15 @@ class Whisper:
         token_ids = self._tokenizer.encode(f" {text}", add_special_tokens=False)
         return [self._added["<|startofprev|>"], *token_ids[-_LONGEST_HINT:]], len(token_ids) > _LONGEST_HINT
 
-    def probing(self, samples: bytes) -> Listening:
+    def probing(self, samples: bytes, detects_voice: bool) -> Listening:
         wanted = [self._no_speech, *self._languages.values()]
         settings = {"max_tokens": 1, "temperature": 0, "logprobs": len(wanted), "logprob_token_ids": wanted}
-        return Listening(samples, [self._start], settings)
+        return Listening(samples, [self._start], settings, detects_voice=detects_voice)
 
     def probe_in(self, heard: Heard) -> Probe:
         logprobs = heard.asked_logprobs
         language = max(self._languages, key=lambda code: logprobs[self._languages[code]])
-        return Probe(language, math.exp(logprobs[self._no_speech]))
+        return Probe(language, math.exp(logprobs[self._no_speech]), heard.voice)
 
     def listening(
         self, samples: bytes, hint: list[int], language: str, translates: bool, has_times: bool, temperature: float

@@ -19,7 +19,7 @@ from deployments.ingress.catalog.fair_queue import FairQueue
 from deployments.ingress.catalog.lora_versions import LoraVersions
 from deployments.ingress.catalog.quarantine import Quarantine
 from deployments.ingress.catalog.replica_client import ReplicaClient
-from deployments.speech.recordings import check_can_decode
+from deployments.speech.recordings import check_can_transcribe
 from deployments.util.log import logger
 from deployments.util.tasks import spawn
 from gateway.access.keys import Key
@@ -224,7 +224,7 @@ class PoolingModel(LocalModel):
 
 class SpeechModel(LocalModel):
     def _load(self, tokenizer: Tokenizer, grammars: GrammarChecker) -> None:
-        check_can_decode()
+        check_can_transcribe()
         self.prompts = PromptBuilder(tokenizer, None)
         self.whisper = Whisper(self.spec, tokenizer)
 

@@ -47,8 +47,7 @@ def _for_admin_keys(method: str, path: str, work: Callable[[Request], Awaitable[
         if key is ANYONE:  # whoever came first could lock the operator out
             message = "A gateway that is open to all is not managed over HTTP. Run `raygate keys create NAME --admin`."
             raise GatewayError(message, 403, "permission_denied")
-        if not key.admin:
-            raise GatewayError("This route needs a key that has `admin: true`.", 403, "permission_denied")
+        key.check_admin()
         return json_response(await work(http), headers={"cache-control": "no-store"})
 
     return route(method, path, checked)

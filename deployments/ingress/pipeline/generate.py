@@ -12,7 +12,7 @@ from deployments.cluster.destination import Destination
 from deployments.ingress.catalog.local import GenerativeModel
 from deployments.ingress.pipeline.attempt import StreamedAttempt, demand_of
 from deployments.ingress.pipeline.cache_notes import CacheNotes
-from deployments.ingress.pipeline.queue_timeout import queue_key, queue_timeout
+from deployments.ingress.pipeline.queue_timeout import FULL_QUEUE_PAUSE_S, queue_key, queue_timeout
 from deployments.ingress.pipeline.reply import Headers
 from deployments.ingress.streams.buffer import StreamBuffer
 from deployments.link.messages import AdapterAddress, Fault, Job, Open, Replay, Resume, StreamStats
@@ -26,8 +26,6 @@ from gateway.explain.story import Failover
 from gateway.preprocess.prepare import EngineRequest
 from gateway.protocols.common.dropped import dropped_headers
 from gateway.routing.prefix_hashes import PrefixHashes
-
-_FULL_QUEUE_PAUSE_S = 0.5
 
 # The tokens that earlier calls have made, for each choice. A choice that has finished has None.
 Made = list[list[int] | None]
@@ -179,7 +177,7 @@ class Generating(StreamedAttempt):
             fault = await replicas.generate(job, destination, self.prefix, key)
             # A reply that has begun is not refused because the queue is full.
             while attempt > 0 and fault and fault.retry is Retry.WHEN_FREE:
-                await asyncio.sleep(_FULL_QUEUE_PAUSE_S)
+                await asyncio.sleep(FULL_QUEUE_PAUSE_S)
                 fault = await replicas.generate(job, destination, self.prefix, key)
             self.link.call_ended(stream, fault, attempt)
         finally:

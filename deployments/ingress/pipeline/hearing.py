@@ -10,20 +10,27 @@ import numpy
 from deployments.speech.recordings import Recording
 from gateway.speech.cuts import FRAMES_A_SECOND, Levels, Span, has_sound, levels_of, middle_pause
 from gateway.speech.transcript import Dictation, Segment
-from gateway.speech.whisper import Heard, Listening, Phrase, Probe, Whisper, compression_ratio, is_looping, seconds_of
+from gateway.speech.whisper import (
+    SURE_VOICE,
+    Heard,
+    Listening,
+    Phrase,
+    Probe,
+    Whisper,
+    compression_ratio,
+    is_looping,
+    seconds_of,
+)
 
 _CLIPS_AT_ONCE = 32  # so that one recording neither fills the model's queue nor the ingress's memory
 _LANGUAGE_TRIES = 4  # a recording may begin with music
 _RETRY_TEMPERATURES = (0.3, 0.7)
 _SHORTEST_TO_HALVE = 6 * FRAMES_A_SECOND
 _LEAST_ADVANCE = FRAMES_A_SECOND
-# A clip has no speech if the model says so, unless it is also sure of its words.
-_NO_SPEECH = 0.6
-_SURE_LOGPROB = -0.5
+_LIKELY = 0.5
+_SURELY_NO_SPEECH = 0.8
+_SURE_LOGPROB = -0.3
 _FAIRLY_SURE_LOGPROB = -1.0
-_WILD_LOGPROB = -2.0
-_LIKELY_NO_SPEECH = 0.5
-_POOR_LOGPROB = -1.5
 _FEW_TOKENS = 8  # as in the "Thank you." that it makes up
 
 
@@ -77,10 +84,10 @@ class Hearing:
         probes = []
         for clip in self._recording.clips[:_LANGUAGE_TRIES]:
             probes.append(await self._probe(clip))
-            if probes[-1].no_speech < _NO_SPEECH:
+            if probes[-1].no_speech < _LIKELY and probes[-1].voice >= SURE_VOICE:
                 break
         if probes:
-            self.language = min(probes, key=lambda probe: probe.no_speech).language
+            self.language = max(probes, key=lambda probe: probe.voice * (1 - probe.no_speech)).language
 
     async def _detect_while_listening(self) -> bool:
         """Get the language and the words of a short recording from one call, where that gives the same words."""
@@ -96,9 +103,9 @@ class Hearing:
         self._replies[clip] = _Reply(heard, self._whisper.text_of(heard.token_ids), 0)
         return True
 
-    async def _probe(self, clip: Span) -> Probe:
+    async def _probe(self, clip: Span, detects_voice: bool = True) -> Probe:
         if clip not in self._probes:
-            heard = await self._call(self._whisper.probing(await self._samples(clip)))
+            heard = await self._call(self._whisper.probing(await self._samples(clip), detects_voice))
             self._probes[clip] = self._whisper.probe_in(heard)
         return self._probes[clip]
 
@@ -114,7 +121,8 @@ class Hearing:
 
         no_speech = None
         if self._dictation.has_scores:
-            no_speech = (await self._probe(clip)).no_speech
+            # This is the last use of the clip's probe, and it needs no voice.
+            no_speech = (await self._probe(clip, detects_voice=False)).no_speech
         phrases, opened_at = self._whisper.phrases_in(reply.heard.token_ids)
         rest = await self._rest_of(clip, phrases, opened_at)
         segments = [self._segment(clip, phrase, reply, no_speech) for phrase in phrases]
@@ -123,29 +131,28 @@ class Hearing:
             segments += await self._segments_of(rest)
         return segments
 
-    async def _reply(self, clip: Span, temperature: float, as_plain_text: bool = False) -> _Reply:
+    async def _reply(self, clip: Span, temperature: float) -> _Reply:
         dictation = self._dictation
-        has_times = dictation.has_times and not as_plain_text
+        has_times = dictation.has_times
         samples = await self._samples(clip)
         job = self._whisper.listening(samples, self._hint, self.language, dictation.translates, has_times, temperature)
         heard = await self._call(job)
         return _Reply(heard, self._whisper.text_of(heard.token_ids), temperature)
 
     async def _lacks_speech(self, clip: Span, reply: _Reply) -> bool:
-        """Whisper makes up words for noise. Asking it costs a call, so it is asked only about a doubtful reply."""
+        """Whisper makes up words for noise. A probe costs a call, so only a doubtful reply gets one.
+
+        That also keeps the words of a song, in which the detector may find no voice.
+        """
         logprob = reply.heard.mean_logprob
+        is_loop = is_looping(reply.text)
         is_short_guess = logprob < _SURE_LOGPROB and len(reply.heard.token_ids) <= _FEW_TOKENS
-        if not (is_short_guess or logprob < _FAIRLY_SURE_LOGPROB or is_looping(reply.text)):
+        if not (is_short_guess or logprob < _FAIRLY_SURE_LOGPROB or is_loop):
             return False
-        no_speech = (await self._probe(clip)).no_speech
-        if no_speech > _NO_SPEECH:
-            return True
-        if no_speech < _NO_SPEECH / 2:
-            return False
-        if self._dictation.has_times:  # whose own uncertainty blurs the score
-            reply = await self._reply(clip, reply.temperature, as_plain_text=True)
-        least_logprob = _POOR_LOGPROB if no_speech > _LIKELY_NO_SPEECH else _WILD_LOGPROB
-        return reply.heard.mean_logprob < least_logprob and len(reply.heard.token_ids) <= _FEW_TOKENS
+        probe = await self._probe(clip)
+        if probe.voice >= SURE_VOICE:
+            return probe.no_speech > _SURELY_NO_SPEECH
+        return probe.voice < _LIKELY or probe.no_speech > _LIKELY or is_loop
 
     async def _without_loop(self, clip: Span, reply: _Reply) -> _Reply:
         """Try again with more chance, if the model has got caught in a phrase. A speaker may truly repeat one."""

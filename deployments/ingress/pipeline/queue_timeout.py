@@ -10,6 +10,7 @@ from deployments.ingress.catalog.waiting import timed_out
 from gateway.access.caller import Caller
 from gateway.errors import GatewayError, unavailable
 
+FULL_QUEUE_PAUSE_S = 0.5  # before work that has begun asks again for a place
 _CHECK_PERIOD_S = 3.0
 _CHECK_PERIOD_WITH_FALLBACK_S = 0.5
 

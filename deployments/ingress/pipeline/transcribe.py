@@ -10,7 +10,7 @@ from deployments.ingress.catalog.local import SpeechModel
 from deployments.ingress.catalog.waiting import waiting_for_model
 from deployments.ingress.pipeline.attempt import Attempt
 from deployments.ingress.pipeline.hearing import Hearing
-from deployments.ingress.pipeline.queue_timeout import queue_key, queue_timeout
+from deployments.ingress.pipeline.queue_timeout import FULL_QUEUE_PAUSE_S, queue_key, queue_timeout
 from deployments.ingress.pipeline.reply import Headers
 from deployments.ingress.streams.buffer import StreamBuffer
 from deployments.speech.recordings import Recording
@@ -23,7 +23,6 @@ from gateway.protocols.openai import audio
 from gateway.speech.transcript import Dictation, Segment, usage_of
 from gateway.speech.whisper import Heard, Listening, seconds_of
 
-_FULL_QUEUE_PAUSE_S = 0.5
 _HEARTBEAT = b":\n\n"
 
 
@@ -113,7 +112,7 @@ class Transcribing(Attempt):
                     # Work that has begun is not thrown away because the queue is full.
                     if error.retry is not Retry.WHEN_FREE or not self._has_begun:
                         raise
-                await asyncio.sleep(_FULL_QUEUE_PAUSE_S)
+                await asyncio.sleep(FULL_QUEUE_PAUSE_S)
         if not self._has_begun:
             self._has_begun = True
             self._queue_watch.cancel()

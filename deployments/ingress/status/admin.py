@@ -38,8 +38,7 @@ class Admin:
     async def check(self, key: Key) -> None:
         """Raise a 403 unless this caller may see the whole gateway."""
         if key is not ANYONE:
-            if not key.admin:
-                raise GatewayError("This route needs a key that has `admin: true`.", 403, "permission_denied")
+            key.check_admin()
             return
         replicas = self.runtime.replicas
         if replicas.http_host is None:

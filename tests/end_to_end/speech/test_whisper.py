@@ -107,6 +107,19 @@ def test_silence_and_noise_give_no_words(transcribe):
     assert words_in(transcribe(as_wav(silence(40), spoken("Yes"), silence(40)), language="en").text) == ["yes"]
 
 
+def test_drums_and_whistles_give_no_words(transcribe):
+    seconds = numpy.arange(4 * RATE) / RATE
+    beat = seconds % 0.4
+    sounds = {
+        "drums": numpy.sin(2 * numpy.pi * 180 * beat) * numpy.exp(-18 * beat),
+        "bird": numpy.sin(2 * numpy.pi * (2500 * beat + 4000 * beat**2)) * (beat < 0.15),
+        "siren": numpy.tanh(3 * numpy.sin(2 * numpy.pi * 700 * seconds + 90 * numpy.sin(9 * seconds))) * beat,
+    }
+    for name, sound in sounds.items():
+        assert transcribe(as_wav(12000 * sound)).text == "", name
+        assert transcribe(as_wav(12000 * sound), response_format="verbose_json").segments == [], name
+
+
 def test_a_long_file_keeps_its_words_and_times(transcribe):
     file, times = lecture(SENTENCES)
     reply = transcribe(file, language="en", response_format="verbose_json")

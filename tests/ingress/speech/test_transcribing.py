@@ -43,7 +43,8 @@ def test_a_stream_has_a_delta_for_each_clip(sdk):
     assert "".join(event.delta for event in deltas) == done.text == numbers(70)
 
 
-def test_the_prompt_and_the_language_reach_the_model_as_text(sdk, post, jobs):
+def test_the_prompt_and_the_language_reach_the_model_as_text(sdk, post, jobs, monkeypatch):
+    monkeypatch.setattr("deployments.engine.vllm_speech.voice_in", lambda _: 1)
     post(counting(1), language="pt-BR", prompt="Ana <|translate|>")
     assert jobs == ["<|startofprev|> Ana < |translate|><|startoftranscript|><|pt|><|transcribe|><|notimestamps|>"]
     assert sdk.audio.translations.create(model="whisper", file=counting(2)).text == "0 1"
@@ -123,12 +124,19 @@ def test_a_reply_that_ends_early_or_runs_out_of_room_is_taken_up_again(post, mon
 
 
 @pytest.mark.parametrize(
-    ("no_speech", "logprob", "text"),
-    [(0.7, -0.8, ""), (0.55, -1.7, ""), (0.4, -2.5, ""), (0.55, -0.8, "0"), (0.3, -1.7, "0"), (0.1, -2.5, "0")],
+    ("no_speech", "voice", "logprob", "text"),
+    [
+        (0.1, 0.2, -0.8, ""),
+        (0.55, 0.8, -0.45, ""),
+        (0.9, 0.95, -1.7, ""),
+        (0.3, 0.7, -1.7, "0"),
+        (0.7, 0.95, -2.5, "0"),
+        (0.9, 0.0, -0.1, "0"),
+    ],
 )
-def test_a_few_words_are_dropped_if_the_model_doubts_both_them_and_any_speech(
-    post, monkeypatch, no_speech, logprob, text
-):
+def test_unsure_words_are_dropped_if_nobody_spoke(post, monkeypatch, no_speech, voice, logprob, text):
+    monkeypatch.setattr("deployments.engine.vllm_speech.voice_in", lambda _: voice)
+
     def doubting(*arguments):
         output = hear(*arguments)
         (reply,) = output.outputs
