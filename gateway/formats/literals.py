@@ -18,7 +18,6 @@ _EITHER_QUOTE = "\"'"
 _SINGLE_QUOTE = "'"
 
 _MAX_NODES = 20_000
-_LONG_VALUE = 254  # in characters, which is the most that an email address may have
 # Ignoring one of these would let through a value that the schema forbids.
 _UNENFORCED = ("maxProperties", "minProperties", "patternProperties", "prefixItems")
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
@@ -262,10 +261,10 @@ class _LiteralBuilder:
 
 def _gemma_string(schema: Json) -> Json:
     _check_string_limits(schema)
-    if "format" in schema:
-        return sequence(GEMMA_QUOTE, regex(FORMAT_REGEXES[schema["format"]]), GEMMA_QUOTE)
     if "pattern" in schema:
         return sequence(GEMMA_QUOTE, regex(for_whole_text(schema["pattern"], "[^<]")), GEMMA_QUOTE)
+    if "format" in schema:
+        return sequence(GEMMA_QUOTE, regex(FORMAT_REGEXES[schema["format"]]), GEMMA_QUOTE)
 
     least = schema.get("minLength", 0)
     most = schema.get("maxLength")
@@ -291,10 +290,11 @@ def _python_string(schema: Json, quotes: str) -> Json:
     if quotes == _SINGLE_QUOTE:
         # The string is inside a value that is quoted whole, where an escape would be read twice.
         _check_string_limits(schema)
-        if "format" in schema:
-            return sequence("'", regex(FORMAT_REGEXES[schema["format"]]), "'")
         if "pattern" in schema:
             return sequence("'", regex(for_whole_text(schema["pattern"], _PLAIN_CHARACTER)), "'")
+        if "format" in schema:
+            without_apostrophes = FORMAT_REGEXES[schema["format"]].replace("'", "")
+            return sequence("'", regex(without_apostrophes), "'")
         return regex(f"'{_PLAIN_CHARACTER}{count}'")
 
     if "pattern" in schema or "format" in schema or "allOf" in schema:
@@ -303,14 +303,15 @@ def _python_string(schema: Json, quotes: str) -> Json:
 
 
 def _check_string_limits(schema: Json) -> None:
-    """Refuse a string that has more conditions than one regex can hold."""
+    """Refuse a string that has more conditions than one regex can hold.
+
+    Zod and Pydantic add a pattern or a length to a `format`. A plain pattern then stands in for the format, and
+    look-aheads and lengths are left to the check of the finished call.
+    """
+    if "format" in schema:
+        return
     if "allOf" in schema:
         raise UnusableSchema("a `pattern` with a look-ahead cannot be enforced in this model's format")
     has_length_limit = schema.get("minLength") or "maxLength" in schema
     if "pattern" in schema and has_length_limit:
         raise UnusableSchema("a `pattern` together with a length limit cannot be enforced in this model's format")
-
-    # No format has an empty value, and a long one is left to the check of the finished call. Pydantic's URLs have both.
-    has_tight_limit = schema.get("minLength", 0) > 1 or schema.get("maxLength", _LONG_VALUE) < _LONG_VALUE
-    if "format" in schema and (has_tight_limit or "pattern" in schema):
-        raise UnusableSchema("a `format` with a `pattern` or a length limit cannot be enforced in this model's format")
