@@ -13,14 +13,13 @@ from pypdfium2 import raw
 from deployments.documents.graphics import graphics_of
 from deployments.util.sandbox import serve
 from gateway.conversation import MAX_CHARACTERS
-from gateway.documents.charts import has_chart
 from gateway.documents.columns import with_columns_apart
+from gateway.documents.figures import Figures
 from gateway.documents.order import Box, Line, in_reading_order
 from gateway.documents.pages import Page
 
 _LITTLE_TEXT = 80  # characters, as in a scanner's stamp or a caption
 _SCAN_SHARE = 0.5  # of a page's area
-_FIGURE_SHARE = 0.1
 _DRAWING_SEGMENTS = 100  # more than a page's rules and frames have
 _MOST_FIGURES = 8  # of a document, since each takes as many tokens as a page or two of text
 _CELL_GAP = 1.0  # in heights of a line
@@ -41,8 +40,9 @@ def read(data: bytes, most_pages: int, most_pictures: int) -> list[Page] | str:
             return f"the PDF has {len(document)} pages, and the gateway's `limits.pdf_pages` is {most_pages}"
         pages = []
         characters = 0
+        figures = Figures()
         for place in range(len(document)):
-            pages.append(_page_at(document, place))
+            pages.append(_page_at(document, place, figures))
             characters += len(pages[-1].text)
             if characters > MAX_CHARACTERS:
                 return f"the PDF has over {MAX_CHARACTERS} characters"
@@ -55,7 +55,7 @@ def read(data: bytes, most_pages: int, most_pictures: int) -> list[Page] | str:
         return "the PDF is damaged or incomplete"
 
 
-def _page_at(document: Any, place: int) -> Page:
+def _page_at(document: Any, place: int, figures: Figures) -> Page:
     page = document[place]
     # A form's values and typed comments become text only when they are merged into the page.
     if raw.FPDFPage_GetAnnotCount(page) and raw.FPDFPage_Flatten(page, raw.FLAT_NORMALDISPLAY) == raw.FLATTEN_SUCCESS:
@@ -68,7 +68,7 @@ def _page_at(document: Any, place: int) -> Page:
     # PDFium gives a character beyond 16 bits as two halves.
     text = text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace").translate(_PLAIN_FORMS)
     is_garbled = _is_garbled(characters)
-    image_share, segments, outlines = graphics_of(page)
+    images, image_share, segments, shapes = graphics_of(page)
     page.close()
 
     if is_garbled:
@@ -78,9 +78,9 @@ def _page_at(document: Any, place: int) -> Page:
     is_scan = has_little_text and image_share >= _SCAN_SHARE
     if not text:
         is_scan = image_share > 0 or has_drawing
-    has_picture = image_share >= _FIGURE_SHARE or (has_drawing and has_little_text)
-    has_figure = has_picture or has_chart(outlines, [line.box for line in lines if line.box])
-    return Page(text, is_scan, has_figure)
+    has_picture = figures.has_new_picture(images)
+    has_chart = figures.has_new_chart(shapes, [line.box for line in lines if line.box])
+    return Page(text, is_scan, has_figure=has_picture or has_chart or (has_drawing and has_little_text))
 
 
 def _lines_of(characters: Any) -> Iterator[Line]:

@@ -4,6 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
 from gateway.documents.order import Box
 
@@ -22,19 +23,34 @@ _FEWEST_SLICES = 3
 _LEAST_RADIUS = 20
 _FEWEST_TICKS = 3
 LONGEST_TICK = 8
+LEAST_AREA = 90 * 90  # of a picture, so that an icon is none
 
 
-def has_chart(outlines: Sequence[Outline], lines: Sequence[Box]) -> bool:
-    """`lines` are the boxes of the page's lines of text."""
-    if any(map(_is_plot, outlines)) or _has_pie(outlines):
+class Shape(NamedTuple):
+    outline: Outline
+    paint: tuple[int, int, int] | None = None  # the colour of its inside, unless that is the paper's
+
+
+def has_axes(shapes: Sequence[Shape]) -> bool:
+    boxes = [_box_of(shape.outline) for shape in shapes]
+    return _has_ticks(boxes) and _has_ticks(_turned(boxes))
+
+
+def has_marks(shapes: Sequence[Shape], lines: Sequence[Box]) -> bool:
+    """Tell whether the shapes show data. `lines` are the boxes of the page's lines of text."""
+    outlines = [shape.outline for shape in shapes]
+    if any(map(_is_plot, outlines)) or _has_pie(outlines) or _has_slanted_strokes(outlines):
+        return True
+    if _has_bare_paint([_box_of(shape.outline) for shape in shapes if shape.paint], lines):
         return True
     boxes = [_box_of(outline) for outline in outlines]
-    upright = [Box(box.bottom, box.left, box.top, box.right) for box in boxes]
-    if _has_ticks(boxes) and _has_ticks(upright):
-        return True
     # Highlighted lines look like bars that lie on their side.
     lying = [box for box in boxes if not any(_is_filled_by(box, line) for line in lines)]
-    return _has_dots(boxes) or _has_bars(upright) or _has_bars(lying)
+    return _has_dots(boxes) or _has_bars(_turned(boxes)) or _has_bars(lying)
+
+
+def _turned(boxes: Sequence[Box]) -> list[Box]:
+    return [Box(box.bottom, box.left, box.top, box.right) for box in boxes]
 
 
 def _box_of(outline: Outline) -> Box:
@@ -55,6 +71,22 @@ def _is_plot(outline: Outline) -> bool:
 
 def _slants(start: Point, end: Point) -> bool:
     return min(abs(end[0] - start[0]), abs(end[1] - start[1])) > _LEAST_SLANT
+
+
+def _has_slanted_strokes(outlines: Sequence[Outline]) -> bool:
+    """Tell whether a graph is drawn one straight stroke at a time."""
+    strokes = [outline for outline in outlines if len(outline) == 2]
+    return sum(math.dist(start, end) for start, end in strokes if _slants(start, end)) >= 2 * _LEAST_PLOT_WIDTH
+
+
+def _has_bare_paint(boxes: Sequence[Box], lines: Sequence[Box]) -> bool:
+    """Tell whether much is painted that is no background of text, as in a heat map or a chart of two bars."""
+    bare = [box for box in boxes if not any(_overlap(box, line) for line in lines)]
+    return sum((box.right - box.left) * (box.top - box.bottom) for box in bare) >= LEAST_AREA
+
+
+def _overlap(one: Box, other: Box) -> bool:
+    return one.left < other.right and other.left < one.right and one.bottom < other.top and other.bottom < one.top
 
 
 def _has_pie(outlines: Sequence[Outline]) -> bool:
@@ -89,15 +121,22 @@ def _has_bars(boxes: Sequence[Box]) -> bool:
 
 
 def _has_dots(boxes: Sequence[Box]) -> bool:
-    """Tell whether small marks of one size are scattered. Bullets and check boxes stand in a few columns."""
-    columns = defaultdict(set)
-    rows = defaultdict(set)
+    """Tell whether small marks of one size are scattered. Bullets and dotted borders stand in columns and rows."""
+    dots = defaultdict(set)
     for box in boxes:
         size = round(box.right - box.left)
         if 1 < size <= _WIDEST_DOT and size == round(box.top - box.bottom):
-            columns[size].add(round(box.left))
-            rows[size].add(round(box.bottom))
-    return any(min(len(columns[size]), len(rows[size])) >= _FEWEST_DOTS for size in columns)
+            dots[size].add((round(box.left), round(box.bottom)))
+    return any(map(_are_scattered, dots.values()))
+
+
+def _are_scattered(dots: set[tuple[int, int]]) -> bool:
+    in_column = Counter(x for x, _ in dots)
+    in_row = Counter(y for _, y in dots)
+    loose = [(x, y) for x, y in dots if max(in_column[x], in_row[y]) < _FEWEST_DOTS]
+    columns = {x for x, _ in loose}
+    rows = {y for _, y in loose}
+    return min(len(columns), len(rows)) >= _FEWEST_DOTS
 
 
 def _is_filled_by(box: Box, line: Box) -> bool:
