@@ -188,7 +188,4 @@ def _grammar_settings(given: Any) -> Any:
     if not isinstance(given, dict):
         return given
 
-    backend = given.get("backend", "xgrammar")
-    # With free whitespace a model can pad JSON until the output limit. Only these two backends can forbid it.
-    can_forbid_whitespace = backend in ("xgrammar", "guidance")
-    return {"backend": backend, "disable_any_whitespace": can_forbid_whitespace} | given
+    return {"backend": "xgrammar"} | given

@@ -36,6 +36,7 @@ from gateway.conversation import Constraint
 from gateway.errors import ConfigError, GatewayError, invalid, overloaded, unavailable
 from gateway.events import EngineChunk
 from gateway.formats.backends import feature_beyond_xgrammar
+from gateway.formats.tags import schema_as_tag
 from gateway.formats.vllm_grammars import structured_outputs
 from gateway.preprocess.limits import ModelFacts
 from gateway.vllm_versions import installed_version, may_patch, untested_warning
@@ -60,6 +61,8 @@ class Engine:
         self._fast_path: TokenFastPath | None = None
         if may_patch():
             self._fast_path = TokenFastPath(llm.output_processor)
+        grammars = llm.vllm_config.structured_outputs_config
+        self._bounds_whitespace = grammars.backend == "xgrammar" and not grammars.disable_any_whitespace
         self._lora_ids = itertools.count(1)
         self.facts = _facts_of(llm, task)
         self.pooler = Pooler(llm, _VLLM_TASKS[task])
@@ -125,7 +128,7 @@ class Engine:
             self.transfers.hold_until_sent(id, request.transfer)
 
         try:
-            params = _sampling_params(request, constraint)
+            params = _sampling_params(request, constraint, self._bounds_whitespace)
             async with aclosing(self._submit(id, request, prompt, params)) as outputs:
                 is_first = True
                 async for output in outputs:
@@ -231,9 +234,11 @@ class Engine:
             raise invalid("stop_token_ids", NO_TOKEN_LEFT)
 
 
-def _sampling_params(request: SequenceRequest, constraint: Constraint | None) -> Any:
+def _sampling_params(request: SequenceRequest, constraint: Constraint | None, bounds_whitespace: bool = True) -> Any:
     grammar = None
-    if constraint:
+    if constraint and bounds_whitespace:
+        grammar = structured_outputs(schema_as_tag(constraint))
+    elif constraint:
         grammar = structured_outputs(constraint)
 
     return SamplingParams(

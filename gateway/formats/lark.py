@@ -19,8 +19,8 @@ _PADDING = '(" " | "\\n"){0,32}'
 _REGEX_ESCAPES = {"/": r"\/", "\n": r"\n"}
 # Without this, llguidance would allow only one way to split fixed text into tokens.
 _OPTIONS = '%llguidance {"no_forcing": true}'
-_COMPACT = {"whitespace_flexible": False}
-_SPACED = _COMPACT | {"item_separator": ",[ \n]{0,2}", "key_separator": ": ?"}
+# llguidance cannot bound its flexible whitespace. A model that cannot open with a line break keeps to one line.
+_SPACING = {"whitespace_flexible": False, "item_separator": ",[ \n]{0,2}", "key_separator": ": ?"}
 
 
 class Untranslatable(Exception):
@@ -28,7 +28,7 @@ class Untranslatable(Exception):
 
 
 def lark_of_schema(schema: Json) -> str:
-    return f"{_OPTIONS}\nstart: {_json(schema, _COMPACT)}"
+    return f"{_OPTIONS}\nstart: {_json(schema)}"
 
 
 def lark_of_tag(tag: Json) -> str:
@@ -45,8 +45,8 @@ def lark_of_tag(tag: Json) -> str:
     return "\n".join([_OPTIONS, f"start: {start}", *rules])
 
 
-def _json(schema: Json, options: Json) -> str:
-    text = orjson.dumps(schema | {"x-guidance": options}).decode()
+def _json(schema: Json) -> str:
+    text = orjson.dumps(schema | {"x-guidance": _SPACING}).decode()
     return f"%json {text}"
 
 
@@ -95,7 +95,7 @@ class _LarkWriter:
             case {"type": "regex", "pattern": pattern}:
                 return self._rule(_regex(pattern))
             case {"type": "json_schema", "json_schema": dict(schema), "style": "json"}:
-                return self._rule(_json(schema, _SPACED))
+                return self._rule(_json(schema))
             case {"type": "grammar", "grammar": grammar}:
                 return self._rule(f"%lark {{\n{as_lark(grammar)}\n}}")
             case {"type": "sequence", "elements": [*firsts, last]}:

@@ -10,7 +10,9 @@ import orjson
 
 from gateway.conversation import Constraint, Json
 
-_MAX_WHITESPACE = 2  # in a row, inside JSON. Without a bound a model could pad it without end.
+# Without a bound, a model could pad JSON without end. But one that cannot write its usual space or indent picks another
+# token, which may end a list early or become part of a string.
+_MAX_WHITESPACE = 48  # in a row
 PADDING: Json = {"type": "regex", "pattern": r"[ \n]{0,32}"}
 
 
@@ -114,8 +116,15 @@ def as_constraint(tag: Json) -> Constraint:
     return Constraint("structural_tag", orjson.dumps({"type": "structural_tag", "format": tag}).decode())
 
 
+def schema_as_tag(constraint: Constraint) -> Constraint:
+    """Put a JSON schema in a structural tag, which alone can bound whitespace. Other constraints stay as they are."""
+    if constraint.kind != "json_schema":
+        return constraint
+    return as_constraint(json_value(orjson.loads(constraint.value)))
+
+
 def with_bounded_whitespace(tag: Json) -> Json:
-    """Bound the whitespace in a tag that vLLM has made. The engine's own bound does not reach into a structural tag."""
+    """Bound the whitespace in a tag that vLLM has made."""
     return with_schemas(tag, lambda node: json_value(node["json_schema"], node.get("style", "json")))
 
 

@@ -9,6 +9,7 @@ import xgrammar
 
 from gateway.conversation import Constraint
 from gateway.errors import UnusableSchema
+from gateway.formats.tags import schema_as_tag
 
 _SOURCE_LINE = re.compile(r"\[\d\d:\d\d:\d\d\] \S+:\d+: ")
 _COMMENT = re.compile(r"(#|//).*")
@@ -74,7 +75,7 @@ def _grammar_of(constraint: Constraint) -> Any:
     match constraint.kind:
         case "json_schema":
             _check_depth(value, MAX_SCHEMA_DEPTH)
-            return xgrammar.Grammar.from_json_schema(value, any_whitespace=False, separators=(",", ":"))
+            return xgrammar.Grammar.from_structural_tag(schema_as_tag(constraint).value)
         case "structural_tag":
             _check_depth(value, MAX_TAG_DEPTH)
             return xgrammar.Grammar.from_structural_tag(value)

@@ -24,7 +24,6 @@ FAIRNESS = {"scheduler_config.policy": "'priority'"}
 GENERATION = {
     "scheduler_config.scheduler_cls": "'deployments.engine.vllm_scheduler.resuming_scheduler'",
     "structured_outputs_config.backend": "'xgrammar'",
-    "structured_outputs_config.disable_any_whitespace": "True",
 }
 POOLING = {"model_config.runner": "'pooling'"}  # vLLM's `auto` comes to the same
 RANDOM = ("instance_id", "master_port", "master_port_list")

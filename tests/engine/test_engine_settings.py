@@ -47,10 +47,10 @@ def test_serves_limit_and_a_frame_allow_for_every_slot_that_a_replica_can_have(d
 @pytest.mark.parametrize(
     ("given", "expected"),
     [
-        ({"enable_in_reasoning": True}, ("xgrammar", True, True)),
-        ('{"enable_in_reasoning": true}', ("xgrammar", True, True)),
-        ({"disable_any_whitespace": False}, ("xgrammar", False, False)),
-        ({"backend": "guidance"}, ("guidance", True, False)),
+        ({"enable_in_reasoning": True}, ("xgrammar", False, True)),
+        ('{"enable_in_reasoning": true}', ("xgrammar", False, True)),
+        ({"disable_any_whitespace": True}, ("xgrammar", True, False)),
+        ({"backend": "guidance"}, ("guidance", False, False)),
         ({"backend": "outlines"}, ("outlines", False, False)),
     ],
 )

@@ -5,6 +5,7 @@ from functools import lru_cache
 import xgrammar
 from xgrammar.testing import _is_grammar_accept_string
 
+from gateway.formats.tags import schema_as_tag
 from tests.support.vocabularies import WANTS_REAL
 
 
@@ -15,9 +16,7 @@ def _compiler(tokenizer):
 
 
 def grammar_of(constraint):
-    if constraint.kind == "json_schema":
-        return xgrammar.Grammar.from_json_schema(constraint.value, any_whitespace=False, separators=(",", ":"))
-    return xgrammar.Grammar.from_structural_tag(constraint.value)
+    return xgrammar.Grammar.from_structural_tag(schema_as_tag(constraint).value)
 
 
 def matcher_of(constraint, tokenizer):

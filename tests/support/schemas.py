@@ -13,6 +13,7 @@ from gateway.conversation import Constraint
 from gateway.errors import UnusableSchema
 from gateway.formats.backends import grammar_for
 from gateway.formats.guidance import GuidanceGrammar, bytes_vocabulary
+from gateway.formats.tags import schema_as_tag
 from gateway.formats.xgrammar_checks import _byte_compiler
 from gateway.schemas.validation import _finite
 
@@ -31,11 +32,7 @@ class Matcher:
             self.reset, self._fill = self._guidance.reset, self._guidance.fill_bitmask
             self.accept = lambda token: self._guidance.accept_tokens("", [token])
             return
-        value = grammar.constraint.value
-        if grammar.constraint.kind == "json_schema":
-            compiled = _byte_compiler.compile_json_schema(value, any_whitespace=False, separators=(",", ":"))
-        else:
-            compiled = _byte_compiler.compile_structural_tag(value)
+        compiled = _byte_compiler.compile_structural_tag(schema_as_tag(grammar.constraint).value)
         matcher = xgrammar.GrammarMatcher(compiled)
         self.reset, self._fill, self.accept = matcher.reset, matcher.fill_next_token_bitmask, matcher.accept_token
 
@@ -47,8 +44,6 @@ class Matcher:
     def accepts(self, text):
         self.reset()
         for token in [*text.encode(), _END]:
-            if self.allowed() == [*b" "] != [token]:  # xgrammar wants one after a comma where there is no schema
-                self.accept(*b" ")
             if not (token in self.allowed() and self.accept(token)):
                 return False
         return True

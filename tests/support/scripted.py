@@ -67,6 +67,7 @@ class ScriptedLLM:
             attention_chunk_size=None,
         )
         self.vllm_config.num_speculative_tokens = 0
+        self.vllm_config.structured_outputs_config = SimpleNamespace(backend="xgrammar", disable_any_whitespace=False)
         self.vllm_config.model_config = self.model_config
         self.vllm_config.cache_config = SimpleNamespace(enable_prefix_caching=True, block_size=16)
         self.output_processor = _OutputProcessor()

@@ -42,6 +42,28 @@ def test_openai_chat(sdk, stream):
     assert (last.finish_reason, "17" in last.message.content) == ("stop", True)
 
 
+@pytest.mark.parametrize("name", [{}, {"maxLength": 40}], ids=["xgrammar", "llguidance"])
+@pytest.mark.parametrize(
+    ("fact", "expected"),
+    [
+        ("Oslo has trams and ferries.", {"city": "Oslo", "transport": ["trams", "ferries"]}),
+        ("Ben likes tea and jazz.", {"name": "Ben", "likes": ["tea", "jazz"]}),
+    ],
+)
+def test_a_grammars_whitespace_spoils_no_value(sdk, name, fact, expected):
+    kinds = [{"type": "string"} | name, {"type": "array", "items": {"type": "string"}}]
+    schema = {"type": "object", "properties": dict(zip(expected, kinds, strict=True)), "required": list(expected)}
+    turns = [("user", fact), ("assistant", f"Noted. {fact}"), ("user", "Give that as JSON.")]
+    reply = sdk.chat.completions.create(
+        model="chat",
+        messages=[{"role": role, "content": content} for role, content in turns],
+        response_format={"type": "json_schema", "json_schema": {"name": "fact", "schema": schema}},
+        temperature=0,
+        max_tokens=60,
+    )
+    assert json.loads(reply.choices[0].message.content) == expected
+
+
 def test_openai_responses(sdk):
     tools = [{"type": "function", "strict": False} | CHAT_TOOLS[0]["function"]]
     request = {"model": "chat", "tools": tools, "temperature": 0, "max_output_tokens": 100}

@@ -287,7 +287,7 @@ def test_a_forced_call_that_never_comes_is_a_failure():
 def test_a_forced_call_cannot_be_padded():
     made = family().prepare({"model": "m", **REQUEST, "tool_choice": function("edit")}).constraint
     assert [
-        accepts(made, f'<tool_call>{{"name": "edit", "arguments": {{{" " * n}"n": 1}}}}</tool_call>') for n in (1, 9)
+        accepts(made, f'<tool_call>{{"name": "edit", "arguments": {{{" " * n}"n": 1}}}}</tool_call>') for n in (9, 49)
     ] == [True, False]
 
 
