@@ -4,6 +4,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
+
+_WINDOW_FOR_FIGURE = 4096  # tokens, of which a page's image takes about a quarter
 
 
 class Page(Struct, frozen=True):
@@ -26,6 +29,15 @@ def is_mostly_scanned(pages: Sequence[Page]) -> bool:
     """Tell whether a model that cannot see would get too little of the document to answer from."""
     scans = sum(page.is_scan for page in pages)
     return 2 * scans > sum(not page.is_blank for page in pages)
+
+
+def fitted(pages: Sequence[Page], window: int) -> list[Page]:
+    """Keep only so many figures that a small window still has room for the text."""
+    figures = [place for place, page in enumerate(pages) if page.picture and not page.is_scan]
+    kept = list(pages)
+    for place in figures[max(window // _WINDOW_FOR_FIGURE, 1) :]:
+        kept[place] = replace(pages[place], picture=b"")
+    return kept
 
 
 def shown(pages: Sequence[Page], name: str) -> Shown:

@@ -14,7 +14,7 @@ from deployments.store.current import CurrentStore
 from deployments.util.threads import compute
 from gateway.access.caller import Caller
 from gateway.conversation import PDF, Json
-from gateway.documents.pages import Page, Shown, is_mostly_scanned, shown
+from gateway.documents.pages import Page, Shown, fitted, is_mostly_scanned, shown
 from gateway.documents.parts import OWN_ID, FilePart, Path, file_parts, with_parts
 from gateway.errors import GatewayError, invalid
 from gateway.protocols.common.images import decoded_slices, media_type_of
@@ -33,6 +33,7 @@ class Audience(NamedTuple):
     """This says what the model that is about to get a request can take."""
 
     most_pictures: int = 0
+    window: int | None = None
     takes_pdfs: bool = False
     is_guarded: bool = False
     is_upstream: bool = False
@@ -165,6 +166,8 @@ class _Attaching:
         if not audience.most_pictures and is_mostly_scanned(pages):
             problem = "the PDF is a scan, and the model cannot read images. Run OCR on it, or ask a vision model"
             raise invalid(part.param, problem)
+        if audience.window:
+            pages = fitted(pages, audience.window)
         result = shown(pages, file.name)
         self.dropped |= _left_out(part, result)
         return await asyncio.to_thread(part.as_pieces, result.pieces)
