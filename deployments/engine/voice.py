@@ -8,12 +8,14 @@ from typing import Any
 
 import numpy
 import torch
+from numpy.typing import NDArray
 
 from gateway.speech.cuts import RATE
 from gateway.speech.whisper import SURE_VOICE
 
 _WINDOW = 512  # samples, which is the only size that the detector takes
 _WINDOWS_OF_SYLLABLE = 5
+_WINDOWS_OF_CLICK = 2
 
 _one_at_a_time = threading.Lock()  # the detector keeps its state between windows
 
@@ -21,9 +23,9 @@ _one_at_a_time = threading.Lock()  # the detector keeps its state between window
 def voice_in(samples: bytes) -> float:
     """Return the probability of a voice where it is highest for a syllable's length, or the first that is sure."""
     sound = numpy.frombuffer(samples, "<i2").astype(numpy.float32)
-    sound /= max(numpy.abs(sound).max(), 1)  # so that a quiet recording counts as a loud one
     # The detector answers a little late.
     sound = numpy.pad(sound, (0, -len(sound) % _WINDOW + (_WINDOWS_OF_SYLLABLE - 1) * _WINDOW))
+    sound = _at_full_scale(sound)
 
     highest = 0.0
     latest: deque[float] = deque(maxlen=_WINDOWS_OF_SYLLABLE)
@@ -36,6 +38,13 @@ def voice_in(samples: bytes) -> float:
             if highest >= SURE_VOICE:
                 break
     return highest
+
+
+def _at_full_scale(sound: NDArray[numpy.float32]) -> NDArray[numpy.float32]:
+    """Make a quiet recording count as a loud one. A click is too short to set the level."""
+    peaks = numpy.sort(numpy.abs(sound).reshape(-1, _WINDOW).max(axis=1))
+    scaled: NDArray[numpy.float32] = numpy.clip(sound / max(peaks[-_WINDOWS_OF_CLICK - 1], 1), -1, 1)
+    return scaled
 
 
 @cache

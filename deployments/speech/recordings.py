@@ -24,6 +24,7 @@ _LONGEST_AT_ONCE = 8  # of one key, in recordings of `limits.audio_s`
 class Recording:
     duration_s: float
     clips: list[Span]
+    steady: set[Span]  # the clips whose loudness hardly varies
     file: IO[bytes]
 
     def samples(self, span: Span) -> bytes:
@@ -71,14 +72,17 @@ class Recordings:
             samples = upload.held.enter_context(TemporaryFile())  # noqa: SIM115 - the stack closes it
             duration_s, clips = await self._decode(upload.file, samples, caller)
             self._hold(upload, caller, round(duration_s))
-            upload.recording = Recording(duration_s, clips, samples)
+            steady = {clip for clip, is_steady in clips.items() if is_steady}
+            upload.recording = Recording(duration_s, list(clips), steady, samples)
         return upload.recording
 
     async def length_of(self, file: IO[bytes], caller: Caller) -> float:
         duration_s, _ = await self._decode(file, None, caller)
         return duration_s
 
-    async def _decode(self, source: IO[bytes], target: IO[bytes] | None, caller: Caller) -> tuple[float, list[Span]]:
+    async def _decode(
+        self, source: IO[bytes], target: IO[bytes] | None, caller: Caller
+    ) -> tuple[float, dict[Span, bool]]:
         cpu_s = _LEAST_CPU_S + _CPU_S_A_MIB * os.fstat(source.fileno()).st_size / (1 << 20)
         longest_s = caller.config.limits.audio_s
         files = [file for file in (source, target) if file]
@@ -92,7 +96,7 @@ class Recordings:
         if duration_s > longest_s:
             message = f"The recording is longer than the {longest_s:g} s of the gateway's `limits.audio_s`."
             raise GatewayError(message, 400, TOO_LONG, "file")
-        return duration_s, [Span(*clip) for clip in clips]
+        return duration_s, {Span(*clip): is_steady for clip, is_steady in clips}
 
     def _hold(self, upload: Upload, caller: Caller, seconds: int) -> None:
         """Count the samples against the key's share of the disk, since a small file may hold hours."""

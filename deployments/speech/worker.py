@@ -11,7 +11,7 @@ import av
 import numpy
 
 from deployments.util.sandbox import serve
-from gateway.speech.cuts import FRAME, RATE, SAMPLE_BYTES, clips_in, levels_of
+from gateway.speech.cuts import FRAME, RATE, SAMPLE_BYTES, Levels, Span, clips_in, is_steady, levels_of
 
 # Other formats, such as playlists, could make FFmpeg open a file or a URL that the upload names.
 _OPTIONS = {"format_whitelist": "wav,w64,mp3,mov,ogg,matroska,flac,aac,aiff,caf,amr,mpeg", "protocol_whitelist": "none"}
@@ -30,10 +30,10 @@ class _Unusable(Exception):
     pass
 
 
-def decode(longest_s: float, source: str, target: str = os.devnull) -> tuple[float, list[tuple[int, int]]] | str:
+def decode(longest_s: float, source: str, target: str = os.devnull) -> tuple[float, list[tuple[Span, bool]]] | str:
     """Write a recording's samples to `target`. Return its length and its clips, or why it cannot be used.
 
-    The length of one that is over `longest_s` is infinite.
+    Each clip comes with whether its loudness is steady. The length of a recording over `longest_s` is infinite.
     """
     try:
         levels = []
@@ -56,7 +56,11 @@ def decode(longest_s: float, source: str, target: str = os.devnull) -> tuple[flo
         return _DAMAGED
     if not count:
         return "the recording is empty"
-    return count / RATE, list(clips_in(numpy.concatenate(levels)))
+    return count / RATE, _clips_of(numpy.concatenate(levels))
+
+
+def _clips_of(levels: Levels) -> list[tuple[Span, bool]]:
+    return [(clip, is_steady(levels[clip.start : clip.end])) for clip in clips_in(levels)]
 
 
 @contextmanager
@@ -200,5 +204,5 @@ def _as_mono(frame: Any) -> memoryview | bytes:
 
 
 if __name__ == "__main__":
-    clips_in(numpy.full(2000, 9, numpy.float32))  # which loads the rest of numpy here, and not in every fork
+    _clips_of(numpy.full(2000, 9, numpy.float32))  # which loads the rest of numpy here, and not in every fork
     serve(decode)

@@ -16,7 +16,7 @@ _PAUSE = 11  # frames, which is longer than the gap inside a word
 _LONG_PAUSE = 31
 _MARGIN = 15  # frames of silence that stay around the sound
 _SILENT_LEVEL = 2.5  # in steps of a 16-bit sample, so that dither is below it
-_STEADY_RATIO = 1.25  # hiss and hum vary less than this, and speech more, even under louder noise
+_STEADY_RATIO = 1.25  # hiss and hum vary less than this, and so may speech under much noise
 _SHORTEST_STEADY = FRAMES_A_SECOND
 
 Levels = NDArray[numpy.float32]
@@ -39,7 +39,6 @@ def levels_of(samples: NDArray[numpy.int16]) -> Levels:
 
 def clips_in(levels: Levels) -> list[Span]:
     sounds = numpy.flatnonzero(levels > _SILENT_LEVEL)
-    smoothed = _smoothed(levels)
     nearby = _nearby_sound(levels)
     clips = []
     start = 0
@@ -49,8 +48,7 @@ def clips_in(levels: Levels) -> list[Span]:
         if end - start > _LONGEST_CLIP:
             end = start + _EARLIEST_CUT + _last_pause(nearby[start + _EARLIEST_CUT : start + _LONGEST_CLIP])
         last_sound = int(sounds[numpy.searchsorted(sounds, end) - 1])
-        if not _is_steady(smoothed[start:end]):
-            clips.append(Span(start, min(end, last_sound + 1 + _MARGIN)))
+        clips.append(Span(start, min(end, last_sound + 1 + _MARGIN)))
         start = end
     return clips
 
@@ -68,6 +66,14 @@ def has_sound(levels: Levels, whole: Levels) -> bool:
     return bool(_smoothed(levels).max() > 0.2 * numpy.percentile(whole, 90))
 
 
+def is_steady(levels: Levels) -> bool:
+    if len(levels) < _SHORTEST_STEADY:
+        return False
+    smoothed = _smoothed(levels)
+    usual, least = numpy.percentile(smoothed, [50, 2])
+    return bool(smoothed.max() < min(_STEADY_RATIO * usual, _STEADY_RATIO**2 * least))
+
+
 def _smoothed(levels: Levels, width: int = _PAUSE) -> Levels:
     padded = numpy.pad(levels, width // 2, mode="reflect")
     return numpy.convolve(padded, numpy.full(width, 1 / width), mode="valid").astype(numpy.float32)
@@ -83,10 +89,3 @@ def _last_pause(smoothed: Levels) -> int:
     lowest = smoothed.min()
     quiet_enough = lowest + 0.03 * (numpy.median(smoothed) - lowest)
     return int(numpy.flatnonzero(smoothed <= quiet_enough)[-1])
-
-
-def _is_steady(smoothed: Levels) -> bool:
-    if len(smoothed) < _SHORTEST_STEADY:
-        return False
-    usual, least = numpy.percentile(smoothed, [50, 2])
-    return bool(smoothed.max() < min(_STEADY_RATIO * usual, _STEADY_RATIO**2 * least))

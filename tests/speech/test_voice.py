@@ -14,6 +14,11 @@ def test_one_word_is_a_voice(gain):
     assert voice_in(sound.astype("<i2").tobytes()) >= SURE_VOICE
 
 
+def test_a_click_does_not_hide_a_quiet_word():
+    sound = numpy.concatenate([[30_000, -30_000] * 20, silence(0.5), spoken("stop") / 100])
+    assert voice_in(sound.astype("<i2").tobytes()) >= SURE_VOICE
+
+
 @pytest.mark.parametrize("count", [1, 511, 3 * RATE])
 @pytest.mark.parametrize("level", [0, 3000])
 def test_noise_and_silence_are_none_even_after_a_voice(count, level):

@@ -82,7 +82,8 @@ class Hearing:
         if await self._detect_while_listening():
             return
         probes = []
-        for clip in self._recording.clips[:_LANGUAGE_TRIES]:
+        steady_last = sorted(self._recording.clips, key=lambda clip: clip in self._recording.steady)
+        for clip in steady_last[:_LANGUAGE_TRIES]:
             probes.append(await self._probe(clip))
             if probes[-1].no_speech < _LIKELY and probes[-1].voice >= SURE_VOICE:
                 break
@@ -110,6 +111,9 @@ class Hearing:
         return self._probes[clip]
 
     async def _segments_of(self, clip: Span) -> list[Segment]:
+        # Loudness cannot tell hiss from a voice under hiss.
+        if clip in self._recording.steady and (await self._probe(clip)).voice < _LIKELY:
+            return []
         reply = self._replies.pop(clip, None) or await self._reply(clip, self._dictation.temperature)
         if await self._lacks_speech(clip, reply):
             return []

@@ -10,6 +10,7 @@ import pytest
 from ray import serve
 
 from deployments.client import AsyncClient, Client
+from gateway.speech.cuts import is_steady, levels_of
 from tests.support.mock_upstream import RESET
 from tests.support.server import Server, connected, eventually, example_models, short_config
 from tests.support.speech import (
@@ -105,6 +106,13 @@ def test_silence_and_noise_give_no_words(transcribe):
     assert heard == dict.fromkeys(sounds, "")
     assert transcribe(as_wav(sounds["wind"]), language="en", response_format="verbose_json").segments == []
     assert words_in(transcribe(as_wav(silence(40), spoken("Yes"), silence(40)), language="en").text) == ["yes"]
+
+
+def test_a_voice_under_steady_hiss_is_heard(transcribe):
+    said = numpy.pad(spoken("Please call me tomorrow morning."), RATE // 2) / 3
+    noisy = (said + numpy.random.default_rng(0).normal(0, 0.6 * said.std(), len(said))).astype("<i2")
+    assert is_steady(levels_of(noisy))
+    assert "morning" in words_in(transcribe(as_wav(noisy)).text)
 
 
 def test_drums_and_whistles_give_no_words(transcribe):
