@@ -66,16 +66,18 @@ class ParsingChoiceDecoder(ChoiceDecoder):
             is_end_token = chunk.finish_reason == "stop" and place == len(chunk.token_ids) - 1
             is_marker = token_id in self._vocabulary.added_ids
 
+            contents = []
+            piece = ""
+            if not is_end_token:
+                is_hidden = token_id in self._hidden_ids and not self._reveal_for_stop(token_id)
+                piece = self._utf8.decode(self._vocabulary[token_id])
+                contents = splitter.push(token_id, piece, is_marker, is_hidden)
+
             if chunk.logprobs:
-                may_be_text = not is_marker and not is_end_token
+                may_be_text = not is_end_token and (not is_marker or _is_plain_text(piece, contents))
                 if may_be_text or self._scores_every_token:
                     self._held_logprobs.append(self._logprobs.for_token(token_id, chunk.logprobs[place], 0))
-            if is_end_token:
-                break
 
-            is_hidden = token_id in self._hidden_ids and not self._reveal_for_stop(token_id)
-            piece = self._utf8.decode(self._vocabulary[token_id])
-            contents = splitter.push(token_id, piece, is_marker, is_hidden)
             met_stop_string = self._send(contents, events)
             if met_stop_string:
                 return True
@@ -123,3 +125,8 @@ class ParsingChoiceDecoder(ChoiceDecoder):
             stop_string = self._stops.matched
         self.finished = True
         events.append(Finish(self._index, reason, stop_string))
+
+
+def _is_plain_text(piece: str, contents: list[Content]) -> bool:
+    """Tell an added token that is only text, as Gemma's line breaks, indents and HTML tags are, from a marker."""
+    return piece.isspace() or any(isinstance(content, Text) and piece in content.text for content in contents)

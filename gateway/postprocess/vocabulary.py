@@ -39,9 +39,12 @@ class Vocabulary(dict[int, bytes]):
         added = backend.get_added_tokens_decoder()
         self.added_ids = frozenset(added)
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
-        self.update({token_id: token.content.encode() for token_id, token in added.items()})
         self._is_byte_level = self._decode_mid_text("Ġ") == " "
         self._has_byte_fallback = self._decode_mid_text("<0x41>") == "A"
+
+        # Gemma adds its runs of spaces as tokens, and spells them as it does in words. So those need the decoder.
+        literal_ids = self.added_ids if self._is_byte_level else self.special_ids
+        self.update({token_id: added[token_id].content.encode() for token_id in literal_ids})
 
     def __missing__(self, token_id: int) -> bytes:
         data = self._bytes_of(self._backend.id_to_token(token_id))

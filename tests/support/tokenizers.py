@@ -41,6 +41,7 @@ def _sentencepiece(turn, normalizer=None):
     merges = [tuple(pair) for pair in json.loads(trained.to_str())["model"]["merges"]]
     backend = Tokenizer(models.BPE(vocab, merges, unk_token="<unk>", byte_fallback=True))
     backend.add_special_tokens(SPECIALS)
+    backend.add_tokens([AddedToken("▁" * 16, normalized=False)])  # as Gemma has for indents
     backend.normalizer = normalizer
     backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", left=1)]

@@ -17,6 +17,7 @@ from tests.support.families import (
     family,
     function,
     marked_tokenizer,
+    new_tokenizer,
     output,
     template,
 )
@@ -172,6 +173,15 @@ def test_reasoning_tokens_and_logprobs_follow_the_split():
     body = json.loads(wire_of(family("hermes", "qwen3"), REQUEST | {"logprobs": True}, said, scored=True))
     assert body["usage"]["completion_tokens_details"]["reasoning_tokens"] == 6
     assert "".join(each["token"] for each in body["choices"][0]["logprobs"]["content"]).strip() == "Yes"
+
+
+def test_added_tokens_that_are_text_have_logprobs():
+    tokenizer = new_tokenizer()
+    tokenizer.add_tokens(["<table>", "\n\n\n"])
+    preprocessor = Preprocessor(tokenizer, template("hermes", None), tool_parser="hermes")
+    said = "Here\n\n\n<table> it is"
+    body = json.loads(wire_of(preprocessor, REQUEST | {"logprobs": True}, said, scored=True))
+    assert "".join(each["token"] for each in body["choices"][0]["logprobs"]["content"]) == said
 
 
 @every_format
