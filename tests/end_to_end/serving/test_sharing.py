@@ -23,10 +23,13 @@ def completion(http, name, **fields):
 def test_another_keys_request_goes_ahead_of_a_flood(http, set_user_config, probe):
     set_user_config(keys=KEYS)
     with ThreadPoolExecutor(96) as pool:
-        flood = [pool.submit(completion, http, "ann", max_tokens=50, ignore_eos=True, temperature=0) for _ in range(96)]
-        eventually(lambda: probe("thinker")["running"] >= 48)
+        flood = [
+            pool.submit(completion, http, "ann", max_tokens=200, ignore_eos=True, temperature=0) for _ in range(96)
+        ]
+        eventually(lambda: probe("thinker")["running"] >= 72)
+        done_before = sum(each.done() for each in flood)
         assert completion(http, "bob").status_code == 200
-        ahead = sum(each.done() for each in flood)
+        ahead = sum(each.done() for each in flood) - done_before
     assert ahead <= 32
     assert {each.result().status_code for each in flood} == {200}
 

@@ -97,8 +97,8 @@ def test_the_least_recently_used_model_gives_way_and_no_other(sdk, http):
         time.sleep(3)  # Replicas report their use once a second, so closer uses have no sure order.
     time.sleep(5)  # Both have stayed long enough.
     complete(sdk, "c")
+    eventually(lambda: models_in(http)["c"]["swap"]["last_s"])  # The status lags a little behind the reply.
     assert loaded(http) == {"a", "c"}
-    assert models_in(http)["c"]["swap"]["last_s"] > 0
 
 
 def test_replicas_and_their_replacements_are_forks_of_the_standby(server, sdk, folder):

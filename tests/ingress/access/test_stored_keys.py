@@ -384,6 +384,7 @@ def test_a_change_of_the_store_does_not_open_a_gateway_that_its_keys_have_closed
 
 
 def test_a_gateway_whose_store_was_deleted_starts_closed_and_says_how_to_open_it(start, tmp_path, caplog):
+    caplog.set_level("WARNING", "ray.serve")  # a test of the commands may have raised it
     first = start(keys=...)
     first.run(first.service.keys.create({"name": "ada"}, "a test"))
     first.configure(keys=[], store=None)
