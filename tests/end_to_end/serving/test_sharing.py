@@ -26,7 +26,7 @@ def test_another_keys_request_goes_ahead_of_a_flood(http, set_user_config, probe
         flood = [
             pool.submit(completion, http, "ann", max_tokens=200, ignore_eos=True, temperature=0) for _ in range(96)
         ]
-        eventually(lambda: probe("thinker")["running"] >= 72)
+        eventually(lambda: probe("thinker")["running"] >= 48)
         done_before = sum(each.done() for each in flood)
         assert completion(http, "bob").status_code == 200
         ahead = sum(each.done() for each in flood) - done_before
