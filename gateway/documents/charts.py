@@ -41,9 +41,10 @@ def has_marks(shapes: Sequence[Shape], lines: Sequence[Box]) -> bool:
     outlines = [shape.outline for shape in shapes]
     if any(map(_is_plot, outlines)) or _has_pie(outlines) or _has_slanted_strokes(outlines):
         return True
-    if _has_bare_paint([_box_of(shape.outline) for shape in shapes if shape.paint], lines):
-        return True
     boxes = [_box_of(outline) for outline in outlines]
+    painted = [box for box, shape in zip(boxes, shapes, strict=True) if shape.paint]
+    if _has_bare_paint(painted, lines):
+        return True
     # Highlighted lines look like bars that lie on their side.
     lying = [box for box in boxes if not any(_is_filled_by(box, line) for line in lines)]
     return _has_dots(boxes) or _has_bars(_turned(boxes)) or _has_bars(lying)

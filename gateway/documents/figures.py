@@ -29,9 +29,16 @@ class Figures:
     def has_new_chart(self, shapes: Sequence[Shape], lines: Sequence[Box]) -> bool:
         if not has_marks(shapes, lines):
             return has_axes(shapes)
-        new = [shape for shape in shapes if _place_of(shape) not in self._shapes]
-        repeated = [shape for shape in shapes if _place_of(shape) in self._shapes]
-        self._shapes.update(map(_place_of, new))
+
+        places = [_place_of(shape) for shape in shapes]
+        new = []
+        repeated = []
+        for shape, place in zip(shapes, places, strict=True):
+            if place in self._shapes:
+                repeated.append(shape)
+            else:
+                new.append(shape)
+        self._shapes.update(places)
         return has_axes(shapes) or has_marks(new, lines) or not has_marks(repeated, lines)
 
 

@@ -54,7 +54,10 @@ class Guarding:
 
     async def _audience(self, routed: RoutedRequest, name: str, model: LocalModel | Upstream) -> Audience:
         if isinstance(model, LocalModel):
-            return Audience(most_pictures=await most_images(model, routed.config.images), window=await model.window())
+            most_pictures = await most_images(model, routed.config.images)
+            if not most_pictures:  # the window limits only pictures, and learning it may take a call
+                return Audience()
+            return Audience(most_pictures=most_pictures, window=await model.window())
         return Audience(
             takes_pdfs=model.endpoint.takes_pdfs(routed.operation),
             is_guarded=bool(self._guards.of(name, _as_guarded(routed.caller))),
