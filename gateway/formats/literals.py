@@ -261,10 +261,10 @@ class _LiteralBuilder:
 
 def _gemma_string(schema: Json) -> Json:
     _check_string_limits(schema)
-    if "pattern" in schema:
-        return sequence(GEMMA_QUOTE, regex(for_whole_text(schema["pattern"], "[^<]")), GEMMA_QUOTE)
     if "format" in schema:
         return sequence(GEMMA_QUOTE, regex(FORMAT_REGEXES[schema["format"]]), GEMMA_QUOTE)
+    if "pattern" in schema:
+        return sequence(GEMMA_QUOTE, regex(for_whole_text(schema["pattern"], "[^<]")), GEMMA_QUOTE)
 
     least = schema.get("minLength", 0)
     most = schema.get("maxLength")
@@ -290,11 +290,11 @@ def _python_string(schema: Json, quotes: str) -> Json:
     if quotes == _SINGLE_QUOTE:
         # The string is inside a value that is quoted whole, where an escape would be read twice.
         _check_string_limits(schema)
-        if "pattern" in schema:
-            return sequence("'", regex(for_whole_text(schema["pattern"], _PLAIN_CHARACTER)), "'")
         if "format" in schema:
             without_apostrophes = FORMAT_REGEXES[schema["format"]].replace("'", "")
             return sequence("'", regex(without_apostrophes), "'")
+        if "pattern" in schema:
+            return sequence("'", regex(for_whole_text(schema["pattern"], _PLAIN_CHARACTER)), "'")
         return regex(f"'{_PLAIN_CHARACTER}{count}'")
 
     if "pattern" in schema or "format" in schema or "allOf" in schema:
@@ -305,8 +305,8 @@ def _python_string(schema: Json, quotes: str) -> Json:
 def _check_string_limits(schema: Json) -> None:
     """Refuse a string that has more conditions than one regex can hold.
 
-    Zod and Pydantic add a pattern or a length to a `format`. A plain pattern then stands in for the format, and
-    look-aheads and lengths are left to the check of the finished call.
+    Zod and Pydantic add a pattern or a length to a `format`. The grammar then takes the format, because the check of
+    the finished call covers patterns and lengths, but no format.
     """
     if "format" in schema:
         return

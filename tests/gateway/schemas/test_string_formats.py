@@ -85,3 +85,12 @@ def test_pydantics_url_can_be_a_strict_argument(style):
     schema = create_model("Arguments", a=HttpUrl).model_json_schema() | {"additionalProperties": False}
     grammar = grammar_for(as_constraint(json_value(schema, style)))
     assert [accepts(grammar, STYLES[style] % value) for value in ("https://example.com/a", "home")] == [True, False]
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_a_loose_pattern_does_not_switch_a_format_off(style):
+    string = {"type": "string", "format": "date", "pattern": "^[0-9-]+$"}
+    schema = {"type": "object", "properties": {"a": string}, "required": ["a"], "additionalProperties": False}
+    grammar = grammar_for(as_constraint(json_value(schema, style)))
+    assert accepts(grammar, STYLES[style] % "2024-02-29")
+    assert not accepts(grammar, STYLES[style] % "2024-99-99")
