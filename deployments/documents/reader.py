@@ -16,7 +16,7 @@ _REMEMBERED_S = 3600  # since its last use
 _ENTRY_BYTES = 1 << 10
 
 Reading = list[Page] | str  # the pages, or why there are none
-_Name = tuple[str, bytes, int, int, float]
+_Name = tuple[str, bytes, int, int, int, float]
 
 
 class PdfReader:
@@ -25,10 +25,10 @@ class PdfReader:
         self._known: TTLCache[_Name, Reading] = TTLCache(_REMEMBERED_BYTES, _REMEMBERED_S, getsizeof=size_of)
         self._running: dict[_Name, asyncio.Task[Reading]] = {}
 
-    async def read(self, data: bytes, key_id: str, limits: Limits, most_pictures: int) -> Reading:
+    async def read(self, data: bytes, key_id: str, limits: Limits, most_pictures: int, most_figures: int) -> Reading:
         """Keys share no results, or the speed of a reply would tell one what another has sent."""
         digest = await asyncio.to_thread(hashlib.sha256, data)
-        name = (key_id, digest.digest(), most_pictures, limits.pdf_pages, limits.pdf_s)
+        name = (key_id, digest.digest(), most_pictures, most_figures, limits.pdf_pages, limits.pdf_s)
         known = self._known.get(name)
         if known is not None:
             self._known[name] = known
@@ -38,10 +38,10 @@ class PdfReader:
         return await asyncio.shield(self._running[name])
 
     async def _parse(self, name: _Name, data: bytes) -> Reading:
-        key_id, _, most_pictures, most_pages, limit_s = name
+        key_id, _, most_pictures, most_figures, most_pages, limit_s = name
         reading: Reading
         try:
-            answer = await self._sandbox.run(key_id, limit_s, data, most_pages, most_pictures)
+            answer = await self._sandbox.run(key_id, limit_s, data, most_pages, most_pictures, most_figures)
             reading = msgspec.convert(answer, Reading)
         except OverLimit:
             reading = (

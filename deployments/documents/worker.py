@@ -21,7 +21,6 @@ from gateway.documents.pages import Page
 _LITTLE_TEXT = 80  # characters, as in a scanner's stamp or a caption
 _SCAN_SHARE = 0.5  # of a page's area
 _DRAWING_SEGMENTS = 100  # more than a page's rules and frames have
-_MOST_FIGURES = 8  # of a document, since each takes as many tokens as a page or two of text
 _CELL_GAP = 1.0  # in heights of a line
 _DOTS_PER_POINT = 150 / 72
 _LONGEST_SIDE = 1600
@@ -31,8 +30,11 @@ _LOOK_ALIKES = [*range(0xFB00, 0xFB07), *range(0x2F00, 0x2FD6), *range(0xF900, 0
 _PLAIN_FORMS = {code: unicodedata.normalize("NFKC", chr(code)) for code in _LOOK_ALIKES}
 
 
-def read(data: bytes, most_pages: int, most_pictures: int) -> list[Page] | str:
-    """Return a PDF's pages, or the reason why it cannot be read. Up to `most_pictures` of them are drawn."""
+def read(data: bytes, most_pages: int, most_pictures: int, most_figures: int) -> list[Page] | str:
+    """Return a PDF's pages, or the reason why it cannot be read.
+
+    Up to `most_pictures` of them are drawn: every scan, and then up to `most_figures` pages with a figure.
+    """
     try:
         document = pdfium.PdfDocument(data)
         document.init_forms()  # some programs leave it to the reader to draw a form's values
@@ -47,7 +49,7 @@ def read(data: bytes, most_pages: int, most_pictures: int) -> list[Page] | str:
             if characters > MAX_CHARACTERS:
                 return f"the PDF has over {MAX_CHARACTERS} characters"
         if most_pictures:
-            return _with_pictures(document, pages, most_pictures)
+            return _with_pictures(document, pages, most_pictures, most_figures)
         return pages
     except pdfium.PdfiumError as error:
         if error.err_code in (raw.FPDF_ERR_PASSWORD, raw.FPDF_ERR_SECURITY):
@@ -124,12 +126,12 @@ def _is_garbled(characters: Any) -> bool:
     return 2 * unknown > len(sample)
 
 
-def _with_pictures(document: Any, pages: list[Page], most: int) -> list[Page] | str:
+def _with_pictures(document: Any, pages: list[Page], most: int, most_figures: int) -> list[Page] | str:
     scans = [place for place, page in enumerate(pages) if page.is_scan]
     if len(scans) > most:
         return f"the PDF has {len(scans)} scanned pages, and this model takes up to {most} images. Send fewer pages"
     figures = [place for place, page in enumerate(pages) if page.has_figure and not page.is_scan]
-    for place in scans + figures[: min(_MOST_FIGURES, most - len(scans))]:
+    for place in scans + figures[: min(most_figures, most - len(scans))]:
         pages[place] = replace(pages[place], picture=_picture_of(document[place]))
     return pages
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from msgspec import Struct
-from msgspec.structs import replace
 
+_MOST_FIGURES = 8  # of a document, since each takes as many tokens as a page or two of text
 _WINDOW_FOR_FIGURE = 4096  # tokens, of which a page's image takes about a quarter
 
 
@@ -31,13 +31,11 @@ def is_mostly_scanned(pages: Sequence[Page]) -> bool:
     return 2 * scans > sum(not page.is_blank for page in pages)
 
 
-def fitted(pages: Sequence[Page], window: int) -> list[Page]:
-    """Keep only so many figures that a small window still has room for the text."""
-    figures = [place for place, page in enumerate(pages) if page.picture and not page.is_scan]
-    kept = list(pages)
-    for place in figures[max(window // _WINDOW_FOR_FIGURE, 1) :]:
-        kept[place] = replace(pages[place], picture=b"")
-    return kept
+def most_figures_in(window: int | None) -> int:
+    """Return how many of a document's figures leave room for its text in a model's window."""
+    if window is None:
+        return _MOST_FIGURES
+    return min(max(window // _WINDOW_FOR_FIGURE, 1), _MOST_FIGURES)
 
 
 def shown(pages: Sequence[Page], name: str) -> Shown:

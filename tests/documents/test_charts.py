@@ -10,7 +10,7 @@ from PIL import Image
 from deployments.documents.worker import read
 from gateway.documents.charts import Shape
 from gateway.documents.figures import Figures
-from gateway.documents.pages import fitted, shown
+from gateway.documents.pages import most_figures_in, shown
 from tests.support.pdfs import BREAK, from_chromium, from_libreoffice
 
 TEXT = (
@@ -44,8 +44,8 @@ DECORATIONS = {
 }
 
 
-def pages_with(parts, save):
-    pages = read(save(BREAK.join(f"{TEXT}</p>{part}" for part in parts.values())), 100, 8)
+def pages_with(parts, save, window=1 << 17):
+    pages = read(save(BREAK.join(f"{TEXT}</p>{part}" for part in parts.values())), 100, 20, most_figures_in(window))
     return dict(zip(parts, pages, strict=True))
 
 
@@ -55,11 +55,11 @@ def test_a_chart_is_seen_or_named():
     assert [name for name, page in pages.items() if not page.has_figure] == []
     assert [bool(page.picture) for page in pages.values()] == [True] * 8 + [False] * 3
 
-    in_small_window = shown(fitted(list(pages.values()), 8192), "")
+    in_small_window = shown(list(pages_with(drawn, from_chromium, 8192).values()), "")
     assert sum(isinstance(piece, bytes) for piece in in_small_window.pieces) == 2
     assert "".join(piece for piece in in_small_window.pieces if isinstance(piece, str)).count("Left out") == 9
 
-    unseen = read(from_chromium(f"{TEXT}</p>{drawn['line']}"), 100, 0)
+    unseen = read(from_chromium(f"{TEXT}</p>{drawn['line']}"), 100, 0, 0)
     assert shown(unseen, "").left_out == {"pictures"}
 
 

@@ -32,12 +32,12 @@ TABLE = (
 
 
 def text_of(pdf):
-    return "\n".join(page.text for page in read(pdf, 100, 0))
+    return "\n".join(page.text for page in read(pdf, 100, 0, 0))
 
 
 @each_program
 def test_each_page_has_its_own_text(save):
-    pages = read(save(REPORT), 100, 8)
+    pages = read(save(REPORT), 100, 8, 8)
     assert pages[2].text == "The harbour master's cat is called Marzipan."
     assert len(pages) == 4
     assert not any(page.is_scan or page.picture for page in pages)
@@ -96,17 +96,17 @@ def test_scans_and_figures_are_drawn_for_a_model_that_sees():
     image = base64.b64encode(picture("red", (500, 400))).decode()
     figure = from_chromium(f'<p>{" ".join(WORDS[:50])}</p><img src="data:image/png;base64,{image}">')
     pdf = joined(from_chromium(TABLE), scanned(from_chromium(TABLE)), figure)
-    assert [page.is_scan for page in read(pdf, 100, 0)] == [False, True, False]
-    assert [page.picture[:2] for page in read(pdf, 100, 5)] == [b"", b"\xff\xd8", b"\xff\xd8"]
-    assert [bool(page.picture) for page in read(pdf, 100, 1)] == [False, True, False]
+    assert [page.is_scan for page in read(pdf, 100, 0, 0)] == [False, True, False]
+    assert [page.picture[:2] for page in read(pdf, 100, 5, 5)] == [b"", b"\xff\xd8", b"\xff\xd8"]
+    assert [bool(page.picture) for page in read(pdf, 100, 1, 1)] == [False, True, False]
 
 
 def test_each_refusal_names_its_cause():
     report = from_chromium(REPORT)
-    assert "password" in read(with_password(REPORT), 100, 0)
-    assert "damaged" in read(report[: len(report) // 2], 100, 0)
-    assert re.search("4 pages.*pdf_pages", read(report, 3, 0))
-    assert "4 scanned pages" in read(scanned(report), 100, 3)
+    assert "password" in read(with_password(REPORT), 100, 0, 0)
+    assert "damaged" in read(report[: len(report) // 2], 100, 0, 0)
+    assert re.search("4 pages.*pdf_pages", read(report, 3, 0, 0))
+    assert "4 scanned pages" in read(scanned(report), 100, 3, 3)
 
 
 @given(st.permutations(range(12)))

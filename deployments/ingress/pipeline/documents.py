@@ -8,13 +8,14 @@ from functools import partial
 from typing import NamedTuple
 
 from deployments.documents.reader import PdfReader, size_of
-from deployments.ingress.pipeline.fetch_images import Fetcher
+from deployments.ingress.catalog.local import LocalModel
+from deployments.ingress.pipeline.fetch_images import Fetcher, most_images
 from deployments.store import objects
 from deployments.store.current import CurrentStore
 from deployments.util.threads import compute
 from gateway.access.caller import Caller
 from gateway.conversation import PDF, Json
-from gateway.documents.pages import Page, Shown, fitted, is_mostly_scanned, shown
+from gateway.documents.pages import Page, Shown, is_mostly_scanned, most_figures_in, shown
 from gateway.documents.parts import OWN_ID, FilePart, Path, file_parts, with_parts
 from gateway.errors import GatewayError, invalid
 from gateway.protocols.common.images import decoded_slices, media_type_of
@@ -33,11 +34,18 @@ class Audience(NamedTuple):
     """This says what the model that is about to get a request can take."""
 
     most_pictures: int = 0
-    window: int | None = None
+    most_figures: int = 0  # of one PDF
     takes_pdfs: bool = False
     is_guarded: bool = False
     is_upstream: bool = False
     has_ids_like_ours: bool = False
+
+
+async def local_audience(model: LocalModel, caller: Caller) -> Audience:
+    most_pictures = await most_images(model, caller.config.images)
+    if not most_pictures:  # the window limits only pictures, and learning it may take a call
+        return Audience()
+    return Audience(most_pictures, most_figures_in(await model.window()))
 
 
 class _File(NamedTuple):
@@ -166,15 +174,15 @@ class _Attaching:
         if not audience.most_pictures and is_mostly_scanned(pages):
             problem = "the PDF is a scan, and the model cannot read images. Run OCR on it, or ask a vision model"
             raise invalid(part.param, problem)
-        if audience.window:
-            pages = fitted(pages, audience.window)
         result = shown(pages, file.name)
         self.dropped |= _left_out(part, result)
         return await asyncio.to_thread(part.as_pieces, result.pieces)
 
     async def _pages_of(self, part: FilePart, file: _File) -> list[Page]:
         caller = self._caller
-        pages = await self._pdfs.read(file.data, caller.key.id, caller.config.limits, self._audience.most_pictures)
+        audience = self._audience
+        limits = caller.config.limits
+        pages = await self._pdfs.read(file.data, caller.key.id, limits, audience.most_pictures, audience.most_figures)
         if isinstance(pages, str):
             raise invalid(part.param, pages)
         self._read_room -= size_of(pages)

@@ -6,8 +6,7 @@ from typing import NamedTuple
 from deployments.ingress.catalog.guards import Guards
 from deployments.ingress.catalog.local import LocalModel
 from deployments.ingress.catalog.upstream import Upstream
-from deployments.ingress.pipeline.documents import Audience, Documents
-from deployments.ingress.pipeline.fetch_images import most_images
+from deployments.ingress.pipeline.documents import Audience, Documents, local_audience
 from deployments.ingress.pipeline.history import WholeFields
 from deployments.ingress.pipeline.route import RoutedRequest
 from gateway.access.caller import Caller
@@ -54,10 +53,7 @@ class Guarding:
 
     async def _audience(self, routed: RoutedRequest, name: str, model: LocalModel | Upstream) -> Audience:
         if isinstance(model, LocalModel):
-            most_pictures = await most_images(model, routed.config.images)
-            if not most_pictures:  # the window limits only pictures, and learning it may take a call
-                return Audience()
-            return Audience(most_pictures=most_pictures, window=await model.window())
+            return await local_audience(model, routed.caller)
         return Audience(
             takes_pdfs=model.endpoint.takes_pdfs(routed.operation),
             is_guarded=bool(self._guards.of(name, _as_guarded(routed.caller))),

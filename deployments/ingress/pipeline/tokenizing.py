@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from deployments.ingress.catalog.catalog import Catalog
 from deployments.ingress.catalog.local import GenerativeModel, LocalModel
-from deployments.ingress.pipeline.documents import Audience, Documents
-from deployments.ingress.pipeline.fetch_images import expanded, most_images, with_loaded_images
+from deployments.ingress.pipeline.documents import Documents, local_audience
+from deployments.ingress.pipeline.fetch_images import expanded, with_loaded_images
 from deployments.ingress.pipeline.reply import Headers, JsonReply
 from deployments.ingress.pipeline.request import OpenRequest
 from deployments.limits.client import LimitsClient
@@ -73,7 +73,7 @@ class Tokenizing:
         files = await self._documents.find(incoming, is_small)
         if not files:
             return _Asked(fields, model, is_small)
-        audience = Audience(await most_images(model, request.caller.config.images))
+        audience = await local_audience(model, request.caller)
         attached = await self._documents.attach(incoming, files, request.caller, audience)
         return _Asked(attached.incoming.fields, model, False, attached.incoming.dropped)
 

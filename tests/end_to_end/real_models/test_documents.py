@@ -1,9 +1,12 @@
 """Granite answers a question about page 3 of a PDF through each maker's SDK, and SmolVLM reads a scan."""
 
+import base64
+
 import pytest
 from google.genai import types
 
-from tests.support.pdfs import REPORT, file_part, from_chromium, from_libreoffice, scanned
+from tests.support.pdfs import BREAK, REPORT, file_part, from_chromium, from_libreoffice, scanned
+from tests.support.pictures import picture
 from tests.support.server import Server, connected, example_models, short_config
 
 QUESTION = "What is the name of the cat on page 3?"
@@ -54,3 +57,13 @@ def test_gemini(gemini):
 def test_a_vision_model_reads_a_scan(sdk):
     scan = scanned(from_chromium('<p style="font: 110px sans-serif">HARBOUR CLOSED</p>'))
     assert "harbour" in chat(sdk, "vision", file_part("chat", scan), "Which word comes before CLOSED?").lower()
+
+
+def test_a_count_has_only_the_figures_that_fit_the_window(http):
+    images = [picture(colour, (400, 300)) for colour in ("red", "green", "blue", "yellow")]
+    pages = [f'A flag.</p><img src="data:image/png;base64,{base64.b64encode(image).decode()}">' for image in images]
+    messages = [{"role": "user", "content": [file_part("chat", from_chromium(BREAK.join(pages)))]}]
+    request = {"model": "vision", "messages": messages}
+    reply = http.post("/v1/chat/completions", json=request | {"max_tokens": 1})
+    assert reply.headers["x-raygate-dropped"] == "messages[0].content[0].pictures"
+    assert http.post("/tokenize", json=request).json()["count"] == reply.json()["usage"]["prompt_tokens"]
