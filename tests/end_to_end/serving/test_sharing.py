@@ -52,11 +52,13 @@ def test_metrics_count_by_key_with_bounded_labels_and_feed_the_dashboard(http, s
         mock.answer("up", sse(chunk({"content": "a"})) + DONE)
         urls = {"up": mock.url("up"), "down": f"http://127.0.0.1:{free_port()}"}
         upstreams = {name: {"protocol": "openai-chat", "base_url": url} for name, url in urls.items()}
-        set_user_config(keys=[key("dan")], upstreams=upstreams, fallbacks={"down": "up"})
+        set_user_config(keys=[key("dan"), key("eve")], upstreams=upstreams, fallbacks={"down": "up"})
         http.headers.update(bearer("dan"))
         assert ask(http, "chat", "down", stream=True).status_code == 200
     for name in ("thinker", "claude-made-up", "made-up"):
         completion(http, "dan", model=name, prompt=[7] * 9, max_tokens=5, ignore_eos=True)
+    for _ in range(2):  # the second finds its prompt in the cache
+        assert completion(http, "eve", prompt=[7] * 300).status_code == 200
 
     def counted():
         samples = scrape()
@@ -66,6 +68,11 @@ def test_metrics_count_by_key_with_bounded_labels_and_feed_the_dashboard(http, s
 
     samples = eventually(counted, timeout=60, period=1)
     assert "made-up" not in str(samples)
-    # The test that kills a replica checks the query of failovers.
-    assert [query for query in QUERIES if not selects(query, samples) and "failovers" not in query] == []
+
+    def has_every_panel():
+        exported = scrape()
+        # The test that kills a replica checks the query of failovers.
+        return all(selects(query, exported) for query in QUERIES if "failovers" not in query)
+
+    eventually(has_every_panel, timeout=60, period=1)
     assert not selects(QUERIES[0].replace("outcome", "outcomes"), samples)
