@@ -128,7 +128,7 @@ class Engine:
             self.transfers.hold_until_sent(id, request.transfer)
 
         try:
-            params = _sampling_params(request, constraint, self._bounds_whitespace)
+            params = _sampling_params(request, constraint)
             async with aclosing(self._submit(id, request, prompt, params)) as outputs:
                 is_first = True
                 async for output in outputs:
@@ -149,7 +149,7 @@ class Engine:
                             self._take_fast_path(id, request.choice, deliver)
                     deliver(chunk)
         except VLLMClientError as error:
-            raise refusal_of_setting(error, request.settings) or refusal_of(error, constraint) from None
+            raise refusal_of_setting(error, request.settings) or refusal_of(error, request.job.constraint) from None
         except GracefulHTTPError as error:
             raise overloaded(error.message) from None
         finally:
@@ -169,6 +169,8 @@ class Engine:
             self._check_without_our_scheduler(request)
         elif job.constraint and job.lark:
             return _STAND_IN
+        if job.constraint and self._bounds_whitespace:
+            return schema_as_tag(job.constraint)
         return job.constraint
 
     def _check_without_our_scheduler(self, request: SequenceRequest) -> None:
@@ -234,11 +236,9 @@ class Engine:
             raise invalid("stop_token_ids", NO_TOKEN_LEFT)
 
 
-def _sampling_params(request: SequenceRequest, constraint: Constraint | None, bounds_whitespace: bool = True) -> Any:
+def _sampling_params(request: SequenceRequest, constraint: Constraint | None) -> Any:
     grammar = None
-    if constraint and bounds_whitespace:
-        grammar = structured_outputs(schema_as_tag(constraint))
-    elif constraint:
+    if constraint:
         grammar = structured_outputs(constraint)
 
     return SamplingParams(

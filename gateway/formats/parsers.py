@@ -7,8 +7,6 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-import orjson
-
 from gateway.conversation import Constraint, Json, Parsing, Tool, ToolChoice
 from gateway.errors import unsupported
 from gateway.formats import grammars, tags
@@ -194,7 +192,7 @@ class Parsers:
 
     def with_reasoning(self, constraint: Constraint, is_open: bool) -> Constraint:
         """Return a grammar of the whole reply, for an engine that does not hold `constraint` back during a thought."""
-        answer = _as_tag(constraint)
+        answer = tags.of_constraint(constraint)
         markers = self.format.markers
         if markers is None:
             return tags.as_constraint(grammars.harmony_answer(answer))
@@ -207,18 +205,5 @@ class Parsers:
 
         calls = tags.sequence(tags.PADDING, grammars.forced_calls(layout, tools, choice.parallel))
         if choice.mode == "auto" and answer:
-            return tags.one_of(calls, _as_tag(answer))
+            return tags.one_of(calls, tags.of_constraint(answer))
         return calls
-
-
-def _as_tag(constraint: Constraint) -> Json:
-    match constraint.kind:
-        case "json_schema":
-            return tags.json_value(orjson.loads(constraint.value))
-        case "regex":
-            return tags.regex(constraint.value)
-        case "choice":
-            return tags.one_of(*map(tags.text, orjson.loads(constraint.value)))
-        case "grammar":
-            return {"type": "grammar", "grammar": constraint.value}
-    return dict(orjson.loads(constraint.value)["format"])

@@ -116,11 +116,24 @@ def as_constraint(tag: Json) -> Constraint:
     return Constraint("structural_tag", orjson.dumps({"type": "structural_tag", "format": tag}).decode())
 
 
+def of_constraint(constraint: Constraint) -> Json:
+    match constraint.kind:
+        case "json_schema":
+            return json_value(orjson.loads(constraint.value))
+        case "regex":
+            return regex(constraint.value)
+        case "choice":
+            return one_of(*map(text, orjson.loads(constraint.value)))
+        case "grammar":
+            return {"type": "grammar", "grammar": constraint.value}
+    return dict(orjson.loads(constraint.value)["format"])
+
+
 def schema_as_tag(constraint: Constraint) -> Constraint:
     """Put a JSON schema in a structural tag, which alone can bound whitespace. Other constraints stay as they are."""
     if constraint.kind != "json_schema":
         return constraint
-    return as_constraint(json_value(orjson.loads(constraint.value)))
+    return as_constraint(of_constraint(constraint))
 
 
 def with_bounded_whitespace(tag: Json) -> Json:

@@ -31,6 +31,7 @@ from deployments.link.messages import Job
 from gateway.config.models import ModelSpec
 from gateway.conversation import Sampling
 from gateway.events import EngineChunk
+from gateway.formats.tags import schema_as_tag
 
 _BLOCK_SIZE = 16
 _BLOCKS = 1000
@@ -127,7 +128,7 @@ class Steps:
         if grammar:
             job.constraint = grammar.constraint
             job.lark = grammar.lark
-            constraint = _STAND_IN if grammar.lark else grammar.constraint
+            constraint = _STAND_IN if grammar.lark else schema_as_tag(grammar.constraint)
         sequence = SequenceRequest(job, 0, {"max_tokens": len(wanted)} | settings, list(made))
         params = _sampling_params(sequence, constraint)
         params.update_from_generation_config({}, self._end_id)

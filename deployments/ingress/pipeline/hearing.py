@@ -104,11 +104,14 @@ class Hearing:
         self._replies[clip] = _Reply(heard, self._whisper.text_of(heard.token_ids), 0)
         return True
 
-    async def _probe(self, clip: Span, detects_voice: bool = True) -> Probe:
+    async def _probe(self, clip: Span) -> Probe:
         if clip not in self._probes:
-            heard = await self._call(self._whisper.probing(await self._samples(clip), detects_voice))
-            self._probes[clip] = self._whisper.probe_in(heard)
+            self._probes[clip] = await self._new_probe(clip, detects_voice=True)
         return self._probes[clip]
+
+    async def _new_probe(self, clip: Span, detects_voice: bool) -> Probe:
+        heard = await self._call(self._whisper.probing(await self._samples(clip), detects_voice))
+        return self._whisper.probe_in(heard)
 
     async def _segments_of(self, clip: Span) -> list[Segment]:
         # Loudness cannot tell hiss from a voice under hiss.
@@ -125,8 +128,8 @@ class Hearing:
 
         no_speech = None
         if self._dictation.has_scores:
-            # This is the last use of the clip's probe, and it needs no voice.
-            no_speech = (await self._probe(clip, detects_voice=False)).no_speech
+            probe = self._probes.get(clip) or await self._new_probe(clip, detects_voice=False)
+            no_speech = probe.no_speech
         phrases, opened_at = self._whisper.phrases_in(reply.heard.token_ids)
         rest = await self._rest_of(clip, phrases, opened_at)
         segments = [self._segment(clip, phrase, reply, no_speech) for phrase in phrases]
