@@ -74,7 +74,7 @@ class ParsingChoiceDecoder(ChoiceDecoder):
                 contents = splitter.push(token_id, piece, is_marker, is_hidden)
 
             if chunk.logprobs:
-                may_be_text = not is_end_token and (not is_marker or _is_plain_text(piece, contents))
+                may_be_text = not is_end_token and (not is_marker or _is_plain_text(piece, contents, splitter))
                 if may_be_text or self._scores_every_token:
                     self._held_logprobs.append(self._logprobs.for_token(token_id, chunk.logprobs[place], 0))
 
@@ -127,6 +127,8 @@ class ParsingChoiceDecoder(ChoiceDecoder):
         events.append(Finish(self._index, reason, stop_string))
 
 
-def _is_plain_text(piece: str, contents: list[Content]) -> bool:
+def _is_plain_text(piece: str, contents: list[Content], splitter: Splitter) -> bool:
     """Tell an added token that is only text, as Gemma's line breaks, indents and HTML tags are, from a marker."""
-    return piece.isspace() or any(isinstance(content, Text) and piece in content.text for content in contents)
+    if piece.isspace() or splitter.text_after_call.endswith(piece):
+        return True
+    return any(isinstance(content, Text) and piece in content.text for content in contents)

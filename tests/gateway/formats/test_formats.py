@@ -175,6 +175,18 @@ def test_reasoning_tokens_and_logprobs_follow_the_split():
     assert "".join(each["token"] for each in body["choices"][0]["logprobs"]["content"]).strip() == "Yes"
 
 
+@pytest.mark.parametrize(
+    ("said", "content"),
+    [("Hi\n@\n\nok", "Hi\nok"), ("Hi@ ok", "Hi ok"), ("Hi\n@\n@\nok", "Hi\nok"), ("\n@\nok", "ok"), ("Hi\n@\n", "Hi")],
+)
+def test_the_texts_around_a_call_stay_apart(said, content):
+    preprocessor = Preprocessor(new_tokenizer(), template("hermes", None), tool_parser="hermes")
+    name = REQUEST["tools"][0]["function"]["name"]
+    call = f'<tool_call>\n{{"name": "{name}", "arguments": {{}}}}\n</tool_call>'
+    message = json.loads(wire_of(preprocessor, REQUEST, said.replace("@", call)))["choices"][0]["message"]
+    assert (message["content"], len(message["tool_calls"])) == (content, said.count("@"))
+
+
 def test_added_tokens_that_are_text_have_logprobs():
     tokenizer = new_tokenizer()
     tokenizer.add_tokens(["<table>", "\n\n\n"])
