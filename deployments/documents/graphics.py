@@ -2,17 +2,21 @@
 
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from ctypes import c_float, c_int, c_uint
 from typing import Any, NamedTuple
 
-from pypdfium2 import PdfMatrix, raw
+from pypdfium2 import PdfiumError, PdfMatrix, raw
 
-from gateway.documents.charts import LONGEST_TICK, Outline, Point, Shape
+from gateway.documents.charts import LEAST_AREA, LONGEST_TICK, Outline, Point, Shape
 from gateway.documents.figures import Image
+from gateway.documents.order import Box
 
 _MOST_SEGMENTS = 3000  # that are read of one page, since a map may have millions
 _THINNEST_SHAPE = 2.5  # points; a long shape that is thinner is a rule, of which a table has thousands
 _POINTS_OF_CURVE = 3
+_MOST_FLAT_BYTES = 1 << 18  # of an image of one colour, as it is stored
+_FLAT_BYTES_COMPRESSED = 1 << 10  # once more
 _PAPER = 235  # of 255; a lighter colour is a background's
 
 
@@ -30,9 +34,7 @@ def graphics_of(page: Any) -> Graphics:
     unread = _MOST_SEGMENTS
     for drawn in page.get_objects(filter=[raw.FPDF_PAGEOBJ_IMAGE, raw.FPDF_PAGEOBJ_PATH]):
         if drawn.type == raw.FPDF_PAGEOBJ_IMAGE:
-            matrix = _matrix_of(drawn)  # an image is a unit square
-            area = abs(matrix.a * matrix.d - matrix.b * matrix.c)
-            images.append(Image(area, zlib.crc32(drawn.get_data())))
+            images.append(_image_of(drawn))
             continue
         count = raw.FPDFPath_CountSegments(drawn)
         segments += count
@@ -41,8 +43,22 @@ def graphics_of(page: Any) -> Graphics:
             shapes += [Shape(outline, paint) for outline in _outlines_of(drawn, min(count, unread))]
             unread -= count
     width, height = page.get_size()
-    image_share = sum(image.area for image in images) / max(width * height, 1)
+    image_share = sum(image.box.area for image in images) / max(width * height, 1)
     return Graphics(images, image_share, segments, shapes)
+
+
+def _image_of(drawn: Any) -> Image:
+    box = Box(*_matrix_of(drawn).on_rect(0, 0, 1, 1))  # an image is a unit square
+    data = drawn.get_data()
+    # A drawing on a clear ground may be all in its mask, which PDFium gives only by rendering, at a cost.
+    if box.area >= LEAST_AREA and _is_one_colour(data):
+        with suppress(PdfiumError):  # a damaged image must not cost the document its text
+            data = drawn.get_bitmap(render=True, scale_to_original=False).buffer
+    return Image(box, zlib.crc32(data))
+
+
+def _is_one_colour(data: bytes) -> bool:
+    return len(data) <= _MOST_FLAT_BYTES and len(zlib.compress(data)) <= _FLAT_BYTES_COMPRESSED
 
 
 def _matrix_of(drawn: Any) -> Any:

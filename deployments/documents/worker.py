@@ -33,7 +33,7 @@ _PLAIN_FORMS = {code: unicodedata.normalize("NFKC", chr(code)) for code in _LOOK
 def read(data: bytes, most_pages: int, most_pictures: int, most_figures: int) -> list[Page] | str:
     """Return a PDF's pages, or the reason why it cannot be read.
 
-    Up to `most_pictures` of them are drawn: every scan, and then up to `most_figures` pages with a figure.
+    Up to `most_pictures` of them are drawn: every scan, and then the `most_figures` with the largest figures.
     """
     try:
         document = pdfium.PdfDocument(data)
@@ -49,7 +49,7 @@ def read(data: bytes, most_pages: int, most_pictures: int, most_figures: int) ->
             if characters > MAX_CHARACTERS:
                 return f"the PDF has over {MAX_CHARACTERS} characters"
         if most_pictures:
-            return _with_pictures(document, pages, most_pictures, most_figures)
+            return _with_pictures(document, pages, figures, most_pictures, most_figures)
         return pages
     except pdfium.PdfiumError as error:
         if error.err_code in (raw.FPDF_ERR_PASSWORD, raw.FPDF_ERR_SECURITY):
@@ -73,16 +73,16 @@ def _page_at(document: Any, place: int, figures: Figures) -> Page:
     images, image_share, segments, shapes = graphics_of(page)
     page.close()
 
-    if is_garbled:
-        return Page("", is_scan=True)
     has_drawing = segments >= _DRAWING_SEGMENTS
     has_little_text = len(text) < _LITTLE_TEXT
+    boxes = [line.box for line in lines if line.box]
+    has_figure = figures.add(images, shapes, boxes, is_drawing=has_drawing and has_little_text)
+    if is_garbled:
+        return Page("", is_scan=True)
     is_scan = has_little_text and image_share >= _SCAN_SHARE
     if not text:
         is_scan = image_share > 0 or has_drawing
-    has_picture = figures.has_new_picture(images)
-    has_chart = figures.has_new_chart(shapes, [line.box for line in lines if line.box])
-    return Page(text, is_scan, has_figure=has_picture or has_chart or (has_drawing and has_little_text))
+    return Page(text, is_scan, has_figure)
 
 
 def _lines_of(characters: Any) -> Iterator[Line]:
@@ -126,12 +126,15 @@ def _is_garbled(characters: Any) -> bool:
     return 2 * unknown > len(sample)
 
 
-def _with_pictures(document: Any, pages: list[Page], most: int, most_figures: int) -> list[Page] | str:
+def _with_pictures(
+    document: Any, pages: list[Page], figures: Figures, most: int, most_figures: int
+) -> list[Page] | str:
     scans = [place for place, page in enumerate(pages) if page.is_scan]
     if len(scans) > most:
         return f"the PDF has {len(scans)} scanned pages, and this model takes up to {most} images. Send fewer pages"
-    figures = [place for place, page in enumerate(pages) if page.has_figure and not page.is_scan]
-    for place in scans + figures[: min(most_figures, most - len(scans))]:
+    illustrated = [place for place, page in enumerate(pages) if page.has_figure and not page.is_scan]
+    illustrated.sort(key=figures.weight_of, reverse=True)
+    for place in scans + illustrated[: min(most_figures, most - len(scans))]:
         pages[place] = replace(pages[place], picture=_picture_of(document[place]))
     return pages
 

@@ -17,6 +17,18 @@ class Box(NamedTuple):
     right: float
     top: float
 
+    @property
+    def width(self) -> float:
+        return self.right - self.left
+
+    @property
+    def height(self) -> float:
+        return self.top - self.bottom
+
+    @property
+    def area(self) -> float:
+        return self.width * self.height
+
     def is_above(self, other: "Box") -> bool:
         overlaps = self.left < other.right and other.left < self.right
         middle = (self.bottom + self.top) / 2

@@ -1,11 +1,10 @@
-"""This module says what a model gets of a PDF's pages. The result depends on no other part of the conversation."""
+"""This module says what a model gets of a PDF's pages."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from msgspec import Struct
 
-_MOST_FIGURES = 8  # of a document, since each takes as many tokens as a page or two of text
 _WINDOW_FOR_FIGURE = 4096  # tokens, of which a page's image takes about a quarter
 
 
@@ -31,11 +30,9 @@ def is_mostly_scanned(pages: Sequence[Page]) -> bool:
     return 2 * scans > sum(not page.is_blank for page in pages)
 
 
-def most_figures_in(window: int | None) -> int:
-    """Return how many of a document's figures leave room for its text in a model's window."""
-    if window is None:
-        return _MOST_FIGURES
-    return min(max(window // _WINDOW_FOR_FIGURE, 1), _MOST_FIGURES)
+def most_figures_in(window: int) -> int:
+    """Return how many figures leave room for the text in a model's window."""
+    return max(window // _WINDOW_FOR_FIGURE, 1)
 
 
 def shown(pages: Sequence[Page], name: str) -> Shown:

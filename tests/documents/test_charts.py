@@ -5,11 +5,10 @@ import io
 import random
 
 import pytest
-from PIL import Image
+from PIL import Image, ImageDraw
 
 from deployments.documents.worker import read
-from gateway.documents.charts import Shape
-from gateway.documents.figures import Figures
+from gateway.documents.charts import Shape, marks_in
 from gateway.documents.pages import most_figures_in, shown
 from tests.support.pdfs import BREAK, from_chromium, from_libreoffice
 
@@ -35,8 +34,10 @@ CHARTS = {
     "dots": "".join(f'<circle cx="{10 + 30 * n}" cy="{h}" r="4"/>' for n, h in enumerate(HEIGHTS)),
 }
 CELLS = "<tr><td>Port</td><td>Boats in May</td><td>In June and July</td></tr>"
+STRIPE = '<tr bgcolor="silver"><td>Port</td><td width="300">&nbsp;</td></tr>'
 DECORATIONS = {
     "table": f'<table border="1" bgcolor="silver">{CELLS * 20}</table>',
+    "empty cells": f'<table width="600">{STRIPE * 20}</table>',
     "list": f"<ul>{'<li>boat<ul><li>oar</li></ul></li>' * 12}</ul>",
     "frame": f'<div style="border: 1px solid; border-radius: 12px; padding: 30px">{TEXT}</div>',
     "dotted borders": '<div style="border: 2px dotted gray; margin: 8px; padding: 28px">Note</div>' * 4,
@@ -44,8 +45,8 @@ DECORATIONS = {
 }
 
 
-def pages_with(parts, save, window=1 << 17):
-    pages = read(save(BREAK.join(f"{TEXT}</p>{part}" for part in parts.values())), 100, 20, most_figures_in(window))
+def pages_with(parts, save, most_figures=8):
+    pages = read(save(BREAK.join(f"{TEXT}</p>{part}" for part in parts.values())), 100, 20, most_figures)
     return dict(zip(parts, pages, strict=True))
 
 
@@ -53,9 +54,9 @@ def test_a_chart_is_seen_or_named():
     drawn = {name: f'<svg width="320" height="200">{shapes}</svg>' for name, shapes in CHARTS.items()}
     pages = pages_with(drawn, from_chromium)
     assert [name for name, page in pages.items() if not page.has_figure] == []
-    assert [bool(page.picture) for page in pages.values()] == [True] * 8 + [False] * 3
+    assert sum(bool(page.picture) for page in pages.values()) == 8
 
-    in_small_window = shown(list(pages_with(drawn, from_chromium, 8192).values()), "")
+    in_small_window = shown(list(pages_with(drawn, from_chromium, most_figures_in(8192)).values()), "")
     assert sum(isinstance(piece, bytes) for piece in in_small_window.pieces) == 2
     assert "".join(piece for piece in in_small_window.pieces if isinstance(piece, str)).count("Left out") == 9
 
@@ -63,10 +64,58 @@ def test_a_chart_is_seen_or_named():
     assert shown(unseen, "").left_out == {"pictures"}
 
 
-def photo(seed):
+def as_tag(image, width=None):
     saved = io.BytesIO()
-    Image.frombytes("L", (200, 100), random.Random(seed).randbytes(20_000)).save(saved, "PNG")
-    return f'<img src="data:image/png;base64,{base64.b64encode(saved.getvalue()).decode()}">'
+    image.save(saved, "PNG")
+    url = f"data:image/png;base64,{base64.b64encode(saved.getvalue()).decode()}"
+    return f'<img src="{url}" width="{width or image.width}">'
+
+
+def photo(seed, width=None):
+    return as_tag(Image.frombytes("L", (200, 100), random.Random(seed).randbytes(20_000)), width)
+
+
+def sketch(seed):
+    """Black on a clear ground, so that only its mask tells it from another."""
+    image = Image.new("RGBA", (400, 300))
+    chance = random.Random(seed)
+    ImageDraw.Draw(image).line([(40 * n, chance.randrange(300)) for n in range(10)], fill="black", width=3)
+    return as_tag(image)
+
+
+def columns(*heights):
+    bars = "".join(f'<rect x="{30 * n}" y="{200 - h}" width="20" height="{h}"/>' for n, h in enumerate(heights))
+    return f'<svg width="320" height="200">{bars}</svg>'
+
+
+def test_a_chart_is_new_if_one_bar_has_changed():
+    heights = [(40, 95, 70, 150), (40, 95, 70, 160), (40, 95, 70, 150, 30), (40, 95, 70), (40, 95, 70, 160)]
+    pages = pages_with(dict(enumerate(columns(*each) for each in heights)), from_chromium)
+    assert [page.has_figure for page in pages.values()] == [True, True, True, True, False]
+
+
+@pytest.mark.parametrize("save", [from_chromium, from_libreoffice])
+def test_drawings_on_a_clear_ground_are_told_apart(save):
+    pages = pages_with(dict(enumerate(map(sketch, [1, 1, 1, 2, 3]))), save)
+    assert [page.has_figure for page in pages.values()][2:] == [False, True, True]
+
+
+def test_a_picture_is_new_in_another_size():
+    pages = pages_with({"thumbnail": photo(1), "full": photo(1, width=600)}, from_chromium)
+    assert all(page.picture for page in pages.values())
+
+
+def test_the_largest_figure_gets_the_only_place():
+    band = '<div style="background: navy; height: 40px"></div>'
+    parts = {"logo": photo(0), "band": band, "list": band + DECORATIONS["list"], "photo": band + photo(1, width=500)}
+    pages = pages_with(parts, from_chromium, most_figures=1)
+    assert [name for name, page in pages.items() if page.picture] == ["photo"]
+    assert not pages["list"].has_figure
+
+
+def test_many_copies_of_an_icon_are_no_picture():
+    (page,) = pages_with({"icons": photo(0, width=40) * 30}, from_chromium).values()
+    assert not page.has_figure
 
 
 @pytest.mark.parametrize(
@@ -102,4 +151,4 @@ def test_no_grid_of_cells_is_a_chart(seed):
         for column in range(len(xs) - 1)
         for row in range(len(ys) - 1)
     ]
-    assert not Figures().has_new_chart([Shape(cell) for cell in cells], [])
+    assert not marks_in([Shape(cell) for cell in cells], [])

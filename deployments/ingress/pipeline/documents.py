@@ -23,6 +23,7 @@ from gateway.protocols.common.notes import note, text_of_file
 from gateway.relay.endpoint import Incoming
 
 _MOST_FILES = 100  # of one request
+_MOST_FIGURES = 8  # of one PDF, since each takes as many tokens as a page or two of text
 _MOST_READ_BYTES = 128 << 20  # of the text and pictures of one request's PDFs
 _PDF_HEAD = 1024  # readers allow other bytes before a PDF's own first
 _FOR_GUARDS = "text_of_pdf"
@@ -34,7 +35,7 @@ class Audience(NamedTuple):
     """This says what the model that is about to get a request can take."""
 
     most_pictures: int = 0
-    most_figures: int = 0  # of one PDF
+    most_figures: int = 0  # of all of its PDFs
     takes_pdfs: bool = False
     is_guarded: bool = False
     is_upstream: bool = False
@@ -45,7 +46,10 @@ async def local_audience(model: LocalModel, caller: Caller) -> Audience:
     most_pictures = await most_images(model, caller.config.images)
     if not most_pictures:  # the window limits only pictures, and learning it may take a call
         return Audience()
-    return Audience(most_pictures, most_figures_in(await model.window()))
+    window = await model.window()
+    if window is None:
+        return Audience(most_pictures, most_pictures)
+    return Audience(most_pictures, most_figures_in(window))
 
 
 class _File(NamedTuple):
@@ -123,6 +127,7 @@ class _Attaching:
         self._files_left = _MOST_FILES
         self._stored_room = caller.config.limits.body_bytes
         self._read_room = _MOST_READ_BYTES
+        self._figures_left = audience.most_figures
         self.dropped: set[str] = set()
         self.shown_to_guards: list[tuple[FilePart, Shown]] = []
 
@@ -180,14 +185,16 @@ class _Attaching:
 
     async def _pages_of(self, part: FilePart, file: _File) -> list[Page]:
         caller = self._caller
-        audience = self._audience
-        limits = caller.config.limits
-        pages = await self._pdfs.read(file.data, caller.key.id, limits, audience.most_pictures, audience.most_figures)
+        most_pictures = self._audience.most_pictures
+        most_figures = min(self._figures_left, _MOST_FIGURES)
+        pages = await self._pdfs.read(file.data, caller.key.id, caller.config.limits, most_pictures, most_figures)
         if isinstance(pages, str):
             raise invalid(part.param, pages)
         self._read_room -= size_of(pages)
         if self._read_room < 0:
             raise invalid(part.param, "the request's PDFs are too large in total")
+        pictures = sum(bool(page.picture) for page in pages)
+        self._figures_left = max(self._figures_left - pictures, 0)
         return pages
 
     async def _content_of(self, part: FilePart) -> _File | None:

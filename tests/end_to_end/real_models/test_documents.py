@@ -59,10 +59,11 @@ def test_a_vision_model_reads_a_scan(sdk):
     assert "harbour" in chat(sdk, "vision", file_part("chat", scan), "Which word comes before CLOSED?").lower()
 
 
-def test_a_count_has_only_the_figures_that_fit_the_window(http):
+def test_a_request_and_its_count_have_only_the_figures_that_fit_the_window(http):
     images = [picture(colour, (400, 300)) for colour in ("red", "green", "blue", "yellow")]
     pages = [f'A flag.</p><img src="data:image/png;base64,{base64.b64encode(image).decode()}">' for image in images]
-    messages = [{"role": "user", "content": [file_part("chat", from_chromium(BREAK.join(pages)))]}]
+    files = [file_part("chat", from_chromium(BREAK.join(half))) for half in (pages[:2], pages[2:])]
+    messages = [{"role": "user", "content": files}]
     request = {"model": "vision", "messages": messages}
     reply = http.post("/v1/chat/completions", json=request | {"max_tokens": 1})
     assert reply.headers["x-raygate-dropped"] == "messages[0].content[0].pictures"
