@@ -20,7 +20,10 @@ from tests.support.server import Server, connected, eventually, serve_config
 from tests.support.tiny_model import SMOL
 from tests.support.upstream_replies import stream
 
-REQUESTS, WARM_UP, CLIENTS = 100_000, 20_000, 48
+PART, CLIENTS = 20_000, 48
+# New prompts fill the ingress's caches. The last two parts repeat earlier ones, so what grows then is a leak.
+SEEDS = [0, 1, 2, 0, 1]
+NOISE_MB = 12
 KEYS = [key("free"), key("metered", tokens_per_minute=10**9, concurrent_requests=1000)]
 PATHS = {"chat": "/v1/chat/completions", "responses": "/v1/responses", "anthropic": "/v1/messages"}
 # How often each kind comes, and its status.
@@ -91,10 +94,11 @@ def test_memory_is_steady_and_every_table_ends_empty(tmp_path):
         )
         with connected(Server(config, tmp_path)) as server:
             sizes = []
-            for part in range(REQUESTS // WARM_UP):
-                asyncio.run(play(server.url, part, WARM_UP))
+            for part, seed in enumerate(SEEDS):
+                asyncio.run(play(server.url, seed, PART))
                 eventually(lambda: not any(open_entries().values()))
                 sizes.append(resident_mb(server))
-                print(f"\nAfter {(part + 1) * WARM_UP}, MiB: {dict(sizes[-1])}", flush=True)
+                print(f"\nAfter {(part + 1) * PART}, MiB: {dict(sizes[-1])}", flush=True)
     assert len(sizes[0]) == len(OURS) + 1
     assert sizes[-1].total() < 1.05 * sizes[0].total()
+    assert {name: grown for name, grown in (sizes[-1] - sizes[2]).items() if grown > NOISE_MB} == {}
