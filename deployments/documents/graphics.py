@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from pypdfium2 import PdfiumError, PdfMatrix, raw
 
-from gateway.documents.charts import LEAST_AREA, LONGEST_TICK, Outline, Point, Shape
-from gateway.documents.figures import Image
+from gateway.documents.charts import LONGEST_TICK, Colour, Outline, Point, Shape
+from gateway.documents.figures import Drawing, Image, is_picture
 from gateway.documents.order import Box
 
 _MOST_SEGMENTS = 3000  # that are read of one page, since a map may have millions
@@ -22,9 +22,8 @@ _PAPER = 235  # of 255; a lighter colour is a background's
 
 class Graphics(NamedTuple):
     images: list[Image]
-    image_share: float  # of the page's area
     segments: int  # in all of its drawings
-    shapes: list[Shape]
+    drawing: Drawing
 
 
 def graphics_of(page: Any) -> Graphics:
@@ -40,18 +39,17 @@ def graphics_of(page: Any) -> Graphics:
         segments += count
         if unread > 0 and not _is_rule(drawn):
             paint = _paint_of(drawn)
-            shapes += [Shape(outline, paint) for outline in _outlines_of(drawn, min(count, unread))]
+            ink = _ink_of(drawn)
+            shapes += [Shape(outline, paint, ink) for outline in _outlines_of(drawn, min(count, unread))]
             unread -= count
-    width, height = page.get_size()
-    image_share = sum(image.box.area for image in images) / max(width * height, 1)
-    return Graphics(images, image_share, segments, shapes)
+    return Graphics(images, segments, Drawing(shapes, is_whole=unread > 0))
 
 
 def _image_of(drawn: Any) -> Image:
     box = Box(*_matrix_of(drawn).on_rect(0, 0, 1, 1))  # an image is a unit square
     data = drawn.get_data()
     # A drawing on a clear ground may be all in its mask, which PDFium gives only by rendering, at a cost.
-    if box.area >= LEAST_AREA and _is_one_colour(data):
+    if is_picture(box) and _is_one_colour(data):
         with suppress(PdfiumError):  # a damaged image must not cost the document its text
             data = drawn.get_bitmap(render=True, scale_to_original=False).buffer
     return Image(box, zlib.crc32(data))
@@ -76,7 +74,7 @@ def _is_rule(path: Any) -> bool:
     return bool(thickness < _THINNEST_SHAPE and length > LONGEST_TICK + _THINNEST_SHAPE)
 
 
-def _paint_of(path: Any) -> tuple[int, int, int] | None:
+def _paint_of(path: Any) -> Colour | None:
     fill = c_int()
     raw.FPDFPath_GetDrawMode(path, fill, c_int())
     red, green, blue, opacity = (c_uint() for _ in range(4))
@@ -85,6 +83,16 @@ def _paint_of(path: Any) -> tuple[int, int, int] | None:
     if fill.value == raw.FPDF_FILLMODE_NONE or not opacity.value or min(colour) > _PAPER:
         return None
     return colour
+
+
+def _ink_of(path: Any) -> Colour | None:
+    is_stroked = c_int()
+    raw.FPDFPath_GetDrawMode(path, c_int(), is_stroked)
+    if not is_stroked.value:
+        return None
+    red, green, blue, opacity = (c_uint() for _ in range(4))
+    raw.FPDFPageObj_GetStrokeColor(path, red, green, blue, opacity)
+    return red.value, green.value, blue.value
 
 
 def _outlines_of(path: Any, count: int) -> Iterator[Outline]:

@@ -9,13 +9,13 @@ from cachetools import TTLCache
 from deployments.util.sandbox import MEMORY_BYTES, OverLimit
 from deployments.util.sandbox_queue import SandboxQueue
 from gateway.config.live import Limits
-from gateway.documents.pages import Page
+from gateway.documents.pages import Pdf
 
 _REMEMBERED_BYTES = 256 << 20
 _REMEMBERED_S = 3600  # since its last use
 _ENTRY_BYTES = 1 << 10
 
-Reading = list[Page] | str  # the pages, or why there are none
+Reading = Pdf | str  # or why it cannot be read
 _Name = tuple[str, bytes, int, int, int, float]
 
 
@@ -30,8 +30,9 @@ class PdfReader:
         digest = await asyncio.to_thread(hashlib.sha256, data)
         name = (key_id, digest.digest(), most_pictures, most_figures, limits.pdf_pages, limits.pdf_s)
         known = self._known.get(name)
-        if known is not None:
+        if isinstance(known, Pdf):  # a failure may have a passing cause, so it is left to expire
             self._known[name] = known
+        if known is not None:
             return known
         if name not in self._running:
             self._running[name] = asyncio.create_task(self._parse(name, data))
@@ -58,4 +59,5 @@ class PdfReader:
 def size_of(reading: Reading) -> int:
     if isinstance(reading, str):
         return _ENTRY_BYTES
-    return _ENTRY_BYTES + sum(len(page.text) + len(page.picture) for page in reading)
+    texts = [*(page.text for page in reading.pages), *reading.unseen_texts]
+    return _ENTRY_BYTES + sum(map(len, texts)) + sum(map(len, reading.pictures.values()))

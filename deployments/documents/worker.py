@@ -4,22 +4,22 @@ import io
 import os
 import unicodedata
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import pypdfium2 as pdfium
 from msgspec.structs import replace
 from pypdfium2 import raw
 
+from deployments.documents.annotations import Annotations, Comment, annotations_of, properties_of
 from deployments.documents.graphics import graphics_of
 from deployments.util.sandbox import serve
 from gateway.conversation import MAX_CHARACTERS
 from gateway.documents.columns import with_columns_apart
 from gateway.documents.figures import Figures
 from gateway.documents.order import Box, Line, in_reading_order
-from gateway.documents.pages import Page
+from gateway.documents.pages import Page, Pdf
+from gateway.documents.scans import LITTLE_TEXT, Look, are_scans
 
-_LITTLE_TEXT = 80  # characters, as in a scanner's stamp or a caption
-_SCAN_SHARE = 0.5  # of a page's area
 _DRAWING_SEGMENTS = 100  # more than a page's rules and frames have
 _CELL_GAP = 1.0  # in heights of a line
 _DOTS_PER_POINT = 150 / 72
@@ -30,35 +30,55 @@ _LOOK_ALIKES = [*range(0xFB00, 0xFB07), *range(0x2F00, 0x2FD6), *range(0xF900, 0
 _PLAIN_FORMS = {code: unicodedata.normalize("NFKC", chr(code)) for code in _LOOK_ALIKES}
 
 
-def read(data: bytes, most_pages: int, most_pictures: int, most_figures: int) -> list[Page] | str:
-    """Return a PDF's pages, or the reason why it cannot be read.
+class _Sheet(NamedTuple):
+    """This is a page as it is known before the other pages have been read."""
 
-    Up to `most_pictures` of them are drawn: every scan, and then the `most_figures` with the largest figures.
+    page: Page
+    look: Look
+    annotations: Annotations
+
+
+def read(data: bytes, most_pages: int, most_pictures: int, most_figures: int) -> Pdf | str:
+    """Return a PDF, or the reason why it cannot be read.
+
+    Up to `most_pictures` of its pages are drawn: every scan, and then the `most_figures` with the largest figures.
     """
     try:
         document = pdfium.PdfDocument(data)
         document.init_forms()  # some programs leave it to the reader to draw a form's values
         if len(document) > most_pages:
             return f"the PDF has {len(document)} pages, and the gateway's `limits.pdf_pages` is {most_pages}"
-        pages = []
+        sheets = []
         characters = 0
         figures = Figures()
         for place in range(len(document)):
-            pages.append(_page_at(document, place, figures))
-            characters += len(pages[-1].text)
+            sheets.append(_sheet_at(document, place, figures))
+            characters += len(sheets[-1].page.text) + sum(map(len, sheets[-1].annotations.links))
             if characters > MAX_CHARACTERS:
                 return f"the PDF has over {MAX_CHARACTERS} characters"
+        pdf = _pdf_of(document, sheets)
         if most_pictures:
-            return _with_pictures(document, pages, figures, most_pictures, most_figures)
-        return pages
+            return _with_pictures(document, pdf, figures, most_pictures, most_figures)
+        return pdf
     except pdfium.PdfiumError as error:
         if error.err_code in (raw.FPDF_ERR_PASSWORD, raw.FPDF_ERR_SECURITY):
             return "the PDF is locked with a password. Save it without one"
         return "the PDF is damaged or incomplete"
 
 
-def _page_at(document: Any, place: int, figures: Figures) -> Page:
+def _pdf_of(document: Any, sheets: list[_Sheet]) -> Pdf:
+    pages = [sheet.page for sheet in sheets]
+    for place, is_scan in enumerate(are_scans([sheet.look for sheet in sheets])):
+        if is_scan:
+            pages[place] = replace(pages[place], is_scan=True)
+    links = dict.fromkeys(link for sheet in sheets for link in sheet.annotations.links)
+    has_attachments = document.count_attachments() > 0 or any(sheet.annotations.has_attachment for sheet in sheets)
+    return Pdf(pages, [*properties_of(document), *links], has_attachments)
+
+
+def _sheet_at(document: Any, place: int, figures: Figures) -> _Sheet:
     page = document[place]
+    annotations = annotations_of(document, page)
     # A form's values and typed comments become text only when they are merged into the page.
     if raw.FPDFPage_GetAnnotCount(page) and raw.FPDFPage_Flatten(page, raw.FLAT_NORMALDISPLAY) == raw.FLATTEN_SUCCESS:
         page.close()
@@ -70,19 +90,28 @@ def _page_at(document: Any, place: int, figures: Figures) -> Page:
     # PDFium gives a character beyond 16 bits as two halves.
     text = text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace").translate(_PLAIN_FORMS)
     is_garbled = _is_garbled(characters)
-    images, image_share, segments, shapes = graphics_of(page)
+    images, segments, drawing = graphics_of(page)
+    width, height = page.get_size()
     page.close()
 
     has_drawing = segments >= _DRAWING_SEGMENTS
-    has_little_text = len(text) < _LITTLE_TEXT
     boxes = [line.box for line in lines if line.box]
-    has_figure = figures.add(images, shapes, boxes, is_drawing=has_drawing and has_little_text)
+    has_figure = figures.add(images, drawing, boxes, is_drawing=has_drawing and len(text) < LITTLE_TEXT)
+    shares = [(image.checksum, image.box.area / max(width * height, 1)) for image in images]
+    look = Look(len(text), shares, has_drawing)
     if is_garbled:
-        return Page("", is_scan=True)
-    is_scan = has_little_text and image_share >= _SCAN_SHARE
-    if not text:
-        is_scan = image_share > 0 or has_drawing
-    return Page(text, is_scan, has_figure)
+        text = ""
+    return _Sheet(Page(_with_comments(text, annotations.comments), is_garbled, has_figure), look, annotations)
+
+
+def _with_comments(text: str, comments: list[Comment]) -> str:
+    lines = [text]
+    for comment in comments:
+        if comment.author:
+            lines.append(f"[Comment by {comment.author}: {comment.text}]")
+        else:
+            lines.append(f"[Comment: {comment.text}]")
+    return "\n".join(filter(None, lines))
 
 
 def _lines_of(characters: Any) -> Iterator[Line]:
@@ -126,17 +155,18 @@ def _is_garbled(characters: Any) -> bool:
     return 2 * unknown > len(sample)
 
 
-def _with_pictures(
-    document: Any, pages: list[Page], figures: Figures, most: int, most_figures: int
-) -> list[Page] | str:
-    scans = [place for place, page in enumerate(pages) if page.is_scan]
+def _with_pictures(document: Any, pdf: Pdf, figures: Figures, most: int, most_figures: int) -> Pdf | str:
+    scans = [place for place, page in enumerate(pdf.pages) if page.is_scan]
     if len(scans) > most:
         return f"the PDF has {len(scans)} scanned pages, and this model takes up to {most} images. Send fewer pages"
-    illustrated = [place for place, page in enumerate(pages) if page.has_figure and not page.is_scan]
+    illustrated = [place for place, page in enumerate(pdf.pages) if page.has_figure and not page.is_scan]
     illustrated.sort(key=figures.weight_of, reverse=True)
-    for place in scans + illustrated[: min(most_figures, most - len(scans))]:
-        pages[place] = replace(pages[place], picture=_picture_of(document[place]))
-    return pages
+    del illustrated[min(most_figures, most - len(scans)) :]
+    return replace(
+        pdf,
+        scans={place: _picture_of(document[place]) for place in scans},
+        figures={place: _picture_of(document[place]) for place in illustrated},
+    )
 
 
 def _picture_of(page: Any) -> bytes:

@@ -10,6 +10,7 @@ from itertools import pairwise
 from gateway.documents.order import Box
 
 Point = tuple[float, float]
+Colour = tuple[int, int, int]
 Outline = Sequence[Point]  # one unbroken stroke, without the control points of its curves
 
 # Sizes are in points.
@@ -24,13 +25,14 @@ _FEWEST_SLICES = 3
 _LEAST_RADIUS = 20
 _FEWEST_TICKS = 3
 LONGEST_TICK = 8
-LEAST_AREA = 90 * 90  # of a picture, so that an icon is none
+LEAST_AREA = 90 * 90  # of a figure that is made of many pieces
 
 
 @dataclass(frozen=True)
 class Shape:
     outline: Outline
-    paint: tuple[int, int, int] | None = None  # the colour of its inside, unless that is the paper's
+    paint: Colour | None = None  # of its inside, unless that is the paper's
+    ink: Colour | None = None  # of its outline
 
     @cached_property
     def box(self) -> Box:

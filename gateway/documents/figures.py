@@ -9,6 +9,9 @@ from gateway.documents.charts import LEAST_AREA, Shape, has_axes, marks_in
 from gateway.documents.order import Box
 
 _Areas = dict[int, float]  # of a page's pictures and its chart, by their hashes
+# Sizes are in points.
+_LONGEST_ICON = 50
+_THINNEST_PICTURE = 6  # a thinner image is a rule
 
 
 class Image(NamedTuple):
@@ -16,37 +19,51 @@ class Image(NamedTuple):
     checksum: int
 
 
+class Drawing(NamedTuple):
+    shapes: list[Shape]
+    is_whole: bool  # no shape is missing
+
+
+def is_picture(box: Box) -> bool:
+    """An icon is small both ways, while a formula or a signature is only low."""
+    short_side, long_side = sorted([box.width, box.height])
+    return long_side > _LONGEST_ICON and short_side >= _THINNEST_PICTURE
+
+
 class Figures:
     """It is given the pages in their order.
 
-    What they repeat in one place counts only once, or a logo would make each a figure.
+    What they repeat counts only once, or a logo would make each a figure.
     """
 
     def __init__(self) -> None:
         self._pages: list[_Areas] = []
         self._counts: Counter[int] = Counter()
 
-    def add(self, images: Sequence[Image], shapes: Sequence[Shape], lines: Sequence[Box], is_drawing: bool) -> bool:
+    def add(self, images: Sequence[Image], drawing: Drawing, lines: Sequence[Box], is_drawing: bool) -> bool:
         """Take the next page, and tell whether it has a new figure. All shapes count on one that `is_drawing`."""
         pictures = _pictures_of(images)
-        chart = _chart_of(shapes, lines, is_drawing)
-        new_area = sum(area for picture, area in pictures.items() if picture not in self._counts)
+        new = [box for picture, box in pictures.items() if picture not in self._counts]
+        has_new_picture = any(map(is_picture, new)) or sum(box.area for box in new) >= LEAST_AREA
+        chart = _chart_of(drawing.shapes, lines, is_drawing)
+        if not drawing.is_whole:  # it may differ from another in what is missing
+            chart = {hash((drawn, len(self._pages))): area for drawn, area in chart.items()}
         has_new_chart = any(drawn not in self._counts for drawn in chart)
 
-        areas = pictures | chart
+        areas = {picture: box.area for picture, box in pictures.items()} | chart
         self._pages.append(areas)
         self._counts.update(areas.keys())
-        return new_area >= LEAST_AREA or has_new_chart
+        return has_new_picture or has_new_chart
 
     def weight_of(self, place: int) -> float:
         """Return the area of a page's figures, of which it has only a share where other pages have them too."""
         return sum(area / self._counts[figure] for figure, area in self._pages[place].items())
 
 
-def _pictures_of(images: Sequence[Image]) -> _Areas:
+def _pictures_of(images: Sequence[Image]) -> dict[int, Box]:
     """An image counts once on a page, so that many copies of an icon are no picture."""
     largest = {image.checksum: image.box for image in sorted(images, key=lambda image: image.box.area)}
-    return {hash((checksum, *map(round, box))): box.area for checksum, box in largest.items()}
+    return {hash((checksum, round(box.width), round(box.height))): box for checksum, box in largest.items()}
 
 
 def _chart_of(shapes: Sequence[Shape], lines: Sequence[Box], is_drawing: bool) -> _Areas:
@@ -62,4 +79,4 @@ def _chart_of(shapes: Sequence[Shape], lines: Sequence[Box], is_drawing: bool) -
 
 
 def _hash_of(shape: Shape) -> int:
-    return hash((shape.paint, *((round(x), round(y)) for x, y in shape.outline)))
+    return hash((shape.paint, shape.ink, *((round(x), round(y)) for x, y in shape.outline)))

@@ -5,8 +5,8 @@ It works on the JSON of any protocol, so that guards, local models and upstreams
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 from gateway.conversation import PDF, Image, Json
 from gateway.protocols.common.images import base64_of, url_of
@@ -15,6 +15,7 @@ from gateway.protocols.common.notes import file_name_of
 from gateway.sse.payloads import object_at, text_at
 
 Path = tuple[str | int, ...]
+_Found = TypeVar("_Found")
 
 OWN_ID = re.compile(r"file-[0-9a-f]{32}")
 _OWN_URI = re.compile(rf"(?:.*/files/|files/)?({OWN_ID.pattern})(?:/content)?")
@@ -24,6 +25,7 @@ _HOLDERS = ("content", "output", "parts", "source", *_TOOL_RESULTS)
 _WRAPPERS = ("generateContentRequest", "generate_content_request")  # of a request to count tokens
 _IMAGE_TYPES = ("image", "image_url", "input_image")
 _FILE_TYPES = ("document", "document_url", "file", "input_file")
+_BLOBS = ("inlineData", "inline_data", "fileData", "file_data")
 _DEEPEST = 12  # no protocol has a part further down
 _HEADINGS = ("title", "context")
 
@@ -34,6 +36,7 @@ class FilePart:
 
     path: Path
     part: Json
+    turn: int
     is_new: bool  # the user has just sent it
     name: str = ""
     id: str = ""
@@ -84,8 +87,15 @@ class FilePart:
         if self._is_in_function_response:
             return [self._as_piece(piece) for piece in pieces]
         # Every protocol's reader takes this one part, so the parts after it keep their places.
+        return [self.as_document(pieces)]
+
+    def as_document(self, pieces: Sequence[str | bytes]) -> Json:
         content = [_as_block(piece) for piece in pieces]
-        return [{"type": "document", "source": {"type": "content", "content": content}} | self._kept(*_HEADINGS)]
+        return {"type": "document", "source": {"type": "content", "content": content}} | self._kept(*_HEADINGS)
+
+    def with_headings_of(self, document: Json) -> "FilePart":
+        """Take the headings back from a part that `as_document` has made, since a guard may have changed them."""
+        return replace(self, part=self.part | {name: document.get(name) for name in _HEADINGS})
 
     def _as_piece(self, piece: str | bytes) -> Json:
         if isinstance(piece, str):
@@ -110,21 +120,45 @@ def _as_block(piece: str | bytes) -> Json:
     return {"type": "image", "source": {"media_type": "image/jpeg", "data": base64_of(Image("", piece))}}
 
 
+def texts_in(document: Json) -> list[str]:
+    """Return the texts of a part that `as_document` has made."""
+    return [block["text"] for block in document["source"]["content"] if "text" in block]
+
+
 def file_parts(fields: Json, input_param: str) -> list[FilePart]:
     """Return the parts of the conversation that hold a PDF, or that name a file by its id or its URL."""
-    root: Path = (input_param,)
-    turns = fields.get(input_param)
-    for wrapper in _WRAPPERS:
-        if input_param in object_at(fields, wrapper):
-            root = (wrapper, input_param)
-            turns = fields[wrapper][input_param]
-
-    found = list(_found_in(turns, root))
+    root, turns = _conversation_in(fields, input_param)
+    found = list(_found_in(turns, root, _file_of))
     if not found:
         return []
     newest = _newest_among(turns, may_be_continued=input_param == "messages")
     is_one_turn = not isinstance(turns, list)
-    return [FilePart(path, part, is_one_turn or path[len(root)] in newest, **where) for path, part, where in found]
+    parts = []
+    for path, part, where in found:
+        turn = _turn_at(path, root)
+        parts.append(FilePart(path, part, turn, is_one_turn or turn in newest, **where))
+    return parts
+
+
+def image_turns(fields: Json, input_param: str) -> list[int]:
+    """Return the turn of each image in the conversation."""
+    root, turns = _conversation_in(fields, input_param)
+    return [_turn_at(path, root) for path, _, _ in _found_in(turns, root, _is_image)]
+
+
+def _conversation_in(fields: Json, input_param: str) -> tuple[Path, Any]:
+    for wrapper in _WRAPPERS:
+        if input_param in object_at(fields, wrapper):
+            return (wrapper, input_param), fields[wrapper][input_param]
+    return (input_param,), fields.get(input_param)
+
+
+def _turn_at(path: Path, root: Path) -> int:
+    """A conversation of one turn need not be a list."""
+    steps = path[len(root) :]
+    if steps and isinstance(steps[0], int):
+        return steps[0]
+    return 0
 
 
 def _newest_among(turns: Any, may_be_continued: bool) -> set[int]:
@@ -136,24 +170,31 @@ def _newest_among(turns: Any, may_be_continued: bool) -> set[int]:
     return newest_places(said)
 
 
-def _found_in(value: Any, path: Path) -> Iterator[tuple[Path, Json, dict[str, str]]]:
+def _found_in(value: Any, path: Path, look: Callable[[Json], _Found | None]) -> Iterator[tuple[Path, Json, _Found]]:
     if len(path) > _DEEPEST:
         return
     if isinstance(value, list):
         for place, item in enumerate(value):
             if isinstance(item, dict):
-                yield from _found_in(item, (*path, place))
+                yield from _found_in(item, (*path, place), look)
     elif isinstance(value, dict):
-        where = None
+        found = None
         if path[-1] != "source":
-            where = _file_of(value)
-        if where:
-            yield path, value, where
+            found = look(value)
+        if found:
+            yield path, value, found
             return
         for name in _HOLDERS:
             inner = value.get(name)
             if isinstance(inner, list | dict):
-                yield from _found_in(inner, (*path, name))
+                yield from _found_in(inner, (*path, name), look)
+
+
+def _is_image(part: Json) -> bool:
+    if part.get("type") in _IMAGE_TYPES:
+        return True
+    media_types = [_first_text(object_at(part, member), "mimeType", "mime_type") for member in _BLOBS]
+    return any(media_type[:6].lower() == "image/" for media_type in media_types)
 
 
 def _file_of(part: Json) -> dict[str, str] | None:
@@ -177,7 +218,7 @@ def _file_of(part: Json) -> dict[str, str] | None:
 
 
 def _untyped_file_of(part: Json) -> dict[str, str] | None:
-    for member in ("inlineData", "inline_data", "fileData", "file_data"):
+    for member in _BLOBS:
         blob = part.get(member)
         if not isinstance(blob, dict):
             continue
@@ -235,4 +276,6 @@ def _changed(holder: Any, path: Path, change: Callable[[Json], list[Json]]) -> A
     parts = change(holder[step])
     if isinstance(step, int):
         return [*holder[:step], *parts, *holder[step + 1 :]]
+    if len(parts) == 1:  # a part that stood in no list stays where its path finds it
+        return holder | {step: parts[0]}
     return holder | {step: parts}

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import math
 import random
 
 import pytest
@@ -9,13 +10,15 @@ from PIL import Image, ImageDraw
 
 from deployments.documents.worker import read
 from gateway.documents.charts import Shape, marks_in
-from gateway.documents.pages import most_figures_in, shown
+from gateway.documents.pages import shown
+from gateway.documents.room import most_figures_in
 from tests.support.pdfs import BREAK, from_chromium, from_libreoffice
 
 TEXT = (
     "The harbour has room for twelve boats, and more of them came in each month of the summer than in the one before."
 )
 HEIGHTS = [40, 95, 70, 150, 120, 180, 60, 135, 85, 165]
+INKS = ["red", "green", "blue"]
 CHARTS = {
     "line": '<polyline fill="none" stroke="red" points="0,160 100,105 200,130 300,50"/>',
     "curve": '<path fill="none" stroke="red" d="M0,190 C100,190 200,20 300,10"/>',
@@ -45,18 +48,25 @@ DECORATIONS = {
 }
 
 
-def pages_with(parts, save, most_figures=8):
-    pages = read(save(BREAK.join(f"{TEXT}</p>{part}" for part in parts.values())), 100, 20, most_figures)
-    return dict(zip(parts, pages, strict=True))
+def pdf_with(parts, save=from_chromium, most_figures=8):
+    return read(save(BREAK.join(f"{TEXT}</p>{part}" for part in parts.values())), 100, 20, most_figures)
+
+
+def pages_with(parts, save):
+    return dict(zip(parts, pdf_with(parts, save).pages, strict=True))
+
+
+def seen_of(parts, most_figures=8):
+    places = pdf_with(parts, most_figures=most_figures).figures
+    return [name for place, name in enumerate(parts) if place in places]
 
 
 def test_a_chart_is_seen_or_named():
     drawn = {name: f'<svg width="320" height="200">{shapes}</svg>' for name, shapes in CHARTS.items()}
-    pages = pages_with(drawn, from_chromium)
-    assert [name for name, page in pages.items() if not page.has_figure] == []
-    assert sum(bool(page.picture) for page in pages.values()) == 8
+    assert [name for name, page in pages_with(drawn, from_chromium).items() if not page.has_figure] == []
+    assert len(seen_of(drawn)) == 8
 
-    in_small_window = shown(list(pages_with(drawn, from_chromium, most_figures_in(8192)).values()), "")
+    in_small_window = shown(pdf_with(drawn, most_figures=most_figures_in(8192)), "")
     assert sum(isinstance(piece, bytes) for piece in in_small_window.pieces) == 2
     assert "".join(piece for piece in in_small_window.pieces if isinstance(piece, str)).count("Left out") == 9
 
@@ -101,16 +111,37 @@ def test_drawings_on_a_clear_ground_are_told_apart(save):
 
 
 def test_a_picture_is_new_in_another_size():
-    pages = pages_with({"thumbnail": photo(1), "full": photo(1, width=600)}, from_chromium)
-    assert all(page.picture for page in pages.values())
+    assert seen_of({"thumbnail": photo(1), "full": photo(1, width=600)}) == ["thumbnail", "full"]
+
+
+def test_a_picture_is_not_new_in_another_place():
+    banners = {place: TEXT * place + f"<br>{photo(1, width=420)}" for place in range(9)}
+    assert seen_of(banners | {"chart": columns(40, 95, 70)}) == [0, "chart"]
+
+
+def test_a_low_picture_is_no_icon():
+    formula = as_tag(Image.frombytes("L", (300, 30), random.Random(0).randbytes(9000)))
+    rule = as_tag(Image.new("L", (600, 2)))
+    assert seen_of({"formula": formula, "rule": rule, "icon": photo(0, width=60)}) == ["formula"]
+
+
+def test_a_diagram_is_new_if_a_line_has_another_colour():
+    diagrams = {ink: f'<svg width="320" height="200">{CHARTS["line"].replace("red", ink)}</svg>' for ink in INKS}
+    assert seen_of(diagrams) == INKS
+
+
+def test_maps_are_told_apart_behind_a_long_coast():
+    angles = [math.tau * step / 4000 for step in range(4000)]
+    coast = " ".join(f"{150 + 140 * math.cos(angle):.3f},{150 + 140 * math.sin(angle):.3f}" for angle in angles)
+    land = f'<svg width="300" height="300"><polygon fill="tan" points="{coast}"/>'
+    assert seen_of({x: f'{land}<circle cx="{x}" cy="150" r="20"/></svg>' for x in (90, 150, 210)}) == [90, 150, 210]
 
 
 def test_the_largest_figure_gets_the_only_place():
     band = '<div style="background: navy; height: 40px"></div>'
     parts = {"logo": photo(0), "band": band, "list": band + DECORATIONS["list"], "photo": band + photo(1, width=500)}
-    pages = pages_with(parts, from_chromium, most_figures=1)
-    assert [name for name, page in pages.items() if page.picture] == ["photo"]
-    assert not pages["list"].has_figure
+    assert seen_of(parts, most_figures=1) == ["photo"]
+    assert not pages_with(parts, from_chromium)["list"].has_figure
 
 
 def test_many_copies_of_an_icon_are_no_picture():
@@ -126,14 +157,13 @@ def test_a_logo_on_every_page_leaves_room_for_the_figures(logo):
     parts[9] += f'<svg width="320" height="200">{CHARTS["columns"]}</svg>'
     parts[10] += photo(1)
     parts[11] += photo(2)
-    pages = pages_with(parts, from_chromium)
-    assert {place for place, page in pages.items() if page.picture} - {0, 1} == {9, 10, 11}
+    assert set(seen_of(parts)) - {0, 1} == {9, 10, 11}
 
 
 def test_charts_that_share_their_axes_are_each_seen():
     graphs = [f'<polyline fill="none" stroke="red" points="9,100 150,{height} 300,100"/>' for height in (90, 95, 110)]
     parts = {graph: f'<svg width="320" height="200">{CHARTS["axes"]}{graph}</svg>' for graph in graphs}
-    assert all(page.picture for page in pages_with(parts, from_chromium).values())
+    assert seen_of(parts) == graphs
 
 
 @pytest.mark.parametrize("save", [from_chromium, from_libreoffice])

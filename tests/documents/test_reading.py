@@ -13,12 +13,14 @@ from deployments.documents.worker import read
 from gateway.documents.columns import with_columns_apart
 from gateway.documents.order import Box, Line, in_reading_order
 from tests.support.pdfs import (
+    BREAK,
     REPORT,
     from_chromium,
     from_libreoffice,
     joined,
     needs_chinese_font,
     scanned,
+    with_comment,
     with_password,
 )
 from tests.support.pictures import picture
@@ -32,15 +34,17 @@ TABLE = (
 
 
 def text_of(pdf):
-    return "\n".join(page.text for page in read(pdf, 100, 0, 0))
+    return "\n".join(page.text for page in read(pdf, 100, 0, 0).pages)
 
 
 @each_program
 def test_each_page_has_its_own_text(save):
-    pages = read(save(REPORT), 100, 8, 8)
+    pdf = read(save(REPORT), 100, 8, 8)
+    pages = pdf.pages
     assert pages[2].text == "The harbour master's cat is called Marzipan."
     assert len(pages) == 4
-    assert not any(page.is_scan or page.picture for page in pages)
+    assert not any(page.is_scan for page in pages)
+    assert not pdf.pictures
 
 
 @each_program
@@ -96,9 +100,11 @@ def test_scans_and_figures_are_drawn_for_a_model_that_sees():
     image = base64.b64encode(picture("red", (500, 400))).decode()
     figure = from_chromium(f'<p>{" ".join(WORDS[:50])}</p><img src="data:image/png;base64,{image}">')
     pdf = joined(from_chromium(TABLE), scanned(from_chromium(TABLE)), figure)
-    assert [page.is_scan for page in read(pdf, 100, 0, 0)] == [False, True, False]
-    assert [page.picture[:2] for page in read(pdf, 100, 5, 5)] == [b"", b"\xff\xd8", b"\xff\xd8"]
-    assert [bool(page.picture) for page in read(pdf, 100, 1, 1)] == [False, True, False]
+    assert [page.is_scan for page in read(pdf, 100, 0, 0).pages] == [False, True, False]
+    assert {place: jpeg[:2] for place, jpeg in read(pdf, 100, 5, 5).pictures.items()} == dict.fromkeys(
+        [1, 2], b"\xff\xd8"
+    )
+    assert list(read(pdf, 100, 1, 1).pictures) == [1]
 
 
 def test_each_refusal_names_its_cause():
@@ -120,3 +126,18 @@ def test_a_filled_form_has_its_values():
     form = from_libreoffice('<form><p>Name</p><p><input name="a" value="Marzipan"></p><p>End</p></form>', options)
     assert b"/Widget" in form
     assert text_of(form).split() == ["Name", "Marzipan", "End"]
+
+
+def test_a_comment_is_read_with_its_author():
+    text = text_of(with_comment("It must be 900."))
+    assert re.fullmatch(r"The fee is 500.\n\[Comment by Bob.*: It must be 900.]", text)  # LibreOffice adds a date
+
+
+def test_slides_on_one_background_are_no_scan():
+    image = base64.b64encode(picture("gray", (640, 360))).decode()
+    style = "position: fixed; top: 0; z-index: -1; width: 100%; height: 100%"
+    ground = f'<img style="{style}" src="data:image/png;base64,{image}">'
+    slides = read(from_chromium(ground + BREAK.join(f"Quarter {n}</p>" for n in range(4))), 100, 9, 9)
+    assert [(page.text, page.is_scan) for page in slides.pages] == [(f"Quarter {n}", False) for n in range(4)]
+    assert list(slides.pictures) == [0]
+    assert read(from_chromium(f"{ground}<p>Received 3 May"), 100, 0, 0).pages[0].is_scan

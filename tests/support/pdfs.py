@@ -12,6 +12,7 @@ import pypdfium2
 import pytest
 
 BREAK = '<p style="page-break-before: always">'
+_HEAD = '<!doctype html><html><head><meta charset="utf-8"></head><body>'
 REPORT = (
     "<p>The harbour opened in spring. It has room for twelve boats.</p>"
     f"{BREAK}The lighthouse was painted white in autumn.</p>"
@@ -26,9 +27,9 @@ def _needed(program):
     return program
 
 
-def _converted(html, command):
+def _converted(html, command, head=_HEAD):
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "a.html").write_text(f'<!doctype html><html><head><meta charset="utf-8"></head><body>{html}')
+        Path(folder, "a.html").write_text(head + html)
         subprocess.run(command(folder), cwd=folder, check=True, capture_output=True, timeout=180)
         return Path(folder, "a.pdf").read_bytes()
 
@@ -53,6 +54,30 @@ def from_libreoffice(html, options=""):
 def with_password(html):
     options = '{"EncryptFile":{"type":"boolean","value":"true"},"DocumentOpenPassword":{"type":"string","value":"a"}}'
     return from_libreoffice(html, f":{options}")
+
+
+@cache
+def with_comment(text):
+    spaces = {name: f"urn:oasis:names:tc:opendocument:xmlns:{name}:1.0" for name in ("office", "text")}
+    spaces["dc"] = "http://purl.org/dc/elements/1.1/"
+    names = " ".join(f'xmlns:{name}="{space}"' for name, space in spaces.items())
+    comment = f"<office:annotation><dc:creator>Bob</dc:creator><text:p>{text}</text:p></office:annotation>"
+    body = f"<office:body><office:text><text:p>The fee is 500.{comment}</text:p></office:text></office:body>"
+    document = f'<office:document {names} office:mimetype="application/vnd.oasis.opendocument.text">{body}'
+    saving = 'pdf:writer_pdf_Export:{"ExportNotes":{"type":"boolean","value":"true"}}'
+    flags = ["--headless", "--infilter=OpenDocument Text Flat XML", "--convert-to", saving, "a.html"]
+    return _converted(
+        f"{document}</office:document>",
+        lambda folder: [_needed("soffice"), f"-env:UserInstallation=file://{folder}/p", *flags],
+        head='<?xml version="1.0"?>',
+    )
+
+
+def with_attachment(pdf):
+    whole = pypdfium2.PdfDocument(pdf)
+    whole.new_attachment("invoice.xml").set_data(b"<invoice/>")
+    whole.save(saved := io.BytesIO())
+    return saved.getvalue()
 
 
 def scanned(pdf):

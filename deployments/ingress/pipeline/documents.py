@@ -2,10 +2,11 @@
 
 import asyncio
 import mimetypes
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
+
+from msgspec import structs
 
 from deployments.documents.reader import PdfReader, size_of
 from deployments.ingress.catalog.local import LocalModel
@@ -15,8 +16,10 @@ from deployments.store.current import CurrentStore
 from deployments.util.threads import compute
 from gateway.access.caller import Caller
 from gateway.conversation import PDF, Json
-from gateway.documents.pages import Page, Shown, is_mostly_scanned, most_figures_in, shown
-from gateway.documents.parts import OWN_ID, FilePart, Path, file_parts, with_parts
+from gateway.documents.attached import Attached, Content, ForModel, ForUpstream, attached
+from gateway.documents.pages import Pdf, is_mostly_scanned
+from gateway.documents.parts import OWN_ID, FilePart, Path, file_parts
+from gateway.documents.room import Room, most_figures_in
 from gateway.errors import GatewayError, invalid
 from gateway.protocols.common.images import decoded_slices, media_type_of
 from gateway.protocols.common.notes import note, text_of_file
@@ -24,11 +27,8 @@ from gateway.relay.endpoint import Incoming
 
 _MOST_FILES = 100  # of one request
 _MOST_FIGURES = 8  # of one PDF, since each takes as many tokens as a page or two of text
-_MOST_READ_BYTES = 128 << 20  # of the text and pictures of one request's PDFs
+_MOST_READ_BYTES = 128 << 20  # of the text and scans of one request's PDFs
 _PDF_HEAD = 1024  # readers allow other bytes before a PDF's own first
-_FOR_GUARDS = "text_of_pdf"
-
-Change = Callable[[Json], list[Json]]
 
 
 class Audience(NamedTuple):
@@ -57,33 +57,6 @@ class _File(NamedTuple):
     name: str
 
 
-@dataclass(slots=True)
-class Attached:
-    """This is a request whose files are in it, in a form that its guards and its model can read."""
-
-    incoming: Incoming
-    # These PDFs go to an upstream. Each has its text beside it, for the guards alone.
-    _shown_to_guards: list[tuple[FilePart, Shown]] = field(default_factory=list)
-
-    def after_guards(self, checked: Incoming) -> Incoming:
-        """Take the texts out again. One that a guard has changed goes in place of its PDF, which has the old words."""
-        if not self._shown_to_guards:
-            return checked
-        dropped = set(checked.dropped)
-
-        def settled(file: FilePart, before: Shown, part: Json) -> list[Json]:
-            part = dict(part)
-            text = part.pop(_FOR_GUARDS)
-            if [text] == before.pieces:
-                return [part]
-            dropped.update(_left_out(file, before))
-            return [replace(file, part=part).as_text(text)]
-
-        changes = {file.path: partial(settled, file, before) for file, before in self._shown_to_guards}
-        fields = with_parts(checked.fields, changes)
-        return replace(checked, fields=fields, dropped=frozenset(dropped))
-
-
 class Documents:
     def __init__(self, store: CurrentStore) -> None:
         self._store = store
@@ -97,22 +70,21 @@ class Documents:
     async def attach(self, incoming: Incoming, files: list[FilePart], caller: Caller, audience: Audience) -> Attached:
         """A file that cannot be read is refused if the user has just sent it. Any other becomes a note."""
         attaching = _Attaching(self._store, self._pdfs, caller, audience)
-        replacements: dict[Path, list[Json]] = {}
+        contents: dict[Path, Content] = {}
         for file in reversed(files):  # the newest get their room first
             try:
-                parts = await attaching.parts_for(file)
+                content = await attaching.content_for(file)
             except GatewayError as error:
                 if file.is_new or error.status != 400:
                     raise
                 attaching.dropped.add(file.param)
-                parts = [file.as_text(note("a file", file.name))]
-            if parts:
-                replacements[file.path] = parts
+                content = file.as_text(note("a file", file.name))
+            if content:
+                contents[file.path] = content
 
-        changes = {path: _giving(replacements[path]) for path in reversed(replacements)}
-        fields = with_parts(incoming.fields, changes)
-        changed = replace(incoming, fields=fields, is_large=True, dropped=incoming.dropped | attaching.dropped)
-        return Attached(changed, attaching.shown_to_guards[::-1])
+        changed = replace(incoming, is_large=True, dropped=incoming.dropped | attaching.dropped)
+        in_order = [(file, contents[file.path]) for file in files if file.path in contents]
+        return await asyncio.to_thread(attached, changed, in_order, attaching.room)
 
 
 class _Attaching:
@@ -127,11 +99,10 @@ class _Attaching:
         self._files_left = _MOST_FILES
         self._stored_room = caller.config.limits.body_bytes
         self._read_room = _MOST_READ_BYTES
-        self._figures_left = audience.most_figures
+        self.room = Room(audience.most_figures, audience.most_pictures)
         self.dropped: set[str] = set()
-        self.shown_to_guards: list[tuple[FilePart, Shown]] = []
 
-    async def parts_for(self, part: FilePart) -> list[Json] | None:
+    async def content_for(self, part: FilePart) -> Content | None:
         """Return what takes the part's place, or None if it stays as it is."""
         audience = self._audience
         is_upstreams_id = part.id and audience.is_upstream and not OWN_ID.fullmatch(part.id)
@@ -142,15 +113,15 @@ class _Attaching:
         if self._files_left < 0:
             raise invalid(part.param, f"a request may have up to {_MOST_FILES} files")
 
-        file = await self._content_of(part)
+        file = await self._file_of(part)
         if file is None:
             return None
         image_type = media_type_of(file.data)
         if image_type:
-            return [await asyncio.to_thread(part.as_file, file.data, image_type)]
+            return await asyncio.to_thread(part.as_file, file.data, image_type)
         if part.encoded or _is_pdf(file):
-            return await self._pdf_parts(part, file)
-        return [await asyncio.to_thread(self._other_part, part, file)]
+            return await self._pdf_content(part, file)
+        return await asyncio.to_thread(self._other_part, part, file)
 
     def _other_part(self, part: FilePart, file: _File) -> Json:
         text = text_of_file(file.data)
@@ -163,41 +134,38 @@ class _Attaching:
         media_type = mimetypes.guess_type(file.name[-200:])[0] or "application/octet-stream"
         return part.as_file(file.data, media_type, file.name)
 
-    async def _pdf_parts(self, part: FilePart, file: _File) -> list[Json]:
+    async def _pdf_content(self, part: FilePart, file: _File) -> Content:
         audience = self._audience
         if audience.takes_pdfs:
             whole = part.part
             if not part.encoded:  # a URL's content might change after the guards have seen it
                 whole = await asyncio.to_thread(part.as_file, file.data, PDF, file.name)
             if not audience.is_guarded:
-                return [whole]
-            text = shown(await self._pages_of(part, file), file.name)
-            self.shown_to_guards.append((part, text))
-            return [whole | {_FOR_GUARDS: text.pieces[0]}]
+                return whole
+            return ForUpstream(await self._read(part, file), file.name, whole)
 
-        pages = await self._pages_of(part, file)
-        if not audience.most_pictures and is_mostly_scanned(pages):
+        pdf = await self._read(part, file)
+        if not audience.most_pictures and is_mostly_scanned(pdf.pages):
             problem = "the PDF is a scan, and the model cannot read images. Run OCR on it, or ask a vision model"
             raise invalid(part.param, problem)
-        result = shown(pages, file.name)
-        self.dropped |= _left_out(part, result)
-        return await asyncio.to_thread(part.as_pieces, result.pieces)
+        return ForModel(pdf, file.name)
 
-    async def _pages_of(self, part: FilePart, file: _File) -> list[Page]:
+    async def _read(self, part: FilePart, file: _File) -> Pdf:
+        """Return the PDF without its figures, which wait in the room until the request's other PDFs are known."""
         caller = self._caller
         most_pictures = self._audience.most_pictures
-        most_figures = min(self._figures_left, _MOST_FIGURES)
-        pages = await self._pdfs.read(file.data, caller.key.id, caller.config.limits, most_pictures, most_figures)
-        if isinstance(pages, str):
-            raise invalid(part.param, pages)
-        self._read_room -= size_of(pages)
+        most_figures = min(self._audience.most_figures, _MOST_FIGURES)
+        whole = await self._pdfs.read(file.data, caller.key.id, caller.config.limits, most_pictures, most_figures)
+        if isinstance(whole, str):
+            raise invalid(part.param, whole)
+        pdf = structs.replace(whole, figures={})
+        self._read_room -= size_of(pdf)
         if self._read_room < 0:
             raise invalid(part.param, "the request's PDFs are too large in total")
-        pictures = sum(bool(page.picture) for page in pages)
-        self._figures_left = max(self._figures_left - pictures, 0)
-        return pages
+        self.room.claim(part, whole)
+        return pdf
 
-    async def _content_of(self, part: FilePart) -> _File | None:
+    async def _file_of(self, part: FilePart) -> _File | None:
         if part.id:
             return await self._stored(part)
         if part.url:
@@ -237,17 +205,6 @@ class _Attaching:
 def _is_pdf(file: _File) -> bool:
     is_called_pdf = file.name.lower().endswith(".pdf")
     return is_called_pdf or file.data[:_PDF_HEAD].lstrip(b"\xef\xbb\xbf\r\n\t ").startswith(b"%PDF")
-
-
-def _left_out(part: FilePart, result: Shown) -> set[str]:
-    names = set(result.left_out)
-    if part.asks_for_citations:
-        names.add("citations")
-    return {f"{part.param}.{name}" for name in names}
-
-
-def _giving(parts: list[Json]) -> Change:
-    return lambda _: parts
 
 
 def _not_found(part: FilePart) -> GatewayError:

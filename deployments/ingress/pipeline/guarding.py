@@ -1,5 +1,6 @@
 """Every attempt, and every count of tokens, takes the request from here. So no model gets what its guards have not."""
 
+import asyncio
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -41,8 +42,8 @@ class Guarding:
 
         audience = await self._audience(routed, name, model)
         attached = await self._documents.attach(incoming, files, routed.caller, audience)
-        checked = await self._checked(routed, name, attached.incoming, is_small=False)
-        return Guarded(attached.after_guards(checked), is_small=False)
+        checked = await self._checked(routed, name, attached.for_guards, is_small=False)
+        return Guarded(await asyncio.to_thread(attached.for_model, checked), is_small=False)
 
     async def _checked(self, routed: RoutedRequest, name: str, incoming: Incoming, is_small: bool) -> Incoming:
         replay = routed.caller.replay

@@ -75,7 +75,8 @@ class Tokenizing:
             return _Asked(fields, model, is_small)
         audience = await local_audience(model, request.caller)
         attached = await self._documents.attach(incoming, files, request.caller, audience)
-        return _Asked(attached.incoming.fields, model, False, attached.incoming.dropped)
+        incoming = await asyncio.to_thread(attached.for_model, attached.for_guards)
+        return _Asked(incoming.fields, model, False, incoming.dropped)
 
 
 async def _prompt(caller: Caller, asked: _Asked) -> tuple[Prompt, Headers]:

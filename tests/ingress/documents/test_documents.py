@@ -13,7 +13,17 @@ from gateway.protocols import operation_named, read_conversation
 from gateway.protocols.common.old_images import images_in
 from tests.ingress.guards.conftest import ADDRESS
 from tests.support.keys import bearer, key
-from tests.support.pdfs import REPORT, asking_about, file_part, from_chromium, joined, scanned, with_password
+from tests.support.pdfs import (
+    REPORT,
+    asking_about,
+    file_part,
+    from_chromium,
+    joined,
+    scanned,
+    with_attachment,
+    with_comment,
+    with_password,
+)
 from tests.support.pictures import picture
 from tests.support.protocols import NAMES, send
 
@@ -199,3 +209,33 @@ def test_a_guard_reads_a_pdf_before_any_model(server, http, mock, protocol, repo
 
     assert ask(http, protocol, file_part(protocol, with_password(REPORT)), protocol).status_code == 400
     assert not mock.received[protocol]
+
+
+@pytest.mark.parametrize("hiding", ["comment", "link", "title", "attachment"])
+def test_no_file_goes_past_a_guard_with_text_that_it_has_not_passed(server, http, mock, hiding, report):
+    server.configure(guards=[{"name": "pii", "url": f"{mock.url('guard')}/check"}])
+    save = {
+        "comment": lambda: with_comment(f"Ask {ADDRESS} today."),
+        "link": lambda: from_chromium(f'<a href="mailto:{ADDRESS}">Write to us.</a>'),
+        "title": lambda: from_chromium(f"<title>For {ADDRESS} only</title><p>Hello"),
+        "attachment": lambda: with_attachment(report),
+    }
+    assert ask(http, "chat", file_part("chat", save[hiding]()), "chat").status_code == 200
+    sent = mock.received["chat"].pop().body
+    assert b"[Page 1 of" in sent
+    assert b"JVBER" not in sent
+    assert ADDRESS.encode() not in sent
+
+
+def test_a_pdfs_attachments_are_named(http, report, prompts):
+    reply = ask(http, "chat", file_part("chat", with_attachment(report)))
+    assert reply.headers["x-raygate-dropped"] == "messages[0].content[0].attachments"
+    assert "[Left out: the files" in prompts.pop()
+
+
+def test_a_part_need_not_stand_in_a_list(server, http, mock, report, prompts):
+    server.configure(guards=[{"name": "pii", "url": f"{mock.url('guard')}/check"}])
+    request = {"contents": {"parts": file_part("gemini", report)}}
+    assert send(http, "gemini", "gemini", request).status_code == 200
+    assert send(http, "gemini", "scripted", request).status_code == 200
+    assert PAGE_3 in prompts.pop()
