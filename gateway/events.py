@@ -9,6 +9,9 @@ from gateway.errors import GatewayError
 
 FinishReason = Literal["stop", "length", "tool_calls", "content_filter", "malformed_call"]
 
+# A blank line keeps a heading or a list after a call what it is in Markdown.
+CALL_SEPARATOR = "\n\n"
+
 
 class TokenScore(Struct, array_like=True, gc=False):
     """An engine gives this for each token of a request that asks for logprobs."""
@@ -78,6 +81,7 @@ class Text(Struct, gc=False):
     choice: int
     text: str
     logprobs: list[Logprob] | None = None
+    separator: str = ""  # it goes ahead of this text, only where that is joined to the text before a call
 
 
 class Reasoning(Struct, gc=False):

@@ -4,10 +4,11 @@ from collections.abc import Callable
 from functools import cached_property
 
 from gateway.conversation import Parsing, ReplyPlan
-from gateway.events import Content, EngineChunk, Event, Finish, FinishReason, Text
+from gateway.events import CALL_SEPARATOR, CallStart, Content, EngineChunk, Event, Finish, FinishReason, Logprob, Text
 from gateway.postprocess.choice import ChoiceDecoder
 from gateway.postprocess.parsed import Parser
 from gateway.postprocess.splitter import Splitter
+from gateway.postprocess.text_logprobs import TextLogprobs
 from gateway.postprocess.vocabulary import Vocabulary
 
 
@@ -28,6 +29,8 @@ class ParsingChoiceDecoder(ChoiceDecoder):
         super().__init__(index, plan, vocabulary)
         self._parsing = parsing
         self._start_parser = start_parser
+        self._text_logprobs: TextLogprobs | None = None
+        self._separator: str | None = None  # for the next text. It is None until there has been text.
 
     @cached_property
     def _splitter(self) -> Splitter:
@@ -64,20 +67,18 @@ class ParsingChoiceDecoder(ChoiceDecoder):
         for place, token_id in enumerate(chunk.token_ids):
             self.output_tokens += 1
             is_end_token = chunk.finish_reason == "stop" and place == len(chunk.token_ids) - 1
-            is_marker = token_id in self._vocabulary.added_ids
-
-            contents = []
-            piece = ""
-            if not is_end_token:
-                is_hidden = token_id in self._hidden_ids and not self._reveal_for_stop(token_id)
-                piece = self._utf8.decode(self._vocabulary[token_id])
-                contents = splitter.push(token_id, piece, is_marker, is_hidden)
-
-            if chunk.logprobs:
-                may_be_text = not is_end_token and (not is_marker or _is_plain_text(piece, contents, splitter))
-                if may_be_text or self._scores_every_token:
+            if is_end_token:
+                if chunk.logprobs and self._scores_every_token:
                     self._held_logprobs.append(self._logprobs.for_token(token_id, chunk.logprobs[place], 0))
+                break
 
+            is_marker = token_id in self._vocabulary.added_ids
+            is_hidden = token_id in self._hidden_ids and not self._reveal_for_stop(token_id)
+            piece = self._utf8.decode(self._vocabulary[token_id])
+            if chunk.logprobs:
+                self._hold_logprob(self._logprobs.for_token(token_id, chunk.logprobs[place], 0), piece, is_hidden)
+
+            contents = splitter.push(token_id, piece, is_marker, is_hidden)
             met_stop_string = self._send(contents, events)
             if met_stop_string:
                 return True
@@ -85,14 +86,23 @@ class ParsingChoiceDecoder(ChoiceDecoder):
                 break
         return False
 
+    def _hold_logprob(self, logprob: Logprob, piece: str, is_hidden: bool) -> None:
+        if self._scores_every_token:
+            self._held_logprobs.append(logprob)
+            return
+        if self._text_logprobs is None:
+            self._text_logprobs = TextLogprobs(self._splitter.parser)
+            self._splitter.parser = self._text_logprobs
+        self._text_logprobs.add(logprob, piece, is_hidden)
+
     def _send(self, contents: list[Content], events: list[Event]) -> bool:
         """Add what the splitter has found to `events`, and return whether its text has a stop string."""
         for content in contents:
             if not isinstance(content, Text):
-                # A stop string cannot reach across a thought or a call, and their tokens show no logprobs.
+                # A stop string cannot reach across a thought or a call.
                 self._flush_stops(events)
-                if not self._scores_every_token:
-                    self._held_logprobs = []
+                if isinstance(content, CallStart) and self._separator is not None:
+                    self._separator = CALL_SEPARATOR
                 events.append(content)
             elif self._stops:
                 text = self._stops.push(content.text, may_stop=self.output_tokens > self._plan.min_tokens)
@@ -104,12 +114,21 @@ class ParsingChoiceDecoder(ChoiceDecoder):
         return False
 
     def _send_text(self, text: str, events: list[Event]) -> None:
-        met_stop_string = self._stops and self._stops.matched
-        if self._revealed and not met_stop_string:
-            text = self._without_revealed(text)
-        if text:
-            events.append(Text(self._index, text, self._held_logprobs or None))
+        if self._revealed:
+            met_stop_string = self._stops and self._stops.matched
+            if not met_stop_string:
+                text = self._without_revealed(text)
+        if not text:
+            return
+
+        logprobs = None
+        if self._text_logprobs:
+            logprobs = self._text_logprobs.release(text) or None
+        elif self._held_logprobs:
+            logprobs = self._held_logprobs
             self._held_logprobs = []
+        events.append(Text(self._index, text, logprobs, self._separator or ""))
+        self._separator = ""
 
     def _flush_stops(self, events: list[Event]) -> None:
         if self._stops:
@@ -125,10 +144,3 @@ class ParsingChoiceDecoder(ChoiceDecoder):
             stop_string = self._stops.matched
         self.finished = True
         events.append(Finish(self._index, reason, stop_string))
-
-
-def _is_plain_text(piece: str, contents: list[Content], splitter: Splitter) -> bool:
-    """Tell an added token that is only text, as Gemma's line breaks, indents and HTML tags are, from a marker."""
-    if piece.isspace() or splitter.text_after_call.endswith(piece):
-        return True
-    return any(isinstance(content, Text) and piece in content.text for content in contents)

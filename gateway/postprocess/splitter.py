@@ -20,7 +20,6 @@ class _Trimmer:
 
     def __init__(self, skips_leading_space: bool) -> None:
         self._skips_leading_space = skips_leading_space
-        self._has_text = False
         self.held = ""
 
     def push(self, text: str) -> str:
@@ -34,14 +33,12 @@ class _Trimmer:
         released = self.held + body
         self.held = text[len(body) :]
         self._skips_leading_space = False
-        self._has_text = True
         return released
 
     def restart(self) -> None:
-        """Drop the whitespace around a call, but for one run between two texts, which Chat joins into one."""
-        if not self._has_text:
-            self.held = ""
-        self._skips_leading_space = bool(self.held) or not self._has_text
+        """Drop the whitespace on both sides of this point."""
+        self.held = ""
+        self._skips_leading_space = True
 
 
 class Splitter:
@@ -49,7 +46,7 @@ class Splitter:
 
     def __init__(self, choice: int, parsing: Parsing, parser: Parser, call_id_prefix: str) -> None:
         self._choice = choice
-        self._parser = parser
+        self.parser = parser
         self._must_call = parsing.tool_choice.mode == "required"
 
         self._unfed_pieces: list[str] = []
@@ -61,7 +58,7 @@ class Splitter:
         self._hidden_tokens: dict[str, None] = {}
         self._reasoning = _Trimmer(skips_leading_space=True)
         self._text = _Trimmer(skips_leading_space=parsing.reasons)
-        self.text_after_call = ""
+        self._text_after_call = ""
 
         self.calls = CallEvents(choice, parsing, call_id_prefix)
         self.reasoning_tokens = 0
@@ -113,7 +110,7 @@ class Splitter:
         self._unfed_pieces = []
         self._unfed_ids = []
 
-        parsed = self._parser.feed(text, token_ids, is_last)
+        parsed = self.parser.feed(text, token_ids, is_last)
         return self._events_for(parsed)
 
     def _events_for(self, parsed: Parsed) -> list[Content]:
@@ -134,7 +131,7 @@ class Splitter:
             self._tokens_fed_at_last_prose = self._tokens_fed
             text = self._text.push(self._without_hidden(parsed.text))
             if self.calls.count:
-                self.text_after_call += text  # it waits, since the open call may yet go on
+                self._text_after_call += text  # it waits, since the open call may yet go on
             elif text:
                 events.append(Text(self._choice, text))
 
@@ -155,8 +152,8 @@ class Splitter:
         return text
 
     def _release_text_after_call(self) -> list[Content]:
-        if not self.text_after_call:
+        if not self._text_after_call:
             return []
-        event = Text(self._choice, self.text_after_call)
-        self.text_after_call = ""
+        event = Text(self._choice, self._text_after_call)
+        self._text_after_call = ""
         return [event]

@@ -41,7 +41,7 @@ class AnthropicReader(Reader):
                 block["type"] = _ANSWER
             else:
                 block["key"] = object()
-                self._choice.call(block["key"], text_at(block, "id"), name)
+                self._choice.call(block["key"], text_at(block, "id"), name, ends_text=True)
         self._extend(index, block | {"signature": ""})
 
     def _finish(self, delta: Json) -> None:

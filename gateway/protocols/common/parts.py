@@ -34,6 +34,7 @@ class Part:
     logprobs: list[Logprob] = field(default_factory=list)
     is_cut_off: bool = False
     signature: str = ""
+    separator: str = ""  # it goes ahead of a text, where that is joined to the text before a call
 
     @property
     def text(self) -> str:
@@ -60,6 +61,8 @@ class WholeChoice:
             kind: Literal["text", "reasoning"] = "text" if isinstance(event, Text) else "reasoning"
             if not self.parts or self.parts[-1].kind != kind or self.parts[-1].signature:
                 self.parts.append(Part(kind, len(self.parts)))
+                if isinstance(event, Text):
+                    self.parts[-1].separator = event.separator
         part = self.parts[-1]
         part.pieces.append(event.text)
         if isinstance(event, Text):
@@ -84,7 +87,7 @@ class WholeChoice:
         return "".join(part.signature for part in self.parts)
 
     def joined(self, kind: str) -> str:
-        return "".join(part.text for part in self.parts if part.kind == kind)
+        return "".join(part.separator + part.text for part in self.parts if part.kind == kind)
 
     @property
     def logprobs(self) -> list[Logprob]:

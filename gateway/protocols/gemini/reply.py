@@ -130,7 +130,7 @@ def whole_body(plan: ReplyPlan, choices: list[WholeChoice], usage: Usage) -> Jso
             if part.call:
                 parts += _call_parts(part, choice)
             else:
-                parts += _prose_parts(part.text, part.kind == "reasoning", plan)
+                parts += _prose_parts(part.separator + part.text, part.kind == "reasoning", plan)
         candidate = _candidate(index, parts, choice.logprobs)
         candidate["finishReason"] = _finish_reason(choice)
         candidates.append(candidate)
@@ -161,8 +161,10 @@ class ContentStream(Writer):
                 logprobs = None
                 if isinstance(event, Text):
                     logprobs = event.logprobs
-                if not isinstance(event, CallStart):
-                    parts += _prose_parts(event.text, isinstance(event, Reasoning), self._plan)
+                    # Gemini's clients join all the parts of a text, with nothing between them.
+                    parts += _prose_parts(event.separator + event.text, is_thought=False, plan=self._plan)
+                elif isinstance(event, Reasoning):
+                    parts += _prose_parts(event.text, is_thought=True, plan=self._plan)
                 if parts:
                     candidate = _candidate(event.choice, parts, logprobs)
                     return [self._chunk(_body(self._plan, [candidate]))]

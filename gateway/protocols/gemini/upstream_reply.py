@@ -49,7 +49,7 @@ def _take_part(choice: OrderedChoice, part: Json, signer: Signer) -> None:
             choice.reasoning("", signer.pack("gemini", {"thoughtSignature": signature}))
         key = object()
         arguments = dump(object_at(call, "args")).decode()
-        choice.call(key, text_at(call, "id"), text_at(call, "name"), arguments)
+        choice.call(key, text_at(call, "id"), text_at(call, "name"), arguments, ends_text=True)
         choice.end_call(key)
     elif part.get("thought"):
         choice.reasoning(text_at(part, "text"))

@@ -81,7 +81,7 @@ class ChatStream(ChunkStream):
         reason = None
         match event:
             case Text():
-                delta = {"content": event.text}
+                delta = {"content": event.separator + event.text}
                 logprobs = _logprobs_body(event.logprobs)
             case Reasoning() if not self._plan.delivery.show_reasoning:
                 return None

@@ -6,7 +6,19 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from gateway.conversation import FREE_TEXT_KEY, Tool, arguments_object
-from gateway.events import Arguments, CallStart, End, Event, Finish, FinishReason, Reasoning, Start, Text, Usage
+from gateway.events import (
+    CALL_SEPARATOR,
+    Arguments,
+    CallStart,
+    End,
+    Event,
+    Finish,
+    FinishReason,
+    Reasoning,
+    Start,
+    Text,
+    Usage,
+)
 from gateway.postprocess.stops import StopScanner
 from gateway.protocols.common.signed_reasoning import TEXT
 from gateway.protocols.upstream.calls import CallIds
@@ -55,6 +67,8 @@ class OrderedChoice:
         self._is_closing = False
         self._is_started = False
         self._is_unsigned = False  # its latest reasoning
+        self._last_text = ""
+        self._is_text_ended = False
         self.reason: FinishReason | None = None
         self.stop_string: str | None = None
         self.has_unreadable_call = False
@@ -66,7 +80,7 @@ class OrderedChoice:
         self._sign()
         released = self._stops.push(text)
         if released:
-            self._add(Text(self._index, released))
+            self._add_text(released)
         self._is_muted = self._stops.matched is not None
 
     def reasoning(self, text: str, signature: str | None = None) -> None:
@@ -76,14 +90,18 @@ class OrderedChoice:
             self._is_unsigned = not signature
             self._add(Reasoning(self._index, text, signature))
 
-    def call(self, key: Hashable, id: str = "", name: str = "", arguments: str = "") -> None:
-        """Take any piece of the call that `key` stands for."""
+    def call(self, key: Hashable, id: str = "", name: str = "", arguments: str = "", ends_text: bool = False) -> None:
+        """Take any piece of the call that `key` stands for.
+
+        A call `ends_text` if what follows it is a new text. Chat's one text may go on past a call in mid-sentence.
+        """
         call = self._calls.get(key)
         if call is None:
             if self._is_muted or (self._calls and self._plan.makes_one_call):
                 return
             self._flush_text()
             self._sign()
+            self._is_text_ended = ends_text and bool(self._last_text)
             call = _Call()
             self._calls[key] = call
             self._waiting.append(call)
@@ -131,7 +149,17 @@ class OrderedChoice:
     def _flush_text(self) -> None:
         held = self._stops.flush()
         if held:
-            self._add(Text(self._index, held))
+            self._add_text(held)
+
+    def _add_text(self, text: str) -> None:
+        event = Text(self._index, text)
+        if self._is_text_ended:
+            self._is_text_ended = False
+            has_line_break = self._last_text.endswith("\n") or text.startswith("\n")
+            if not has_line_break:
+                event.separator = CALL_SEPARATOR
+        self._last_text = text
+        self._add(event)
 
     def _sign(self) -> None:
         if self._is_unsigned and self._plan.signer.signs_text:

@@ -100,3 +100,17 @@ def test_tools_work_or_are_refused_by_name(model, name):
         assert (raised.value.status, raised.value.param) == (400, "tools")
     elif model(name).tool_parser:
         assert "bare" in model(name).prepare(request).text
+
+
+def test_logprobs_spell_each_turns_text(model, name):
+    preprocessor = model(name)
+    for case in cases_of(preprocessor._model):
+        wire = wire_of(preprocessor, case.request | {"logprobs": True}, case.written, scored=True)
+        (choice,) = json.loads(wire)["choices"]
+        logprobs = (choice["logprobs"] or {"content": []})["content"]
+        tokens = [bytes(logprob["bytes"]) for logprob in logprobs]
+        text = case.turn.text.encode()
+        assert b"".join(tokens).lstrip().startswith(text), case.name
+        if tokens:
+            # The last token may also begin a call, as Llama 4's ".[" does.
+            assert len(b"".join(tokens[:-1]).lstrip()) < len(text), case.name

@@ -172,19 +172,7 @@ def test_reasoning_tokens_and_logprobs_follow_the_split():
     said = output("hermes", "qwen3", "one two three", "Yes")
     body = json.loads(wire_of(family("hermes", "qwen3"), REQUEST | {"logprobs": True}, said, scored=True))
     assert body["usage"]["completion_tokens_details"]["reasoning_tokens"] == 6
-    assert "".join(each["token"] for each in body["choices"][0]["logprobs"]["content"]).strip() == "Yes"
-
-
-@pytest.mark.parametrize(
-    ("said", "content"),
-    [("Hi\n@\n\nok", "Hi\nok"), ("Hi@ ok", "Hi ok"), ("Hi\n@\n@\nok", "Hi\nok"), ("\n@\nok", "ok"), ("Hi\n@\n", "Hi")],
-)
-def test_the_texts_around_a_call_stay_apart(said, content):
-    preprocessor = Preprocessor(new_tokenizer(), template("hermes", None), tool_parser="hermes")
-    name = REQUEST["tools"][0]["function"]["name"]
-    call = f'<tool_call>\n{{"name": "{name}", "arguments": {{}}}}\n</tool_call>'
-    message = json.loads(wire_of(preprocessor, REQUEST, said.replace("@", call)))["choices"][0]["message"]
-    assert (message["content"], len(message["tool_calls"])) == (content, said.count("@"))
+    assert "".join(each["token"] for each in body["choices"][0]["logprobs"]["content"]) == "Yes"
 
 
 def test_added_tokens_that_are_text_have_logprobs():
