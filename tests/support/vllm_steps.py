@@ -23,7 +23,7 @@ from vllm.v1.structured_output import StructuredOutputManager
 from deployments.engine.sequence import SequenceRequest
 from deployments.engine.settings import EnginePlan
 from deployments.engine.vllm_arguments import engine_args, inspecting_in_process
-from deployments.engine.vllm_engine import _STAND_IN, _sampling_params
+from deployments.engine.vllm_engine import Engine, _sampling_params
 from deployments.engine.vllm_fast_path import TokenFastPath
 from deployments.engine.vllm_outputs import chunk_of
 from deployments.engine.vllm_scheduler import create_config
@@ -31,7 +31,6 @@ from deployments.link.messages import Job
 from gateway.config.models import ModelSpec
 from gateway.conversation import Sampling
 from gateway.events import EngineChunk
-from gateway.formats.tags import schema_as_tag
 
 _BLOCK_SIZE = 16
 _BLOCKS = 1000
@@ -108,6 +107,11 @@ class Steps:
 
         self._start(config)
 
+        # To choose a constraint, an engine needs only its config.
+        self._engine = Engine.__new__(Engine)
+        self._engine._llm = config
+        self._engine._bounds_whitespace = True
+
         names = inspect.signature(OutputProcessor).parameters
         with_stats = {"collect_stats" if "collect_stats" in names else "log_stats": True}
         self._processor = OutputProcessor(None, stream_interval=stream_interval, **with_stats)
@@ -124,12 +128,11 @@ class Steps:
 
     def add(self, prompt, wanted=(), grammar=None, made=(), is_thinking=False, grammar_token_s=1, **settings):
         job = Job(None, 0, 0, [prompt], "messages", 1, Sampling(), None, None, grammar_token_s=grammar_token_s)
-        constraint = None
         if grammar:
             job.constraint = grammar.constraint
             job.lark = grammar.lark
-            constraint = _STAND_IN if grammar.lark else schema_as_tag(grammar.constraint)
         sequence = SequenceRequest(job, 0, {"max_tokens": len(wanted)} | settings, list(made))
+        constraint = self._engine._constraint_of(sequence)
         params = _sampling_params(sequence, constraint)
         params.update_from_generation_config({}, self._end_id)
         if constraint:
