@@ -4,10 +4,10 @@ from collections.abc import Callable
 from functools import cached_property
 
 from gateway.conversation import Parsing, ReplyPlan
-from gateway.events import CALL_SEPARATOR, CallStart, Content, EngineChunk, Event, Finish, FinishReason, Logprob, Text
+from gateway.events import CALL_SEPARATOR, CallStart, EngineChunk, Event, Finish, FinishReason, Logprob, Text
 from gateway.postprocess.choice import ChoiceDecoder
 from gateway.postprocess.parsed import Parser
-from gateway.postprocess.splitter import Splitter
+from gateway.postprocess.splitter import Found, LeftOutCall, Splitter
 from gateway.postprocess.text_logprobs import TextLogprobs
 from gateway.postprocess.vocabulary import Vocabulary
 
@@ -31,6 +31,7 @@ class ParsingChoiceDecoder(ChoiceDecoder):
         self._start_parser = start_parser
         self._text_logprobs: TextLogprobs | None = None
         self._separator: str | None = None  # for the next text. It is None until there has been text.
+        self._follows_left_out_call = False
 
     @cached_property
     def _splitter(self) -> Splitter:
@@ -95,12 +96,15 @@ class ParsingChoiceDecoder(ChoiceDecoder):
             self._splitter.parser = self._text_logprobs
         self._text_logprobs.add(logprob, piece, is_hidden)
 
-    def _send(self, contents: list[Content], events: list[Event]) -> bool:
+    def _send(self, contents: list[Found], events: list[Event]) -> bool:
         """Add what the splitter has found to `events`, and return whether its text has a stop string."""
         for content in contents:
             if not isinstance(content, Text):
                 # A stop string cannot reach across a thought or a call.
                 self._flush_stops(events)
+                if isinstance(content, LeftOutCall):
+                    self._follows_left_out_call = self._separator == ""
+                    continue
                 if isinstance(content, CallStart) and self._separator is not None:
                     self._separator = CALL_SEPARATOR
                 events.append(content)
@@ -127,6 +131,9 @@ class ParsingChoiceDecoder(ChoiceDecoder):
         elif self._held_logprobs:
             logprobs = self._held_logprobs
             self._held_logprobs = []
+        if self._follows_left_out_call:  # every protocol joins this text to the last
+            self._follows_left_out_call = False
+            text = CALL_SEPARATOR + text
         events.append(Text(self._index, text, logprobs, self._separator or ""))
         self._separator = ""
 

@@ -15,6 +15,13 @@ _TOKENS_OF_CALLS_PER_STEP = 32
 _TOKENS_OF_OUTPUT_PER_STEP = 2048
 
 
+class LeftOutCall:
+    """This stands for a further call in a reply that may have only one."""
+
+
+Found = Content | LeftOutCall
+
+
 class _Trimmer:
     """A trimmer holds back trailing whitespace, which may turn out to be only padding ahead of a marker."""
 
@@ -59,14 +66,15 @@ class Splitter:
         self._reasoning = _Trimmer(skips_leading_space=True)
         self._text = _Trimmer(skips_leading_space=parsing.reasons)
         self._text_after_call = ""
+        self._last_call = 0  # its index among the model's calls
 
         self.calls = CallEvents(choice, parsing, call_id_prefix)
         self.reasoning_tokens = 0
         self.is_unreadable = False
 
-    def push(self, token_id: int, piece: str, is_marker: bool, is_hidden: bool) -> list[Content]:
+    def push(self, token_id: int, piece: str, is_marker: bool, is_hidden: bool) -> list[Found]:
         """Take one token and its text. The parser sees a token that `is_hidden`, but the client does not."""
-        events: list[Content] = []
+        events: list[Found] = []
         if is_marker and self._unfed_pieces:
             events = self._feed()  # parsers want a marker token alone
 
@@ -82,7 +90,7 @@ class Splitter:
             events += self._feed()
         return events
 
-    def finish(self, is_cut_off: bool) -> list[Content]:
+    def finish(self, is_cut_off: bool) -> list[Found]:
         """Return the choice's last events.
 
         At a cut-off, what the parser still holds is half a marker or half a call, and stays out of the reply.
@@ -103,7 +111,7 @@ class Splitter:
             events.append(Text(self._choice, self._text.held))
         return events
 
-    def _feed(self, is_last: bool = False) -> list[Content]:
+    def _feed(self, is_last: bool = False) -> list[Found]:
         text = "".join(self._unfed_pieces)
         token_ids = self._unfed_ids
         self._tokens_fed += len(token_ids)
@@ -113,8 +121,8 @@ class Splitter:
         parsed = self.parser.feed(text, token_ids, is_last)
         return self._events_for(parsed)
 
-    def _events_for(self, parsed: Parsed) -> list[Content]:
-        events: list[Content] = []
+    def _events_for(self, parsed: Parsed) -> list[Found]:
+        events: list[Found] = []
         if self.is_unreadable:
             return events
         self.is_unreadable = parsed.is_unreadable
@@ -139,19 +147,25 @@ class Splitter:
             self._add_call_events(piece, events)
         return events
 
-    def _add_call_events(self, piece: CallPiece, events: list[Content]) -> None:
+    def _add_call_events(self, piece: CallPiece, events: list[Found]) -> None:
         for event in self.calls.take(piece):
             if isinstance(event, CallStart):
                 events += self._release_text_after_call()
                 self._text.restart()
             events.append(event)
 
+        is_left_out = piece.index >= self.calls.count
+        if is_left_out and piece.index > self._last_call:
+            events += [*self._release_text_after_call(), LeftOutCall()]
+            self._text.restart()
+        self._last_call = piece.index
+
     def _without_hidden(self, text: str) -> str:
         for token in self._hidden_tokens:
             text = text.replace(token, "")
         return text
 
-    def _release_text_after_call(self) -> list[Content]:
+    def _release_text_after_call(self) -> list[Found]:
         if not self._text_after_call:
             return []
         event = Text(self._choice, self._text_after_call)

@@ -72,6 +72,16 @@ def test_one_text_has_a_blank_line_where_a_call_was(protocol, said, text):
     assert seen_streamed(protocol, wire(protocol, written(said), {"stream": True})) == expected
 
 
+@settings(max_examples=30)
+@given(runs=padded_texts, sizes=cuts)
+def test_a_call_that_is_left_out_still_keeps_texts_apart(runs, sizes):
+    said = written("@".join(map("".join, runs)))
+    expected = Seen("Hm", "\n\n".join(text for _, text, _ in runs if text), [CALL])
+    fields = {"parallel_tool_calls": False}
+    assert seen_whole("chat", json.loads(wire("chat", said, fields))) == expected
+    assert seen_streamed("chat", wire("chat", said, fields | {"stream": True}, sizes=sizes)) == expected
+
+
 @pytest.mark.parametrize("protocol", NAMES)
 @pytest.mark.parametrize("tools", ["hermes", "qwen3_coder"])
 @settings(max_examples=30)
