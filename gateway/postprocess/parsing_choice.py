@@ -4,10 +4,11 @@ from collections.abc import Callable
 from functools import cached_property
 
 from gateway.conversation import Parsing, ReplyPlan
-from gateway.events import CALL_SEPARATOR, CallStart, EngineChunk, Event, Finish, FinishReason, Logprob, Text
+from gateway.events import CALL_SEPARATOR, CallStart, EngineChunk, Event, Finish, FinishReason, Logprob, Reasoning, Text
 from gateway.postprocess.choice import ChoiceDecoder
 from gateway.postprocess.parsed import Parser
 from gateway.postprocess.splitter import Found, LeftOutCall, Splitter
+from gateway.postprocess.stops import PaddingScanner
 from gateway.postprocess.text_logprobs import TextLogprobs
 from gateway.postprocess.vocabulary import Vocabulary
 
@@ -27,6 +28,8 @@ class ParsingChoiceDecoder(ChoiceDecoder):
         start_parser: Callable[[Parsing], Parser],
     ) -> None:
         super().__init__(index, plan, vocabulary)
+        if plan.delivery.stop and parsing.tools:
+            self._stops = PaddingScanner(plan.delivery.stop, plan.delivery.include_stop)
         self._parsing = parsing
         self._start_parser = start_parser
         self._text_logprobs: TextLogprobs | None = None
@@ -102,6 +105,8 @@ class ParsingChoiceDecoder(ChoiceDecoder):
             if not isinstance(content, Text):
                 # A stop string cannot reach across a thought or a call.
                 self._flush_stops(events)
+                if isinstance(self._stops, PaddingScanner) and not isinstance(content, Reasoning):
+                    self._stops.follow_call()
                 if isinstance(content, LeftOutCall):
                     self._follows_left_out_call = self._separator == ""
                     continue

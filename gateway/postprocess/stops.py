@@ -4,6 +4,7 @@ import re
 from bisect import bisect_right
 
 _UNFINISHED_INDENT = re.compile(r"\n[ \t]*\Z")
+_PADDING = "\ud800"  # half a character, which no decoded text has
 
 
 class StopScanner:
@@ -58,6 +59,26 @@ class StopScanner:
         """Return whether a longer stop string begins with `tail`. If one does, it is the next in sorted order."""
         following = bisect_right(self._stops, tail)
         return following < len(self._stops) and self._stops[following].startswith(tail)
+
+
+class PaddingScanner(StopScanner):
+    """This scanner also finds a stop string whose first whitespace has been dropped as a call's padding."""
+
+    def __init__(self, stops: list[str], include_stop: bool) -> None:
+        self._padded = {_PADDING + stop.lstrip(): stop for stop in stops if stop[0].isspace() and stop.strip()}
+        super().__init__([*stops, *self._padded], include_stop)
+
+    def follow_call(self) -> None:
+        self._held = _PADDING
+
+    def push(self, piece: str, may_stop: bool = True) -> str:
+        released = super().push(piece, may_stop)
+        if self.matched:
+            self.matched = self._padded.get(self.matched, self.matched)
+        return released.removeprefix(_PADDING)
+
+    def flush(self) -> str:
+        return super().flush().removeprefix(_PADDING)
 
 
 class IndentScanner(StopScanner):

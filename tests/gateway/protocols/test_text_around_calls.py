@@ -124,9 +124,12 @@ def test_a_capture_keeps_the_texts_apart():
         ("Hi@ok", "Hi\n\nok", "Hi\n\nok", 1, "tool_calls"),
         ("Hi@A STOP b@", "STOP", "Hi\n\nA ", 1, "stop"),
         ("Hi@STOP", "STOP", "Hi", 1, "stop"),
+        ("Hi\n@\nObservation: none", "\nObservation:", "Hi", 1, "stop"),
+        ("Hi\n@\nObserve", "\nObservation:", "Hi\n\nObserve", 1, "tool_calls"),
+        ("@\nMy Observation: none", "\nObservation:", "My Observation: none", 1, "tool_calls"),
     ],
 )
-def test_a_stop_string_sees_neither_padding_nor_the_separator(said, stop, text, calls, reason):
+def test_padding_can_begin_a_stop_string_but_not_be_one(said, stop, text, calls, reason):
     events = events_of([wire("chat", written(said), {"stream": True, "stop": stop})])
     _, seen_text, seen_calls, seen_reason = folded(events)
     assert seen_text == text
