@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+from typing import NamedTuple
 
 import msgspec
 from cachetools import TTLCache
@@ -16,7 +17,17 @@ _REMEMBERED_S = 3600  # since its last use
 _ENTRY_BYTES = 1 << 10
 
 Reading = Pdf | str  # or why it cannot be read
-_Name = tuple[str, bytes, int, int, int, float]
+
+
+class Wanted(NamedTuple):
+    """This says what is needed of a PDF beside its text."""
+
+    most_pictures: int
+    most_figures: int
+    bare_copy: bool
+
+
+_Name = tuple[str, bytes, Wanted, int, float]
 
 
 class PdfReader:
@@ -25,10 +36,10 @@ class PdfReader:
         self._known: TTLCache[_Name, Reading] = TTLCache(_REMEMBERED_BYTES, _REMEMBERED_S, getsizeof=size_of)
         self._running: dict[_Name, asyncio.Task[Reading]] = {}
 
-    async def read(self, data: bytes, key_id: str, limits: Limits, most_pictures: int, most_figures: int) -> Reading:
+    async def read(self, data: bytes, key_id: str, limits: Limits, wanted: Wanted) -> Reading:
         """Keys share no results, or the speed of a reply would tell one what another has sent."""
         digest = await asyncio.to_thread(hashlib.sha256, data)
-        name = (key_id, digest.digest(), most_pictures, most_figures, limits.pdf_pages, limits.pdf_s)
+        name = (key_id, digest.digest(), wanted, limits.pdf_pages, limits.pdf_s)
         known = self._known.get(name)
         if isinstance(known, Pdf):  # a failure may have a passing cause, so it is left to expire
             self._known[name] = known
@@ -39,10 +50,10 @@ class PdfReader:
         return await asyncio.shield(self._running[name])
 
     async def _parse(self, name: _Name, data: bytes) -> Reading:
-        key_id, _, most_pictures, most_figures, most_pages, limit_s = name
+        key_id, _, wanted, most_pages, limit_s = name
         reading: Reading
         try:
-            answer = await self._sandbox.run(key_id, limit_s, data, most_pages, most_pictures, most_figures)
+            answer = await self._sandbox.run(key_id, limit_s, data, most_pages, *wanted)
             reading = msgspec.convert(answer, Reading)
         except OverLimit:
             reading = (
@@ -59,5 +70,5 @@ class PdfReader:
 def size_of(reading: Reading) -> int:
     if isinstance(reading, str):
         return _ENTRY_BYTES
-    texts = [*(page.text for page in reading.pages), *reading.unseen_texts]
-    return _ENTRY_BYTES + sum(map(len, texts)) + sum(map(len, reading.pictures.values()))
+    files = [*reading.pictures.values(), reading.bare_copy]
+    return _ENTRY_BYTES + sum(len(page.text) for page in reading.pages) + sum(map(len, files))

@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import unicodedata
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ import pypdfium2 as pdfium
 from msgspec.structs import replace
 from pypdfium2 import raw
 
-from deployments.documents.annotations import Annotations, Comment, annotations_of, properties_of
+from deployments.documents.annotations import Annotations, Comment, add_comment, annotations_of, remove_annotations
 from deployments.documents.graphics import graphics_of
 from deployments.util.sandbox import serve
 from gateway.conversation import MAX_CHARACTERS
@@ -24,6 +25,8 @@ _DRAWING_SEGMENTS = 100  # more than a page's rules and frames have
 _CELL_GAP = 1.0  # in heights of a line
 _DOTS_PER_POINT = 150 / 72
 _LONGEST_SIDE = 1600
+_FIXED_DATE = b"20000101000000"
+_FIXED_ID = b"0" * 32
 _LINE_END_HYPHENS = ("\x02", "\ufffe")
 # Fonts map some glyphs to ligatures and to look-alike radicals, which a model hardly knows.
 _LOOK_ALIKES = [*range(0xFB00, 0xFB07), *range(0x2F00, 0x2FD6), *range(0xF900, 0xFA6E)]
@@ -38,7 +41,7 @@ class _Sheet(NamedTuple):
     annotations: Annotations
 
 
-def read(data: bytes, most_pages: int, most_pictures: int, most_figures: int) -> Pdf | str:
+def read(data: bytes, most_pages: int, most_pictures: int, most_figures: int, makes_copy: bool = False) -> Pdf | str:
     """Return a PDF, or the reason why it cannot be read.
 
     Up to `most_pictures` of its pages are drawn: every scan, and then the `most_figures` with the largest figures.
@@ -53,10 +56,12 @@ def read(data: bytes, most_pages: int, most_pictures: int, most_figures: int) ->
         figures = Figures()
         for place in range(len(document)):
             sheets.append(_sheet_at(document, place, figures))
-            characters += len(sheets[-1].page.text) + sum(map(len, sheets[-1].annotations.links))
+            characters += len(sheets[-1].page.text)
             if characters > MAX_CHARACTERS:
                 return f"the PDF has over {MAX_CHARACTERS} characters"
         pdf = _pdf_of(document, sheets)
+        if makes_copy:
+            pdf = replace(pdf, bare_copy=_bare_copy_of(document, sheets))
         if most_pictures:
             return _with_pictures(document, pdf, figures, most_pictures, most_figures)
         return pdf
@@ -71,14 +76,35 @@ def _pdf_of(document: Any, sheets: list[_Sheet]) -> Pdf:
     for place, is_scan in enumerate(are_scans([sheet.look for sheet in sheets])):
         if is_scan:
             pages[place] = replace(pages[place], is_scan=True)
-    links = dict.fromkeys(link for sheet in sheets for link in sheet.annotations.links)
     has_attachments = document.count_attachments() > 0 or any(sheet.annotations.has_attachment for sheet in sheets)
-    return Pdf(pages, [*properties_of(document), *links], has_attachments)
+    return Pdf(pages, has_attachments)
+
+
+def _bare_copy_of(document: Any, sheets: list[_Sheet]) -> bytes:
+    """Save only what has been read, since a file has many more places for words, such as its properties and links."""
+    for page in document:
+        remove_annotations(page)
+        page.close()
+    copy = pdfium.PdfDocument.new()
+    copy.import_pages(document)
+    for place, sheet in enumerate(sheets):
+        for comment in sheet.annotations.comments:
+            add_comment(copy[place], comment)
+    saved = io.BytesIO()
+    copy.save(saved)
+    return _without_stamps(saved.getvalue())
+
+
+def _without_stamps(saved: bytes) -> bytes:
+    """Fix the date and the random id that PDFium adds, so that a resent file hits an upstream's cache."""
+    dated = re.sub(rb"(?<=/CreationDate\(D:)\d{14}", _FIXED_DATE, saved, count=1)
+    body, keyword, trailer = dated.rpartition(b"trailer")
+    return body + keyword + re.sub(rb"[0-9A-F]{32}", _FIXED_ID, trailer)
 
 
 def _sheet_at(document: Any, place: int, figures: Figures) -> _Sheet:
     page = document[place]
-    annotations = annotations_of(document, page)
+    annotations = annotations_of(page)
     # A form's values and typed comments become text only when they are merged into the page.
     if raw.FPDFPage_GetAnnotCount(page) and raw.FPDFPage_Flatten(page, raw.FLAT_NORMALDISPLAY) == raw.FLATTEN_SUCCESS:
         page.close()
@@ -97,11 +123,17 @@ def _sheet_at(document: Any, place: int, figures: Figures) -> _Sheet:
     has_drawing = segments >= _DRAWING_SEGMENTS
     boxes = [line.box for line in lines if line.box]
     has_figure = figures.add(images, drawing, boxes, is_drawing=has_drawing and len(text) < LITTLE_TEXT)
-    shares = [(image.checksum, image.box.area / max(width * height, 1)) for image in images]
+    shares = [(image.placing, image.box.area / max(width * height, 1)) for image in images]
     look = Look(len(text), shares, has_drawing)
     if is_garbled:
         text = ""
-    return _Sheet(Page(_with_comments(text, annotations.comments), is_garbled, has_figure), look, annotations)
+    comments = [comment for comment in annotations.comments if not _is_merged(comment, text)]
+    read_page = Page(_with_comments(text, comments), is_garbled, has_figure)
+    return _Sheet(read_page, look, annotations._replace(comments=comments))
+
+
+def _is_merged(comment: Comment, text: str) -> bool:
+    return comment.is_typed_on_page and comment.text in " ".join(text.split())
 
 
 def _with_comments(text: str, comments: list[Comment]) -> str:
@@ -166,6 +198,7 @@ def _with_pictures(document: Any, pdf: Pdf, figures: Figures, most: int, most_fi
         pdf,
         scans={place: _picture_of(document[place]) for place in scans},
         figures={place: _picture_of(document[place]) for place in illustrated},
+        small_figures=set(filter(figures.is_small, illustrated)),
     )
 
 

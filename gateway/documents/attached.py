@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from gateway.conversation import Json
-from gateway.documents.pages import ATTACHMENTS, Pdf, shown, with_texts, with_unseen_texts
+from gateway.conversation import PDF, Json
+from gateway.documents.pages import ATTACHMENTS, Pdf, is_mostly_scanned, shown, with_texts
 from gateway.documents.parts import FilePart, Path, image_turns, texts_in, with_parts
 from gateway.documents.room import Room
+from gateway.errors import invalid
 from gateway.relay.endpoint import Incoming
 
 _FOR_GUARDS = "text_of_pdf"
@@ -24,11 +25,10 @@ class ForModel(NamedTuple):
 
 
 class ForUpstream(NamedTuple):
-    """An upstream gets this PDF whole, if its guards leave its text as it is."""
+    """An upstream gets this PDF's bare copy, if its guards leave its text as it is."""
 
     pdf: Pdf
     name: str
-    part: Json
 
 
 class _Settled(NamedTuple):
@@ -67,9 +67,9 @@ def attached(incoming: Incoming, contents: Sequence[tuple[FilePart, Content]], r
     pdfs: dict[Path, _Settle] = {}
     for file, content in contents:
         if isinstance(content, ForUpstream):
-            (text,), left_out = with_unseen_texts(content.pdf, content.name)
-            parts[file.path] = content.part | {_FOR_GUARDS: text}
-            pdfs[file.path] = partial(_for_upstream, file, str(text), left_out)
+            (text,), left_out = shown(content.pdf, content.name)
+            parts[file.path] = file.as_file(content.pdf.bare_copy, PDF, content.name) | {_FOR_GUARDS: text}
+            pdfs[file.path] = partial(_for_upstream, file, content.pdf, str(text), left_out)
         elif isinstance(content, ForModel):
             pdf = structs.replace(content.pdf, figures=room.figures_of(file, images))
             pieces, left_out = shown(pdf, content.name)
@@ -78,12 +78,19 @@ def attached(incoming: Incoming, contents: Sequence[tuple[FilePart, Content]], r
     return Attached(replace(incoming, fields=_with_each(fields, parts)), pdfs)
 
 
-def _for_upstream(file: FilePart, before: str, left_out: set[str], part: Json) -> _Settled:
+def _for_upstream(file: FilePart, pdf: Pdf, before: str, left_out: set[str], part: Json) -> _Settled:
     part = dict(part)
     text = part.pop(_FOR_GUARDS)
-    if text == before and ATTACHMENTS not in left_out:  # which no guard has read
-        return _Settled([part], set())
+    if _without_name(text) == _without_name(before):
+        return _Settled([part], {f"{file.param}.{name}" for name in left_out & {ATTACHMENTS}})
+    if file.is_new and is_mostly_scanned(pdf.pages):
+        raise invalid(file.param, "a guard has changed the PDF's words, and a scan cannot go as text. Run OCR on it")
     return _Settled([replace(file, part=part).as_text(text)], _places_of(file, left_out))
+
+
+def _without_name(text: str) -> str:
+    """A PDF's name is on the first line, and is not in the file."""
+    return text.partition("\n")[2]
 
 
 def _for_model(file: FilePart, pdf: Pdf, left_out: set[str], document: Json) -> _Settled:

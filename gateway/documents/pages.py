@@ -21,11 +21,12 @@ class Page(Struct, frozen=True):
 
 class Pdf(Struct, frozen=True):
     pages: list[Page]
-    unseen_texts: list[str] = []  # its properties and its links' addresses
     has_attachments: bool = False
     # These are JPEG images of pages, by their places.
     scans: dict[int, bytes] = {}
     figures: dict[int, bytes] = {}  # the largest comes first
+    small_figures: set[int] = set()  # such as a logo
+    bare_copy: bytes = b""  # a PDF of only its pages and their comments
 
     @property
     def pictures(self) -> dict[int, bytes]:
@@ -64,14 +65,6 @@ def shown(pdf: Pdf, name: str) -> Shown:
     lines += ["", "[End of the PDF]", ""]
     pieces.append("\n".join(lines))
     return Shown(pieces, left_out)
-
-
-def with_unseen_texts(pdf: Pdf, name: str) -> Shown:
-    """Return one text with all that a guard must read before the file itself may leave."""
-    (text,), left_out = shown(pdf, name)
-    if pdf.unseen_texts:
-        text = "\n".join([f"{text!s}[Its properties and links]", *pdf.unseen_texts, ""])
-    return Shown([text], left_out)
 
 
 def with_texts(pdf: Pdf, texts: Sequence[str]) -> Shown:

@@ -11,6 +11,7 @@ _SCAN = -1  # the rank of a scan, which is shown in any case
 
 
 class _Claim(NamedTuple):
+    is_small: bool
     turn: int
     rank: int  # in its PDF, where the largest figure has 0
     path: Path
@@ -24,7 +25,10 @@ def most_figures_in(window: int) -> int:
 
 
 class Room:
-    """The newest turn comes first. In a turn, every PDF gets one figure before any gets a second."""
+    """The newest turn comes first. In a turn, every PDF gets one figure before any gets a second.
+
+    Small figures get only the room that is left.
+    """
 
     def __init__(self, most_figures: int, most_images: int) -> None:
         self._most_figures = most_figures
@@ -33,10 +37,10 @@ class Room:
 
     def claim(self, part: FilePart, pdf: Pdf) -> None:
         for place, picture in pdf.scans.items():
-            self._claims.append(_Claim(part.turn, _SCAN, part.path, place, picture))
+            self._claims.append(_Claim(False, part.turn, _SCAN, part.path, place, picture))
         for rank, (place, picture) in enumerate(pdf.figures.items()):
-            self._claims.append(_Claim(part.turn, rank, part.path, place, picture))
-        self._claims.sort(key=lambda claim: (-claim.turn, claim.rank))
+            self._claims.append(_Claim(place in pdf.small_figures, part.turn, rank, part.path, place, picture))
+        self._claims.sort(key=lambda claim: (claim.is_small, -claim.turn, claim.rank))
         del self._claims[self._most_figures :]
 
     def figures_of(self, part: FilePart, image_turns: Sequence[int]) -> dict[int, bytes]:

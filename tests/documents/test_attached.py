@@ -86,3 +86,12 @@ def test_pdfs_share_the_room_for_figures(turns, room, shown_of_each):
     dialogue, _ = prepared("chat", {"messages": messages}, pdfs, Room(*room))
     documents = "".join(message.text for message in dialogue.messages).split("[Start of a PDF]")[1:]
     assert [text.count("[Page") - text.count("[Left out") for text in documents] == shown_of_each
+
+
+def test_later_logos_push_out_no_chart():
+    letter = replace(illustrated("Dear Ada"), small_figures={0})
+    report = illustrated("Sales", "Costs")
+    messages = [{"role": "user", "content": [file_part("chat", b"%PDF")] * count} for count in (1, 3)]
+    dialogue, dropped = prepared("chat", {"messages": messages}, [report, *[letter] * 3], Room(3, 9))
+    assert len(images_in(dialogue)) == 3
+    assert not any(name.startswith("messages[0]") for name in dropped)

@@ -114,15 +114,24 @@ def test_a_picture_is_new_in_another_size():
     assert seen_of({"thumbnail": photo(1), "full": photo(1, width=600)}) == ["thumbnail", "full"]
 
 
-def test_a_picture_is_not_new_in_another_place():
-    banners = {place: TEXT * place + f"<br>{photo(1, width=420)}" for place in range(9)}
-    assert seen_of(banners | {"chart": columns(40, 95, 70)}) == [0, "chart"]
+def test_copies_of_a_picture_do_not_push_out_a_chart():
+    banners = {place: TEXT * 2 * place + f"<br>{photo(1, width=420)}" for place in range(9)}
+    assert seen_of(banners | {"chart": columns(40, 95, 70, 150)}, most_figures=1) == ["chart"]
+
+
+def test_each_page_of_a_long_picture_is_seen():
+    long = as_tag(Image.frombytes("L", (65, 270), random.Random(0).randbytes(65 * 270)), width=650)
+    pdf = read(
+        from_chromium('<style>@page {@bottom-center {content: "Page " counter(page)}}</style>' + long), 100, 9, 9
+    )
+    assert len(pdf.scans) == 3
 
 
 def test_a_low_picture_is_no_icon():
     formula = as_tag(Image.frombytes("L", (300, 30), random.Random(0).randbytes(9000)))
     rule = as_tag(Image.new("L", (600, 2)))
     assert seen_of({"formula": formula, "rule": rule, "icon": photo(0, width=60)}) == ["formula"]
+    assert pdf_with({"formula": formula, "photo": photo(1)}).small_figures == {0}
 
 
 def test_a_diagram_is_new_if_a_line_has_another_colour():

@@ -3,6 +3,7 @@
 import base64
 import re
 import textwrap
+import time
 from itertools import islice, zip_longest
 
 import pytest
@@ -126,6 +127,7 @@ def test_a_filled_form_has_its_values():
     form = from_libreoffice('<form><p>Name</p><p><input name="a" value="Marzipan"></p><p>End</p></form>', options)
     assert b"/Widget" in form
     assert text_of(form).split() == ["Name", "Marzipan", "End"]
+    assert text_of(read(form, 9, 0, 0, makes_copy=True).bare_copy) == text_of(form)
 
 
 def test_a_comment_is_read_with_its_author():
@@ -141,3 +143,9 @@ def test_slides_on_one_background_are_no_scan():
     assert [(page.text, page.is_scan) for page in slides.pages] == [(f"Quarter {n}", False) for n in range(4)]
     assert list(slides.pictures) == [0]
     assert read(from_chromium(f"{ground}<p>Received 3 May"), 100, 0, 0).pages[0].is_scan
+
+
+def test_a_bare_copy_is_always_the_same():
+    first = read(from_chromium(REPORT), 9, 0, 0, makes_copy=True).bare_copy
+    time.sleep(1.1)  # a file's date has whole seconds
+    assert read(from_chromium(REPORT), 9, 0, 0, makes_copy=True).bare_copy == first

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from deployments.documents.reader import PdfReader, size_of
+from deployments.documents.reader import PdfReader, Wanted, size_of
 from deployments.ingress.catalog.local import LocalModel
 from deployments.ingress.pipeline.fetch_images import Fetcher, most_images
 from deployments.store import objects
@@ -137,12 +137,9 @@ class _Attaching:
     async def _pdf_content(self, part: FilePart, file: _File) -> Content:
         audience = self._audience
         if audience.takes_pdfs:
-            whole = part.part
-            if not part.encoded:  # a URL's content might change after the guards have seen it
-                whole = await asyncio.to_thread(part.as_file, file.data, PDF, file.name)
-            if not audience.is_guarded:
-                return whole
-            return ForUpstream(await self._read(part, file), file.name, whole)
+            if audience.is_guarded:
+                return ForUpstream(await self._read(part, file), file.name)
+            return await asyncio.to_thread(part.as_file, file.data, PDF, file.name)
 
         pdf = await self._read(part, file)
         if not audience.most_pictures and is_mostly_scanned(pdf.pages):
@@ -153,9 +150,9 @@ class _Attaching:
     async def _read(self, part: FilePart, file: _File) -> Pdf:
         """Return the PDF without its figures, which wait in the room until the request's other PDFs are known."""
         caller = self._caller
-        most_pictures = self._audience.most_pictures
-        most_figures = min(self._audience.most_figures, _MOST_FIGURES)
-        whole = await self._pdfs.read(file.data, caller.key.id, caller.config.limits, most_pictures, most_figures)
+        audience = self._audience
+        wanted = Wanted(audience.most_pictures, min(audience.most_figures, _MOST_FIGURES), audience.takes_pdfs)
+        whole = await self._pdfs.read(file.data, caller.key.id, caller.config.limits, wanted)
         if isinstance(whole, str):
             raise invalid(part.param, whole)
         pdf = structs.replace(whole, figures={})

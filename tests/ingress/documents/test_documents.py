@@ -2,12 +2,15 @@
 
 import base64
 import http.server as web
+import re
 import threading
 from functools import partial
 
 import pytest
 
+from deployments.documents.worker import read
 from deployments.util.sandbox import Sandbox
+from gateway.documents.pages import Page, Pdf
 from gateway.documents.parts import file_parts, with_parts
 from gateway.protocols import operation_named, read_conversation
 from gateway.protocols.common.old_images import images_in
@@ -35,6 +38,10 @@ MISSING = "file-" + "0" * 32
 @pytest.fixture
 def report():
     return from_chromium(REPORT)
+
+
+def pdf_in(body):
+    return base64.b64decode(re.search(rb"JVBER[\w+/=]+", body)[0])
 
 
 def upload(http, name, data):
@@ -204,27 +211,45 @@ def test_a_guard_reads_a_pdf_before_any_model(server, http, mock, protocol, repo
 
     ask(http, protocol, file_part(protocol, report), protocol)
     sent = mock.received[protocol].pop().body
-    assert base64.b64encode(report) in sent
+    assert "Marzipan" in read(pdf_in(sent), 9, 0, 0).pages[2].text
     assert b"Marzipan" not in sent
 
     assert ask(http, protocol, file_part(protocol, with_password(REPORT)), protocol).status_code == 400
     assert not mock.received[protocol]
 
 
-@pytest.mark.parametrize("hiding", ["comment", "link", "title", "attachment"])
-def test_no_file_goes_past_a_guard_with_text_that_it_has_not_passed(server, http, mock, hiding, report):
+def test_a_guard_reads_comments(server, http, mock, report):
     server.configure(guards=[{"name": "pii", "url": f"{mock.url('guard')}/check"}])
-    save = {
-        "comment": lambda: with_comment(f"Ask {ADDRESS} today."),
-        "link": lambda: from_chromium(f'<a href="mailto:{ADDRESS}">Write to us.</a>'),
-        "title": lambda: from_chromium(f"<title>For {ADDRESS} only</title><p>Hello"),
-        "attachment": lambda: with_attachment(report),
-    }
-    assert ask(http, "chat", file_part("chat", save[hiding]()), "chat").status_code == 200
+    ask(http, "chat", file_part("chat", with_comment("It is due.")), "chat")
+    assert "It is due." in read(pdf_in(mock.received["chat"].pop().body), 9, 0, 0).pages[0].text
+
+    private = with_comment(f"Ask {ADDRESS} today.")
+    ask(http, "chat", file_part("chat", private), "chat")
     sent = mock.received["chat"].pop().body
-    assert b"[Page 1 of" in sent
+    assert b"Ask [EMAIL] today." in sent
     assert b"JVBER" not in sent
+
+    refused = ask(http, "chat", file_part("chat", joined(private, scanned(report))), "chat")
+    assert "a guard has changed" in refused.json()["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    "html",
+    [
+        f'<a href="mailto:{ADDRESS}">Write to us.</a>',
+        f"<title>For {ADDRESS} only</title><p>Write to us.",
+        f'<p>Write to us.<svg role="img" aria-label="{ADDRESS}" width="9" height="9"><circle r="9"/></svg>',
+    ],
+)
+def test_what_no_guard_has_read_stays_behind(server, http, mock, html):
+    server.configure(guards=[{"name": "pii", "url": f"{mock.url('guard')}/check"}])
+    pdf = with_attachment(from_chromium(html))
+    assert ADDRESS.encode() in pdf
+    reply = ask(http, "chat", file_part("chat", pdf), "chat")
+    assert reply.headers["x-raygate-dropped"] == "messages[0].content[0].attachments"
+    sent = pdf_in(mock.received["chat"].pop().body)
     assert ADDRESS.encode() not in sent
+    assert read(sent, 9, 0, 0) == Pdf([Page("Write to us.")])
 
 
 def test_a_pdfs_attachments_are_named(http, report, prompts):
