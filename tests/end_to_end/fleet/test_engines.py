@@ -33,7 +33,8 @@ from tests.support.tiny_model import SMALL_CACHE, write_tiny_model
 pytestmark = pytest.mark.skipif(GPU_BUILD, reason="it needs vLLM's CPU build; `make test-gpu` is for the other")
 
 PROMPT = [1, 100, 200, 300]
-COLOURS = {"type": "array", "items": {"enum": ["red", "green", "blue"]}, "minItems": 100, "maxItems": 100}
+COATS = 30  # a random model fills every gap with whitespace, so these take hundreds of tokens
+COLOURS = {"type": "array", "items": {"enum": ["red", "green", "blue"]}, "minItems": COATS, "maxItems": COATS}
 PAINTS = {"type": "object", "properties": {"coats": COLOURS}, "required": ["coats"], "additionalProperties": False}
 
 
@@ -189,7 +190,7 @@ def test_speculation_and_the_ray_executor_change_no_reply_even_when_a_process_di
     assert completions(http, "logical-ray") == [by_transformers(AutoModelForCausalLM.from_pretrained(dense), dense)]
     speculated, plain = replies(http, ["logical-ngram", "logical-ray"])
     assert speculated == plain
-    assert len(json.loads(plain["json"][0][1])["coats"]) == 100
+    assert len(json.loads(plain["json"][0][1])["coats"]) == COATS
     assert (plain["call"][0][3], plain["stop"][0][1], plain["text"][1]) == ("tool_calls", "a", 401)
     (speculating,), (spanning,) = probes("logical-ngram", 1), probes("logical-ray", 1)
     assert (speculating["most_in_a_step"], spanning["most_in_a_step"], spanning["is_async"]) == (5, 1, True)
