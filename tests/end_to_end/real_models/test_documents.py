@@ -66,5 +66,5 @@ def test_a_request_and_its_count_have_only_the_figures_that_fit_the_window(http)
     messages = [{"role": "user", "content": files}]
     request = {"model": "vision", "messages": messages}
     reply = http.post("/v1/chat/completions", json=request | {"max_tokens": 1})
-    assert reply.headers["x-raygate-dropped"] == "messages[0].content[0].pictures"
+    assert reply.headers["x-raygate-dropped"] == "messages[0].content[0].pictures, messages[0].content[1].pictures"
     assert http.post("/tokenize", json=request).json()["count"] == reply.json()["usage"]["prompt_tokens"]
