@@ -30,8 +30,6 @@ class _Trimmer:
         self.held = ""
 
     def push(self, text: str) -> str:
-        if self._skips_leading_space:
-            text = text.lstrip()
         body = text.rstrip()
         if not body:
             self.held += text
@@ -39,13 +37,31 @@ class _Trimmer:
 
         released = self.held + body
         self.held = text[len(body) :]
-        self._skips_leading_space = False
+        if self._skips_leading_space:
+            self._skips_leading_space = False
+            return _without_padding(released)
         return released
 
+    def rest(self) -> str:
+        """Return the whitespace that ends the text. With no text before it, it is only padding."""
+        if self._skips_leading_space:
+            return ""
+        return self.held
+
     def restart(self) -> None:
-        """Drop the whitespace on both sides of this point."""
+        """Drop the padding on both sides of this point."""
         self.held = ""
         self._skips_leading_space = True
+
+
+def _without_padding(text: str) -> str:
+    """Drop the whitespace ahead of a text, but keep the indent of a first line that follows a line break."""
+    body = text.lstrip()
+    _, line_break, indent = text.removesuffix(body).rpartition("\n")
+    is_indent = bool(line_break) and indent != " "  # one space only parts words
+    if is_indent:
+        return indent + body
+    return body
 
 
 class Splitter:
@@ -107,8 +123,8 @@ class Splitter:
 
         if self.calls.count:
             events += self._release_text_after_call()
-        elif self._text.held:
-            events.append(Text(self._choice, self._text.held))
+        elif self._text.rest():
+            events.append(Text(self._choice, self._text.rest()))
         return events
 
     def _feed(self, is_last: bool = False) -> list[Found]:

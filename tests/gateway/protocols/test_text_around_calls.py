@@ -24,7 +24,8 @@ JOINING = ("chat", "gemini")
 words = st.sampled_from(["mid", " read", " a < b", " 한글 🦙", ' "q"', "\n\nline", " {x}", " <<", " <tool"])
 texts = st.just("") | st.lists(words, max_size=3).map(lambda chosen: "So" + "".join(chosen) + ".")
 paddings = st.sampled_from(["", " ", "\n", "\n\n", " \n  "])
-padded_texts = st.lists(st.tuples(paddings, texts, paddings), min_size=2, max_size=4)
+leading_paddings = st.sampled_from(["", " ", "\n", "\n\n", " \n  \n"])
+padded_texts = st.lists(st.tuples(leading_paddings, texts, paddings), min_size=2, max_size=4)
 cuts = st.lists(st.integers(1, 9), min_size=1, max_size=4)
 
 
@@ -63,6 +64,7 @@ def spelling_markers():
         ("Hi\n@\n@\nok", "Hi\n\nok"),
         ("Hi.\n\n@\nmid\n@\nend", "Hi.\n\nmid\n\nend"),
         ("\n@\nok", "ok"),
+        ("Code:@ \n    x = 1\n    y = 2", "Code:\n\n    x = 1\n    y = 2"),
         ("Hi\n@\n", "Hi"),
     ],
 )
