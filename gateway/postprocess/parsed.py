@@ -20,6 +20,7 @@ class Parsed(Struct, gc=False):
     text: str = ""
     calls: list[CallPiece] = []
     is_unreadable: bool = False  # the model has begun a call, and what it wrote next cannot be read
+    begins_answer: bool = False  # a thought has ended, so the whitespace ahead of the first text is padding
 
 
 class Parser(Protocol):
@@ -35,4 +36,5 @@ def joined(parts: list[Parsed]) -> Parsed:
         text="".join(part.text for part in parts),
         calls=[call for part in parts for call in part.calls],
         is_unreadable=any(part.is_unreadable for part in parts),
+        begins_answer=any(part.begins_answer for part in parts),
     )

@@ -150,6 +150,9 @@ class Splitter:
             if reasoning:
                 events.append(Reasoning(self._choice, reasoning))
 
+        if parsed.begins_answer:
+            self._text.restart()
+
         # In a reply that must call a tool, text is only padding, or a marker that the grammar let the model spell out.
         if parsed.text and not self._must_call:
             self._tokens_fed_at_last_prose = self._tokens_fed

@@ -37,7 +37,7 @@ class ThoughtParser:
         self._undecided: list[tuple[str, list[int]]] = []  # what has been fed in the state `start`
         self._held = ""  # text that may be the start of a marker
         self._unclosed_thought: list[str] = []  # kept while it may turn out to be the answer
-        self._skips_whitespace = False
+        self._is_in_padding = False  # between a thought and the answer's first word
         self._has_ended_thought = False
         self._has_answer = False
         self._has_calls = False
@@ -126,17 +126,22 @@ class ThoughtParser:
         self._state = "answer"
         self._held = ""
         self._has_ended_thought = True
-        self._skips_whitespace = not self._has_answer
-        return joined([Parsed(reasoning=thought), self._take_answer(answer, token_ids, is_last)])
+        self._is_in_padding = not self._has_answer
+        ending = Parsed(reasoning=thought, begins_answer=self._is_in_padding)
+        return joined([ending, self._take_answer(answer, token_ids, is_last)])
 
     def _take_answer(self, text: str, token_ids: list[int], is_last: bool) -> Parsed:
         if self._has_ended_thought and self._markers.answer_tags:
             text = self._without_answer_tags(text, is_last)
-        if self._skips_whitespace:
-            # A format that knows a call by its first character would miss one that follows whitespace.
-            text = text.lstrip()
-            self._skips_whitespace = not text
+        if not self._is_in_padding:
+            return self._read_answer(text, token_ids, is_last)
 
+        # A format may know a call by its first character, so the padding goes around the answer's parser.
+        body = text.lstrip()
+        self._is_in_padding = not body
+        return joined([Parsed(text=text.removesuffix(body)), self._read_answer(body, token_ids, is_last)])
+
+    def _read_answer(self, text: str, token_ids: list[int], is_last: bool) -> Parsed:
         if text:
             self._has_answer = True
         elif not is_last:

@@ -26,6 +26,7 @@ texts = st.just("") | st.lists(words, max_size=3).map(lambda chosen: "So" + "".j
 paddings = st.sampled_from(["", " ", "\n", "\n\n", " \n  "])
 leading_paddings = st.sampled_from(["", " ", "\n", "\n\n", " \n  \n"])
 padded_texts = st.lists(st.tuples(leading_paddings, texts, paddings), min_size=2, max_size=4)
+indents = st.sampled_from(["", "  ", "    ", "\t"])
 cuts = st.lists(st.integers(1, 9), min_size=1, max_size=4)
 
 
@@ -66,12 +67,28 @@ def spelling_markers():
         ("\n@\nok", "ok"),
         ("Code:@ \n    x = 1\n    y = 2", "Code:\n\n    x = 1\n    y = 2"),
         ("Hi\n@\n", "Hi"),
+        ("\n    x = 1@", "    x = 1"),
     ],
 )
 def test_one_text_has_a_blank_line_where_a_call_was(protocol, said, text):
     expected = Seen("Hm", text, [CALL] * said.count("@"))
     assert seen_whole(protocol, json.loads(wire(protocol, written(said)))) == expected
     assert seen_streamed(protocol, wire(protocol, written(said), {"stream": True})) == expected
+
+
+@pytest.mark.parametrize("protocol", NAMES)
+@pytest.mark.parametrize("has_marker_tokens", [True, False])
+@settings(max_examples=20)
+@given(thought=texts, padding=st.sampled_from(["\n", "\n\n", " \n  \n"]), indent=indents, sizes=cuts)
+def test_an_answer_keeps_its_indent_after_a_thought(
+    spelling_markers, has_marker_tokens, protocol, thought, padding, indent, sizes
+):
+    preprocessor = family("hermes", "qwen3") if has_marker_tokens else spelling_markers
+    answer = f"{indent}x = 1\n{indent}y = 2"
+    said = f"<think>{thought}</think>{padding}{answer}"
+    expected = Seen(thought, answer, [])
+    assert seen_whole(protocol, json.loads(wire(protocol, said, preprocessor=preprocessor))) == expected
+    assert seen_streamed(protocol, wire(protocol, said, {"stream": True}, preprocessor, sizes=sizes)) == expected
 
 
 @settings(max_examples=30)
