@@ -1,7 +1,7 @@
 """This module reads what a PDF's page has beside its text. It runs in the sandbox."""
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from ctypes import c_float, c_int, c_uint
 from typing import Any, NamedTuple
@@ -38,8 +38,7 @@ def graphics_of(page: Any) -> Graphics:
         count = raw.FPDFPath_CountSegments(drawn)
         segments += count
         if unread > 0 and not _is_rule(drawn):
-            paint = _paint_of(drawn)
-            ink = _ink_of(drawn)
+            paint, ink = _colours_of(drawn)
             shapes += [Shape(outline, paint, ink) for outline in _outlines_of(drawn, min(count, unread))]
             unread -= count
     return Graphics(images, segments, Drawing(shapes, is_whole=unread > 0))
@@ -74,25 +73,26 @@ def _is_rule(path: Any) -> bool:
     return bool(thickness < _THINNEST_SHAPE and length > LONGEST_TICK + _THINNEST_SHAPE)
 
 
-def _paint_of(path: Any) -> Colour | None:
+def _colours_of(path: Any) -> tuple[Colour | None, Colour | None]:
+    """Return the paint that fills the path, and the ink of its outline."""
     fill = c_int()
-    raw.FPDFPath_GetDrawMode(path, fill, c_int())
-    red, green, blue, opacity = (c_uint() for _ in range(4))
-    raw.FPDFPageObj_GetFillColor(path, red, green, blue, opacity)
-    colour = (red.value, green.value, blue.value)
-    if fill.value == raw.FPDF_FILLMODE_NONE or not opacity.value or min(colour) > _PAPER:
-        return None
-    return colour
-
-
-def _ink_of(path: Any) -> Colour | None:
     is_stroked = c_int()
-    raw.FPDFPath_GetDrawMode(path, c_int(), is_stroked)
-    if not is_stroked.value:
-        return None
+    raw.FPDFPath_GetDrawMode(path, fill, is_stroked)
+    paint = None
+    if fill.value != raw.FPDF_FILLMODE_NONE:
+        colour, opacity = _colour_from(raw.FPDFPageObj_GetFillColor, path)
+        if opacity and min(colour) <= _PAPER:
+            paint = colour
+    ink = None
+    if is_stroked.value:
+        ink, _ = _colour_from(raw.FPDFPageObj_GetStrokeColor, path)
+    return paint, ink
+
+
+def _colour_from(getter: Callable[..., object], path: Any) -> tuple[Colour, int]:
     red, green, blue, opacity = (c_uint() for _ in range(4))
-    raw.FPDFPageObj_GetStrokeColor(path, red, green, blue, opacity)
-    return red.value, green.value, blue.value
+    getter(path, red, green, blue, opacity)
+    return (red.value, green.value, blue.value), opacity.value
 
 
 def _outlines_of(path: Any, count: int) -> Iterator[Outline]:

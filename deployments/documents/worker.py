@@ -2,7 +2,6 @@
 
 import io
 import os
-import re
 import unicodedata
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -11,7 +10,8 @@ import pypdfium2 as pdfium
 from msgspec.structs import replace
 from pypdfium2 import raw
 
-from deployments.documents.annotations import Annotations, Comment, add_comment, annotations_of, remove_annotations
+from deployments.documents.annotations import Annotations, Comment, annotations_of
+from deployments.documents.bare_copy import bare_copy_of
 from deployments.documents.graphics import graphics_of
 from deployments.util.sandbox import serve
 from gateway.conversation import MAX_CHARACTERS
@@ -25,8 +25,6 @@ _DRAWING_SEGMENTS = 100  # more than a page's rules and frames have
 _CELL_GAP = 1.0  # in heights of a line
 _DOTS_PER_POINT = 150 / 72
 _LONGEST_SIDE = 1600
-_FIXED_DATE = b"20000101000000"
-_FIXED_ID = b"0" * 32
 _LINE_END_HYPHENS = ("\x02", "\ufffe")
 # Fonts map some glyphs to ligatures and to look-alike radicals, which a model hardly knows.
 _LOOK_ALIKES = [*range(0xFB00, 0xFB07), *range(0x2F00, 0x2FD6), *range(0xF900, 0xFA6E)]
@@ -61,7 +59,8 @@ def read(data: bytes, most_pages: int, most_pictures: int, most_figures: int, ma
                 return f"the PDF has over {MAX_CHARACTERS} characters"
         pdf = _pdf_of(document, sheets)
         if makes_copy:
-            pdf = replace(pdf, bare_copy=_bare_copy_of(document, sheets))
+            comments = [sheet.annotations.comments for sheet in sheets]
+            pdf = replace(pdf, bare_copy=bare_copy_of(document, comments))
         if most_pictures:
             return _with_pictures(document, pdf, figures, most_pictures, most_figures)
         return pdf
@@ -78,28 +77,6 @@ def _pdf_of(document: Any, sheets: list[_Sheet]) -> Pdf:
             pages[place] = replace(pages[place], is_scan=True)
     has_attachments = document.count_attachments() > 0 or any(sheet.annotations.has_attachment for sheet in sheets)
     return Pdf(pages, has_attachments)
-
-
-def _bare_copy_of(document: Any, sheets: list[_Sheet]) -> bytes:
-    """Save only what has been read, since a file has many more places for words, such as its properties and links."""
-    for page in document:
-        remove_annotations(page)
-        page.close()
-    copy = pdfium.PdfDocument.new()
-    copy.import_pages(document)
-    for place, sheet in enumerate(sheets):
-        for comment in sheet.annotations.comments:
-            add_comment(copy[place], comment)
-    saved = io.BytesIO()
-    copy.save(saved)
-    return _without_stamps(saved.getvalue())
-
-
-def _without_stamps(saved: bytes) -> bytes:
-    """Fix the date and the random id that PDFium adds, so that a resent file hits an upstream's cache."""
-    dated = re.sub(rb"(?<=/CreationDate\(D:)\d{14}", _FIXED_DATE, saved, count=1)
-    body, keyword, trailer = dated.rpartition(b"trailer")
-    return body + keyword + re.sub(rb"[0-9A-F]{32}", _FIXED_ID, trailer)
 
 
 def _sheet_at(document: Any, place: int, figures: Figures) -> _Sheet:
