@@ -33,7 +33,7 @@ from ray.serve._private.logging_utils import get_serve_logs_dir
 from ray.serve._private.usage import ServeUsageTag
 from ray.serve._private.utils import get_capacity_adjusted_num_replicas
 from ray.serve.config import gRPCOptions
-from ray.serve.context import _get_global_client, _get_serve_request_context
+from ray.serve.context import _cached_client_from_current_session, _get_global_client, _get_serve_request_context
 from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
 from ray.serve.schema import ServeApplicationSchema, ServeDeploySchema
 
@@ -57,11 +57,22 @@ def serve_details(timeout_s: float | None = None) -> dict[str, Any] | None:
 
     This blocks. It raises a TimeoutError if the controller takes too long, and a RayError if that has died.
     """
+    if not _cached_client_from_current_session():
+        _wait_for_controller(timeout_s)
     client = _get_global_client(raise_if_no_controller_running=False)
     if not client:
         return None
     details: dict[str, Any] = ray.get(client._controller.get_serve_instance_details.remote(), timeout=timeout_s)
     return details
+
+
+def _wait_for_controller(timeout_s: float | None) -> None:
+    """A new client of Serve calls the controller with no deadline, so it is made only once the controller answers."""
+    try:
+        controller = ray.get_actor(constants.SERVE_CONTROLLER_NAME, namespace=constants.SERVE_NAMESPACE)
+    except ValueError:  # Serve is not running
+        return
+    ray.get(controller.get_root_url.remote(), timeout=timeout_s)
 
 
 def call_in_controller(timeout_s: float, function: Callable[..., Result], *arguments: object) -> Result:

@@ -2,6 +2,7 @@
 
 import pytest
 
+from deployments.cli.commands import drain
 from deployments.cli.commands.drain import chosen_node
 from gateway.errors import ConfigError
 
@@ -39,3 +40,12 @@ def test_a_live_worker_is_found_by_any_of_its_names(name):
 def test_no_other_node_is_drained_by_a_guess(name, message):
     with pytest.raises(ConfigError, match=message):
         chosen_node(name, NODES)
+
+
+def test_a_node_that_may_hold_the_store_is_not_drained_unchecked(monkeypatch):
+    def silent(timeout_s):
+        raise TimeoutError
+
+    monkeypatch.setattr(drain, "serve_details", silent)
+    with pytest.raises(ConfigError, match="is not being drained"):
+        drain.check_leaves_no_store("bbbbbbb1")

@@ -73,6 +73,8 @@ NAMES = {
     "ray.experimental.internal_kv:_internal_kv_put": ["overwrite", "namespace"],
     "ray.experimental.internal_kv:_internal_kv_del": ["del_by_prefix", "namespace"],
     "ray._private.services:start_ray_process": ["command", "process_type", "env_updates"],
+    "ray.serve.context:_cached_client_from_current_session": [],
+    "ray.serve._private.controller:ServeController.get_root_url": [],
     "ray.serve.context:_get_global_client": ["raise_if_no_controller_running"],
     "ray.serve.context:_get_serve_request_context": [],
     "ray.serve.handle:DeploymentHandle.options": ["_by_reference"],

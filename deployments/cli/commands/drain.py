@@ -55,7 +55,7 @@ def check_leaves_no_store(node: str) -> None:
     try:
         details = serve_details(_ANSWER_S)
     except TimeoutError:
-        return  # the drain matters more, and the ingress says so if it has left its store behind
+        raise ConfigError("Serve's controller does not answer, so the node is not being drained. Try again.") from None
     if details is None:
         return
     for app in details["applications"].values():

@@ -147,6 +147,18 @@ def test_a_real_engines_stream_goes_on_at_its_successor(server, http, fault):
     assert (events_of(wire)[-2]["usage"]["completion_tokens"], ": ping" in wire) == (4000, True)
 
 
+def test_a_command_gives_up_on_a_frozen_controller(server, http):
+    (controller,) = named(server, "ServeController")
+    controller.suspend()
+    try:
+        done = server.command("status")
+    finally:
+        controller.resume()
+    assert done.returncode == 1
+    assert "Serve's controller does not answer" in done.stderr
+    assert server.command("status").returncode == 0
+
+
 def test_requests_and_health_go_on_without_the_controller(server, http):
     replicas = named(server, "ServeReplica")
     with load(http) as outcomes:
