@@ -20,7 +20,7 @@ class Parsed(Struct, gc=False):
     text: str = ""
     calls: list[CallPiece] = []
     is_unreadable: bool = False  # the model has begun a call, and what it wrote next cannot be read
-    begins_answer: bool = False  # a thought has ended, so the whitespace ahead of the first text is padding
+    begins_answer: bool = False  # the parser has dropped the padding after a thought, so the next text is exact
 
 
 class Parser(Protocol):

@@ -7,6 +7,7 @@ from gateway.conversation import Parsing
 from gateway.errors import GatewayError
 from gateway.events import CallStart, Content, Reasoning, Text
 from gateway.postprocess.calls import CallEvents
+from gateway.postprocess.padding import Trimmer
 from gateway.postprocess.parsed import CallPiece, Parsed, Parser
 
 # A parser scans all that it has seen again whenever it is fed. So it is fed in batches that grow with the output,
@@ -20,48 +21,6 @@ class LeftOutCall:
 
 
 Found = Content | LeftOutCall
-
-
-class _Trimmer:
-    """A trimmer holds back trailing whitespace, which may turn out to be only padding ahead of a marker."""
-
-    def __init__(self, skips_leading_space: bool) -> None:
-        self._skips_leading_space = skips_leading_space
-        self.held = ""
-
-    def push(self, text: str) -> str:
-        body = text.rstrip()
-        if not body:
-            self.held += text
-            return ""
-
-        released = self.held + body
-        self.held = text[len(body) :]
-        if self._skips_leading_space:
-            self._skips_leading_space = False
-            return _without_padding(released)
-        return released
-
-    def rest(self) -> str:
-        """Return the whitespace that ends the text. With no text before it, it is only padding."""
-        if self._skips_leading_space:
-            return ""
-        return self.held
-
-    def restart(self) -> None:
-        """Drop the padding on both sides of this point."""
-        self.held = ""
-        self._skips_leading_space = True
-
-
-def _without_padding(text: str) -> str:
-    """Drop the whitespace ahead of a text, but keep the indent of a first line that follows a line break."""
-    body = text.lstrip()
-    _, line_break, indent = text.removesuffix(body).rpartition("\n")
-    is_indent = bool(line_break) and indent != " "  # one space only parts words
-    if is_indent:
-        return indent + body
-    return body
 
 
 class Splitter:
@@ -79,8 +38,8 @@ class Splitter:
 
         # This is a set that keeps its order, since a replay must give the same text.
         self._hidden_tokens: dict[str, None] = {}
-        self._reasoning = _Trimmer(skips_leading_space=True)
-        self._text = _Trimmer(skips_leading_space=parsing.reasons)
+        self._reasoning = Trimmer(skips_leading_space=True)
+        self._text = Trimmer(skips_leading_space=parsing.reasons)
         self._text_after_call = ""
         self._last_call = 0  # its index among the model's calls
 
@@ -151,7 +110,7 @@ class Splitter:
                 events.append(Reasoning(self._choice, reasoning))
 
         if parsed.begins_answer:
-            self._text.restart()
+            self._text.begin_exact_text()
 
         # In a reply that must call a tool, text is only padding, or a marker that the grammar let the model spell out.
         if parsed.text and not self._must_call:

@@ -4,6 +4,7 @@ from typing import Literal, NamedTuple
 
 from gateway.conversation import Parsing
 from gateway.formats.reasoning import Markers
+from gateway.postprocess.padding import indent_in
 from gateway.postprocess.parsed import Parsed, Parser, joined
 from gateway.postprocess.stops import partial_match_start
 
@@ -37,7 +38,8 @@ class ThoughtParser:
         self._undecided: list[tuple[str, list[int]]] = []  # what has been fed in the state `start`
         self._held = ""  # text that may be the start of a marker
         self._unclosed_thought: list[str] = []  # kept while it may turn out to be the answer
-        self._is_in_padding = False  # between a thought and the answer's first word
+        self._keeps_indent = not parsing.has_format
+        self._padding: str | None = None  # It is set from a thought's end until the answer's first word.
         self._has_ended_thought = False
         self._has_answer = False
         self._has_calls = False
@@ -126,20 +128,25 @@ class ThoughtParser:
         self._state = "answer"
         self._held = ""
         self._has_ended_thought = True
-        self._is_in_padding = not self._has_answer
-        ending = Parsed(reasoning=thought, begins_answer=self._is_in_padding)
-        return joined([ending, self._take_answer(answer, token_ids, is_last)])
+        if not self._has_answer:
+            self._padding = ""
+        return joined([Parsed(reasoning=thought), self._take_answer(answer, token_ids, is_last)])
 
     def _take_answer(self, text: str, token_ids: list[int], is_last: bool) -> Parsed:
         if self._has_ended_thought and self._markers.answer_tags:
             text = self._without_answer_tags(text, is_last)
-        if not self._is_in_padding:
+        if self._padding is None:
             return self._read_answer(text, token_ids, is_last)
 
-        # A format may know a call by its first character, so the padding goes around the answer's parser.
         body = text.lstrip()
-        self._is_in_padding = not body
-        return joined([Parsed(text=text.removesuffix(body)), self._read_answer(body, token_ids, is_last)])
+        self._padding += text.removesuffix(body)
+        start = Parsed()
+        if body:
+            if self._keeps_indent:
+                start = Parsed(text=indent_in(self._padding), begins_answer=True)
+            self._padding = None
+        # A format may know a call by its first character, so the indent goes around the answer's parser.
+        return joined([start, self._read_answer(body, token_ids, is_last)])
 
     def _read_answer(self, text: str, token_ids: list[int], is_last: bool) -> Parsed:
         if text:

@@ -101,6 +101,7 @@ class OutputPlanner:
             return OutputPlan(None, self._constraint(conversation))
 
         parsing = self._guessed_parsing(parsers, dialogue, token_ids)
+        parsing = replace(parsing, has_format=conversation.constraint is not None)
         is_continued = dialogue.ending == "continue"
         if parsers.format.is_harmony:
             if is_continued:  # the prompt ends inside the answer, past every header

@@ -22,10 +22,10 @@ _NEXT_KEY = regex.compile(r"\s*+\"")
 _NEXT_OBJECT = regex.compile(r"[\s,;]*+(?=\{)")
 _LIST_START = regex.compile(r"\s*+\[")
 _LIST_END = regex.compile(r"[\s,]*+\]")
-_LEFTOVERS = regex.compile(r"(?:\s*+[};])*+\s*+")
+_LEFTOVERS = regex.compile(r"(?:\s*+[};])*+")
 NO_JSON = regex.compile(r"\s*+(?:<|```|\[TOOL_CALLS\]|\Z)")  # a marker, or the end
-_SPELT_END = regex.compile(r"<\|(?:end|call)\|>")  # a grammar lets gpt-oss write these in ordinary tokens
-_MORE_JSON = regex.compile(r"[,{]")
+_SPELT_END = regex.compile(r"\s*+<\|(?:end|call)\|>")  # a grammar lets gpt-oss write these in ordinary tokens
+_MORE_JSON = regex.compile(r"\s*+[,{]")
 
 
 def read_arguments(cursor: Cursor, pieces: list[str], types: Types) -> None:

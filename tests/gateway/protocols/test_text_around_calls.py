@@ -79,7 +79,7 @@ def test_one_text_has_a_blank_line_where_a_call_was(protocol, said, text):
 @pytest.mark.parametrize("protocol", NAMES)
 @pytest.mark.parametrize("has_marker_tokens", [True, False])
 @settings(max_examples=20)
-@given(thought=texts, padding=st.sampled_from(["\n", "\n\n", " \n  \n"]), indent=indents, sizes=cuts)
+@given(thought=texts, padding=st.sampled_from(["", "\n", "\n\n", " \n  \n"]), indent=indents, sizes=cuts)
 def test_an_answer_keeps_its_indent_after_a_thought(
     spelling_markers, has_marker_tokens, protocol, thought, padding, indent, sizes
 ):
@@ -89,6 +89,20 @@ def test_an_answer_keeps_its_indent_after_a_thought(
     expected = Seen(thought, answer, [])
     assert seen_whole(protocol, json.loads(wire(protocol, said, preprocessor=preprocessor))) == expected
     assert seen_streamed(protocol, wire(protocol, said, {"stream": True}, preprocessor, sizes=sizes)) == expected
+
+
+@pytest.mark.parametrize("padding", ["  ", "\n\n  ", " \n  "])
+def test_an_answer_with_a_format_has_no_indent(padding):
+    request = {"messages": [{"role": "user", "content": "Go"}], "structured_outputs": {"choice": ["yes", "no"]}}
+    body = json.loads(wire_of(family("hermes", "qwen3"), request, f"<think>Hm</think>{padding}yes", "chat"))
+    assert seen_whole("chat", body) == Seen("Hm", "yes", [])
+
+
+@pytest.mark.parametrize("tools", ["hermes", "llama3_json", "qwen3_coder"])
+def test_a_line_keeps_its_indent_after_a_call(tools):
+    said = f"Hi\n{output(tools, None, calls=[CALL])}\n    x\n    y"
+    body = json.loads(wire("chat", said, preprocessor=family(tools, None)))
+    assert seen_whole("chat", body) == Seen("", "Hi\n\n    x\n    y", [CALL])
 
 
 @settings(max_examples=30)
