@@ -65,6 +65,10 @@ def test_the_servers_flags_become_the_gateways_settings():
     assert [Keyring(live.keys).find([secret]).inherits for secret in ("one", "two", "x")] == ["key-1", "key-2", None]
 
 
+def test_a_keep_alive_interval_of_zero_turns_heartbeats_off():
+    assert served("org/model --sse-keep-alive-interval 0").live.heartbeat_s is None
+
+
 def test_a_key_from_a_flag_is_named_by_its_secret_and_not_by_its_place():
     first, second = (served(f"org/model --api-key {secrets}").live.keys for secrets in ("one two", "three one"))
     assert first[0].name == second[1].name

@@ -122,9 +122,10 @@ def _flags_that_count(given: dict[str, Any], defaults: dict[str, Any], engine_na
         if name not in NEVER_REFUSED:
             refusal = _reason_in(REFUSED, name)
 
-        # An engine argument counts even at vLLM's default, since raygate's may be another.
+        # These count even at vLLM's default, since raygate's may be another.
+        has_own_default = name in engine_names or name == "sse_keep_alive_interval"
         is_default = str(value) == str(defaults.get(name))
-        if is_default and (refusal or name not in engine_names):
+        if is_default and (refusal or not has_own_default):
             continue
         if refusal:
             raise ConfigError(f"{as_flag(name)} cannot be used: {refusal}")
@@ -183,7 +184,9 @@ def _take_gateway_settings(given: dict[str, Any], model: str) -> dict[str, Any]:
         config["images"] = {"hosts": flags["allowed_media_domains"]}
     if flags["otlp_traces_endpoint"]:
         config["tracing"] = {"endpoint": flags["otlp_traces_endpoint"]}
-    if flags["sse_keep_alive_interval"] is not None:
+    if str(flags["sse_keep_alive_interval"]) == "0":
+        config["heartbeat_s"] = None
+    elif flags["sse_keep_alive_interval"] is not None:
         config["heartbeat_s"] = flags["sse_keep_alive_interval"]
     return config
 
