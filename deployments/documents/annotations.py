@@ -1,4 +1,4 @@
-"""This module reads and writes the notes on a PDF's page. It runs in the sandbox."""
+"""This module reads the notes and the form fields on a PDF's page. It runs in the sandbox."""
 
 import ctypes
 from collections.abc import Iterator
@@ -6,8 +6,23 @@ from typing import Any, NamedTuple
 
 from pypdfium2 import raw
 
+from gateway.documents.lines import Field
+from gateway.documents.order import Box
+
 # A popup repeats its comment, and a link's or a form field's text is only a hint.
 _NO_COMMENTS = (raw.FPDF_ANNOT_POPUP, raw.FPDF_ANNOT_LINK, raw.FPDF_ANNOT_WIDGET)
+_TICKED_KINDS = (raw.FPDF_FORMFIELD_CHECKBOX, raw.FPDF_FORMFIELD_RADIOBUTTON)
+_DRAWN_KINDS = (
+    raw.FPDF_ANNOT_CIRCLE,
+    raw.FPDF_ANNOT_FREETEXT,
+    raw.FPDF_ANNOT_HIGHLIGHT,
+    raw.FPDF_ANNOT_INK,
+    raw.FPDF_ANNOT_SQUARE,
+    raw.FPDF_ANNOT_SQUIGGLY,
+    raw.FPDF_ANNOT_STRIKEOUT,
+    raw.FPDF_ANNOT_UNDERLINE,
+)
+_TINY_SCALE = 0.01
 _WIDE_STRING = ctypes.POINTER(raw.FPDF_WCHAR)
 
 
@@ -19,40 +34,88 @@ class Comment(NamedTuple):
 
 class Annotations(NamedTuple):
     comments: list[Comment]
+    fields: list[Field]  # also those that were typed onto the page
     has_attachment: bool
 
 
 def annotations_of(page: Any) -> Annotations:
     comments = []
+    fields = []
     has_attachment = False
     for annotation in _each_annotation(page):
         kind = raw.FPDFAnnot_GetSubtype(annotation)
         has_attachment |= kind == raw.FPDF_ANNOT_FILEATTACHMENT
-        is_hidden = raw.FPDFAnnot_GetFlags(annotation) & raw.FPDF_ANNOT_FLAG_HIDDEN
+        if raw.FPDFAnnot_GetFlags(annotation) & raw.FPDF_ANNOT_FLAG_HIDDEN:
+            continue
+        if kind in (raw.FPDF_ANNOT_WIDGET, raw.FPDF_ANNOT_FREETEXT):
+            fields.append(_field_of(page, annotation))
         text = _value_of(annotation, b"Contents")
-        if text and kind not in _NO_COMMENTS and not is_hidden:
+        if kind == raw.FPDF_ANNOT_STRIKEOUT:
+            text = f'strikes out "{_marked_text(page, annotation)}" {text}'.rstrip()
+        if text and kind not in _NO_COMMENTS:
             comments.append(Comment(_value_of(annotation, b"T"), text, kind == raw.FPDF_ANNOT_FREETEXT))
-    return Annotations(comments, has_attachment)
+    return Annotations(comments, fields, has_attachment)
 
 
-def remove_annotations(page: Any) -> None:
-    for index in reversed(range(raw.FPDFPage_GetAnnotCount(page))):
-        raw.FPDFPage_RemoveAnnot(page, index)
+def _field_of(page: Any, annotation: Any) -> Field:
+    corners = raw.FS_RECTF()
+    raw.FPDFAnnot_GetRect(annotation, corners)
+    box = _box_of_points([corners.left, corners.right], [corners.bottom, corners.top])
+    if page.formenv and raw.FPDFAnnot_GetFormFieldType(page.formenv, annotation) in _TICKED_KINDS:
+        if _value_of(annotation, b"AS") not in ("", "Off"):
+            _tick(page, annotation)
+        return Field(box, bool(raw.FPDFAnnot_IsChecked(page.formenv, annotation)))
+    return Field(box)
 
 
-def add_comment(page: Any, comment: Comment) -> None:
-    annotation = raw.FPDFPage_CreateAnnot(page, raw.FPDF_ANNOT_TEXT)
-    for name, value in [(b"T", comment.author), (b"Contents", comment.text)]:
-        buffer = ctypes.create_string_buffer(f"{value}\0".encode("utf-16-le"))
-        raw.FPDFAnnot_SetStringValue(annotation, name, ctypes.cast(buffer, _WIDE_STRING))
-    raw.FPDFPage_CloseAnnot(annotation)
+def _tick(page: Any, annotation: Any) -> None:
+    """LibreOffice may give a ticked box a state that it has no drawing for, and PDFium then takes it for empty."""
+    if raw.FPDFAnnot_IsChecked(page.formenv, annotation):
+        return
+    size = raw.FPDFAnnot_GetFormFieldExportValue(page.formenv, annotation, None, 0)
+    state = ctypes.create_string_buffer(size + 2)
+    raw.FPDFAnnot_GetFormFieldExportValue(page.formenv, annotation, ctypes.cast(state, _WIDE_STRING), size)
+    raw.FPDFAnnot_SetStringValue(annotation, b"AS", ctypes.cast(state, _WIDE_STRING))
+
+
+def _marked_text(page: Any, annotation: Any) -> str:
+    characters = page.get_textpage()
+    words = []
+    for index in range(raw.FPDFAnnot_CountAttachmentPoints(annotation)):
+        quad = raw.FS_QUADPOINTSF()
+        raw.FPDFAnnot_GetAttachmentPoints(annotation, index, quad)
+        box = _box_of_points([quad.x1, quad.x2, quad.x3, quad.x4], [quad.y1, quad.y2, quad.y3, quad.y4])
+        # PDFium gives each letter that the box touches, so the box must keep clear of the lines around it.
+        margin = box.height / 4
+        words += characters.get_text_bounded(box.left, box.bottom + margin, box.right, box.top - margin).split()
+    characters.close()
+    return " ".join(words)
+
+
+def _box_of_points(xs: list[float], ys: list[float]) -> Box:
+    return Box(min(xs), min(ys), max(xs), max(ys))
+
+
+def flatten(page: Any) -> bool:
+    """Merge the annotations into the page, since only then are their words text. Return whether it has changed."""
+    if not raw.FPDFPage_GetAnnotCount(page):
+        return False
+    if any(map(_lacks_appearance, _each_annotation(page))):
+        page.render(scale=_TINY_SCALE).close()  # which makes PDFium work out how such a one looks
+    return bool(raw.FPDFPage_Flatten(page, raw.FLAT_NORMALDISPLAY) == raw.FLATTEN_SUCCESS)
+
+
+def _lacks_appearance(annotation: Any) -> bool:
+    return raw.FPDFAnnot_GetSubtype(annotation) in _DRAWN_KINDS and not raw.FPDFAnnot_HasKey(annotation, b"AP")
 
 
 def _each_annotation(page: Any) -> Iterator[Any]:
     for index in range(raw.FPDFPage_GetAnnotCount(page)):
         annotation = raw.FPDFPage_GetAnnot(page, index)
-        yield annotation
-        raw.FPDFPage_CloseAnnot(annotation)
+        try:
+            yield annotation
+        finally:
+            raw.FPDFPage_CloseAnnot(annotation)
 
 
 def _value_of(annotation: Any, name: bytes) -> str:

@@ -1,34 +1,112 @@
-"""This module saves the copy of a PDF that a guarded upstream gets, which has only what the guards have read."""
+"""This module saves the copy of a PDF that a guarded upstream gets. It runs in the sandbox.
+
+A file has many places for words that no guard has read. So the copy has only what it takes to draw the pages.
+"""
 
 import io
-import re
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-import pypdfium2 as pdfium
+from pypdf import PdfReader, PdfWriter
+from pypdf.annotations import Text
+from pypdf.generic import ContentStream, NameObject, StreamObject, TextStringObject
+from pypdfium2 import raw
 
-from deployments.documents.annotations import Comment, add_comment, remove_annotations
+from deployments.documents.annotations import Comment
 
-_FIXED_DATE = b"20000101000000"
-_FIXED_ID = b"0" * 32
+_PAGE_KEYS = {"/Type", "/Contents", "/Resources", "/MediaBox", "/CropBox", "/Rotate", "/UserUnit", "/Group"}
+_LAYER_KEYS = {"/BaseState", "/ON", "/OFF", "/AS"}  # these say which layers are shown
+_DESCRIPTIONS = ("/Metadata", "/PieceInfo", "/Alt", "/AF", "/OPI", "/CreatorInfo", "/PTEX.FileName", "/PTEX.InfoDict")
+_JPEG_START = b"\xff\xd8"
+_JPEG_SCAN = b"\xff\xda"
+_JPEG_DESCRIPTIONS = (b"\xff\xe1", b"\xff\xeb", b"\xff\xed", b"\xff\xfe")  # Exif and XMP, C2PA, IPTC, a comment
 
 
 def bare_copy_of(document: Any, comments_by_page: list[list[Comment]]) -> bytes:
-    """Save the pages and these comments. A file has many more places for words, such as its properties and links."""
-    for page in document:
-        remove_annotations(page)
-        page.close()
-    copy = pdfium.PdfDocument.new()
-    copy.import_pages(document)
-    for place, comments in enumerate(comments_by_page):
-        for comment in comments:
-            add_comment(copy[place], comment)
+    """Return the pages with these comments. The same file gives the same bytes, and so hits an upstream's cache."""
     saved = io.BytesIO()
-    copy.save(saved)
-    return _without_stamps(saved.getvalue())
+    document.save(saved, flags=raw.FPDF_REMOVE_SECURITY)
+    original = PdfReader(saved)
+    pages = list(original.pages)
+    for page in pages:
+        _keep_only(page, _PAGE_KEYS)
+    layers: Any = original.root_object.get("/OCProperties")
+    if layers:
+        layers = layers.get_object()
+        _keep_only(layers, {"/OCGs", "/D"})
+        if "/D" in layers:
+            _keep_only(layers["/D"], _LAYER_KEYS)
+    for part in _dictionaries_in([*pages, layers]):
+        _remove_descriptions(part, original)
+
+    copy = PdfWriter()
+    for place, (page, comments) in enumerate(zip(pages, comments_by_page, strict=False)):
+        copy.add_page(page)
+        for comment in comments:
+            copy.add_annotation(place, Text(rect=(0, 0, 0, 0), text=comment.text, title_bar=comment.author))
+    if layers:
+        copy.root_object[NameObject("/OCProperties")] = layers.clone(copy)
+    written = io.BytesIO()
+    copy.write(written)
+    return written.getvalue()
 
 
-def _without_stamps(saved: bytes) -> bytes:
-    """Fix the date and the random id that PDFium adds, so that a resent file hits an upstream's cache."""
-    dated = re.sub(rb"(?<=/CreationDate\(D:)\d{14}", _FIXED_DATE, saved, count=1)
-    body, keyword, trailer = dated.rpartition(b"trailer")
-    return body + keyword + re.sub(rb"[0-9A-F]{32}", _FIXED_ID, trailer)
+def _keep_only(dictionary: Any, keys: set[str]) -> None:
+    for key in dictionary.keys() - keys:
+        del dictionary[key]
+
+
+def _dictionaries_in(roots: Iterable[Any]) -> Iterator[Any]:
+    """Give each dictionary and stream once. What the caller removes from one is not visited."""
+    waiting = [root for root in roots if root is not None]
+    seen = {}
+    while waiting:
+        part = waiting.pop().get_object()
+        if not isinstance(part, dict | list) or id(part) in seen:
+            continue
+        seen[id(part)] = part
+        if isinstance(part, dict):
+            yield part
+            waiting += part.values()
+        else:
+            waiting += part
+
+
+def _remove_descriptions(part: Any, original: PdfReader) -> None:
+    for key in _DESCRIPTIONS:
+        part.pop(key, None)
+
+    if part.get("/Type") == "/OCG":
+        part[NameObject("/Name")] = TextStringObject("Layer")
+    elif part.get("/Type") == "/Page":
+        for stream in _dictionaries_in([part.get("/Contents")]):
+            _remove_alternative_texts(stream, original)
+    elif part.get("/Subtype") == "/Form":
+        _remove_alternative_texts(part, original)
+    elif part.get("/Filter") in ("/DCTDecode", ["/DCTDecode"]):
+        # The base class reads and writes a stream's bytes as they are stored.
+        StreamObject.set_data(part, _bare_jpeg(StreamObject.get_data(part)))
+
+
+def _remove_alternative_texts(stream: Any, original: PdfReader) -> None:
+    if not isinstance(stream, StreamObject) or b"/Alt" not in stream.get_data():
+        return
+    content = ContentStream(stream, original)
+    for operands, operator in content.operations:
+        if operator == b"BDC" and operands and isinstance(operands[-1], dict):
+            operands[-1].pop("/Alt", None)
+    StreamObject.set_data(stream, content.get_data())
+    stream.pop("/Filter", None)
+    stream.pop("/DecodeParms", None)
+
+
+def _bare_jpeg(jpeg: bytes) -> bytes:
+    """Leave out the segments in which a camera or an editor names people and places."""
+    place = len(_JPEG_START)
+    kept = [jpeg[:place]]
+    while jpeg.startswith(b"\xff", place) and not jpeg.startswith((_JPEG_SCAN, b"\xff\xff"), place):
+        end = place + 2 + int.from_bytes(jpeg[place + 2 : place + 4])
+        if not jpeg.startswith(_JPEG_DESCRIPTIONS, place):
+            kept.append(jpeg[place:end])
+        place = end
+    return b"".join([*kept, jpeg[place:]])

@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from ctypes import c_float, c_int, c_uint
+from ctypes import addressof, c_float, c_int, c_uint
 from typing import Any, NamedTuple
 
 from pypdfium2 import PdfiumError, PdfMatrix, raw
@@ -12,8 +12,10 @@ from gateway.documents.charts import LONGEST_TICK, Colour, Outline, Point, Shape
 from gateway.documents.figures import Drawing, Image, is_picture
 from gateway.documents.order import Box
 
+_KINDS = [raw.FPDF_PAGEOBJ_IMAGE, raw.FPDF_PAGEOBJ_PATH, raw.FPDF_PAGEOBJ_TEXT]
 _MOST_SEGMENTS = 3000  # that are read of one page, since a map may have millions
 _THINNEST_SHAPE = 2.5  # points; a long shape that is thinner is a rule, of which a table has thousands
+_HIGHEST_INSET = 30  # points
 _POINTS_OF_CURVE = 3
 _MOST_FLAT_BYTES = 1 << 18  # of an image of one colour, as it is stored
 _FLAT_BYTES_COMPRESSED = 1 << 10  # once more
@@ -24,14 +26,24 @@ class Graphics(NamedTuple):
     images: list[Image]
     segments: int  # in all of its drawings
     drawing: Drawing
+    insets: list[Box]  # low pieces of text that are drawn apart from the page, as the values of a flattened form are
+    pieces: dict[int, int]  # the address of the piece that has each text object, by the object's own
 
 
 def graphics_of(page: Any) -> Graphics:
     images = []
     segments = 0
     shapes = []
+    forms = {}
+    pieces = {}
     unread = _MOST_SEGMENTS
-    for drawn in page.get_objects(filter=[raw.FPDF_PAGEOBJ_IMAGE, raw.FPDF_PAGEOBJ_PATH]):
+    for drawn in page.get_objects(filter=_KINDS):
+        if drawn.type == raw.FPDF_PAGEOBJ_TEXT:
+            if drawn.container is not None:
+                piece = addressof(drawn.container.raw.contents)
+                pieces[addressof(drawn.raw.contents)] = piece
+                forms[piece] = drawn.container
+            continue
         if drawn.type == raw.FPDF_PAGEOBJ_IMAGE:
             images.append(_image_of(drawn))
             continue
@@ -41,7 +53,8 @@ def graphics_of(page: Any) -> Graphics:
             paint, ink = _colours_of(drawn)
             shapes += [Shape(outline, paint, ink) for outline in _outlines_of(drawn, min(count, unread))]
             unread -= count
-    return Graphics(images, segments, Drawing(shapes, is_whole=unread > 0))
+    insets = [box for box in map(_box_of, forms.values()) if min(box.width, box.height) <= _HIGHEST_INSET]
+    return Graphics(images, segments, Drawing(shapes, is_whole=unread > 0), insets, pieces)
 
 
 def _image_of(drawn: Any) -> Image:
@@ -67,9 +80,13 @@ def _matrix_of(drawn: Any) -> Any:
     return matrix
 
 
+def _box_of(drawn: Any) -> Box:
+    return Box(*_matrix_of(drawn.container).on_rect(*drawn.get_bounds()))
+
+
 def _is_rule(path: Any) -> bool:
-    left, bottom, right, top = _matrix_of(path.container).on_rect(*path.get_bounds())
-    thickness, length = sorted([right - left, top - bottom])
+    box = _box_of(path)
+    thickness, length = sorted([box.width, box.height])
     return bool(thickness < _THINNEST_SHAPE and length > LONGEST_TICK + _THINNEST_SHAPE)
 
 

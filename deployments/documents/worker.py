@@ -1,34 +1,30 @@
 """This program is the sandbox's helper, which reads PDFs with PDFium."""
 
 import io
+import logging
 import os
-import unicodedata
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import pypdfium2 as pdfium
 from msgspec.structs import replace
+from pypdf.errors import PyPdfError
 from pypdfium2 import raw
 
-from deployments.documents.annotations import Annotations, Comment, annotations_of
+from deployments.documents.annotations import Annotations, Comment, annotations_of, flatten
 from deployments.documents.bare_copy import bare_copy_of
 from deployments.documents.graphics import graphics_of
+from deployments.documents.text import text_of
 from deployments.util.sandbox import serve
 from gateway.conversation import MAX_CHARACTERS
-from gateway.documents.columns import with_columns_apart
 from gateway.documents.figures import Figures
-from gateway.documents.order import Box, Line, in_reading_order
+from gateway.documents.lines import Field
 from gateway.documents.pages import Page, Pdf
 from gateway.documents.scans import LITTLE_TEXT, Look, are_scans
 
 _DRAWING_SEGMENTS = 100  # more than a page's rules and frames have
-_CELL_GAP = 1.0  # in heights of a line
 _DOTS_PER_POINT = 150 / 72
 _LONGEST_SIDE = 1600
-_LINE_END_HYPHENS = ("\x02", "\ufffe")
-# Fonts map some glyphs to ligatures and to look-alike radicals, which a model hardly knows.
-_LOOK_ALIKES = [*range(0xFB00, 0xFB07), *range(0x2F00, 0x2FD6), *range(0xF900, 0xFA6E)]
-_PLAIN_FORMS = {code: unicodedata.normalize("NFKC", chr(code)) for code in _LOOK_ALIKES}
+_DAMAGED = "the PDF is damaged or incomplete"
 
 
 class _Sheet(NamedTuple):
@@ -67,7 +63,9 @@ def read(data: bytes, most_pages: int, most_pictures: int, most_figures: int, ma
     except pdfium.PdfiumError as error:
         if error.err_code in (raw.FPDF_ERR_PASSWORD, raw.FPDF_ERR_SECURITY):
             return "the PDF is locked with a password. Save it without one"
-        return "the PDF is damaged or incomplete"
+        return _DAMAGED
+    except PyPdfError:
+        return _DAMAGED
 
 
 def _pdf_of(document: Any, sheets: list[_Sheet]) -> Pdf:
@@ -82,23 +80,16 @@ def _pdf_of(document: Any, sheets: list[_Sheet]) -> Pdf:
 def _sheet_at(document: Any, place: int, figures: Figures) -> _Sheet:
     page = document[place]
     annotations = annotations_of(page)
-    # A form's values and typed comments become text only when they are merged into the page.
-    if raw.FPDFPage_GetAnnotCount(page) and raw.FPDFPage_Flatten(page, raw.FLAT_NORMALDISPLAY) == raw.FLATTEN_SUCCESS:
+    if flatten(page):
         page.close()
         page = document[place]
 
-    characters = page.get_textpage()
-    lines = list(_lines_of(characters))
-    text = "\n".join(with_columns_apart(in_reading_order(lines)))
-    # PDFium gives a character beyond 16 bits as two halves.
-    text = text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace").translate(_PLAIN_FORMS)
-    is_garbled = _is_garbled(characters)
-    images, segments, drawing = graphics_of(page)
+    images, segments, drawing, insets, pieces = graphics_of(page)
+    text, boxes, is_garbled = text_of(page, [*annotations.fields, *map(Field, insets)], pieces)
     width, height = page.get_size()
     page.close()
 
     has_drawing = segments >= _DRAWING_SEGMENTS
-    boxes = [line.box for line in lines if line.box]
     has_figure = figures.add(images, drawing, boxes, is_drawing=has_drawing and len(text) < LITTLE_TEXT)
     shares = [(image.placing, image.box.area / max(width * height, 1)) for image in images]
     look = Look(len(text), shares, has_drawing)
@@ -121,47 +112,6 @@ def _with_comments(text: str, comments: list[Comment]) -> str:
         else:
             lines.append(f"[Comment: {comment.text}]")
     return "\n".join(filter(None, lines))
-
-
-def _lines_of(characters: Any) -> Iterator[Line]:
-    """Give the lines as they were drawn. A wide gap, as between a table's cells, becomes a tab."""
-    text: list[str] = []
-    whole: Box | None = None
-    last: Box | None = None
-    is_upright = True
-    has_space = False
-    count = characters.count_chars()
-    for index in range(count + 1):
-        character = "\n"
-        if index < count:
-            character = chr(min(raw.FPDFText_GetUnicode(characters, index), 0x10FFFF))
-        is_hyphen = character in _LINE_END_HYPHENS
-        if is_hyphen or character in "\r\n":
-            if text:
-                yield Line("".join(text) + "-" * is_hyphen, whole if is_upright else None)
-            text = []
-            whole = last = None
-        elif character.isspace() or character < " ":
-            has_space = True
-        else:
-            box = Box(*characters.get_charbox(index, loose=True))
-            if last is None:
-                is_upright = raw.FPDFText_GetCharAngle(characters, index) < 0.1
-            elif box.left - last.right > _CELL_GAP * (box.top - box.bottom):
-                text.append("\t")
-            elif has_space:
-                text.append(" ")
-            text.append(character)
-            whole = box.joined(whole or box)
-            last = box
-            has_space = False
-
-
-def _is_garbled(characters: Any) -> bool:
-    """Tell whether most of a page's glyphs are in fonts that do not say which characters they stand for."""
-    sample = range(0, characters.count_chars(), 7)
-    unknown = sum(raw.FPDFText_HasUnicodeMapError(characters, index) == 1 for index in sample)
-    return 2 * unknown > len(sample)
 
 
 def _with_pictures(document: Any, pdf: Pdf, figures: Figures, most: int, most_figures: int) -> Pdf | str:
@@ -189,4 +139,5 @@ def _picture_of(page: Any) -> bytes:
 
 if __name__ == "__main__":
     os.nice(10)  # streams come first
+    logging.getLogger("pypdf").setLevel(logging.CRITICAL)  # its warnings may quote the file
     serve(read)

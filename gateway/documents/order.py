@@ -2,7 +2,7 @@
 
 Programs draw text mostly in that order, a column or a table's cell at a time, and no geometry tells a table from two
 columns. So the order of drawing stays, except that a line never comes before one that stands right above it. That
-mends headings, footers and a form's values, which are often drawn first or last.
+mends headings and footers, which are often drawn first or last.
 """
 
 from collections.abc import Sequence
@@ -34,6 +34,23 @@ class Box(NamedTuple):
         middle = (self.bottom + self.top) / 2
         return overlaps and middle > other.top
 
+    def is_level_with(self, other: "Box") -> bool:
+        """Tell whether the two share at least half the height of the lower one."""
+        shared = min(self.top, other.top) - max(self.bottom, other.bottom)
+        return 2 * shared >= min(self.height, other.height)
+
+    def has_middle_of(self, other: "Box") -> bool:
+        x = (other.left + other.right) / 2
+        y = (other.bottom + other.top) / 2
+        return self.left <= x <= self.right and self.bottom <= y <= self.top
+
+    def turned(self, quarters: int) -> "Box":
+        """Return the box once its page has been turned anticlockwise."""
+        box = self
+        for _ in range(quarters):
+            box = Box(-box.top, box.left, -box.bottom, box.right)
+        return box
+
     def joined(self, other: "Box") -> "Box":
         return Box(
             min(self.left, other.left),
@@ -41,6 +58,11 @@ class Box(NamedTuple):
             max(self.right, other.right),
             max(self.top, other.top),
         )
+
+
+def box_around(boxes: Sequence[Box]) -> Box:
+    lefts, bottoms, rights, tops = zip(*boxes, strict=True)
+    return Box(min(lefts), min(bottoms), max(rights), max(tops))
 
 
 class Line(NamedTuple):

@@ -1,11 +1,12 @@
 """PDFs of real programs are read in the order in which a person reads them."""
 
 import base64
+import io
 import re
 import textwrap
-import time
 from itertools import islice, zip_longest
 
+import pypdfium2
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -18,9 +19,11 @@ from tests.support.pdfs import (
     REPORT,
     from_chromium,
     from_libreoffice,
+    handmade,
     joined,
     needs_chinese_font,
     scanned,
+    text_of,
     with_comment,
     with_password,
 )
@@ -32,10 +35,6 @@ TABLE = (
     '<table border="1" cellpadding="12"><tr><td>Port</td><td>Boats in May</td></tr>'
     "<tr><td>New Haven</td><td>1 200</td></tr></table><p>港口在春天开放，可以停十二条船。一人用车。</p>"
 )
-
-
-def text_of(pdf):
-    return "\n".join(page.text for page in read(pdf, 100, 0, 0).pages)
 
 
 @each_program
@@ -122,12 +121,31 @@ def test_the_lines_of_one_column_are_sorted_however_they_were_drawn(rows):
     assert [int(line.text) for line in in_reading_order(lines)] == list(range(12))
 
 
-def test_a_filled_form_has_its_values():
-    options = ':{"ExportFormFields":{"type":"boolean","value":"true"}}'
-    form = from_libreoffice('<form><p>Name</p><p><input name="a" value="Marzipan"></p><p>End</p></form>', options)
-    assert b"/Widget" in form
-    assert text_of(form).split() == ["Name", "Marzipan", "End"]
-    assert text_of(read(form, 9, 0, 0, makes_copy=True).bare_copy) == text_of(form)
+def test_a_slanting_watermark_is_read_as_a_word():
+    marked = from_libreoffice("<p>The fee is 500.</p>", ':{"Watermark":{"type":"string","value":"ada@example.com"}}')
+    assert text_of(marked) == "The fee is 500.\nada@example.com"
+
+
+@pytest.mark.parametrize("degrees", [90, 180, 270])
+def test_a_page_that_someone_has_turned_reads_the_same(degrees):
+    upright = from_chromium(TABLE + REPORT)
+    document = pypdfium2.PdfDocument(upright)
+    for page in document:
+        page.set_rotation(degrees)
+    document.save(saved := io.BytesIO())
+    assert text_of(saved.getvalue()) == text_of(upright)
+
+
+def test_a_landscape_page_keeps_its_cells():
+    turned = from_chromium(
+        f'<div style="rotate: -90deg; width: 500px; height: 500px">{TABLE.partition("<p>")[0]}</div>'
+    )
+    assert text_of(turned) == "Port\tBoats in May\nNew Haven\t1 200"
+
+
+def test_a_comment_names_what_is_struck_out():
+    struck = "/Annots[<</Subtype/StrikeOut/Rect[70 695 150 712]/QuadPoints[128 712 148 712 128 695 148 695]>>]"
+    assert text_of(handmade(page=struck)) == 'The fee is 500 euros.\n[Comment: strikes out "500"]'
 
 
 def test_a_comment_is_read_with_its_author():
@@ -143,9 +161,3 @@ def test_slides_on_one_background_are_no_scan():
     assert [(page.text, page.is_scan) for page in slides.pages] == [(f"Quarter {n}", False) for n in range(4)]
     assert list(slides.pictures) == [0]
     assert read(from_chromium(f"{ground}<p>Received 3 May"), 100, 0, 0).pages[0].is_scan
-
-
-def test_a_bare_copy_is_always_the_same():
-    first = read(from_chromium(REPORT), 9, 0, 0, makes_copy=True).bare_copy
-    time.sleep(1.1)  # a file's date has whole seconds
-    assert read(from_chromium(REPORT), 9, 0, 0, makes_copy=True).bare_copy == first

@@ -11,6 +11,8 @@ from pathlib import Path
 import pypdfium2
 import pytest
 
+from deployments.documents.worker import read
+
 BREAK = '<p style="page-break-before: always">'
 _HEAD = '<!doctype html><html><head><meta charset="utf-8"></head><body>'
 REPORT = (
@@ -71,6 +73,33 @@ def with_comment(text):
         lambda folder: [_needed("soffice"), f"-env:UserInstallation=file://{folder}/p", *flags],
         head='<?xml version="1.0"?>',
     )
+
+
+def handmade(catalog="", page="", resources="", content="", objects=()):
+    """Return a page of one sentence, with what neither program here writes. `objects` are numbered from 5."""
+    content = f"BT /F 12 Tf 72 700 Td (The fee is 500 euros.) Tj ET {content}"
+    font = "/Font<</F<</Type/Font/Subtype/Type1/BaseFont/Helvetica>>>>"
+    bodies = [
+        f"<</Type/Catalog/Pages 2 0 R{catalog}>>",
+        "<</Type/Pages/Kids[3 0 R]/Count 1>>",
+        f"<</Type/Page/Parent 2 0 R/MediaBox[0 0 612 792]/Contents 4 0 R{page}/Resources<<{resources}{font}>>>>",
+        f"<</Length {len(content)}>>stream\n{content}\nendstream",
+        *objects,
+    ]
+    numbered = "".join(f"{number} 0 obj\n{body}\nendobj\n" for number, body in enumerate(bodies, 1))
+    return f"%PDF-1.6\n{numbered}trailer<</Root 1 0 R>>\n%%EOF".encode()
+
+
+def text_of(pdf):
+    return "\n".join(page.text for page in read(pdf, 100, 0, 0).pages)
+
+
+def look_of(pdf):
+    return pypdfium2.PdfDocument(pdf)[0].render().to_pil().tobytes()
+
+
+def copy_of(pdf):
+    return read(pdf, 100, 0, 0, makes_copy=True).bare_copy
 
 
 def with_attachment(pdf):

@@ -1,0 +1,80 @@
+"""A filled form's values stand beside their labels."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gateway.documents.lines import Field, Row, Word, lines_of
+from gateway.documents.order import Box
+from tests.support.pdfs import copy_of, from_libreoffice, look_of, text_of
+
+
+def form(html):
+    saved = from_libreoffice(f"<form>{html}</form>", ':{"ExportFormFields":{"type":"boolean","value":"true"}}')
+    assert b"/Widget" in saved
+    return saved
+
+
+@pytest.mark.parametrize(
+    ("html", "lines"),
+    [
+        ("<p>Name</p><p><input name=a value=Marzipan></p><p>End</p>", ["Name", "Marzipan", "End"]),
+        (
+            "<p>Income <input name=a><p>Debt <input name=b value=100><p>Savings <input name=c value=900>",
+            ["Income", "Debt 100", "Savings 900"],
+        ),
+        (
+            "<table><tr><td>Name<td><input name=a value=Ada><tr><td>Zip<td><input name=b value=90210></table>",
+            ["Name Ada", "Zip 90210"],
+        ),
+    ],
+)
+def test_a_value_stands_beside_its_label_also_once_the_form_is_flattened(html, lines):
+    filled = form(html)
+    for pdf in (filled, copy_of(filled)):
+        assert text_of(pdf).replace("\t", " ").splitlines() == lines
+
+
+def test_a_value_that_overflows_stays_out_of_the_next_field():
+    rows = "one\ntwo\nthree\nfour\nfive\nsix"
+    filled = form(f"<p>Notes <textarea name=a rows=2>{rows}</textarea><p>City <input name=b value=Oslo>")
+    assert text_of(filled) == f"Notes {rows}\nCity Oslo"
+
+
+@pytest.mark.parametrize(
+    "box", ["type=radio name=a value={}", "type=checkbox name={0} value={0}", "type=checkbox name={}"]
+)
+def test_a_tick_is_read_and_stays_in_the_copy(box):
+    yes, no = (f"<input {box.format(name)}" for name in ("yes", "no"))
+    filled = form(f"<p>{yes}> Agree {no} checked> Refuse")
+    assert text_of(filled).split() == ["[", "]", "Agree", "[x]", "Refuse"]
+    assert look_of(copy_of(filled)) != look_of(copy_of(form(f"<p>{yes}> Agree {no}> Refuse")))
+
+
+def test_letters_in_cells_of_their_own_are_one_value():
+    digits = [Word(digit, Box(20 * place, 0, 20 * place + 6, 10), "\t") for place, digit in enumerate("90210")]
+    (line,) = lines_of([Row(digits, is_upright=True)], [Field(Box(0, 0, 100, 10))])
+    assert line.text == "90210"
+
+
+boxes = st.builds(
+    lambda left, bottom, width, height: Box(left, bottom, left + width, bottom + height),
+    *[st.integers(0, 60)] * 2,
+    *[st.integers(1, 40)] * 2,
+)
+
+
+@given(
+    drawn=st.lists(
+        st.tuples(st.lists(st.tuples(boxes, st.sampled_from(" \t")), min_size=1), st.sampled_from([None, 1]))
+    ),
+    fields=st.lists(st.builds(Field, boxes, st.sampled_from([None, True])), max_size=4, unique=True),
+)
+def test_no_word_is_lost_or_doubled_wherever_the_fields_lie(drawn, fields):
+    rows = []
+    for number, (words, piece) in enumerate(drawn):
+        named = [Word(f"w{number}.{place}", box, joiner) for place, (box, joiner) in enumerate(words)]
+        rows.append(Row(named, is_upright=True, piece=piece))
+    read = " ".join(line.text for line in lines_of(rows, fields)).split()
+    ticks = ["[x]" for field in fields if field.is_ticked]
+    assert sorted(read) == sorted([word.text for row in rows for word in row.words] + ticks)
