@@ -14,7 +14,6 @@ _NO_COMMENTS = (raw.FPDF_ANNOT_POPUP, raw.FPDF_ANNOT_LINK, raw.FPDF_ANNOT_WIDGET
 _TICKED_KINDS = (raw.FPDF_FORMFIELD_CHECKBOX, raw.FPDF_FORMFIELD_RADIOBUTTON)
 _DRAWN_KINDS = (
     raw.FPDF_ANNOT_CIRCLE,
-    raw.FPDF_ANNOT_FREETEXT,
     raw.FPDF_ANNOT_HIGHLIGHT,
     raw.FPDF_ANNOT_INK,
     raw.FPDF_ANNOT_SQUARE,
@@ -22,6 +21,7 @@ _DRAWN_KINDS = (
     raw.FPDF_ANNOT_STRIKEOUT,
     raw.FPDF_ANNOT_UNDERLINE,
 )
+_COMB_FLAG = 1 << 24
 _TINY_SCALE = 0.01
 _WIDE_STRING = ctypes.POINTER(raw.FPDF_WCHAR)
 
@@ -34,11 +34,12 @@ class Comment(NamedTuple):
 
 class Annotations(NamedTuple):
     comments: list[Comment]
-    fields: list[Field]  # also those that were typed onto the page
+    fields: list[Field]
     has_attachment: bool
 
 
 def annotations_of(page: Any) -> Annotations:
+    """Call this before `flatten`. It also mends each tick that PDFium would not draw."""
     comments = []
     fields = []
     has_attachment = False
@@ -47,7 +48,7 @@ def annotations_of(page: Any) -> Annotations:
         has_attachment |= kind == raw.FPDF_ANNOT_FILEATTACHMENT
         if raw.FPDFAnnot_GetFlags(annotation) & raw.FPDF_ANNOT_FLAG_HIDDEN:
             continue
-        if kind in (raw.FPDF_ANNOT_WIDGET, raw.FPDF_ANNOT_FREETEXT):
+        if kind == raw.FPDF_ANNOT_WIDGET:
             fields.append(_field_of(page, annotation))
         text = _value_of(annotation, b"Contents")
         if kind == raw.FPDF_ANNOT_STRIKEOUT:
@@ -61,11 +62,13 @@ def _field_of(page: Any, annotation: Any) -> Field:
     corners = raw.FS_RECTF()
     raw.FPDFAnnot_GetRect(annotation, corners)
     box = _box_of_points([corners.left, corners.right], [corners.bottom, corners.top])
-    if page.formenv and raw.FPDFAnnot_GetFormFieldType(page.formenv, annotation) in _TICKED_KINDS:
+    if not page.formenv:
+        return Field(box)
+    if raw.FPDFAnnot_GetFormFieldType(page.formenv, annotation) in _TICKED_KINDS:
         if _value_of(annotation, b"AS") not in ("", "Off"):
             _tick(page, annotation)
         return Field(box, bool(raw.FPDFAnnot_IsChecked(page.formenv, annotation)))
-    return Field(box)
+    return Field(box, is_comb=bool(raw.FPDFAnnot_GetFormFieldFlags(page.formenv, annotation) & _COMB_FLAG))
 
 
 def _tick(page: Any, annotation: Any) -> None:

@@ -17,6 +17,8 @@ from deployments.documents.annotations import Comment
 _PAGE_KEYS = {"/Type", "/Contents", "/Resources", "/MediaBox", "/CropBox", "/Rotate", "/UserUnit", "/Group"}
 _LAYER_KEYS = {"/BaseState", "/ON", "/OFF", "/AS"}  # these say which layers are shown
 _DESCRIPTIONS = ("/Metadata", "/PieceInfo", "/Alt", "/AF", "/OPI", "/CreatorInfo", "/PTEX.FileName", "/PTEX.InfoDict")
+# The keys of these are names that a file chooses freely.
+_MAPS_OF_NAMES = {"/XObject", "/Font", "/ExtGState", "/Pattern", "/Shading", "/ColorSpace", "/Properties", "/CharProcs"}
 _JPEG_START = b"\xff\xd8"
 _JPEG_SCAN = b"\xff\xda"
 _JPEG_DESCRIPTIONS = (b"\xff\xe1", b"\xff\xeb", b"\xff\xed", b"\xff\xfe")  # Exif and XMP, C2PA, IPTC, a comment
@@ -30,12 +32,10 @@ def bare_copy_of(document: Any, comments_by_page: list[list[Comment]]) -> bytes:
     pages = list(original.pages)
     for page in pages:
         _keep_only(page, _PAGE_KEYS)
-    layers: Any = original.root_object.get("/OCProperties")
-    if layers:
-        layers = layers.get_object()
-        _keep_only(layers, {"/OCGs", "/D"})
-        if "/D" in layers:
-            _keep_only(layers["/D"], _LAYER_KEYS)
+        contents = page.get_contents()  # joined, since one stream may end inside an operation
+        if contents is not None and b"/Alt" in contents.get_data():
+            page[NameObject("/Contents")] = _without_alternative_texts(contents)
+    layers = _layers_of(original)
     for part in _dictionaries_in([*pages, layers]):
         _remove_descriptions(part, original)
 
@@ -56,20 +56,33 @@ def _keep_only(dictionary: Any, keys: set[str]) -> None:
         del dictionary[key]
 
 
+def _layers_of(original: PdfReader) -> Any:
+    catalog: Any = original.root_object
+    if "/OCProperties" not in catalog or not isinstance(catalog["/OCProperties"], dict):
+        return None
+    layers = catalog["/OCProperties"]
+    _keep_only(layers, {"/OCGs", "/D"})
+    if "/D" in layers and isinstance(layers["/D"], dict):
+        _keep_only(layers["/D"], _LAYER_KEYS)
+    return layers
+
+
 def _dictionaries_in(roots: Iterable[Any]) -> Iterator[Any]:
     """Give each dictionary and stream once. What the caller removes from one is not visited."""
-    waiting = [root for root in roots if root is not None]
+    waiting = [("", root) for root in roots if root is not None]
     seen = {}
     while waiting:
-        part = waiting.pop().get_object()
+        key, reference = waiting.pop()
+        part = reference.get_object()
         if not isinstance(part, dict | list) or id(part) in seen:
             continue
         seen[id(part)] = part
-        if isinstance(part, dict):
+        if isinstance(part, list):
+            waiting += [("", element) for element in part]
+            continue
+        if key not in _MAPS_OF_NAMES:
             yield part
-            waiting += part.values()
-        else:
-            waiting += part
+        waiting += part.items()
 
 
 def _remove_descriptions(part: Any, original: PdfReader) -> None:
@@ -78,26 +91,23 @@ def _remove_descriptions(part: Any, original: PdfReader) -> None:
 
     if part.get("/Type") == "/OCG":
         part[NameObject("/Name")] = TextStringObject("Layer")
-    elif part.get("/Type") == "/Page":
-        for stream in _dictionaries_in([part.get("/Contents")]):
-            _remove_alternative_texts(stream, original)
-    elif part.get("/Subtype") == "/Form":
-        _remove_alternative_texts(part, original)
-    elif part.get("/Filter") in ("/DCTDecode", ["/DCTDecode"]):
+    elif not isinstance(part, StreamObject):
+        return
+    elif part.get("/Subtype") == "/Form" and b"/Alt" in part.get_data():
+        contents = _without_alternative_texts(ContentStream(part, original))
         # The base class reads and writes a stream's bytes as they are stored.
+        StreamObject.set_data(part, contents.get_data())
+        part.pop("/Filter", None)
+        part.pop("/DecodeParms", None)
+    elif part.get("/Filter") in ("/DCTDecode", ["/DCTDecode"]):
         StreamObject.set_data(part, _bare_jpeg(StreamObject.get_data(part)))
 
 
-def _remove_alternative_texts(stream: Any, original: PdfReader) -> None:
-    if not isinstance(stream, StreamObject) or b"/Alt" not in stream.get_data():
-        return
-    content = ContentStream(stream, original)
-    for operands, operator in content.operations:
+def _without_alternative_texts(contents: ContentStream) -> ContentStream:
+    for operands, operator in contents.operations:
         if operator == b"BDC" and operands and isinstance(operands[-1], dict):
             operands[-1].pop("/Alt", None)
-    StreamObject.set_data(stream, content.get_data())
-    stream.pop("/Filter", None)
-    stream.pop("/DecodeParms", None)
+    return contents
 
 
 def _bare_jpeg(jpeg: bytes) -> bytes:

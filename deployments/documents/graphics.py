@@ -10,6 +10,7 @@ from pypdfium2 import PdfiumError, PdfMatrix, raw
 
 from gateway.documents.charts import LONGEST_TICK, Colour, Outline, Point, Shape
 from gateway.documents.figures import Drawing, Image, is_picture
+from gateway.documents.lines import Field
 from gateway.documents.order import Box
 
 _KINDS = [raw.FPDF_PAGEOBJ_IMAGE, raw.FPDF_PAGEOBJ_PATH, raw.FPDF_PAGEOBJ_TEXT]
@@ -26,7 +27,7 @@ class Graphics(NamedTuple):
     images: list[Image]
     segments: int  # in all of its drawings
     drawing: Drawing
-    insets: list[Box]  # low pieces of text that are drawn apart from the page, as the values of a flattened form are
+    insets: list[Field]  # low pieces of text that are drawn apart from the page, as the values of a flattened form are
     pieces: dict[int, int]  # the address of the piece that has each text object, by the object's own
 
 
@@ -53,7 +54,8 @@ def graphics_of(page: Any) -> Graphics:
             paint, ink = _colours_of(drawn)
             shapes += [Shape(outline, paint, ink) for outline in _outlines_of(drawn, min(count, unread))]
             unread -= count
-    insets = [box for box in map(_box_of, forms.values()) if min(box.width, box.height) <= _HIGHEST_INSET]
+    insets = [Field(_box_of(form), piece=piece) for piece, form in forms.items()]
+    insets = [inset for inset in insets if min(inset.box.width, inset.box.height) <= _HIGHEST_INSET]
     return Graphics(images, segments, Drawing(shapes, is_whole=unread > 0), insets, pieces)
 
 

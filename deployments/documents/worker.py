@@ -17,7 +17,6 @@ from deployments.documents.text import text_of
 from deployments.util.sandbox import serve
 from gateway.conversation import MAX_CHARACTERS
 from gateway.documents.figures import Figures
-from gateway.documents.lines import Field
 from gateway.documents.pages import Page, Pdf
 from gateway.documents.scans import LITTLE_TEXT, Look, are_scans
 
@@ -84,14 +83,15 @@ def _sheet_at(document: Any, place: int, figures: Figures) -> _Sheet:
         page.close()
         page = document[place]
 
-    images, segments, drawing, insets, pieces = graphics_of(page)
-    text, boxes, is_garbled = text_of(page, [*annotations.fields, *map(Field, insets)], pieces)
+    graphics = graphics_of(page)
+    text, boxes, is_garbled = text_of(page, [*annotations.fields, *graphics.insets], graphics.pieces)
     width, height = page.get_size()
     page.close()
 
-    has_drawing = segments >= _DRAWING_SEGMENTS
-    has_figure = figures.add(images, drawing, boxes, is_drawing=has_drawing and len(text) < LITTLE_TEXT)
-    shares = [(image.placing, image.box.area / max(width * height, 1)) for image in images]
+    has_drawing = graphics.segments >= _DRAWING_SEGMENTS
+    is_drawing = has_drawing and len(text) < LITTLE_TEXT
+    has_figure = figures.add(graphics.images, graphics.drawing, boxes, is_drawing)
+    shares = [(image.placing, image.box.area / max(width * height, 1)) for image in graphics.images]
     look = Look(len(text), shares, has_drawing)
     if is_garbled:
         text = ""

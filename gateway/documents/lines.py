@@ -3,12 +3,13 @@
 A form's values are drawn after all else, so the order of drawing does not say which label a value belongs to.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from gateway.documents.order import Box, Line, box_around
 
 CELL_GAP = 1.0  # in heights of a line
+_TOUCHING_GAP = 0.1
 _MOST_FIELDS = 500  # each is compared with every row
 
 
@@ -16,18 +17,22 @@ class Word(NamedTuple):
     text: str
     box: Box
     joiner: str  # what parts it from the word before it in its row: a space, or a tab if it begins a cell
+    piece: int | None = None  # names what it is in, if that is drawn apart from the page, as a field's value is
     is_value: bool = False
 
 
 class Row(NamedTuple):
     words: list[Word]
     is_upright: bool
-    piece: int | None = None  # names the part of the page that it begins in, if that is drawn apart from the rest
 
 
 class Field(NamedTuple):
+    """This is a form's field. A form that has been flattened has only the pieces that were its fields."""
+
     box: Box
     is_ticked: bool | None = None  # None unless it is a check box or a radio button
+    is_comb: bool = False  # it has a cell for each letter
+    piece: int | None = None  # set if it is only a low piece of text, which may never have been a field
 
 
 def lines_of(rows: Sequence[Row], fields: Sequence[Field]) -> list[Line]:
@@ -46,63 +51,75 @@ def _box_of(words: Sequence[Word]) -> Box:
 
 
 def _with_values_in_place(rows: Sequence[Row], fields: Sequence[Field]) -> list[Row]:
-    values: dict[Field, list[Word]] = {field: [] for field in fields}
-    placed = []
-    field_of_piece: dict[int, Field | None] = {}
-    for row in rows:
-        first_field = _field_with(row.words[0], fields)
-        if row.piece is not None:
-            # A long value's last rows may lie below its field, and in the next one.
-            first_field = field_of_piece.setdefault(row.piece, first_field) or first_field
-        rest = _without_values(row, first_field, values)
-        if rest.words:
-            placed.append(rest)
+    placed, values = _values_apart(rows, fields)
     boxes = [_box_of(row.words) for row in placed]
-
-    for field, words in sorted(values.items(), key=lambda item: item[0].box.left):
-        if field.is_ticked is not None:
-            value = Word("[x]" if field.is_ticked else "[ ]", field.box, " ")
-        elif words:
-            value = Word(_value_of(words), field.box, " ", is_value=True)
-        else:
-            continue
+    for field in sorted(values, key=lambda field: field.box.left):
+        value = _as_word(field, values[field])
+        is_piece = field.piece is not None
         place = _row_of_label(field, placed, boxes)
+        if place is not None and is_piece and _is_in_other_column(value.box, boxes[place], boxes):
+            place = None
         if place is None:
-            place = _place_below(field.box, boxes)
+            place = _place_below(value.box, boxes)
             placed.insert(place, Row([value], is_upright=True))
-            boxes.insert(place, field.box)
+            boxes.insert(place, value.box)
         else:
-            placed[place] = _with_value(placed[place], value)
+            placed[place] = _with_value(placed[place], value, may_touch=is_piece)
     return placed
 
 
-def _value_of(words: Sequence[Word]) -> str:
-    is_one_row = all(word.joiner != "\n" for word in words[1:])
-    has_cell_for_each_letter = len(words) > 2 and all(len(word.text) == 1 for word in words)
-    if is_one_row and has_cell_for_each_letter:
-        return "".join(word.text for word in words)
-    return _text_of(words)
+def _values_apart(rows: Sequence[Row], fields: Sequence[Field]) -> tuple[list[Row], dict[Field, list[Word]]]:
+    """Return the rows without the fields' words, and those words. A value may run far over its field's edge."""
+    ticks = [field for field in fields if field.is_ticked is not None]
+    values: dict[Field, list[Word]] = {field: [] for field in ticks}
+    field_of_piece: dict[int | None, Field | None] = {None: None}
+    rest = []
+    for row in rows:
+        if not row.is_upright:
+            rest.append(row)
+            continue
+        kept = []
+        for place, word in enumerate(row.words):
+            is_glyph_of_tick = len(word.text) == 1 and any(tick.box.has_middle_of(word.box) for tick in ticks)
+            if is_glyph_of_tick:
+                continue
+            if word.piece not in field_of_piece:
+                field_of_piece[word.piece] = _field_that_begins_with(word, fields)
+            field = field_of_piece[word.piece]
+            if field is None:
+                kept.append(word)
+            else:
+                values.setdefault(field, []).append(word._replace(joiner=word.joiner if place else "\n"))
+        if kept:
+            rest.append(row._replace(words=kept))
+    return rest, values
 
 
-def _field_with(word: Word, fields: Iterable[Field]) -> Field | None:
-    return next((field for field in fields if field.box.has_middle_of(word.box)), None)
+def _field_that_begins_with(word: Word, fields: Sequence[Field]) -> Field | None:
+    for field in fields:
+        is_for_text = field.piece is None and field.is_ticked is None
+        if field.piece == word.piece or (is_for_text and field.box.has_middle_of(word.box)):
+            return field
+    return None
 
 
-def _without_values(row: Row, field: Field | None, values: dict[Field, list[Word]]) -> Row:
-    """Move each cell that begins in a field to that field's words. `field` is that of the first cell."""
-    if not row.is_upright:
-        return row
-    kept = []
-    for place, word in enumerate(row.words):
-        if word.joiner == "\t":
-            field = _field_with(word, values)
-        if field is None:
-            kept.append(word)
-        elif field.is_ticked is None:
-            values[field].append(word._replace(joiner=word.joiner if place else "\n"))
-        elif len(word.text) > 1 or not field.box.has_middle_of(word.box):  # it is not the tick's own glyph
-            kept.append(word)
-    return row._replace(words=kept)
+def _as_word(field: Field, words: Sequence[Word]) -> Word:
+    if field.is_ticked is not None:
+        return Word("[x]" if field.is_ticked else "[ ]", field.box, " ")
+    if field.is_comb:
+        return Word("".join(word.text for word in words), field.box, " ", is_value=True)
+    box = field.box if field.piece is None else _box_of(words)
+    return Word(_text_of(words), box, " ", is_value=True)
+
+
+def _is_in_other_column(box: Box, label: Box, rows: list[Box]) -> bool:
+    """Tell whether the box is apart from the label, and either lines up with a row near it or stands between two."""
+    if box.left - label.right < CELL_GAP * label.height:
+        return False
+    near = [row for row in rows if max(row.bottom - box.top, box.bottom - row.top) < 2 * row.height]
+    lines_up = any(abs(row.left - box.left) < row.height / 2 for row in near)
+    is_between = any(row.is_above(box) for row in near) and any(box.is_above(row) for row in near)
+    return lines_up or is_between
 
 
 def _row_of_label(field: Field, rows: list[Row], boxes: list[Box]) -> int | None:
@@ -120,23 +137,27 @@ def _row_of_label(field: Field, rows: list[Row], boxes: list[Box]) -> int | None
 
 
 def _place_below(box: Box, boxes: list[Box]) -> int:
-    """Return the place after the nearest row above the box, in its own column if that has one."""
+    """Return the place after the nearest row above the box. With none, `in_reading_order` moves it up from the end."""
     above = [place for place, other in enumerate(boxes) if other.is_above(box)]
-    higher = [place for place, other in enumerate(boxes) if other.top > box.top]
-    return min(above or higher, key=lambda place: boxes[place].bottom, default=-1) + 1
+    return min(above, key=lambda place: boxes[place].bottom, default=len(boxes) - 1) + 1
 
 
-def _with_value(row: Row, value: Word) -> Row:
+def _with_value(row: Row, value: Word, may_touch: bool) -> Row:
+    """Put the value among the row's words. One that `may_touch` can be part of a word, such as a paler end of it."""
     before = [word for word in row.words if word.box.left < value.box.left]
     after = [word for word in row.words if word.box.left >= value.box.left]
     if before:
-        value = _parted_from(before[-1], value)
+        value = value._replace(joiner=_joiner_between(before[-1], value, may_touch))
     if after:
-        after[0] = _parted_from(value, after[0])
+        after[0] = after[0]._replace(joiner=_joiner_between(value, after[0], may_touch))
     return row._replace(words=[*before, value, *after])
 
 
-def _parted_from(before: Word, word: Word) -> Word:
-    is_far = word.box.left - before.box.right > CELL_GAP * min(before.box.height, word.box.height)
-    are_values = before.is_value and word.is_value
-    return word._replace(joiner="\t" if is_far or are_values else " ")
+def _joiner_between(before: Word, word: Word, may_touch: bool) -> str:
+    gap = word.box.left - before.box.right
+    height = min(before.box.height, word.box.height)
+    if gap > CELL_GAP * height or (before.is_value and word.is_value):
+        return "\t"
+    if may_touch and abs(gap) < _TOUCHING_GAP * height:
+        return ""
+    return " "

@@ -46,10 +46,9 @@ class Box(NamedTuple):
 
     def turned(self, quarters: int) -> "Box":
         """Return the box once its page has been turned anticlockwise."""
-        box = self
-        for _ in range(quarters):
-            box = Box(-box.top, box.left, -box.bottom, box.right)
-        return box
+        if not quarters:
+            return self
+        return Box(-self.top, self.left, -self.bottom, self.right).turned(quarters - 1)
 
     def joined(self, other: "Box") -> "Box":
         return Box(

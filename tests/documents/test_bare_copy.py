@@ -34,12 +34,34 @@ def has_secret(pdf):
         handmade(page="/Metadata 5 0 R", objects=[METADATA]),
         handmade(page=f"/PieceInfo<</Illustrator<</Private({SECRET})>>>>"),
         handmade(content=f"/Figure<</Alt({SECRET})>> BDC 0 0 9 9 re f EMC"),
+        handmade(
+            page="/Contents[4 0 R 5 0 R]",
+            content=f"/P<</Alt({SECRET})>> BDC EMC BT /F 12 Tf 72 600 Td (Split)",
+            objects=["<</Length 5>>stream\nTj ET\nendstream"],
+        ),
     ],
-    ids=["a hidden layer", "metadata", "an editor's data", "alternative text"],
+    ids=["a hidden layer", "metadata", "an editor's data", "alternative text", "a split operation"],
 )
 def test_what_describes_a_page_stays_behind(pdf):
     assert SECRET.encode() in pdf
     assert not has_secret(copy_of(pdf))
+    assert look_of(copy_of(pdf)) == look_of(pdf)
+
+
+@pytest.mark.parametrize(
+    "pdf",
+    [
+        handmade(catalog="/OCProperties null"),
+        handmade(catalog="/OCProperties<</D 9 0 R>>"),
+        handmade(
+            resources="/XObject<</AF 5 0 R>>",
+            content="/AF Do",
+            objects=["<</Subtype/Form/BBox[0 0 9 9]/Length 12>>stream\n0 0 9 9 re f\nendstream"],
+        ),
+    ],
+    ids=["no layers", "lost layers", "a drawing named like a description"],
+)
+def test_an_odd_file_is_copied(pdf):
     assert look_of(copy_of(pdf)) == look_of(pdf)
 
 

@@ -1,12 +1,14 @@
 """A filled form's values stand beside their labels."""
 
+import re
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway.documents.lines import Field, Row, Word, lines_of
 from gateway.documents.order import Box
-from tests.support.pdfs import copy_of, from_libreoffice, look_of, text_of
+from tests.support.pdfs import copy_of, from_chromium, from_libreoffice, handmade, look_of, text_of
 
 
 def form(html):
@@ -52,9 +54,24 @@ def test_a_tick_is_read_and_stays_in_the_copy(box):
 
 
 def test_letters_in_cells_of_their_own_are_one_value():
-    digits = [Word(digit, Box(20 * place, 0, 20 * place + 6, 10), "\t") for place, digit in enumerate("90210")]
-    (line,) = lines_of([Row(digits, is_upright=True)], [Field(Box(0, 0, 100, 10))])
+    digits = [Word(digit, Box(20 * place, 0, 20 * place + 6, 10), "\t", piece=1) for place, digit in enumerate("90210")]
+    (line,) = lines_of([Row(digits, is_upright=True)], [Field(Box(0, 0, 100, 10), is_comb=True)])
     assert line.text == "90210"
+
+
+def test_translucent_text_is_no_value():
+    table = '<table><tr><td width=80>Q1<td width=80>Q2<td>Q3<tr style="opacity: .6"><td>1<td>2<td>5</table>'
+    assert text_of(from_chromium(table)) == "Q1\tQ2\tQ3\n1\t2\t5"
+    assert text_of(from_chromium('Mail ada@<span style="opacity: .6">example.com</span>')) == "Mail ada@example.com"
+    left = "<div style='width: 300px'>One<br>two<br>three</div>"
+    right = "<div><div style='opacity: .8'>Heading</div>four<br>five</div>"
+    columns = from_chromium(f"<div style='display: flex'>{left}{right}</div>")
+    assert text_of(columns).split() == ["One", "two", "three", "Heading", "four", "five"]
+
+
+def test_a_typed_comment_takes_none_of_the_text_under_it():
+    callout = "/Annots[<</Subtype/FreeText/F 4/Rect[60 650 300 720]/DA(/Helv 9 Tf 0 g)/Contents(check)>>]"
+    assert text_of(handmade(page=callout)) == "The fee is 500 euros.\n[Comment: check]"
 
 
 boxes = st.builds(
@@ -64,17 +81,16 @@ boxes = st.builds(
 )
 
 
-@given(
-    drawn=st.lists(
-        st.tuples(st.lists(st.tuples(boxes, st.sampled_from(" \t")), min_size=1), st.sampled_from([None, 1]))
-    ),
-    fields=st.lists(st.builds(Field, boxes, st.sampled_from([None, True])), max_size=4, unique=True),
-)
+pieces = st.sampled_from([None, 1, 2])
+words = st.builds(Word, st.just(""), boxes, st.sampled_from(" \t"), pieces)
+fields = st.builds(Field, boxes, st.none(), st.just(False), pieces) | st.builds(Field, boxes, st.just(True))
+
+
+@given(drawn=st.lists(st.lists(words, min_size=1)), fields=st.lists(fields, max_size=4, unique=True))
 def test_no_word_is_lost_or_doubled_wherever_the_fields_lie(drawn, fields):
     rows = []
-    for number, (words, piece) in enumerate(drawn):
-        named = [Word(f"w{number}.{place}", box, joiner) for place, (box, joiner) in enumerate(words)]
-        rows.append(Row(named, is_upright=True, piece=piece))
-    read = " ".join(line.text for line in lines_of(rows, fields)).split()
+    for number, row in enumerate(drawn):
+        rows.append(Row([word._replace(text=f"<{number}.{place}>") for place, word in enumerate(row)], is_upright=True))
+    read = re.findall(r"<.+?>|\[x]", " ".join(line.text for line in lines_of(rows, fields)))
     ticks = ["[x]" for field in fields if field.is_ticked]
     assert sorted(read) == sorted([word.text for row in rows for word in row.words] + ticks)

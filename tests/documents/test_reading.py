@@ -143,6 +143,11 @@ def test_a_landscape_page_keeps_its_cells():
     assert text_of(turned) == "Port\tBoats in May\nNew Haven\t1 200"
 
 
+def test_a_row_in_slanted_letters_keeps_its_cells():
+    slanted = handmade(content="BT /F 12 Tf 1 0 .25 1 72 600 Tm (Sum) Tj 1 0 0 1 200 600 Tm (1 200) Tj ET")
+    assert text_of(slanted).endswith("\nSum\t1 200")
+
+
 def test_a_comment_names_what_is_struck_out():
     struck = "/Annots[<</Subtype/StrikeOut/Rect[70 695 150 712]/QuadPoints[128 712 148 712 128 695 148 695]>>]"
     assert text_of(handmade(page=struck)) == 'The fee is 500 euros.\n[Comment: strikes out "500"]'
