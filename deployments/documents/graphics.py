@@ -17,6 +17,7 @@ _KINDS = [raw.FPDF_PAGEOBJ_IMAGE, raw.FPDF_PAGEOBJ_PATH, raw.FPDF_PAGEOBJ_TEXT]
 _MOST_SEGMENTS = 3000  # that are read of one page, since a map may have millions
 _THINNEST_SHAPE = 2.5  # points; a long shape that is thinner is a rule, of which a table has thousands
 _HIGHEST_INSET = 30  # points
+_MOST_INSETS = 500  # each is compared with every row, and a map may have one for each label
 _POINTS_OF_CURVE = 3
 _MOST_FLAT_BYTES = 1 << 18  # of an image of one colour, as it is stored
 _FLAT_BYTES_COMPRESSED = 1 << 10  # once more
@@ -56,7 +57,7 @@ def graphics_of(page: Any) -> Graphics:
             unread -= count
     insets = [Field(_box_of(form), piece=piece) for piece, form in forms.items()]
     insets = [inset for inset in insets if min(inset.box.width, inset.box.height) <= _HIGHEST_INSET]
-    return Graphics(images, segments, Drawing(shapes, is_whole=unread > 0), insets, pieces)
+    return Graphics(images, segments, Drawing(shapes, is_whole=unread > 0), insets[:_MOST_INSETS], pieces)
 
 
 def _image_of(drawn: Any) -> Image:

@@ -10,7 +10,6 @@ from gateway.documents.order import Box, Line, box_around
 
 CELL_GAP = 1.0  # in heights of a line
 _TOUCHING_GAP = 0.1
-_MOST_FIELDS = 500  # each is compared with every row
 
 
 class Word(NamedTuple):
@@ -38,7 +37,7 @@ class Field(NamedTuple):
 def lines_of(rows: Sequence[Row], fields: Sequence[Field]) -> list[Line]:
     """Return the rows as lines, in the order of drawing except for the fields' values."""
     if fields:
-        rows = _with_values_in_place(rows, fields[:_MOST_FIELDS])
+        rows = _with_values_in_place(rows, fields)
     return [Line(_text_of(row.words), _box_of(row.words) if row.is_upright else None) for row in rows]
 
 
@@ -80,8 +79,7 @@ def _values_apart(rows: Sequence[Row], fields: Sequence[Field]) -> tuple[list[Ro
             continue
         kept = []
         for place, word in enumerate(row.words):
-            is_glyph_of_tick = len(word.text) == 1 and any(tick.box.has_middle_of(word.box) for tick in ticks)
-            if is_glyph_of_tick:
+            if _is_glyph_of_tick(word, ticks):
                 continue
             if word.piece not in field_of_piece:
                 field_of_piece[word.piece] = _field_that_begins_with(word, fields)
@@ -93,6 +91,12 @@ def _values_apart(rows: Sequence[Row], fields: Sequence[Field]) -> tuple[list[Ro
         if kept:
             rest.append(row._replace(words=kept))
     return rest, values
+
+
+def _is_glyph_of_tick(word: Word, ticks: Sequence[Field]) -> bool:
+    """A font may draw a box or its tick. But a letter that the page itself has in a box names that choice."""
+    is_label = word.piece is None and word.text.isalnum()
+    return len(word.text) == 1 and not is_label and any(tick.box.has_middle_of(word.box) for tick in ticks)
 
 
 def _field_that_begins_with(word: Word, fields: Sequence[Field]) -> Field | None:

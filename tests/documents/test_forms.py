@@ -59,6 +59,13 @@ def test_letters_in_cells_of_their_own_are_one_value():
     assert line.text == "90210"
 
 
+def test_each_of_many_boxes_keeps_its_letter_and_its_tick():
+    places = [Box(0, -20 * number, 10, 10 - 20 * number) for number in range(600)]
+    rows = [Row([Word("A", box, "")], is_upright=True) for box in places]
+    lines = lines_of(rows, [Field(box, is_ticked=True) for box in places])
+    assert [line.text for line in lines] == ["[x] A"] * 600
+
+
 def test_translucent_text_is_no_value():
     table = '<table><tr><td width=80>Q1<td width=80>Q2<td>Q3<tr style="opacity: .6"><td>1<td>2<td>5</table>'
     assert text_of(from_chromium(table)) == "Q1\tQ2\tQ3\n1\t2\t5"
