@@ -13,6 +13,7 @@ import pytest
 from ray import serve
 
 from deployments.cluster.replica_status import ReplicaStatus
+from deployments.engine.startup import stages_in
 from tests.support.families import new_tokenizer, template
 from tests.support.keys import bearer, key
 from tests.support.replicas import alive
@@ -96,10 +97,11 @@ def under_load(server):
 
 
 def test_the_start_showed_its_stages_and_a_lone_model_has_every_core(server):
-    # A tiny model's last stage can be over before the command looks again.
+    stages = ["importing vLLM", "starting the engine", "loading weights", "warming up"]
+    assert stages_in(server.all_logs())[-2:] == stages[-2:]
+    # A tiny model's last two stages can be over before the command looks again.
     shown = re.findall(r"chat: ([a-zA-Z ]+) \(", server.output)
-    assert shown[:3] == ["importing vLLM", "starting the engine", "loading weights"]
-    assert shown[3:] in ([], ["warming up"])
+    assert shown in (stages[:2], stages[:3], stages)
     # The engine is a fork, so the system still shows the variables of its standby.
     assert f"leaving Torch threads at {psutil.cpu_count(logical=False)} " in server.all_logs()
 
