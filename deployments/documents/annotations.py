@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Iterator
+from functools import cache
 from typing import Any, NamedTuple
 
 from pypdfium2 import raw
@@ -43,6 +44,7 @@ def annotations_of(page: Any) -> Annotations:
     comments = []
     fields = []
     has_attachment = False
+    load_characters = cache(page.get_textpage)  # only a page with a strike-out needs them
     for annotation in _each_annotation(page):
         kind = raw.FPDFAnnot_GetSubtype(annotation)
         has_attachment |= kind == raw.FPDF_ANNOT_FILEATTACHMENT
@@ -52,7 +54,7 @@ def annotations_of(page: Any) -> Annotations:
             fields.append(_field_of(page, annotation))
         text = _value_of(annotation, b"Contents")
         if kind == raw.FPDF_ANNOT_STRIKEOUT:
-            text = f'strikes out "{_marked_text(page, annotation)}" {text}'.rstrip()
+            text = f'strikes out "{_marked_text(load_characters(), annotation)}" {text}'.rstrip()
         if text and kind not in _NO_COMMENTS:
             comments.append(Comment(_value_of(annotation, b"T"), text, kind == raw.FPDF_ANNOT_FREETEXT))
     return Annotations(comments, fields, has_attachment)
@@ -81,8 +83,7 @@ def _tick(page: Any, annotation: Any) -> None:
     raw.FPDFAnnot_SetStringValue(annotation, b"AS", ctypes.cast(state, _WIDE_STRING))
 
 
-def _marked_text(page: Any, annotation: Any) -> str:
-    characters = page.get_textpage()
+def _marked_text(characters: Any, annotation: Any) -> str:
     words = []
     for index in range(raw.FPDFAnnot_CountAttachmentPoints(annotation)):
         quad = raw.FS_QUADPOINTSF()
@@ -91,7 +92,6 @@ def _marked_text(page: Any, annotation: Any) -> str:
         # PDFium gives each letter that the box touches, so the box must keep clear of the lines around it.
         margin = box.height / 4
         words += characters.get_text_bounded(box.left, box.bottom + margin, box.right, box.top - margin).split()
-    characters.close()
     return " ".join(words)
 
 

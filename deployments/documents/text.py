@@ -70,7 +70,7 @@ def _rows_of(characters: Any, quarters: int, pieces: Mapping[int, int]) -> Itera
     """Give the rows as they were drawn, on a page that has been turned back by these quarters."""
     row = _OpenRow(0, quarters)
     last_index = 0
-    has_break = True
+    has_break = False
     has_space = False
     for index in range(characters.count_chars()):
         character = chr(min(raw.FPDFText_GetUnicode(characters, index), 0x10FFFF))
@@ -109,7 +109,6 @@ class _OpenRow:
     def __init__(self, angle: float, quarters_of_page: int) -> None:
         self.angle = angle
         self.is_upright = _is_same_angle(angle, quarters_of_page * math.pi / 2)
-        self.is_empty = True
         self.piece: int | None = None  # of the last word
         self._quarters = _nearest_quarter(angle)
         self._is_slanting = not _is_same_angle(angle, self._quarters * math.pi / 2)
@@ -117,6 +116,10 @@ class _OpenRow:
         self._letters: list[str] = []
         self._boxes: list[Box] = []
         self._joiner = ""
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._boxes
 
     def is_next(self, box: Box) -> bool:
         """Tell whether the box is close beside the last letter, and not far larger."""
@@ -139,7 +142,6 @@ class _OpenRow:
                 self._end_word("\t")
             elif has_space:
                 self._end_word(" ")
-        self.is_empty = False
         self._letters.append(letter)
         self._boxes.append(box)
         return len(self._boxes) == 1

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from gateway.documents.order import Box, Line
+from gateway.documents.order import Box, Line, box_around
 
 _FEWEST_ROWS = 4
 _FEWEST_WORDS = 4  # in most lines of a column
@@ -35,7 +35,7 @@ def _run_at(lines: Sequence[Line], start: int) -> tuple[list[list[str]], int]:
     for length, line in enumerate(lines[start + 1 :], 1):
         cells = line.text.split("\t")
         if line.box and len(cells) == len(columns):
-            box = box.joined(line.box)
+            box = box_around([box, line.box])
             for column, cell in zip(columns, cells, strict=True):
                 column.append(cell)
             continue

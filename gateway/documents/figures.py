@@ -2,11 +2,10 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from functools import reduce
 from typing import NamedTuple
 
 from gateway.documents.charts import LEAST_AREA, Shape, has_axes, marks_in
-from gateway.documents.order import Box
+from gateway.documents.order import Box, box_around
 
 _Areas = dict[int, float]  # of a page's pictures and its chart, by the hashes of their content
 # Sizes are in points.
@@ -84,7 +83,7 @@ def _chart_of(shapes: Sequence[Shape], lines: Sequence[Box], is_drawing: bool) -
         marks = marks_in(shapes, lines)
     if not marks:
         return {}
-    whole = reduce(Box.joined, (mark.box for mark in marks))
+    whole = box_around([mark.box for mark in marks])
     return {hash(frozenset(map(_hash_of, marks))): whole.area}
 
 

@@ -50,14 +50,6 @@ class Box(NamedTuple):
             return self
         return Box(-self.top, self.left, -self.bottom, self.right).turned(quarters - 1)
 
-    def joined(self, other: "Box") -> "Box":
-        return Box(
-            min(self.left, other.left),
-            min(self.bottom, other.bottom),
-            max(self.right, other.right),
-            max(self.top, other.top),
-        )
-
 
 def box_around(boxes: Sequence[Box]) -> Box:
     lefts, bottoms, rights, tops = zip(*boxes, strict=True)

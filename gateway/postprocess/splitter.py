@@ -82,8 +82,8 @@ class Splitter:
 
         if self.calls.count:
             events += self._release_text_after_call()
-        elif self._text.rest():
-            events.append(Text(self._choice, self._text.rest()))
+        elif rest := self._text.rest():
+            events.append(Text(self._choice, rest))
         return events
 
     def _feed(self, is_last: bool = False) -> list[Found]:

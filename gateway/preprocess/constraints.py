@@ -100,8 +100,8 @@ class OutputPlanner:
         if parsers is None or not isinstance(dialogue, Dialogue):
             return OutputPlan(None, self._constraint(conversation))
 
-        parsing = self._guessed_parsing(parsers, dialogue, token_ids)
-        parsing = replace(parsing, has_format=conversation.constraint is not None)
+        has_format = conversation.constraint is not None
+        parsing = self._guessed_parsing(parsers, dialogue, token_ids, has_format)
         is_continued = dialogue.ending == "continue"
         if parsers.format.is_harmony:
             if is_continued:  # the prompt ends inside the answer, past every header
@@ -123,7 +123,7 @@ class OutputPlanner:
             return OutputPlan(parsing, constraint)
         return OutputPlan(None, constraint)
 
-    def _guessed_parsing(self, parsers: Parsers, dialogue: Dialogue, token_ids: list[int]) -> Parsing:
+    def _guessed_parsing(self, parsers: Parsers, dialogue: Dialogue, token_ids: list[int], has_format: bool) -> Parsing:
         """Return a `Parsing` that has vLLM's guess at whether the reply begins with reasoning, if that counts."""
         opening = self._opening(token_ids)
         switches = {
@@ -133,7 +133,7 @@ class OutputPlanner:
         if parsers.calls:
             tools = [replace(tool, description=None, text_grammar=None) for tool in dialogue.callable_tools]
         reasons = self._needs_guess and parsers.expects_reasoning(opening, switches)
-        return Parsing(reasons, opening, switches, tools, dialogue.tool_choice)
+        return Parsing(reasons, opening, switches, tools, dialogue.tool_choice, has_format=has_format)
 
     def _opening(self, token_ids: list[int]) -> list[int]:
         """Return the prompt's end, from the last marker of a turn on.
