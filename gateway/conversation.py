@@ -406,7 +406,8 @@ class Parsing(Struct, frozen=True):
     tool_choice: ToolChoice = ToolChoice()
     may_reason: bool = False  # whether the model may begin its reasoning itself
     grammar_has_reasoning: bool = False  # the request's grammar covers the whole reply, and knows its markers as text
-    has_format: bool = False  # the answer must match a schema, a pattern or a choice, so it has no indent
+    # This says what belongs to the answer, of the whitespace that follows a thought.
+    keeps_whitespace: Literal["indent", "none", "all"] = "indent"
 
     @property
     def grammar_waits(self) -> bool:

@@ -58,9 +58,10 @@ def text_with_calls(layout: Layout, tools: list[Tool], parallel: bool, excludes:
     return {"type": "dispatch", "rules": rules, "loop": parallel, "excludes": list(excludes)}
 
 
-def after_reasoning(body: Json, markers: Markers, is_open: bool, excludes: Iterable[str]) -> Json:
+def after_reasoning(body: Json, markers: Markers, is_open: bool, excludes: Iterable[str], is_padded: bool) -> Json:
     """Put `body` after the rest of the thought that the prompt has opened, or after one that the model may add."""
-    rest_of_thought = sequence(until(markers.end, *excludes), PADDING)
+    padding = [PADDING] if is_padded else []
+    rest_of_thought = sequence(until(markers.end, *excludes), *padding)
     if markers.answer_tags:
         opening, closing = markers.answer_tags
         rest_of_thought = sequence(rest_of_thought, optional(opening))
@@ -71,7 +72,7 @@ def after_reasoning(body: Json, markers: Markers, is_open: bool, excludes: Itera
         return sequence(rest_of_thought, body)
 
     whole_thought = sequence(markers.start, rest_of_thought)
-    lone_end = sequence(markers.end, PADDING)  # a template may write this for a turn without a thought
+    lone_end = sequence(markers.end, *padding)  # a template may write this for a turn without a thought
     return sequence(optional(PADDING, one_of(whole_thought, lone_end)), body)
 
 

@@ -190,13 +190,13 @@ class Parsers:
             raise unsupported("tools", message)
         return constraint
 
-    def with_reasoning(self, constraint: Constraint, is_open: bool) -> Constraint:
+    def with_reasoning(self, constraint: Constraint, is_open: bool, is_padded: bool = True) -> Constraint:
         """Return a grammar of the whole reply, for an engine that does not hold `constraint` back during a thought."""
         answer = tags.of_constraint(constraint)
         markers = self.format.markers
         if markers is None:
             return tags.as_constraint(grammars.harmony_answer(answer))
-        return tags.as_constraint(grammars.after_reasoning(answer, markers, is_open, self.call_markers))
+        return tags.as_constraint(grammars.after_reasoning(answer, markers, is_open, self.call_markers, is_padded))
 
     def _own_call_tag(self, layout: Layout, tools: list[Tool], choice: ToolChoice, answer: Constraint | None) -> Json:
         if choice.mode == "auto" and not answer:

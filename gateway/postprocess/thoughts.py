@@ -38,7 +38,7 @@ class ThoughtParser:
         self._undecided: list[tuple[str, list[int]]] = []  # what has been fed in the state `start`
         self._held = ""  # text that may be the start of a marker
         self._unclosed_thought: list[str] = []  # kept while it may turn out to be the answer
-        self._keeps_indent = not parsing.has_format
+        self._keeps_whitespace = parsing.keeps_whitespace
         self._padding: str | None = None  # It is set from a thought's end until the answer's first word.
         self._has_ended_thought = False
         self._has_answer = False
@@ -128,9 +128,12 @@ class ThoughtParser:
         self._state = "answer"
         self._held = ""
         self._has_ended_thought = True
-        if not self._has_answer:
+        is_exact = not self._has_answer and self._keeps_whitespace == "all"
+        if not self._has_answer and not is_exact:
             self._padding = ""
-        return joined([Parsed(reasoning=thought), self._take_answer(answer, token_ids, is_last)])
+        return joined(
+            [Parsed(reasoning=thought, begins_answer=is_exact), self._take_answer(answer, token_ids, is_last)]
+        )
 
     def _take_answer(self, text: str, token_ids: list[int], is_last: bool) -> Parsed:
         if self._has_ended_thought and self._markers.answer_tags:
@@ -142,7 +145,7 @@ class ThoughtParser:
         self._padding += text.removesuffix(body)
         start = Parsed()
         if body:
-            if self._keeps_indent:
+            if self._keeps_whitespace == "indent":
                 start = Parsed(text=indent_in(self._padding), begins_answer=True)
             self._padding = None
         # A format may know a call by its first character, so the indent goes around the answer's parser.

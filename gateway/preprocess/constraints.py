@@ -3,8 +3,9 @@
 import re
 from collections import Counter
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
+import orjson
 from msgspec.structs import replace
 
 from gateway.conversation import Constraint, Conversation, Dialogue, Grammar, Message, Parsing, Tool, ToolChoice
@@ -16,6 +17,8 @@ from gateway.preprocess.prompts import PromptBuilder
 from gateway.preprocess.template import QUESTION
 
 _MAX_OPENING = 4096
+# A pattern that begins like this must first match a visible character.
+_FIXED_START = re.compile(r"\^?(?:\w|\\[dw]|\[[\w-]+\])(?![?*]|\{0*[,}])")
 _TOOL_NAME = re.compile(r'[^\x00-\x1f"\\<>]{1,256}')  # it is written unescaped into each model's call format
 
 # It raises UnusableSchema for a constraint that cannot be used.
@@ -100,8 +103,7 @@ class OutputPlanner:
         if parsers is None or not isinstance(dialogue, Dialogue):
             return OutputPlan(None, self._constraint(conversation))
 
-        has_format = conversation.constraint is not None
-        parsing = self._guessed_parsing(parsers, dialogue, token_ids, has_format)
+        parsing = self._guessed_parsing(parsers, dialogue, token_ids, conversation.constraint)
         is_continued = dialogue.ending == "continue"
         if parsers.format.is_harmony:
             if is_continued:  # the prompt ends inside the answer, past every header
@@ -123,7 +125,9 @@ class OutputPlanner:
             return OutputPlan(parsing, constraint)
         return OutputPlan(None, constraint)
 
-    def _guessed_parsing(self, parsers: Parsers, dialogue: Dialogue, token_ids: list[int], has_format: bool) -> Parsing:
+    def _guessed_parsing(
+        self, parsers: Parsers, dialogue: Dialogue, token_ids: list[int], answer: Constraint | None
+    ) -> Parsing:
         """Return a `Parsing` that has vLLM's guess at whether the reply begins with reasoning, if that counts."""
         opening = self._opening(token_ids)
         switches = {
@@ -133,7 +137,9 @@ class OutputPlanner:
         if parsers.calls:
             tools = [replace(tool, description=None, text_grammar=None) for tool in dialogue.callable_tools]
         reasons = self._needs_guess and parsers.expects_reasoning(opening, switches)
-        return Parsing(reasons, opening, switches, tools, dialogue.tool_choice, has_format=has_format)
+        return Parsing(
+            reasons, opening, switches, tools, dialogue.tool_choice, keeps_whitespace=_kept_whitespace(answer)
+        )
 
     def _opening(self, token_ids: list[int]) -> list[int]:
         """Return the prompt's end, from the last marker of a turn on.
@@ -174,7 +180,7 @@ class OutputPlanner:
             may_reason = grammar_has_reasoning
 
         if constraint and grammar_has_reasoning:
-            constraint = parsers.with_reasoning(constraint, is_open)
+            constraint = parsers.with_reasoning(constraint, is_open, is_padded=parsing.keeps_whitespace != "all")
             problem = self._compile_problem(constraint)
             if problem:
                 raise invalid("messages", f"the output's grammar cannot follow this model's reasoning: {problem}")
@@ -269,3 +275,41 @@ def _check_names(tools: list[Tool]) -> None:
             raise invalid("tools", "a name must have 1 to 256 characters, and no quote, backslash, <, > or line break")
         if count > 1:
             raise invalid("tools", f"two tools are named '{name}'")
+
+
+def _kept_whitespace(answer: Constraint | None) -> Literal["indent", "none", "all"]:
+    """Padding cannot be told from whitespace that an answer's format asks for, so such a format gets no padding."""
+    if answer is None:
+        return "indent"
+    if _may_begin_with_whitespace(answer):
+        return "all"
+    return "none"
+
+
+def _may_begin_with_whitespace(answer: Constraint) -> bool:
+    if answer.kind == "json_schema":
+        return False
+    if answer.kind == "choice":
+        return any(choice[:1].isspace() for choice in orjson.loads(answer.value))
+    if answer.kind == "regex":
+        return not _FIXED_START.match(answer.value) or "|" in answer.value
+    if answer.kind == "structural_tag":
+        return _tag_begins_with_whitespace(orjson.loads(answer.value).get("format"))
+    return True  # a grammar may
+
+
+def _tag_begins_with_whitespace(node: Any) -> bool:
+    match node:
+        case {"type": "sequence", "elements": [first, *_]}:
+            return _tag_begins_with_whitespace(first)
+        case {"type": "or", "elements": [*options]}:
+            return any(map(_tag_begins_with_whitespace, options))
+        case {"type": "optional" | "plus" | "star", "content": content}:
+            return _tag_begins_with_whitespace(content)
+        case {"type": "const_string", "value": str(text)} | {"type": "tag", "begin": str(text)}:
+            return text[:1].isspace()
+        case {"type": "regex", "pattern": str(pattern)}:
+            return _may_begin_with_whitespace(Constraint("regex", pattern))
+        case {"type": "grammar"}:
+            return True
+    return False

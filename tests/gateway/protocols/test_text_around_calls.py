@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import xgrammar
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
@@ -96,6 +97,28 @@ def test_an_answer_with_a_format_has_no_indent(padding):
     request = {"messages": [{"role": "user", "content": "Go"}], "structured_outputs": {"choice": ["yes", "no"]}}
     body = json.loads(wire_of(family("hermes", "qwen3"), request, f"<think>Hm</think>{padding}yes", "chat"))
     assert seen_whole("chat", body) == Seen("Hm", "yes", [])
+
+
+@pytest.mark.parametrize(
+    ("constraint", "answer"),
+    [
+        ({"choice": [" yes", "no"]}, " yes"),
+        ({"regex": " +x"}, "  x"),
+        ({"regex": "a?\nx"}, "\nx"),
+        ({"grammar": 'root ::= " yes"'}, " yes"),
+        ({"structural_tag": '{"type": "structural_tag", "format": {"type": "const_string", "value": " a"}}'}, " a"),
+    ],
+)
+def test_whitespace_that_a_format_asks_for_stays_after_a_thought(constraint, answer):
+    preprocessor = family("hermes", "qwen3")
+    request = {"messages": [{"role": "user", "content": "Go"}], "structured_outputs": constraint}
+    body = json.loads(wire_of(preprocessor, request, f"<think>Hm</think>{answer}", "chat"))
+    assert seen_whole("chat", body) == Seen("Hm", answer, [])
+
+    tag = preprocessor.prepare({"model": "m", **request}).constraint.value
+    grammar = xgrammar.GrammarCompiler(xgrammar.TokenizerInfo([])).compile_structural_tag(tag)
+    assert xgrammar.GrammarMatcher(grammar).accept_string(f"<think>Hm</think>{answer}")
+    assert not xgrammar.GrammarMatcher(grammar).accept_string(f"<think>Hm</think>\n\n{answer}")
 
 
 @pytest.mark.parametrize("tools", ["hermes", "llama3_json", "qwen3_coder"])
